@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.18)
+project(triton_npu LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+find_package(Threads REQUIRED)
+
+option(NPU_KERNEL_HOST "Also build the programs that run kernels under qemu and sanitizers" OFF)
+
+set(kernel_dir ${PROJECT_SOURCE_DIR}/npu_runtime/platforms/cpu/csrc)
+set(kernel_sources attention.cpp library.cpp linear.cpp rowwise.cpp sampling.cpp thread_pool.cpp)
+list(TRANSFORM kernel_sources PREPEND ${kernel_dir}/)
+
+# One library per instruction set, so that the linker cannot mix their inline functions.
+function(add_kernels isa)
+  add_library(kernels_${isa} SHARED ${kernel_sources})
+  target_compile_definitions(kernels_${isa} PRIVATE NPU_ISA_HEADER="isa/${isa}.h")
+  # With contraction on, the compiler could round a loop's body and its tail differently.
+  target_compile_options(kernels_${isa} PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno ${ARGN})
+  target_link_libraries(kernels_${isa} PRIVATE Threads::Threads)
+  install(TARGETS kernels_${isa} LIBRARY DESTINATION npu_runtime/lib)
+  if(NPU_KERNEL_HOST)
+    add_executable(kernel_host_${isa} tests/kernels/kernel_host.cpp)
+    target_include_directories(kernel_host_${isa} PRIVATE ${kernel_dir})
+    target_link_libraries(kernel_host_${isa} PRIVATE kernels_${isa})
+  endif()
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon)
+endif()
+
+install(DIRECTORY backend model_repository DESTINATION npu_runtime/share PATTERN __pycache__ EXCLUDE)

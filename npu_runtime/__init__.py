@@ -1,0 +1,31 @@
+"""The engine behind the `npu` Triton backend. docs/python-api.md describes the names exported here."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from npu_runtime.config import EngineConfig
+from npu_runtime.engine.completion import Completion, Logprob
+from npu_runtime.errors import ConfigError, InvalidRequestError, NpuError, UnsupportedRequestError
+from npu_runtime.sampling.params import SamplingParams
+
+if TYPE_CHECKING:
+    from npu_runtime.llm import LLM
+
+__all__ = [
+    "LLM",
+    "Completion",
+    "ConfigError",
+    "EngineConfig",
+    "InvalidRequestError",
+    "Logprob",
+    "NpuError",
+    "SamplingParams",
+    "UnsupportedRequestError",
+]
+
+
+def __getattr__(name: str) -> object:
+    # Importing torch takes seconds and hundreds of megabytes, which `triton-npu serve` has no use for.
+    if name == "LLM":
+        return import_module("npu_runtime.llm").LLM
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,73 @@
+"""model.json as one typed, validated object. docs/configuration.md describes each key."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from npu_runtime.errors import ConfigError
+from npu_runtime.validation import Settings, choose_from, read_json_object
+
+_DTYPE_SPELLINGS = {
+    "auto": "auto",
+    "bfloat16": "bfloat16",
+    "bf16": "bfloat16",
+    "float16": "float16",
+    "fp16": "float16",
+    "half": "float16",
+    "float32": "float32",
+    "fp32": "float32",
+    "float": "float32",
+}
+
+
+class EngineConfig(Settings):
+    """Keys left at None get a default from the platform or the checkpoint."""
+
+    subject = "model.json"
+    error = ConfigError
+
+    model: str = Field(min_length=1)
+    platform: str = "auto"
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    max_model_len: int | None = Field(default=None, ge=2)
+    max_num_seqs: int | None = Field(default=None, ge=1)
+    max_num_batched_tokens: int | None = Field(default=None, ge=1)
+    max_logprobs: int = Field(default=20, ge=-1)
+    block_size: int | None = Field(default=None, ge=1)
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
+    num_gpu_blocks_override: int | None = Field(default=None, ge=1)
+    enable_prefix_caching: bool = True
+    enforce_eager: bool = False
+    seed: int | None = None
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _accept_paths(cls, model: Any) -> Any:
+        return os.fspath(model) if isinstance(model, os.PathLike) else model
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _spell_dtype(cls, dtype: Any) -> str:
+        spelling = str(dtype).strip().lower()
+        if spelling not in _DTYPE_SPELLINGS:
+            raise ValueError(choose_from(spelling, _DTYPE_SPELLINGS))
+        return _DTYPE_SPELLINGS[spelling]
+
+    @model_validator(mode="after")
+    def _check_batch_limits(self) -> "EngineConfig":
+        sequences, tokens = self.max_num_seqs, self.max_num_batched_tokens
+        if sequences and tokens and tokens < sequences:
+            raise ConfigError(
+                f"model.json: 'max_num_batched_tokens' ({tokens}) must be at least "
+                f"'max_num_seqs' ({sequences}), since each running request takes a token in every step"
+            )
+        return self
+
+
+def read_config(path: Path) -> EngineConfig:
+    """Reads a model.json. A relative `model` is first looked for beside the file."""
+    config = EngineConfig.model_validate(read_json_object(path))
+    beside = path.parent / config.model
+    return config.model_copy(update={"model": str(beside)}) if os.path.isdir(beside) else config  # noqa: PTH112

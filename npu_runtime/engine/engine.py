@@ -1,0 +1,105 @@
+"""The engine: schedule, run, and hand each token to its request."""
+
+import logging
+import time
+from dataclasses import dataclass
+
+from npu_runtime.config import EngineConfig
+from npu_runtime.engine.block_pool import BlockPool
+from npu_runtime.engine.intake import Intake
+from npu_runtime.engine.request import Request
+from npu_runtime.engine.scheduler import Scheduler
+from npu_runtime.engine.tokenizer import Tokenizer
+from npu_runtime.errors import NpuError
+from npu_runtime.models.checkpoint import Checkpoint
+from npu_runtime.models.download import model_folder
+from npu_runtime.runner.batch import Sample, Sequence
+from npu_runtime.runner.runner import Runner
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Stats:
+    replayed_steps: int
+    eager_steps: int
+    preemptions: int
+    prefix_hit_tokens: int
+
+
+class Engine:
+    """For one thread at a time, except `intake` and `stats`."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        started = time.monotonic()
+        checkpoint = Checkpoint(model_folder(config.model))
+        self.tokenizer = Tokenizer(checkpoint.folder)
+        self.runner = runner = Runner(config, checkpoint)
+        limits = runner.limits
+        self.intake = Intake(self.tokenizer, limits, checkpoint.eos_token_ids, config.seed)
+        self._scheduler = Scheduler(
+            BlockPool(runner.num_blocks),
+            limits.block_size,
+            limits.max_num_seqs,
+            limits.max_num_batched_tokens,
+            config.enable_prefix_caching,
+        )
+        self._requests: dict[Sequence, Request] = {}
+        logger.info(
+            "loaded on %s in %.1f s: %s, max_model_len %d, a KV cache of %d tokens, %d decode graphs",
+            runner.platform.describe(),
+            time.monotonic() - started,
+            str(runner.platform.ops.dtype).removeprefix("torch."),
+            limits.max_model_len,
+            runner.num_blocks * limits.block_size,
+            len(runner.graph_sizes),
+        )
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._requests)
+
+    @property
+    def stats(self) -> Stats:
+        runner, scheduler = self.runner, self._scheduler
+        return Stats(
+            runner.replayed_steps, runner.eager_steps, scheduler.preemptions, scheduler.prefix_hit_tokens
+        )
+
+    def add(self, request: Request) -> None:
+        self._requests[request.sequence] = request
+        self._scheduler.add(request.sequence)
+
+    def remove(self, request: Request) -> None:
+        """Frees what the request holds. Does nothing if it has ended."""
+        if self._requests.pop(request.sequence, None):
+            self._scheduler.remove(request.sequence)
+
+    def step(self) -> list[Request]:
+        """Runs one batch. Returns the requests that have new output or have failed."""
+        chunks = self._scheduler.schedule()
+        try:
+            samples = self.runner.run(chunks)
+        except Exception as cause:
+            logger.exception("a step failed")
+            error = NpuError(f"the engine failed in a step of this request: {cause}")
+            return [self._fail(self._requests[chunk.sequence], error) for chunk in chunks]
+        advanced = []
+        for chunk, sample in zip(chunks, samples, strict=True):
+            self._scheduler.mark_computed(chunk)
+            if chunk.samples:
+                advanced.append(self._advance(self._requests[chunk.sequence], sample))
+        return advanced
+
+    def _advance(self, request: Request, sample: Sample) -> Request:
+        if sample.token_id is None:
+            return self._fail(request, NpuError("the model's logits for this request are not finite"))
+        request.append(sample.token_id, sample.scores)
+        if request.ended:
+            self.remove(request)
+        return request
+
+    def _fail(self, request: Request, error: NpuError) -> Request:
+        request.error = error
+        self.remove(request)
+        return request

@@ -1,0 +1,31 @@
+"""Ends a text at its first stop string, and releases nothing that might turn out to be part of one."""
+
+
+class StopStrings:
+    def __init__(self, stops: tuple[str, ...], include_stop: bool) -> None:
+        self._stops = stops
+        self._include_stop = include_stop
+        self._overlap = max(map(len, stops), default=1) - 1
+        # The end of the text so far. It is still unreleased unless stops are included in the output.
+        self._tail = ""
+
+    def add(self, text: str, may_stop: bool) -> tuple[str, bool]:
+        """Returns the text to release, and whether a stop string ended it."""
+        window, old = self._tail + text, len(self._tail)
+        released = old if self._include_stop else 0
+        if may_stop and (match := self._first_match(window, old)):
+            end, begin = match
+            self._tail = ""
+            return window[released : end if self._include_stop else begin], True
+        cut = max(len(window) - self._overlap, 0)
+        self._tail = window[cut:]
+        return text if self._include_stop else window[:cut], False
+
+    def flush(self) -> str:
+        """What was held back, once the text has ended for another reason."""
+        return "" if self._include_stop else self._tail
+
+    def _first_match(self, window: str, old: int) -> tuple[int, int] | None:
+        """The end and start of the stop that ends first, among those that reach into the new text."""
+        found = ((window.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops)
+        return min(((begin + len(stop), begin) for begin, stop in found if begin >= 0), default=None)

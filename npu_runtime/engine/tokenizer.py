@@ -1,0 +1,83 @@
+"""The checkpoint's tokenizer, and decoding one token at a time."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import tokenizers
+from jinja2 import TemplateError
+from tokenizers.decoders import DecodeStream
+from transformers import AutoTokenizer
+
+from npu_runtime.errors import ConfigError, InvalidRequestError
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        # Without these files, transformers would build an empty tokenizer and raise nothing.
+        if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+            raise ConfigError(f"{folder} has no tokenizer: tokenizer.json is missing")
+        try:
+            self._pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend: tokenizers.Tokenizer = self._pretrained.backend_tokenizer
+        except Exception as cause:  # the tokenizers library raises plain Exception
+            raise ConfigError(f"cannot load the tokenizer in {folder}: {cause}") from cause
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.eos_token_id: int | None = self._pretrained.eos_token_id
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.longest_token = max(map(len, self._backend.get_vocab()))
+        # Decoders drop the space before the first word of a text. After these tokens, no word is the first.
+        self._mid_text: list[int] = self._backend.encode("a", add_special_tokens=False).ids
+
+    def encode(self, text: str) -> list[int]:
+        # Unlike `encode`, the batch form releases the GIL, so a long prompt does not hold up the engine.
+        encoding = self._backend.encode_batch_fast([text])[0]
+        token_ids: list[int] = encoding.ids
+        # A prompt made by a chat template already starts with the BOS token that the tokenizer adds.
+        doubled = encoding.special_tokens_mask[:2] == [1, 0] and token_ids[0] == token_ids[1]
+        return token_ids[1:] if doubled else token_ids
+
+    def chat_prompt(self, messages: Sequence[Mapping[str, str]]) -> str:
+        if not self.has_chat_template:
+            raise InvalidRequestError("this model has no chat template")
+        try:
+            conversation = [dict(message) for message in messages]
+            return str(
+                self._pretrained.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True)
+            )
+        except (TemplateError, TypeError, ValueError) as cause:
+            raise InvalidRequestError(f"the chat template refused the messages: {cause}") from cause
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._pretrained.chat_template is not None
+
+    def token_text(self, token_id: int) -> str:
+        """One token as it reads inside a text. Part of a character reads as U+FFFD."""
+        before: str = self._backend.decode(self._mid_text)
+        text: str = self._backend.decode([*self._mid_text, token_id], skip_special_tokens=False)
+        return text.removeprefix(before)
+
+    def continuing(self, prompt_ids: list[int], skip_special_tokens: bool) -> "Detokenizer":
+        """Decodes the text that follows a prompt."""
+        at_start = skip_special_tokens and self.special_ids.issuperset(prompt_ids)
+        return Detokenizer(self._backend, self._mid_text, at_start, skip_special_tokens)
+
+
+class Detokenizer:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, mid_text: list[int], at_start: bool, skip_special_tokens: bool
+    ) -> None:
+        self._backend, self._mid_text, self._skip_special_tokens = backend, mid_text, skip_special_tokens
+        self._stream = DecodeStream([] if at_start else mid_text, skip_special_tokens)
+
+    def add(self, token_id: int) -> str:
+        """The text that this token completes. The bytes of an unfinished character wait for the rest."""
+        try:
+            return self._stream.step(self._backend, token_id) or ""
+        except Exception:
+            # A byte-fallback decoder rewrites a whole run of byte tokens once one of them is invalid.
+            # The stream then raises plain Exception, since the earlier text has gone out already.
+            self._stream = DecodeStream(self._mid_text, self._skip_special_tokens)
+            return self._stream.step(self._backend, token_id) or ""

@@ -1,0 +1,77 @@
+"""Tables for rotary position embeddings, from the `rope_parameters` of a config.json."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_runtime.errors import ConfigError
+
+Rope = Mapping[str, Any]
+
+
+def rotary_table(rope: Rope, head_size: int, max_positions: int) -> Tensor:
+    """[max_positions, rotary size] in float32: the cosines, then the sines."""
+    kind = rope["rope_type"]
+    if kind not in _SCALINGS:
+        raise ConfigError(f"RoPE scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
+    size = int(head_size * rope.get("partial_rotary_factor", 1))
+    frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
+    frequencies, magnitude = _SCALINGS[kind](frequencies, rope)
+    angles = torch.outer(torch.arange(max_positions).float(), frequencies)
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * magnitude
+
+
+def context_length(rope: Rope, max_position_embeddings: int) -> int:
+    # Qwen's instructions for turning YaRN on leave `max_position_embeddings` at the unscaled length.
+    if rope["rope_type"] == "yarn":
+        return max(max_position_embeddings, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    return max_position_embeddings
+
+
+def _blend(frequencies: Tensor, factor: float, slowed_share: Tensor) -> Tensor:
+    return torch.lerp(frequencies, frequencies / factor, slowed_share.clamp(0, 1))
+
+
+def _llama3(frequencies: Tensor, rope: Rope) -> tuple[Tensor, float]:
+    """Slows the frequencies that turned only a few times within the original context."""
+    turns = rope["original_max_position_embeddings"] * frequencies / math.tau
+    few, many = rope["low_freq_factor"], rope["high_freq_factor"]
+    return _blend(frequencies, rope["factor"], (many - turns) / (many - few)), 1
+
+
+def _yarn(frequencies: Tensor, rope: Rope) -> tuple[Tensor, float]:
+    """The same idea with a ramp over the pair index, and sharper attention (arXiv 2309.00071)."""
+    pairs, factor = len(frequencies), rope["factor"]
+
+    def pair_making(turns: float) -> float:
+        return pairs * math.log(
+            rope["original_max_position_embeddings"] / (turns * math.tau), rope["rope_theta"]
+        )
+
+    def sharpening(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    first, last = pair_making(rope.get("beta_fast") or 32), pair_making(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    ramp = (torch.arange(pairs) - first) / (last - first or 0.001)
+
+    if rope.get("attention_factor") is not None:
+        magnitude = rope["attention_factor"]
+    elif rope.get("mscale") and rope.get("mscale_all_dim"):
+        magnitude = sharpening(rope["mscale"]) / sharpening(rope["mscale_all_dim"])
+    else:
+        magnitude = sharpening(1)
+    return _blend(frequencies, factor, ramp), magnitude
+
+
+_SCALINGS: dict[str, Callable[[Tensor, Rope], tuple[Tensor, float]]] = {
+    "default": lambda frequencies, rope: (frequencies, 1),
+    "linear": lambda frequencies, rope: (frequencies / rope["factor"], 1),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

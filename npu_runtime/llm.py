@@ -1,0 +1,84 @@
+"""The engine without Triton. docs/python-api.md is the manual."""
+
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+
+from npu_runtime.config import EngineConfig
+from npu_runtime.engine.completion import Completion
+from npu_runtime.engine.engine import Engine, Stats
+from npu_runtime.engine.intake import Prompt
+from npu_runtime.engine.request import Request
+from npu_runtime.errors import InvalidRequestError
+from npu_runtime.sampling.params import SamplingParams
+
+
+class LLM:
+    """A loaded model. Steps run on the calling thread; calls from several threads share their batches."""
+
+    def __init__(self, model: str | os.PathLike[str] | EngineConfig) -> None:
+        self._engine = Engine(
+            model if isinstance(model, EngineConfig) else EngineConfig(model=os.fspath(model))
+        )
+        self._lock = threading.Lock()
+        # A stream may be closed by the garbage collector in the middle of a step, so it only leaves a note.
+        self._abandoned: list[Request] = []
+
+    @property
+    def stats(self) -> Stats:
+        return self._engine.stats
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._engine.tokenizer.has_chat_template
+
+    def chat_prompt(self, messages: Sequence[Mapping[str, str]]) -> str:
+        """The prompt that asks for the assistant's next message."""
+        return self._engine.tokenizer.chat_prompt(messages)
+
+    def generate(
+        self, prompts: str | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+    ) -> list[Completion]:
+        """Completes the prompts together. A prompt is a text or a list of token ids."""
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
+        if len(each) != len(prompts):
+            raise InvalidRequestError(f"there are {len(prompts)} prompts but {len(each)} sets of parameters")
+        requests = [self._engine.intake.accept(*pair) for pair in zip(prompts, each, strict=True)]
+        try:
+            self._add(requests)
+            return [self._wait(request, until_end=True) for request in requests]
+        finally:
+            self._abandoned += requests
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Completion]:
+        """Yields the answer in parts. Closing or dropping the iterator cancels the request."""
+        return self._stream(self._engine.intake.accept(prompt, params or SamplingParams()))
+
+    def _stream(self, request: Request) -> Iterator[Completion]:
+        try:
+            self._add([request])
+            while True:
+                output = self._wait(request, until_end=False)
+                yield output
+                if output.finish_reason:
+                    return
+        finally:
+            self._abandoned.append(request)
+
+    def _add(self, requests: list[Request]) -> None:
+        with self._lock:
+            for request in requests:
+                self._engine.add(request)
+
+    def _wait(self, request: Request, until_end: bool) -> Completion:
+        while True:
+            with self._lock:
+                if request.error:
+                    raise request.error
+                if request.ended or (request.has_output and not until_end):
+                    return request.take_output()
+                while self._abandoned:
+                    self._engine.remove(self._abandoned.pop())
+                self._engine.runner.platform.bind_thread()
+                self._engine.step()

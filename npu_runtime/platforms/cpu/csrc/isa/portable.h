@@ -1,0 +1,40 @@
+// Primitives for any little-endian CPU, in the compiler's generic vectors. No fused multiply-add.
+#pragma once
+
+#include <cmath>
+
+#include "../elements.h"
+
+namespace npu::isa {
+
+using Floats = float __attribute__((vector_size(16)));
+using Words = uint32_t __attribute__((vector_size(16)));
+
+inline Floats splat(float value) { return Floats{value, value, value, value}; }
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+inline Floats widen(const Half* from) {
+  const Words half{from[0].bits, from[1].bits, from[2].bits, from[3].bits};
+  const Words fields = (half & 0x7fff) << 13;
+  // The product moves the exponent's bias from 15 to 127, for subnormals too.
+  const Words finite = bit_cast<Words>(bit_cast<Floats>(fields) * 0x1p112f);
+  const Words magnitude = (half & 0x7c00) == 0x7c00 ? fields | 0x7f800000 : finite;
+  return bit_cast<Floats>(magnitude | (half & 0x8000) << 16);
+}
+
+inline float to_float(Half value) {
+  const Half padded[4] = {value, {}, {}, {}};
+  return widen(padded)[0];
+}
+
+// `value` is NaN or within fp16's range. Rounds to nearest, ties to even.
+inline Half to_half(float value) {
+  if (std::isnan(value)) return {0x7e00};
+  const float magnitude = std::fabs(value);
+  const uint32_t bits = bit_cast<uint32_t>(magnitude);
+  const uint32_t fields = magnitude < 0x1p-14f ? static_cast<uint32_t>(std::lrint(magnitude * 0x1p24f))
+                                               : ((bits + 0xfff + (bits >> 13 & 1)) >> 13) - (112 << 10);
+  return {static_cast<uint16_t>(fields | (std::signbit(value) ? 0x8000 : 0))};
+}
+
+}  // namespace npu::isa

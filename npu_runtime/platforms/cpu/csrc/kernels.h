@@ -1,0 +1,145 @@
+// Every kernel and its arguments. operators.py passes the fields in this order, eight bytes each.
+//
+// Activations are fp32 with contiguous rows; strides count elements. No result depends on the number of
+// rows or threads. Token ids, slots, blocks and lengths come from memory at run time, so kernels check them.
+#pragma once
+
+#include "elements.h"
+#include "thread_pool.h"
+
+namespace npu {
+
+// Null on success, else a message with static lifetime.
+using Error = const char*;
+
+// [panels, in_features, 16], zero-padded to a multiple of four panels.
+struct PackedWeight {
+  const void* panels;
+  Element element;
+  int64_t out_features, in_features;
+};
+
+struct Linear {
+  float* out;
+  const float* x;
+  int64_t rows, x_stride;
+  PackedWeight weight;
+  const float* bias;  // may be null
+};
+
+struct Embed {
+  float* out;
+  const int32_t* token_ids;
+  int64_t rows;
+  PackedWeight weight;
+};
+
+struct SelectRows {
+  float* out;
+  const float* x;
+  const int32_t* indices;
+  int64_t rows, x_rows, width;
+};
+
+// Normalises `groups` runs of `width` floats in each row. A residual is first increased by x, in place.
+struct RmsNorm {
+  float* out;
+  const float* x;
+  float* residual;  // may be null
+  const float* weight;
+  int64_t rows, x_stride, groups, width;
+  double epsilon;
+};
+
+// In place.
+struct Rotary {
+  float *query, *key;
+  const int32_t* positions;
+  const float* cos_sin;
+  int64_t rows, query_stride, key_stride, query_heads, key_heads, head_size;
+  int64_t max_positions, rotary_size;
+};
+
+struct SwiGlu {
+  float* out;
+  const float* x;
+  int64_t rows, width;
+};
+
+// Both are panels, so that attention is two matrix products.
+//   keys:   [kv_heads, blocks, block_size / 16, head_size, 16 tokens]
+//   values: [kv_heads, blocks, ceil(head_size / 16), block_size, 16 features]
+struct KvCache {
+  void *keys, *values;
+  Element element;
+  int64_t kv_heads, blocks, block_size, head_size;
+};
+
+struct WriteKv {
+  const float *key, *value;
+  const int32_t* slots;
+  int64_t rows, key_stride, value_stride;
+  KvCache cache;
+};
+
+struct PagedAttention {
+  float* out;
+  const float* query;
+  const int32_t *query_ends, *context_lens, *block_table;
+  int64_t rows, query_stride, query_heads, sequences, table_width;
+  double scale;
+  KvCache cache;
+};
+
+// The fields of step.SamplingBatch.
+struct SamplingBatch {
+  const int32_t *seats, *lengths, *prompt_lens, *ban_until, *top_k;
+  const float *temperature, *top_p, *min_p, *repetition, *presence, *frequency, *uniform;
+  int32_t* history;
+  const bool* banned;
+  int64_t num_seats, history_width;
+};
+
+struct Sample {
+  int32_t* tokens;
+  const float* logits;
+  int64_t rows, vocab_size;
+  SamplingBatch batch;
+};
+
+struct Report {
+  float* out;
+  const float* logits;
+  const int32_t *tokens, *num_logprobs;
+  int64_t rows, vocab_size, max_logprobs;
+};
+
+Error run(const Linear&, ThreadPool&);
+Error run(const Embed&, ThreadPool&);
+Error run(const SelectRows&, ThreadPool&);
+Error run(const RmsNorm&, ThreadPool&);
+Error run(const Rotary&, ThreadPool&);
+Error run(const SwiGlu&, ThreadPool&);
+Error run(const WriteKv&, ThreadPool&);
+Error run(const PagedAttention&, ThreadPool&);
+Error run(const Sample&, ThreadPool&);
+Error run(const Report&, ThreadPool&);
+
+inline bool all_within(const int32_t* values, int64_t count, int64_t low, int64_t end) {
+  bool within = true;
+  for (int64_t i = 0; i < count; ++i) within &= values[i] >= low && values[i] < end;
+  return within;
+}
+
+// Calls `body(row)` for each row, in parallel once there is enough work to pay for it.
+template <class Body>
+void for_each_row(ThreadPool& pool, int64_t rows, int64_t floats_per_row, const Body& body) {
+  constexpr int64_t kFloatsPerTask = 4096;
+  const int64_t rows_per_task = ceil_div(kFloatsPerTask, floats_per_row);
+  pool.parallel_for(ceil_div(rows, rows_per_task), [&](int64_t task) {
+    const int64_t first = task * rows_per_task;
+    for (int64_t row = first; row < rows && row < first + rows_per_task; ++row) body(row);
+  });
+}
+
+}  // namespace npu

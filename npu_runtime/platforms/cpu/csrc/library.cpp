@@ -1,0 +1,70 @@
+#include "library.h"
+
+#include <iterator>
+#include <new>
+#include <string_view>
+
+#include "kernels.h"
+
+namespace npu {
+namespace {
+
+struct Kernel {
+  std::string_view name;
+  int64_t argument_bytes;
+  Error (*call)(const char* arguments, ThreadPool& pool);
+};
+
+template <class Arguments>
+constexpr Kernel kernel(std::string_view name) {
+  return {name, sizeof(Arguments), [](const char* arguments, ThreadPool& pool) {
+            return run(read_unaligned<Arguments>(arguments), pool);
+          }};
+}
+
+constexpr Kernel kKernels[] = {
+    kernel<Linear>("linear"),          kernel<Embed>("embed"),
+    kernel<SelectRows>("select_rows"), kernel<RmsNorm>("rms_norm"),
+    kernel<Rotary>("rotary"),          kernel<SwiGlu>("swiglu"),
+    kernel<WriteKv>("write_kv"),       kernel<PagedAttention>("paged_attention"),
+    kernel<Sample>("sample"),          kernel<Report>("report"),
+};
+
+}  // namespace
+}  // namespace npu
+
+const char* npu_best_instruction_set() {
+#if defined(__x86_64__)
+  // Every CPU with these two also has F16C.
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? "avx2" : "portable";
+#elif defined(__aarch64__)
+  return "neon";
+#else
+  return "portable";
+#endif
+}
+
+void* npu_create_pool(int threads) { return new npu::ThreadPool(threads); }
+
+void npu_destroy_pool(void* pool) { delete static_cast<npu::ThreadPool*>(pool); }
+
+int64_t npu_find_kernel(const char* name, int64_t num_arguments) {
+  for (const npu::Kernel& kernel : npu::kKernels) {
+    if (kernel.name == name && kernel.argument_bytes == num_arguments * 8) {
+      return &kernel - std::begin(npu::kKernels);
+    }
+  }
+  return -1;
+}
+
+const char* npu_run(void* pool, const char* program, int64_t num_bytes) try {
+  for (const char* end = program + num_bytes; program < end;) {
+    const npu::Kernel& kernel = npu::kKernels[npu::read_unaligned<int64_t>(program)];
+    program += sizeof(int64_t);
+    if (npu::Error error = kernel.call(program, *static_cast<npu::ThreadPool*>(pool))) return error;
+    program += kernel.argument_bytes;
+  }
+  return nullptr;
+} catch (const std::bad_alloc&) {
+  return "out of memory";
+}

@@ -1,0 +1,92 @@
+// Kernels that treat each token alone: norms, rotary, SwiGLU and row selection.
+#include <cmath>
+
+#include "kernels.h"
+#include "vec.h"
+
+namespace npu {
+namespace {
+
+void add_in_place(float* sum, const float* x, int64_t width) {
+  for (int64_t i = 0; i < width; ++i) sum[i] += x[i];
+}
+
+void normalise(float* out, const float* x, const float* weight, int64_t width, float epsilon) {
+  Vec squares = splat(0);
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Vec values = load_up_to(x + i, width - i);
+    squares = multiply_add(values, values, squares);
+  }
+  const float scale = 1 / std::sqrt(lane_sum(squares) / width + epsilon);
+  for (int64_t i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
+}
+
+void rotate(float* heads, int64_t count, const float* cos, const Rotary& args) {
+  const int64_t half = args.rotary_size / 2;
+  const float* sin = cos + half;
+  for (int64_t head = 0; head < count; ++head) {
+    float* __restrict first = heads + head * args.head_size;
+    float* __restrict second = first + half;
+    for (int64_t i = 0; i < half; ++i) {
+      const float a = first[i], b = second[i];
+      first[i] = a * cos[i] - b * sin[i];
+      second[i] = b * cos[i] + a * sin[i];
+    }
+  }
+}
+
+}  // namespace
+
+Error run(const RmsNorm& args, ThreadPool& pool) {
+  const int64_t row_width = args.groups * args.width;
+  for_each_row(pool, args.rows, row_width, [&](int64_t row) {
+    const float* x = args.x + row * args.x_stride;
+    if (args.residual) {
+      add_in_place(args.residual + row * row_width, x, row_width);
+      x = args.residual + row * row_width;
+    }
+    for (int64_t start = 0; start < row_width; start += args.width) {
+      normalise(args.out + row * row_width + start, x + start, args.weight, args.width,
+                static_cast<float>(args.epsilon));
+    }
+  });
+  return nullptr;
+}
+
+Error run(const Rotary& args, ThreadPool& pool) {
+  if (!all_within(args.positions, args.rows, 0, args.max_positions)) {
+    return "rotary: a position is outside the table";
+  }
+  const int64_t row_width = (args.query_heads + args.key_heads) * args.head_size;
+  for_each_row(pool, args.rows, row_width, [&](int64_t row) {
+    const float* cos = args.cos_sin + args.positions[row] * args.rotary_size;
+    rotate(args.query + row * args.query_stride, args.query_heads, cos, args);
+    rotate(args.key + row * args.key_stride, args.key_heads, cos, args);
+  });
+  return nullptr;
+}
+
+Error run(const SwiGlu& args, ThreadPool& pool) {
+  const int64_t width = args.width;
+  for_each_row(pool, args.rows, 2 * width, [&](int64_t row) {
+    const float* x = args.x + row * 2 * width;
+    float* out = args.out + row * width;
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Vec gate = load_up_to(x + i, width - i), up = load_up_to(x + width + i, width - i);
+      store_up_to(out + i, width - i, gate / (splat(1) + exp(splat(0) - gate)) * up);
+    }
+  });
+  return nullptr;
+}
+
+Error run(const SelectRows& args, ThreadPool& pool) {
+  if (!all_within(args.indices, args.rows, 0, args.x_rows)) {
+    return "select_rows: an index is outside the input";
+  }
+  for_each_row(pool, args.rows, args.width, [&](int64_t row) {
+    std::copy_n(args.x + args.indices[row] * args.width, args.width, args.out + row * args.width);
+  });
+  return nullptr;
+}
+
+}  // namespace npu

@@ -1,0 +1,69 @@
+// Persistent threads for parallel loops that last microseconds.
+//
+// Each thread owns a contiguous share of a loop, so its memory reads are sequential, and then helps the
+// others. A loop ends when its tasks are done, not when every thread has shown up: a thread that lost its
+// core delays nobody unless it holds a task. Idle workers spin briefly and then sleep.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace npu {
+
+class ThreadPool {
+ public:
+  // The thread that calls `parallel_for` is one of the `threads`. One caller at a time.
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  int threads() const { return static_cast<int>(shares_.size()); }
+
+  template <class Task>
+  void parallel_for(int64_t count, const Task& task) {
+    if (count <= 1 || threads() == 1) {
+      for (int64_t index = 0; index < count; ++index) task(index);
+      return;
+    }
+    run(count, &task,
+        [](const void* context, int64_t index) { (*static_cast<const Task*>(context))(index); });
+  }
+
+ private:
+  using Function = void (*)(const void* context, int64_t index);
+
+  struct alignas(128) Share {
+    std::atomic<int64_t> unclaimed{0};
+    // These three may be read only while holding a claim, which keeps the next loop from starting.
+    int64_t end = 0;
+    Function function = nullptr;
+    const void* context = nullptr;
+    std::atomic<bool> asleep{false};
+    std::mutex mutex;
+    std::condition_variable wake;
+  };
+
+  void run(int64_t count, const void* context, Function function);
+  // A task that throws ends the process: other threads would still be using its loop.
+  void work(int thread) noexcept;
+  void wait_for_work(Share& share);
+  static void wake(Share& share);
+
+  std::vector<Share> shares_;
+  std::vector<std::thread> workers_;
+  std::atomic<bool> stopping_{false};
+  alignas(128) std::atomic<int64_t> unfinished_{0};
+};
+
+// Scratch memory of the calling thread, valid until it asks for the same type again.
+template <class T>
+T* scratch(int64_t count) {
+  thread_local std::vector<T> memory;
+  if (static_cast<int64_t>(memory.size()) < count) memory.resize(count);
+  return memory.data();
+}
+
+}  // namespace npu

@@ -1,0 +1,146 @@
+// Sixteen floats, in as many registers as the instruction set needs. Every kernel is written once on this.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#include NPU_ISA_HEADER
+
+#define NPU_INLINE inline __attribute__((always_inline))
+#define NPU_UNROLL _Pragma("GCC unroll 16")
+
+namespace npu {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr int kRegisterLanes = sizeof(isa::Floats) / sizeof(float);
+constexpr int kParts = kLanes / kRegisterLanes;
+
+struct Vec {
+  isa::Floats part[kParts];
+};
+
+template <class Operation, class... Vecs>
+NPU_INLINE Vec map(Operation operation, const Vecs&... operands) {
+  Vec result;
+  NPU_UNROLL
+  for (int i = 0; i < kParts; ++i) result.part[i] = operation(operands.part[i]...);
+  return result;
+}
+
+NPU_INLINE Vec splat(float value) {
+  return map([value] { return isa::splat(value); });
+}
+NPU_INLINE Vec operator+(const Vec& a, const Vec& b) {
+  return map([](auto x, auto y) { return x + y; }, a, b);
+}
+NPU_INLINE Vec operator-(const Vec& a, const Vec& b) {
+  return map([](auto x, auto y) { return x - y; }, a, b);
+}
+NPU_INLINE Vec operator*(const Vec& a, const Vec& b) {
+  return map([](auto x, auto y) { return x * y; }, a, b);
+}
+NPU_INLINE Vec operator/(const Vec& a, const Vec& b) {
+  return map([](auto x, auto y) { return x / y; }, a, b);
+}
+NPU_INLINE Vec max(const Vec& a, const Vec& b) {
+  return map([](auto x, auto y) { return x > y ? x : y; }, a, b);
+}
+NPU_INLINE Vec multiply_add(const Vec& a, const Vec& b, const Vec& c) {
+  return map([](auto x, auto y, auto z) { return isa::multiply_add(x, y, z); }, a, b, c);
+}
+NPU_INLINE Vec zero_below(const Vec& values, float floor) {
+  return map([floor](auto x) { return x < floor ? isa::splat(0) : x; }, values);
+}
+
+NPU_INLINE Vec load(const float* from) {
+  Vec result;
+  NPU_UNROLL
+  for (int i = 0; i < kParts; ++i) {
+    result.part[i] = read_unaligned<isa::Floats>(from + i * kRegisterLanes);
+  }
+  return result;
+}
+
+NPU_INLINE Vec load(const Half* from) {
+  Vec result;
+  NPU_UNROLL
+  for (int i = 0; i < kParts; ++i) result.part[i] = isa::widen(from + i * kRegisterLanes);
+  return result;
+}
+
+NPU_INLINE Vec load(const BFloat16* from) {
+  Vec result;
+  NPU_UNROLL
+  for (int i = 0; i < kParts / 2; ++i) {
+    const auto pairs = read_unaligned<isa::Words>(from + 2 * i * kRegisterLanes);
+    result.part[i] = bit_cast<isa::Floats>(pairs << 16);
+    result.part[i + kParts / 2] = bit_cast<isa::Floats>(pairs & 0xffff0000u);
+  }
+  return result;
+}
+
+NPU_INLINE void store(float* to, const Vec& values) {
+  NPU_UNROLL
+  for (int i = 0; i < kParts; ++i) {
+    const isa::Floats part = values.part[i];
+    std::memcpy(to + i * kRegisterLanes, &part, sizeof(part));
+  }
+}
+
+// Reads no more than `count` floats; the other lanes get `fill`.
+NPU_INLINE Vec load_up_to(const float* from, int64_t count, float fill = 0) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(from);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : fill;
+  return load(lanes);
+}
+
+NPU_INLINE void store_up_to(float* to, int64_t count, const Vec& values) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(to, values);
+  float lanes[kLanes];
+  store(lanes, values);
+  for (int i = 0; i < count; ++i) to[i] = lanes[i];
+}
+
+// Folds the lanes in halves, so the order is the same for every register width.
+template <class Operation>
+NPU_INLINE float fold(const Vec& values, Operation operation) {
+  float lanes[kLanes];
+  store(lanes, values);
+  NPU_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) lanes[i] = operation(lanes[i], lanes[i + half]);
+  }
+  return lanes[0];
+}
+
+NPU_INLINE float lane_sum(const Vec& values) {
+  return fold(values, [](float a, float b) { return a + b; });
+}
+NPU_INLINE float lane_max(const Vec& values) {
+  return fold(values, [](float a, float b) { return a > b ? a : b; });
+}
+
+// e^x to about 2 ulp. Exactly 1 at 0, and exactly 0 below -80, which keeps slow subnormals out of later sums.
+NPU_INLINE Vec exp(const Vec& exponents) {
+  return map(
+      [](isa::Floats given) {
+        using isa::multiply_add, isa::splat;
+        const isa::Floats x = given > 88.0f ? splat(88.0f) : given;
+        // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
+        const isa::Floats biased_n = multiply_add(x, splat(1.44269504f), splat(0x1.8p23f));
+        const isa::Floats n = biased_n - 0x1.8p23f;
+        isa::Floats r = multiply_add(n, splat(-0x1.62e4p-1f), x);
+        r = multiply_add(n, splat(-0x1.7f7d1cp-20f), r);
+        isa::Floats series = splat(1.0f / 720);
+        NPU_UNROLL
+        for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+          series = multiply_add(series, r, splat(term));
+        }
+        const auto power = bit_cast<isa::Floats>((bit_cast<isa::Words>(biased_n) + 127) << 23);
+        return x < -80.0f ? splat(0) : series * power;
+      },
+      exponents);
+}
+
+}  // namespace npu

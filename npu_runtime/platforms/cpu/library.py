@@ -1,0 +1,103 @@
+"""Loads the native kernels, and runs or records calls to them. csrc/library.h is the other side."""
+
+import ctypes
+import struct
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import resources
+
+import torch
+from torch import Tensor
+
+from npu_runtime.platforms.cpu.memory import ActivationPool
+
+# A tensor stands for its address, and None for a null pointer.
+Argument = Tensor | int | float | None
+
+ELEMENT_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+
+class KernelError(RuntimeError):
+    """A kernel refused its input."""
+
+
+@dataclass
+class Program:
+    """Recorded kernel calls, with the tensors that they point into."""
+
+    code: bytearray = field(default_factory=bytearray)
+    tensors: list[Tensor] = field(default_factory=list)
+
+
+@cache
+def _load(instruction_set: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(resources.files("npu_runtime") / "lib" / f"libkernels_{instruction_set}.so"))
+    library.npu_best_instruction_set.restype = ctypes.c_char_p
+    library.npu_create_pool.restype = ctypes.c_void_p
+    library.npu_destroy_pool.argtypes = [ctypes.c_void_p]
+    library.npu_find_kernel.argtypes = [ctypes.c_char_p, ctypes.c_int64]
+    library.npu_find_kernel.restype = ctypes.c_int64
+    library.npu_run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64]
+    library.npu_run.restype = ctypes.c_char_p
+    return library
+
+
+def best_instruction_set() -> str:
+    name: bytes = _load("portable").npu_best_instruction_set()
+    return name.decode()
+
+
+class Kernels:
+    """One build of the kernels with its threads and its activation memory. For one caller at a time."""
+
+    def __init__(self, instruction_set: str, threads: int) -> None:
+        self.instruction_set = instruction_set
+        self.threads = threads
+        self.activations = ActivationPool()
+        self._library = _load(instruction_set)
+        self._pool = self._library.npu_create_pool(threads)
+        # At exit, a daemon thread may still be inside a kernel.
+        weakref.finalize(self, self._library.npu_destroy_pool, self._pool).atexit = False
+        self._encodings: dict[str, tuple[int, struct.Struct]] = {}
+        self._recording: Program | None = None
+
+    def launch(self, name: str, *arguments: Argument) -> None:
+        if name not in self._encodings:
+            self._encodings[name] = self._find(name, arguments)
+        index, layout = self._encodings[name]
+        words = [value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in arguments]
+        code = layout.pack(index, *words)
+        if self._recording is None:
+            self.run(code)
+            return
+        self._recording.code += code
+        self._recording.tensors += [
+            value for value in arguments if isinstance(value, Tensor) and not self.activations.holds(value)
+        ]
+
+    def run(self, code: bytes) -> None:
+        """One native call, during which ctypes releases the GIL."""
+        if error := self._library.npu_run(self._pool, code, len(code)):
+            raise KernelError(error.decode())
+
+    @contextmanager
+    def recording(self) -> Iterator[Program]:
+        """Launches inside this block are recorded and not run."""
+        self._recording = Program()
+        try:
+            yield self._recording
+        finally:
+            self._recording = None
+
+    def _find(self, name: str, arguments: tuple[Argument, ...]) -> tuple[int, struct.Struct]:
+        index = self._library.npu_find_kernel(name.encode(), len(arguments))
+        if index < 0:
+            raise KernelError(
+                f"this build has no kernel {name} with {len(arguments)} arguments; reinstall it"
+            )
+        return index, struct.Struct(
+            "q" + "".join("d" if isinstance(value, float) else "q" for value in arguments)
+        )

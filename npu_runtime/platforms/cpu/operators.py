@@ -1,0 +1,164 @@
+"""The operators on the native kernels, with arguments in the order of csrc/kernels.h.
+
+Weights keep their dtype, and activations are float32.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from npu_runtime.platforms.cpu.library import ELEMENT_CODES, Argument, KernelError, Kernels
+from npu_runtime.platforms.cpu.memory import WeightArena
+from npu_runtime.platforms.host import map_zeros
+from npu_runtime.platforms.operators import CacheShape, KvCache, Operators, PackedWeight
+from npu_runtime.step import TOP_COLUMN, SamplingBatch, Step
+
+LANES = 16
+_PANELS_PER_TILE = 4
+
+
+class CpuOperators(Operators):
+    def __init__(self, kernels: Kernels, dtype: torch.dtype) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        self._launch = kernels.launch
+        self._empty = kernels.activations.empty
+        self._weights = WeightArena()
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return map_zeros(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+
+    def place(self, constant: Tensor) -> Tensor:
+        return self._weights.zeros(constant.shape, torch.float32).copy_(constant)
+
+    def pack_linear(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:
+        out_features, in_features = weight.shape
+        if padding := -out_features % (LANES * _PANELS_PER_TILE):
+            weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
+        # bfloat16 lanes i and i + 8 become neighbours.
+        lanes = (2, LANES // 2) if self.dtype == torch.bfloat16 else (1, LANES)
+        panels = weight.view(-1, *lanes, in_features).permute(0, 3, 2, 1)
+        data = self._weights.zeros(panels.shape, self.dtype).copy_(panels)
+        return PackedWeight(data, None if bias is None else self.place(bias), out_features, in_features)
+
+    def pack_embedding(self, weight: Tensor) -> PackedWeight:
+        return self.pack_linear(weight, None)
+
+    def allocate_kv(self, shape: CacheShape) -> KvCache:
+        # float16 keeps three more bits than bfloat16, and keys and values do not need the range.
+        dtype = torch.float32 if self.dtype == torch.float32 else torch.float16
+        outer = (shape.kv_heads, shape.blocks)
+        keys = self.zeros((*outer, shape.block_size // LANES, shape.head_size, LANES), dtype)
+        values = self.zeros((*outer, -(-shape.head_size // LANES), shape.block_size, LANES), dtype)
+        return KvCache(keys, values, shape)
+
+    def embed(self, token_ids: Tensor, embedding: PackedWeight) -> Tensor:
+        rows = token_ids.shape[0]
+        out = self._empty((rows, embedding.in_features))
+        self._launch("embed", out, _indices(token_ids), rows, *_weight_fields(embedding))
+        return out
+
+    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        rows, width = x.shape
+        if width != weight.in_features:
+            raise KernelError(f"linear: the input has {width} features and the weight {weight.in_features}")
+        out = self._empty((rows, weight.out_features))
+        self._launch("linear", out, x, rows, _row_stride(x), *_weight_fields(weight), weight.bias)
+        return out
+
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        out = self._empty((rows.shape[0], x.shape[1]))
+        self._launch("select_rows", out, _dense(x), _indices(rows), rows.shape[0], *x.shape)
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return self._normalise(x, None, weight, epsilon)
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        return self._normalise(x, _dense(residual), weight, epsilon), residual
+
+    def _normalise(self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+        shape = x.shape
+        out = self._empty(shape)
+        sizes = (shape[0], _row_stride(x), math.prod(shape[1:-1]), shape[-1])
+        self._launch("rms_norm", out, x, residual, weight, *sizes, float(epsilon))
+        return out
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        shape = (x.shape[0], x.shape[1] // 2)
+        out = self._empty(shape)
+        self._launch("swiglu", out, _dense(x), *shape)
+        return out
+
+    def rotary(self, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor]:
+        rows, query_heads, head_size = query.shape
+        sizes = (rows, _row_stride(query), _row_stride(key), query_heads, key.shape[1], head_size)
+        self._launch("rotary", query, key, _indices(positions), cos_sin, *sizes, *cos_sin.shape)
+        return query, key
+
+    def write_kv(self, key: Tensor, value: Tensor, cache: KvCache, slots: Tensor) -> None:
+        sizes = (key.shape[0], _row_stride(key), _row_stride(value))
+        self._launch("write_kv", key, value, _indices(slots), *sizes, *_cache_fields(cache))
+
+    def read_kv(self, cache: KvCache, block_table: Tensor) -> tuple[Tensor, Tensor]:
+        keys = cache.keys[:, block_table].permute(1, 2, 3, 5, 0, 4).flatten(1, 3)
+        values = cache.values[:, block_table].permute(1, 2, 4, 0, 3, 5).flatten(4).flatten(1, 2)
+        return keys, values[..., : cache.shape.head_size]
+
+    def paged_attention(self, query: Tensor, cache: KvCache, step: Step, scale: float) -> Tensor:
+        rows, heads, _ = query.shape
+        out = self._empty(query.shape)
+        tables = map(_indices, (step.query_ends, step.context_lens, step.block_table))
+        sizes = (rows, _row_stride(query), heads, *step.block_table.shape)
+        self._launch("paged_attention", out, query, *tables, *sizes, float(scale), *_cache_fields(cache))
+        return out
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        tokens = self._empty(logits.shape[:1], np.int32)
+        integers = map(
+            _indices, (batch.seats, batch.lengths, batch.prompt_lens, batch.ban_until, batch.top_k)
+        )
+        shaping = (batch.temperature, batch.top_p, batch.min_p)
+        floats = map(_dense, (*shaping, batch.repetition, batch.presence, batch.frequency, batch.uniform))
+        tables = (batch.history, batch.banned, *batch.history.shape)
+        self._launch("sample", tokens, _dense(logits), *logits.shape, *integers, *floats, *tables)
+        return tokens
+
+    def report(self, logits: Tensor, tokens: Tensor, batch: SamplingBatch) -> Tensor:
+        out = self._empty((logits.shape[0], TOP_COLUMN + 2 * batch.max_logprobs))
+        counts = _indices(batch.num_logprobs)
+        self._launch(
+            "report", out, _dense(logits), _indices(tokens), counts, *logits.shape, batch.max_logprobs
+        )
+        return out
+
+
+def _weight_fields(weight: PackedWeight) -> tuple[Argument, ...]:
+    return weight.data, ELEMENT_CODES[weight.data.dtype], weight.out_features, weight.in_features
+
+
+def _cache_fields(cache: KvCache) -> tuple[Argument, ...]:
+    shape = cache.shape
+    element = ELEMENT_CODES[cache.keys.dtype]
+    return cache.keys, cache.values, element, shape.kv_heads, shape.blocks, shape.block_size, shape.head_size
+
+
+def _row_stride(x: Tensor) -> int:
+    strides, shape = x.stride(), x.shape
+    heads_adjoin = len(shape) == 2 or shape[1] == 1 or strides[1] == shape[2]
+    if x.dtype != torch.float32 or strides[-1] != 1 or not heads_adjoin:
+        raise KernelError(f"expected float32 with contiguous rows, got {x.dtype} with strides {strides}")
+    return strides[0]
+
+
+def _dense(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    if x.dtype != dtype or not x.is_contiguous():
+        raise KernelError(f"expected contiguous {dtype}, got {x.dtype} with strides {x.stride()}")
+    return x
+
+
+def _indices(x: Tensor) -> Tensor:
+    return _dense(x, torch.int32)

@@ -1,0 +1,48 @@
+"""The cores and memory that this process may use, for the platforms that run on the host."""
+
+import math
+import mmap
+import os
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+# The cache takes this share of the free memory unless `gpu_memory_utilization` is set.
+_DEFAULT_SHARE_OF_FREE_MEMORY = 0.25
+
+
+def usable_threads() -> int:
+    """torch's count, which follows OMP_NUM_THREADS and physical cores, within affinity and CPU quota."""
+    threads = min(torch.get_num_threads(), len(os.sched_getaffinity(0)))
+    quota = _cgroup_numbers("cpu.max") or _cgroup_numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    return min(threads, math.ceil(quota[0] / quota[1])) if quota else threads
+
+
+def cache_budget(step_bytes: int, utilization: float | None) -> int:
+    memory = psutil.virtual_memory()
+    limit = _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes")
+    total = min([memory.total, *limit])
+    own = psutil.Process().memory_info().rss
+    free = min(memory.available, total - own) - step_bytes
+    if utilization is None:
+        return int(free * _DEFAULT_SHARE_OF_FREE_MEMORY)
+    return int(min(free, total * utilization - own - step_bytes))
+
+
+def map_zeros(num_bytes: int, huge_pages: bool = False) -> Tensor:
+    """Zeroed bytes that take physical memory only once they are written."""
+    region = mmap.mmap(-1, max(num_bytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(region, dtype=torch.uint8)[:num_bytes]
+
+
+def _cgroup_numbers(*names: str) -> list[int]:
+    """The container's limit in these cgroup files, or nothing if there is none."""
+    try:
+        words = [word for name in names for word in Path("/sys/fs/cgroup", name).read_text().split()]
+    except OSError:
+        return []
+    return [int(word) for word in words] if all(word.isdigit() for word in words) else []

@@ -1,0 +1,59 @@
+"""The arithmetic of sampling, on float32 [B, V] logits. No shape or branch depends on a value."""
+
+import torch
+from torch import Tensor
+
+from npu_runtime.step import NO_TOKEN, SamplingBatch
+
+
+def penalise_and_ban(logits: Tensor, batch: SamplingBatch) -> Tensor:
+    history = batch.history.index_select(0, batch.seats).long()
+    positions = torch.arange(history.shape[1], device=logits.device)
+    written = positions < batch.lengths[:, None]
+    generated = written & (positions >= batch.prompt_lens[:, None])
+    seen = torch.zeros_like(logits).scatter_add(1, history, written.float()) > 0
+    counts = torch.zeros_like(logits).scatter_add(1, history, generated.float())
+
+    repetition = batch.repetition[:, None]
+    logits = torch.where(seen, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
+    logits = logits - (batch.frequency[:, None] * counts + batch.presence[:, None] * (counts > 0))
+    banned = batch.banned.index_select(0, batch.seats) & (batch.lengths < batch.ban_until)[:, None]
+    return logits.masked_fill(banned, -torch.inf)
+
+
+def temper(logits: Tensor, batch: SamplingBatch) -> Tensor:
+    """Applies the temperature and min-p. The largest logit becomes zero."""
+    temperature = batch.temperature.masked_fill(batch.temperature == 0, 1)
+    scaled = (logits - logits.amax(-1, keepdim=True)) / temperature[:, None]
+    return scaled.masked_fill(scaled.exp() < batch.min_p[:, None], -torch.inf)
+
+
+def top_k_top_p(logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """Tokens that tie with the last one kept are kept too."""
+    ordered = logits.sort(-1, descending=True).values
+    kth = ordered.gather(1, top_k[:, None].long() - 1)
+    probabilities = ordered.masked_fill(ordered < kth, -torch.inf).softmax(-1)
+    last_needed = (probabilities.cumsum(-1) < top_p[:, None]).sum(-1, keepdim=True)
+    pth = ordered.gather(1, last_needed.clamp(max=logits.shape[1] - 1))
+    floor = torch.where(top_p[:, None] < 1, torch.maximum(kth, pth), kth)
+    return logits.masked_fill(logits < floor, -torch.inf)
+
+
+def choose(logits: Tensor, kept: Tensor, batch: SamplingBatch) -> Tensor:
+    """Greedy rows take the best of `logits`. The others invert the distribution of `kept` in id order."""
+    probabilities = kept.softmax(-1)
+    running = probabilities.cumsum(-1)
+    passed = (running > batch.uniform[:, None] * running[:, -1:]) & (probabilities > 0)
+    # A parallel cumsum may round so that no kept token passes; the likeliest one then stands in.
+    drawn = (passed.float() * 2 + probabilities * ~passed).argmax(-1)
+    tokens = torch.where(batch.temperature == 0, logits.argmax(-1), drawn)
+    return tokens.masked_fill(~logits.amax(-1).isfinite(), NO_TOKEN).int()
+
+
+def report(logits: Tensor, tokens: Tensor, max_logprobs: int) -> Tensor:
+    logprobs = logits.log_softmax(-1)
+    index = tokens.clamp(min=0).long()[:, None]
+    rank = (logits > logits.gather(1, index)).sum(-1, keepdim=True) + 1
+    top_ids = logits.topk(max_logprobs).indices
+    columns = [tokens[:, None], logprobs.gather(1, index), rank, top_ids, logprobs.gather(1, top_ids)]
+    return torch.cat([column.float() for column in columns], dim=1)

@@ -1,0 +1,42 @@
+"""The sizes that the engine runs with: model.json, with its gaps filled by the platform and the model."""
+
+from dataclasses import dataclass
+
+from npu_runtime.config import EngineConfig
+from npu_runtime.errors import ConfigError
+from npu_runtime.models.decoder import DecoderSpec
+from npu_runtime.platforms.platform import Platform
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_logprobs: int
+    block_size: int
+    vocab_size: int
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)
+
+
+def resolve_limits(config: EngineConfig, spec: DecoderSpec, platform: Platform) -> Limits:
+    if config.max_model_len and config.max_model_len > spec.max_context:
+        raise ConfigError(
+            f"model.json: 'max_model_len' cannot be {config.max_model_len}: "
+            f"the largest valid value for this model is {spec.max_context}"
+        )
+    tokens = config.max_num_batched_tokens or max(
+        platform.default_max_num_batched_tokens, config.max_num_seqs or 1
+    )
+    return Limits(
+        max_model_len=config.max_model_len or spec.max_context,
+        max_num_seqs=config.max_num_seqs or min(platform.default_max_num_seqs, tokens),
+        max_num_batched_tokens=tokens,
+        max_logprobs=spec.vocab_size
+        if config.max_logprobs == -1
+        else min(config.max_logprobs, spec.vocab_size),
+        block_size=platform.block_size(spec.attention.head_size),
+        vocab_size=spec.vocab_size,
+    )

@@ -1,0 +1,88 @@
+"""A request's sampling parameters, with the names, defaults and ranges of Triton's vLLM backend."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator, model_validator
+
+from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError
+from npu_runtime.validation import Settings
+
+_GREEDY_BELOW = 1e-5
+_LOWEST_TEMPERATURE = 0.01
+
+# Parameters of the contract that are not built, and the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "n": (1, "1"),
+    "logit_bias": ({},),
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "structured_outputs": (),
+    "guided_decoding": (),
+    "lora_name": (),
+}
+
+
+class SamplingParams(Settings):
+    subject = "sampling parameters"
+    error = InvalidRequestError
+    nullable = frozenset({"max_tokens"})
+
+    max_tokens: int | None = Field(default=16, ge=1)
+    min_tokens: int = Field(default=0, ge=0)
+    temperature: float = Field(default=1, ge=0, le=2)
+    top_p: float = Field(default=1, gt=0, le=1)
+    top_k: int = Field(default=0, ge=-1)
+    min_p: float = Field(default=0, ge=0, le=1)
+    presence_penalty: float = Field(default=0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0, ge=-2, le=2)
+    # Bounded so that a penalised logit stays finite in float32.
+    repetition_penalty: float = Field(default=1, ge=1e-9, le=1e9)
+    seed: int | None = None
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    stop_token_ids: tuple[Annotated[int, Field(ge=0)], ...] = ()
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    detokenize: bool = True
+    logprobs: int | None = Field(default=None, ge=-1)
+    # No effect: the tokenizers in use add no such spaces, and no output carries prompt logprobs.
+    spaces_between_special_tokens: bool = True
+    prompt_logprobs: int | None = Field(default=None, ge=-1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, given: dict[str, Any]) -> dict[str, Any]:
+        for name, neutral in _UNSUPPORTED.items():
+            if given.get(name) is not None and given[name] not in neutral:
+                other_than = f" other than {neutral[0]}" if neutral else ""
+                raise UnsupportedRequestError(f"sampling parameter {name!r}{other_than} is not supported")
+        return {name: value for name, value in given.items() if name not in _UNSUPPORTED}
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _accept_one_stop(cls, stop: Any) -> Any:
+        return (stop,) if isinstance(stop, str) else stop
+
+    @field_validator("temperature")
+    @classmethod
+    def _round_temperature(cls, temperature: float) -> float:
+        return 0 if temperature < _GREEDY_BELOW else max(temperature, _LOWEST_TEMPERATURE)
+
+    @field_validator("seed")
+    @classmethod
+    def _drop_unset_seed(cls, seed: int | None) -> int | None:
+        return None if seed == -1 else seed
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> "SamplingParams":
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidRequestError(
+                f"{self.subject}: 'min_tokens' ({self.min_tokens}) exceeds 'max_tokens' ({self.max_tokens})"
+            )
+        if self.stop and not self.detokenize:
+            raise InvalidRequestError(f"{self.subject}: 'stop' needs 'detokenize' to be true")
+        return self
+
+    @property
+    def has_penalties(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0

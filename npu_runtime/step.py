@@ -1,0 +1,69 @@
+"""The description of one step. The model gets the same object in eager mode and in a graph.
+
+Shapes: T tokens, B sequences, V vocabulary size. Integer tensors are int32 and the others float32.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from torch import Tensor
+
+# No request ever owns this block. Padding rows write to it and read from it, so every index is in range.
+PADDING_BLOCK = 0
+
+# Sampled for a row whose logits are not finite.
+NO_TOKEN = -1
+
+# A step's result is one float32 row per sequence, which holds token ids exactly. After these three columns
+# come `max_logprobs` ids, likeliest first, and then their logprobs.
+TOKEN_COLUMN, LOGPROB_COLUMN, RANK_COLUMN, TOP_COLUMN = range(4)
+
+
+class Purpose(Enum):
+    SERVE = auto()
+    PROFILE = auto()
+    CAPTURE = auto()
+
+
+@dataclass(frozen=True)
+class SamplingBatch:
+    """How to choose each sequence's next token. Tensors are [B] unless noted.
+
+    A running request has a seat: its row in the tables that stay on the device between steps.
+    """
+
+    seats: Tensor
+    lengths: Tensor  # tokens so far, which is the position of the token to choose
+    prompt_lens: Tensor
+    ban_until: Tensor  # the seat's `banned` row applies while the length is below this
+    top_k: Tensor  # V when off
+    num_logprobs: Tensor  # -1 when none are wanted
+    temperature: Tensor  # 0 for greedy
+    top_p: Tensor
+    min_p: Tensor
+    repetition: Tensor
+    presence: Tensor
+    frequency: Tensor
+    uniform: Tensor  # the row's random number, in [0, 1)
+    history: Tensor  # [seats, max_model_len] token ids; complete only for requests with penalties
+    banned: Tensor  # [seats, V] bool
+    max_logprobs: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """Sequences lie end to end along T. Each attends to its cached context and to its own new tokens."""
+
+    purpose: Purpose
+    token_ids: Tensor  # [T]
+    positions: Tensor  # [T]
+    slots: Tensor  # [T] block * block_size + offset, where each token's key and value go
+    query_ends: Tensor  # [B] cumulative token counts
+    last_rows: Tensor  # [B] the rows whose logits are sampled
+    context_lens: Tensor  # [B] including the new tokens
+    block_table: Tensor  # [B, width] padded with PADDING_BLOCK
+    sampling: SamplingBatch
+    # For operators that take lengths on the host. The query ends are fixed in a graph, but the context
+    # lengths are not: an operator that uses them needs a graph that passes it the new ones at each replay.
+    host_query_ends: tuple[int, ...]
+    host_context_lens: tuple[int, ...]

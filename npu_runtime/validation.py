@@ -1,0 +1,80 @@
+"""Validation of JSON objects that people write, with errors that say what to change."""
+
+import difflib
+import json
+import reprlib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from npu_runtime.errors import ConfigError, NpuError
+
+_LONGEST_COMPARED_NAME = 64
+_MOST_REPORTED_PROBLEMS = 5
+
+_shortener = reprlib.Repr()
+_shortener.maxstring = 120
+quote = _shortener.repr
+
+
+def nearest(wrong: str, valid: Collection[str]) -> str:
+    return difflib.get_close_matches(wrong[:_LONGEST_COMPARED_NAME].lower(), valid, n=1, cutoff=0)[0]
+
+
+def choose_from(wrong: str, valid: Collection[str]) -> str:
+    return f"the nearest valid value is {nearest(wrong, valid)!r} (choose from {', '.join(valid)})"
+
+
+def parse_json_object(text: bytes, name: str, error: type[NpuError]) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError) as cause:
+        raise error(f"{name} is not valid JSON: {cause}") from None
+    if not isinstance(parsed, dict):
+        raise error(f"{name} must be a JSON object, not {quote(parsed)}")
+    return parsed
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        return parse_json_object(path.read_bytes(), str(path), ConfigError)
+    except OSError as cause:
+        raise ConfigError(f"cannot read {path}: {cause.strerror}") from None
+
+
+class Settings(BaseModel):
+    """Immutable settings. Numbers and booleans may be written as strings, and null means the default."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    subject: ClassVar[str]
+    error: ClassVar[type[NpuError]]
+    # Keys for which null differs from the default.
+    nullable: ClassVar[frozenset[str]] = frozenset()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _explain_errors(cls, data: Any, validate: ModelWrapValidatorHandler[Any]) -> Any:
+        if isinstance(data, dict):
+            defaulted = cls.model_fields.keys() - cls.nullable
+            data = {key: value for key, value in data.items() if value is not None or key not in defaulted}
+        try:
+            return validate(data)
+        except ValidationError as failure:
+            problems = map(cls._describe, failure.errors()[:_MOST_REPORTED_PROBLEMS])
+            raise cls.error(f"{cls.subject}: {'; '.join(problems)}") from None
+
+    @classmethod
+    def _describe(cls, problem: ErrorDetails) -> str:
+        reason = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            return reason
+        key = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            return f"unknown key {quote(key)}, the nearest valid key is {nearest(key, cls.model_fields)!r}"
+        if problem["type"] == "missing":
+            return f"{key!r} is required"
+        return f"{key!r} cannot be {quote(problem['input'])}: {reason[0].lower()}{reason[1:]}"
