@@ -22,5 +22,5 @@ def model_folder(model: str) -> Path:
         return Path(snapshot_download(model, allow_patterns=_WANTED_FILES, ignore_patterns=["*/*"]))
     except Exception as cause:  # the hub client lets its HTTP library's own errors through
         raise ConfigError(
-            f"model {quote(model)} is not a folder, and downloading it from the Hugging Face Hub failed: {cause}"
+            f"model {quote(model)} is not a folder, and its download from Hugging Face failed: {cause}"
         ) from cause

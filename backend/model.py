@@ -1,0 +1,54 @@
+"""The `npu` backend for Triton Inference Server: requests in, engine outputs out."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from npu_runtime.config import read_config
+from npu_runtime.errors import ConfigError
+from npu_runtime.triton import contract
+from npu_runtime.triton.lifeline import Lifeline
+
+
+class TritonPythonModel:
+    @classmethod
+    def auto_complete_config(cls, model_config: Any) -> Any:
+        contract.complete_config(model_config)
+        return model_config
+
+    def initialize(self, args: dict[str, str]) -> None:
+        # Imported here: Triton completes the config in a process of its own, which has no use for torch.
+        from npu_runtime.engine.engine import Engine
+        from npu_runtime.triton.service import Service
+
+        self._lifeline = Lifeline()
+        _log_to_stderr(args["model_name"])
+        try:
+            engine = Engine(read_config(Path(pb_utils.get_model_dir(), "model.json")))
+        except Exception as cause:
+            self._lifeline.close(failure=f"model {args['model_name']!r} failed to load: {cause}")
+            if isinstance(cause, ConfigError):
+                raise pb_utils.TritonModelException(str(cause)) from None
+            raise
+        self._service = Service(engine, {"model": args["model_name"], "version": args["model_version"]})
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            self._service.accept(request)
+
+    def finalize(self) -> None:
+        # Triton also calls this after `initialize` has failed.
+        if hasattr(self, "_service"):
+            self._service.close()
+            self._lifeline.close()
+
+
+def _log_to_stderr(model_name: str) -> None:
+    # Triton's own logger would be one more call into the server, and from the engine's thread.
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("[%(model)s] %(message)s", defaults={"model": model_name}))
+    logger = logging.getLogger("npu_runtime")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)

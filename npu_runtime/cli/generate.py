@@ -1,0 +1,56 @@
+"""`triton-npu generate`: one answer from the engine, without Triton."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from npu_runtime.config import EngineConfig, read_config
+from npu_runtime.sampling.params import SamplingParams
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser(
+        "generate",
+        help="stream one answer, without Triton",
+        description="Streams one answer to standard output, and its speed to standard error.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a folder, or a model.json")
+    parser.add_argument("prompt", metavar="PROMPT", help="a chat message, if the model has a chat template")
+    parser.add_argument(
+        "--raw", action="store_true", help="continue PROMPT as it is, without the chat template"
+    )
+    parser.add_argument("--max-tokens", type=int, default=256, metavar="N", help="default: %(default)s")
+    parser.add_argument(
+        "--temperature", type=float, default=0, metavar="T", help="default: 0, which is greedy"
+    )
+    parser.add_argument("--seed", type=int, metavar="N", help="makes a sampled answer repeatable")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    params = SamplingParams(
+        max_tokens=arguments.max_tokens, temperature=arguments.temperature, seed=arguments.seed
+    )
+    is_settings = arguments.model.lower().endswith(".json")
+    config = read_config(Path(arguments.model)) if is_settings else EngineConfig(model=arguments.model)
+    # Imported here, since the other commands have no use for torch.
+    from npu_runtime.llm import LLM
+
+    llm = LLM(config)
+    prompt = arguments.prompt
+    if prompt and llm.has_chat_template and not arguments.raw:
+        prompt = llm.chat_prompt([{"role": "user", "content": prompt}])
+
+    started = time.perf_counter()
+    arrivals = []
+    for part in llm.stream(prompt, params):
+        arrivals += [time.perf_counter()] * len(part.token_ids)
+        print(part.text, end="", flush=True)
+    print(flush=True)
+    summary = f"{len(arrivals)} tokens, the first after {(arrivals[0] - started) * 1000:.0f} ms"
+    if arrivals[-1] > arrivals[0]:
+        summary += f", then {(len(arrivals) - 1) / (arrivals[-1] - arrivals[0]):.1f} tokens/s"
+    print(summary, file=sys.stderr)

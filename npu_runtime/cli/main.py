@@ -1,0 +1,37 @@
+"""The `triton-npu` command."""
+
+import argparse
+import logging
+import signal
+import sys
+from importlib.metadata import version
+
+from npu_runtime.cli import generate, serve
+from npu_runtime.errors import NpuError
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="triton-npu", description="LLMs on Triton Inference Server.")
+    parser.add_argument("--version", action="version", version=version("triton-npu"))
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for command in (serve, generate):
+        command.register(commands)
+    arguments = _parse(parser, sys.argv[1:])
+
+    logger = logging.getLogger("npu_runtime")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    try:
+        arguments.run(arguments)
+    except NpuError as error:
+        print(f"triton-npu: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0
+
+
+def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    # argparse would take the first word after `serve --` for the optional MODEL.
+    cut = words.index("--") if words[:1] == ["serve"] and "--" in words else len(words)
+    return parser.parse_args(words[:cut], argparse.Namespace(triton_arguments=words[cut + 1 :]))

@@ -1,0 +1,147 @@
+"""The one thread that calls into Triton, so that a slow client never delays a step."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from npu_runtime.engine.completion import Completion
+from npu_runtime.engine.request import Request
+from npu_runtime.engine.thread import Update
+from npu_runtime.errors import NpuError
+from npu_runtime.triton import contract
+from npu_runtime.triton.metrics import Metrics
+
+logger = logging.getLogger(__name__)
+
+# Triton reports a cancellation only when asked, and each question is a round trip to the server.
+_POLL_SECONDS = 0.1
+_LONGEST_POLL_SECONDS = 2
+_POLLING_SHARE_OF_TIME = 0.02
+
+
+@dataclass
+class _Exchange:
+    sender: Any
+    call: contract.Call
+    unsent: Completion | None = None
+
+
+class Responder:
+    """Ends each request with exactly one final flag.
+
+    An exchange leaves `_open` before its final flag is sent, and nothing else holds its sender. So no
+    call can follow the flag, when Triton has already freed what the sender points to.
+    """
+
+    def __init__(self, metrics: Metrics, cancel: Callable[[Request], None]) -> None:
+        self._metrics = metrics
+        self._cancel = cancel
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._open: dict[Request, _Exchange] = {}
+        self._due: dict[Request, None] = {}
+        self._next_poll = 0.0
+        self._thread = threading.Thread(target=self._loop, name="npu-responder", daemon=True)
+        self._thread.start()
+
+    def open(self, request: Request, sender: Any, call: contract.Call) -> None:
+        self._inbox.put(lambda: self._open.update({request: _Exchange(sender, call)}))
+
+    def refuse(self, sender: Any, error: NpuError) -> None:
+        self._inbox.put(lambda: _send_final(sender, contract.error_response(error)))
+
+    def deliver(self, updates: list[Update]) -> None:
+        self._inbox.put(lambda: self._merge(updates))
+
+    def stop(self) -> None:
+        """Sends what was delivered so far, and waits for the thread."""
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _loop(self) -> None:
+        running = True
+        while running:
+            # Taking in all that has arrived before sending merges the deltas of a thread that fell behind.
+            for action in self._receive():
+                if action is None:
+                    running = False
+                else:
+                    _logging_errors(action)
+            while self._due:
+                _logging_errors(self._send_next)
+            if not self._open or time.monotonic() >= self._next_poll:
+                _logging_errors(self._poll)
+
+    def _receive(self) -> list[Callable[[], None] | None]:
+        try:
+            first = self._inbox.get(
+                timeout=max(self._next_poll - time.monotonic(), 0) if self._open else None
+            )
+        except queue.Empty:
+            return []
+        return [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]
+
+    def _merge(self, updates: list[Update]) -> None:
+        for request, update in updates:
+            exchange = self._open.get(request)
+            if exchange is None:
+                continue
+            if isinstance(update, NpuError):
+                self._close(request, contract.error_response(update))
+                continue
+            if exchange.unsent is None:
+                exchange.unsent = update
+            else:
+                exchange.unsent.extend(update)
+            if exchange.call.stream or update.finish_reason:
+                self._due[request] = None
+
+    def _send_next(self) -> None:
+        request = next(iter(self._due))
+        del self._due[request]
+        exchange = self._open[request]
+        output, exchange.unsent = exchange.unsent, None
+        assert output is not None
+        try:
+            response = contract.output_response(exchange.call, output)
+            if not output.finish_reason:
+                exchange.sender.send(response)
+                return
+        except Exception as cause:
+            # The client would miss a piece of its answer, so it gets no more of it.
+            self._cancel(request)
+            response = contract.error_response(NpuError(f"a response could not be sent: {cause}"))
+        self._close(request, response)
+
+    def _poll(self) -> None:
+        started = time.monotonic()
+        self._next_poll = started + _POLL_SECONDS
+        for request in [
+            request for request, exchange in self._open.items() if exchange.sender.is_cancelled()
+        ]:
+            self._cancel(request)
+            self._close(request, contract.cancelled_response())
+        self._metrics.publish()
+        pause = (time.monotonic() - started) / _POLLING_SHARE_OF_TIME
+        self._next_poll = started + min(max(pause, _POLL_SECONDS), _LONGEST_POLL_SECONDS)
+
+    def _close(self, request: Request, response: Any) -> None:
+        self._due.pop(request, None)
+        _send_final(self._open.pop(request).sender, response)
+
+
+def _send_final(sender: Any, response: Any) -> None:
+    _logging_errors(lambda: sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL))
+
+
+def _logging_errors(action: Callable[[], None]) -> None:
+    """One request's failure must not end the thread that answers all the others."""
+    try:
+        action()
+    except Exception:
+        logger.exception("a call into Triton failed")

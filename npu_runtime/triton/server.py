@@ -1,0 +1,183 @@
+"""Runs tritonserver as a child process, and leaves nothing behind however it ends."""
+
+import contextlib
+import ctypes
+import re
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from npu_runtime.errors import NpuError
+from npu_runtime.triton.endpoints import Endpoints
+from npu_runtime.triton.installation import Installation
+from npu_runtime.triton.lifeline import BackendDiedError, LifelineListener
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+_EXIT_TIMEOUT_SECONDS = 10
+_KILL_AFTER_SECONDS = 30
+# After a backend's death Triton would only sit out its exit timeout.
+_KILL_AFTER_CRASH_SECONDS = 1
+_START_POLL_SECONDS = 0.05
+
+# What a CUDA build of Triton says on a machine that has no NVIDIA driver.
+_CUDA_NOISE = re.compile(
+    rb"^[WE]\d{4} \S+ \d+ (pinned_memory_manager|cuda_memory_manager|server|metrics|cuda_utils)\.cc:\d+\] "
+    rb".*(CUDA|Cuda|NVML|DCGM|[Pp]inned)"
+)
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+class Server:
+    """Takes over this process's signals and children, so it belongs to the `serve` command alone."""
+
+    def __init__(self, installation: Installation, endpoints: Endpoints, run_folder: Path) -> None:
+        self._installation = installation
+        self._endpoints = endpoints
+        self._backends = run_folder / "backends"
+        self._name = f"triton_npu_{uuid.uuid4().hex}"
+        self._load_failures: list[str] = []
+
+    def run(self, repository: Path, triton_arguments: list[str], on_ready: Callable[[], None]) -> None:
+        """Serves until a stop signal. Raises NpuError if Triton or a backend ends first."""
+        self._installation.write_backends(self._backends)
+        with (
+            _signals_as_bytes() as signals,
+            contextlib.closing(LifelineListener(self._name)) as lifelines,
+        ):
+            process = self._start(repository, triton_arguments, lifelines.environment)
+            relay = threading.Thread(target=_relay_output, args=(process.stdout,), daemon=True)
+            relay.start()
+            patience: float = _KILL_AFTER_CRASH_SECONDS
+            try:
+                if self._supervise(process, signals, lifelines, on_ready):
+                    patience = _KILL_AFTER_SECONDS
+            finally:
+                self._stop(process, signals, patience)
+                relay.join(_KILL_AFTER_CRASH_SECONDS)
+
+    def _start(
+        self, repository: Path, triton_arguments: list[str], environment: dict[str, str]
+    ) -> "subprocess.Popen[bytes]":
+        command = [
+            str(self._installation.executable),
+            f"--model-repository={repository}",
+            f"--backend-directory={self._backends}",
+            f"--backend-config=python,shm-region-prefix-name={self._name}",
+            f"--exit-timeout-secs={_EXIT_TIMEOUT_SECONDS}",
+            "--log-info=false",
+            "--allow-gpu-metrics=false",
+            "--pinned-memory-pool-byte-size=0",
+            *self._endpoints.triton_arguments(),
+            *triton_arguments,
+        ]
+        prctl = ctypes.CDLL(None).prctl
+        # The backend processes of a crashed Triton become this process's children, where `_stop` finds them.
+        prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        return subprocess.Popen(
+            command,
+            env=self._installation.environment() | environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            # Ctrl-C reaches only this process, and Triton stops even if this process is killed.
+            start_new_session=True,
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
+        )
+
+    def _supervise(
+        self,
+        process: "subprocess.Popen[bytes]",
+        signals: socket.socket,
+        lifelines: LifelineListener,
+        on_ready: Callable[[], None],
+    ) -> bool:
+        """Returns at a stop signal, with whether the server had started to take requests."""
+        ready = False
+        while True:
+            readable, _, _ = select.select(
+                [signals, *lifelines.sockets], [], [], None if ready else _START_POLL_SECONDS
+            )
+            if signals in readable and _holds_stop_signal(signals):
+                return ready
+            try:
+                self._load_failures += filter(
+                    None, (lifelines.read(each) for each in readable if each is not signals)
+                )
+            except BackendDiedError:
+                if process.poll() is None:
+                    raise NpuError("the backend's process died, so the server was stopped") from None
+            if (status := process.poll()) is not None:
+                ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+                failures = [] if ready else self._load_failures
+                raise NpuError(
+                    "\n".join(failures) or f"tritonserver {ending}; any reason that it gave is above"
+                )
+            if not ready and self._is_listening(process.pid):
+                ready = True
+                on_ready()
+
+    def _is_listening(self, pid: int) -> bool:
+        """Triton opens its ports once its models are loaded."""
+        with contextlib.suppress(psutil.Error):
+            connections = psutil.Process(pid).net_connections("tcp")
+            listening = {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
+            return listening.issuperset(self._endpoints.ports.values())
+        return False
+
+    def _stop(self, process: "subprocess.Popen[bytes]", signals: socket.socket, patience: float) -> None:
+        process.terminate()
+        deadline = time.monotonic() + patience
+        while process.poll() is None and (left := deadline - time.monotonic()) > 0:
+            if select.select([signals], [], [], left)[0] and _holds_stop_signal(signals):
+                break
+        process.kill()
+        process.wait()
+        while orphans := psutil.Process().children():
+            for orphan in orphans:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    orphan.kill()
+            psutil.wait_procs(orphans)
+        for region in Path("/dev/shm").glob(f"{self._name}*"):
+            region.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _signals_as_bytes() -> Iterator[socket.socket]:
+    """Stop signals and the end of a child interrupt nothing; their numbers arrive on the socket."""
+    reader, writer = socket.socketpair()
+    with reader, writer:
+        writer.setblocking(False)
+        signal.set_wakeup_fd(writer.fileno())
+        for number in (*_STOP_SIGNALS, signal.SIGCHLD):
+            # A signal that is ignored, as under nohup, stays so.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda number, frame: None)
+        try:
+            yield reader
+        finally:
+            signal.set_wakeup_fd(-1)
+
+
+def _holds_stop_signal(signals: socket.socket) -> bool:
+    return any(number in _STOP_SIGNALS for number in signals.recv(4096))
+
+
+def _relay_output(lines: IO[bytes]) -> None:
+    for line in lines:
+        # Triton would block on a full pipe, so reading goes on even if the terminal is gone.
+        with contextlib.suppress(OSError):
+            if not _CUDA_NOISE.match(line):
+                sys.stderr.buffer.write(line)
+                sys.stderr.buffer.flush()
