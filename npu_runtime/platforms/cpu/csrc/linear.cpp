@@ -8,7 +8,7 @@
 namespace npu {
 namespace {
 
-constexpr int64_t kStreamPrefetchBytes = 1024;
+constexpr int64_t kStreamPrefetchBytes = 2048;
 constexpr int64_t kBlockRows = 96;
 constexpr int64_t kBlockDepth = 768;
 constexpr int64_t kBlockPanels = 8;
@@ -60,7 +60,7 @@ void multiply_few_rows(const Linear& args, ThreadPool& pool) {
   const int64_t tasks = ceil_div(args.weight.out_features, kLanes * kPanels);
   pool.parallel_for(tasks, [&](int64_t task) {
     multiply_tile<Rows, kPanels, T>(args, 0, task, tasks, {0, args.weight.in_features},
-                                    {kStreamPrefetchBytes, 2 * kLanes * sizeof(T)});
+                                    {kStreamPrefetchBytes / kPanels, 2 * kLanes * sizeof(T)});
   });
 }
 

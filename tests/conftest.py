@@ -1,0 +1,35 @@
+from functools import cache
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from npu_runtime import LLM, EngineConfig
+from npu_runtime.models.download import model_folder
+from tests.support import checkpoints
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Returns the folder of a small random checkpoint, by its name in `checkpoints.VARIANTS`."""
+    return cache(lambda name="llama": checkpoints.write(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def load(tiny):
+    """Loads a tiny checkpoint, or a folder, with these model.json keys."""
+
+    def load(model="llama", **keys):
+        folder = tiny(model) if isinstance(model, str) else model
+        return LLM(EngineConfig(**{"model": folder, "max_num_seqs": 8, **keys}))
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return model_folder("HuggingFaceTB/SmolLM2-135M-Instruct")

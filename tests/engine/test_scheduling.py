@@ -1,0 +1,141 @@
+"""Properties of the block pool and the scheduler, with no model."""
+
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from npu_runtime import SamplingParams
+from npu_runtime.engine.block_pool import BlockPool
+from npu_runtime.engine.scheduler import Scheduler
+from npu_runtime.runner.batch import Sequence
+
+MAX_LENGTH = 24
+
+
+def sequence_of(tokens):
+    return Sequence(list(tokens), len(tokens), SamplingParams(), 0, frozenset())
+
+
+@given(st.data(), st.integers(1, 8))
+def test_the_pool_never_lends_a_block_twice_or_forgets_one(data, size):
+    pool, holdings, contents = BlockPool(size), [], {}
+    digests = st.sampled_from([b"a", b"b", b"c"])
+    for _ in range(40):
+        held = {block for blocks in holdings for block in blocks}
+        assert pool.num_free == size - len(held)
+        if holdings and data.draw(st.booleans()):
+            pool.release(holdings.pop(data.draw(st.integers(0, len(holdings) - 1))))
+            continue
+        wanted = data.draw(st.lists(digests, unique=True))
+        cached, num_new = pool.cached_prefix(wanted), data.draw(st.integers(0, 3))
+        assert [contents[block] for block in cached] == wanted[: len(cached)]
+        blocks = pool.acquire(cached, num_new)
+        assert (blocks is not None) == (len(held | set(cached)) + num_new <= size)
+        if blocks is not None:
+            new = set(blocks[len(cached) :])
+            assert len(new) == num_new
+            assert new <= set(range(1, size + 1)) - held - set(cached)
+            for block in sorted(new):
+                contents[block] = data.draw(digests)
+                pool.publish(block, contents[block])
+            holdings.append(blocks)
+
+
+def test_the_pool_evicts_blank_blocks_then_the_oldest_tails():
+    pool = BlockPool(4)
+    blocks = pool.acquire([], 3)
+    for block, digest in zip(blocks, [b"a", b"b", b"c"], strict=True):
+        pool.publish(block, digest)
+    pool.release(blocks)
+    pool.acquire([], 2)
+    assert pool.cached_prefix([b"a", b"b", b"c"]) == blocks[:2]
+
+
+class Serving(RuleBasedStateMachine):
+    """Stands in for the model: a slot holds the tokens that its key depends on, so any stale read shows."""
+
+    @initialize(
+        block_size=st.integers(1, 5),
+        spare_blocks=st.integers(0, 6),
+        seats=st.integers(1, 4),
+        spare_tokens=st.integers(0, 12),
+        caching=st.booleans(),
+    )
+    def start(self, block_size, spare_blocks, seats, spare_tokens, caching):
+        self.block_size, self.seats, self.budget = block_size, seats, seats + spare_tokens
+        self.pool = BlockPool(-(-MAX_LENGTH // block_size) + spare_blocks)
+        self.scheduler = Scheduler(self.pool, block_size, seats, self.budget, caching)
+        self.final_lengths, self.cache = {}, {}
+
+    @rule(prompt=st.lists(st.integers(0, 1), min_size=1, max_size=12), new_tokens=st.integers(1, 12))
+    def arrive(self, prompt, new_tokens):
+        sequence = sequence_of(prompt)
+        self.final_lengths[sequence] = len(prompt) + new_tokens
+        self.scheduler.add(sequence)
+
+    @precondition(lambda self: self.final_lengths)
+    @rule(data=st.data())
+    def cancel(self, data):
+        self.finish(data.draw(st.sampled_from(list(self.final_lengths))))
+
+    @precondition(lambda self: self.final_lengths)
+    @rule()
+    def step(self):
+        chunks = self.scheduler.schedule()
+        assert 0 < sum(end - begin for _, begin, end in chunks) <= self.budget
+        assert [chunk.sequence for chunk in chunks] == list(self.final_lengths)[: len(chunks)]
+        assert len(chunks) == len(self.scheduler.running), "a running sequence was left out of a step"
+        holders = Counter(block for sequence in self.scheduler.running for block in sequence.blocks)
+        for sequence, begin, end in chunks:
+            for at in range(begin, end):
+                assert holders[self.slot(sequence, at)[0]] == 1
+                self.cache[self.slot(sequence, at)] = sequence.token_ids[: at + 1]
+        for chunk in chunks:
+            sequence = chunk.sequence
+            assert all(
+                self.cache[self.slot(sequence, at)] == sequence.token_ids[: at + 1] for at in range(chunk.end)
+            )
+            self.scheduler.mark_computed(chunk)
+            if chunk.samples:
+                sequence.token_ids.append(sum(sequence.token_ids) % 2)
+                if len(sequence.token_ids) == self.final_lengths[sequence]:
+                    self.finish(sequence)
+
+    @invariant()
+    def seats_and_blocks_add_up(self):
+        running = self.scheduler.running
+        assert len({sequence.seat for sequence in running} & set(range(self.seats))) == len(running)
+        assert running + list(self.scheduler.waiting) == list(self.final_lengths)
+        held = {block for sequence in self.final_lengths for block in sequence.blocks}
+        assert self.pool.num_free == self.pool.num_blocks - len(held)
+
+    def teardown(self):
+        if not hasattr(self, "pool"):
+            return
+        # The oldest sequence advances in every step, which bounds the steps that are left.
+        for _ in range(len(self.final_lengths) * MAX_LENGTH):
+            if self.final_lengths:
+                self.step()
+        assert not self.final_lengths
+        assert self.pool.num_free == self.pool.num_blocks
+
+    def slot(self, sequence, position):
+        return sequence.blocks[position // self.block_size], position % self.block_size
+
+    def finish(self, sequence):
+        self.scheduler.remove(sequence)
+        del self.final_lengths[sequence]
+
+
+TestServing = Serving.TestCase
+TestServing.settings = settings(max_examples=200, stateful_step_count=40)
+
+
+def test_a_long_prompt_is_cut_to_what_running_streams_leave():
+    scheduler = Scheduler(BlockPool(20), block_size=4, max_sequences=2, max_tokens=8, prefix_caching=True)
+    decoding, long = sequence_of([1]), sequence_of([2] * 30)
+    scheduler.add(decoding)
+    scheduler.add(long)
+    assert scheduler.schedule() == [(decoding, 0, 1), (long, 0, 7)]

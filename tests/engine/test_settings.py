@@ -1,0 +1,95 @@
+import pytest
+
+from npu_runtime import ConfigError, InvalidRequestError, SamplingParams, UnsupportedRequestError
+from npu_runtime.config import EngineConfig, read_config
+
+
+def read(tmp_path, content):
+    (tmp_path / "model.json").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_config(tmp_path / "model.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_model_json_as_people_write_it(tmp_path, encoding):
+    text = (
+        '{"model": "a/b",\r\n"dtype": "BF16", "enforce_eager": "True", "enable_prefix_caching": "false",\r\n'
+    )
+    text += '"max_num_seqs": "4", "seed": null}'
+    assert read(tmp_path, text.encode(encoding)) == EngineConfig(
+        model="a/b", dtype="bfloat16", enforce_eager=True, enable_prefix_caching=False, max_num_seqs=4
+    )
+
+
+def test_a_relative_model_is_found_beside_the_file(tmp_path):
+    (tmp_path / "weights").mkdir()
+    assert read(tmp_path, '{"model": "weights"}').model == str(tmp_path / "weights")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            '{"model": "m", "max_model_length": 5}',
+            "'max_model_length', the nearest valid key is 'max_model_len'",
+        ),
+        (
+            '{"model": "m", "dtype": "bflot16"}',
+            "'dtype' cannot be 'bflot16': the nearest valid value is 'bfloat16'",
+        ),
+        ('{"model": "m", "max_num_seqs": 0}', "'max_num_seqs' cannot be 0: .* greater than or equal to 1"),
+        ('{"model": "m", "gpu_memory_utilization": 90}', "cannot be 90: .* less than or equal to 1"),
+        ('{"model": "m", "enforce_eager": "maybe"}', "'enforce_eager' cannot be 'maybe'"),
+        ('{"model": "m", "max_num_seqs": 9, "max_num_batched_tokens": 8}', "must be at least 'max_num_seqs'"),
+        ("{}", "'model' is required"),
+        ("[]", "must be a JSON object"),
+        ('{"model": "m",}', "not valid JSON.*line 1"),
+    ],
+)
+def test_a_wrong_model_json_is_explained(tmp_path, text, message):
+    with pytest.raises(ConfigError, match=message):
+        read(tmp_path, text)
+
+
+def test_sampling_defaults_are_those_of_vllm():
+    params = SamplingParams()
+    assert (params.max_tokens, params.temperature, params.top_p, params.top_k, params.seed) == (
+        16,
+        1,
+        1,
+        0,
+        None,
+    )
+
+
+def test_sampling_parameters_as_clients_send_them():
+    given = {"temperature": "0.001", "max_tokens": "9", "ignore_eos": "false", "stop": "x", "seed": -1}
+    given |= {"top_p": None, "n": 1, "logit_bias": None, "bad_words": []}
+    assert SamplingParams(**given) == SamplingParams(temperature=0.01, max_tokens=9, stop=["x"])
+    assert SamplingParams(temperature=1e-6).temperature == 0
+    assert SamplingParams(max_tokens=None).max_tokens is None
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"temprature": 1}, "the nearest valid key is 'temperature'"),
+        ({"temperature": "nan"}, "'temperature' cannot be 'nan'"),
+        ({"top_p": 0}, "'top_p' cannot be 0"),
+        ({"max_tokens": 1.5}, "'max_tokens' cannot be 1.5"),
+        ({"stop": ["a", ""]}, "'stop' cannot be ''"),
+        ({"stop_token_ids": [-2]}, "'stop_token_ids' cannot be -2"),
+        ({"min_tokens": 17}, r"'min_tokens' \(17\) exceeds 'max_tokens' \(16\)"),
+        ({"stop": "a", "detokenize": False}, "needs 'detokenize'"),
+        ({"x" * 100_000: 1}, r"^.{,300}$"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_wrong_sampling_parameters_are_explained(given, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        SamplingParams(**given)
+
+
+@pytest.mark.parametrize("given", [{"n": 2}, {"logit_bias": {"5": 1}}, {"lora_name": "a"}], ids=str)
+def test_a_missing_feature_is_refused_and_not_ignored(given):
+    with pytest.raises(UnsupportedRequestError, match=next(iter(given))):
+        SamplingParams(**given)

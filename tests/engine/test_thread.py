@@ -1,0 +1,67 @@
+"""Every request that the engine's thread takes gets exactly one last update."""
+
+import queue
+
+import pytest
+
+from npu_runtime import EngineConfig, NpuError, SamplingParams
+from npu_runtime.engine.engine import Engine
+from npu_runtime.engine.thread import EngineThread
+from npu_runtime.errors import UnavailableError
+
+
+class Harness:
+    def __init__(self, folder):
+        self.engine = Engine(EngineConfig(model=folder, max_num_seqs=2))
+        self.updates = queue.SimpleQueue()
+        self.thread = EngineThread(
+            self.engine, lambda updates: [self.updates.put(update) for update in updates]
+        )
+
+    def request(self, max_tokens=3):
+        return self.engine.intake.accept("the", SamplingParams(max_tokens=max_tokens, ignore_eos=True))
+
+    def outcome(self, request):
+        self.thread.submit(request)
+        while True:
+            updated, update = self.updates.get(timeout=60)
+            assert updated is request
+            if isinstance(update, NpuError):
+                return update
+            if update.finish_reason:
+                return update.finish_reason
+
+
+@pytest.fixture
+def harness(tiny):
+    harness = Harness(tiny())
+    yield harness
+    harness.thread.stop(0)
+    assert harness.updates.empty()
+
+
+def test_a_failed_step_fails_its_requests_and_the_engine_serves_on(harness):
+    corrupt = harness.request()
+    corrupt.sequence.token_ids[0] = 10**6
+    assert "outside the vocabulary" in str(harness.outcome(corrupt))
+    assert harness.outcome(harness.request()) == "length"
+
+
+def test_after_a_fault_outside_a_step_requests_are_refused_and_never_hang(harness):
+    corrupt = harness.request()
+    corrupt.sequence.token_ids = None
+    assert isinstance(harness.outcome(corrupt), UnavailableError)
+    assert isinstance(harness.outcome(harness.request()), UnavailableError)
+
+
+@pytest.mark.parametrize(("drain_seconds", "all_finish"), [(300, True), (0, False)])
+def test_stopping_ends_each_request_once(harness, drain_seconds, all_finish):
+    requests = [harness.request(max_tokens=300) for _ in range(20)]
+    for request in requests:
+        harness.thread.submit(request)
+    harness.thread.stop(drain_seconds)
+    updates = [harness.updates.get() for _ in range(harness.updates.qsize())]
+    failed = [request for request, update in updates if isinstance(update, UnavailableError)]
+    finished = [request for request, update in updates if getattr(update, "finish_reason", None)]
+    assert sorted(failed + finished, key=id) == sorted(requests, key=id)
+    assert (not failed) == all_finish

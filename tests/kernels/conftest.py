@@ -1,0 +1,42 @@
+import pytest
+import torch
+
+from npu_runtime.platforms.cpu.library import Kernels, best_instruction_set
+from npu_runtime.platforms.cpu.operators import CpuOperators
+from npu_runtime.platforms.operators import Operators
+from tests.kernels.hosted import BUILDS, HostedKernels
+
+_NATIVE = sorted({best_instruction_set(), "portable"})
+
+
+@pytest.fixture(
+    scope="session", params=[*_NATIVE, *(pytest.param(name, marks=pytest.mark.full) for name in BUILDS)]
+)
+def kernels(request):
+    built = HostedKernels(request.param) if request.param in BUILDS else Kernels(request.param, threads=3)
+    take = built.activations.empty
+
+    def take_poisoned(shape, *dtype):
+        """A missing write then shows, even in a buffer that last held the right answer."""
+        buffer = take(shape, *dtype)
+        return buffer.fill_(torch.nan if buffer.is_floating_point() else -7)
+
+    built.activations.empty = take_poisoned
+    yield built
+    if request.param in BUILDS:
+        built.close()
+
+
+@pytest.fixture
+def ops(kernels):
+    return CpuOperators(kernels, torch.float32)
+
+
+@pytest.fixture
+def reference():
+    return Operators(torch.device("cpu"), torch.float32)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

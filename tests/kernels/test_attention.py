@@ -1,0 +1,96 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from npu_runtime.platforms.cpu.library import KernelError
+from npu_runtime.platforms.cpu.operators import CpuOperators
+from npu_runtime.platforms.operators import CacheShape
+from tests.support.steps import attention_step, ints
+
+CONTEXTS = [1, 17, 256, 531]
+# Query heads, KV heads, head size, block size.
+LAYOUTS = [(1, 1, 2, 16), (4, 2, 22, 48), (9, 3, 64, 16), (7, 1, 80, 32), (2, 2, 128, 128)]
+
+
+class Batch:
+    """Random sequences in shuffled blocks. The rest of the cache holds NaN."""
+
+    def __init__(self, layout):
+        heads, kv_heads, head_size, self.block_size = layout
+        width = -(-max(CONTEXTS) // self.block_size)
+        self.table = torch.randperm(len(CONTEXTS) * width).view(-1, width).tolist()
+        self.shape = CacheShape(len(CONTEXTS) * width, self.block_size, kv_heads, head_size)
+        self.head_counts = [heads, kv_heads, kv_heads]
+        # Exact in float16, so that both cache formats hold the same numbers.
+        self.tokens = [
+            (torch.randn(n, sum(self.head_counts), head_size) * 2).half().float() for n in CONTEXTS
+        ]
+
+    def attend(self, ops, rows, query_lens):
+        cache = ops.allocate_kv(self.shape)
+        cache.keys.fill_(torch.nan)
+        cache.values.fill_(torch.nan)
+        contexts, table = [CONTEXTS[row] for row in rows], [self.table[row] for row in rows]
+        _, key, value = torch.cat([self.tokens[row] for row in rows]).split(self.head_counts, dim=1)
+        ops.write_kv(key, value, cache, attention_step(contexts, contexts, table, self.block_size).slots)
+        new = torch.cat([self.tokens[row][-count:] for row, count in zip(rows, query_lens, strict=True)])
+        step = attention_step(query_lens, contexts, table, self.block_size)
+        return ops.paged_attention(new[:, : self.head_counts[0]], cache, step, 0.2).split(query_lens)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_attention_matches_reference_in_any_chunk(kernels, reference, dtype, layout):
+    ops, batch, rows = CpuOperators(kernels, dtype), Batch(layout), range(len(CONTEXTS))
+    long_chunks = [1, 17, 40, 45]
+    outputs = batch.attend(ops, rows, long_chunks)
+    assert_close(outputs, batch.attend(reference, rows, long_chunks), atol=1e-4, rtol=1e-4)
+    for subset, query_lens in [([0, 1, 2, 3], [1, 1, 1, 1]), ([3, 1], [21, 2]), ([3], [5])]:
+        for row, output in zip(subset, batch.attend(ops, subset, query_lens), strict=True):
+            assert torch.equal(output, outputs[row][-len(output) :])
+
+
+@pytest.mark.parametrize("query_lens", [[1, 1, 1, 1], [1, 9, 256, 3]])
+def test_reference_attention_matches_torch(reference, query_lens):
+    batch = Batch(LAYOUTS[1])
+    for tokens, output in zip(batch.tokens, batch.attend(reference, range(4), query_lens), strict=True):
+        query, key, value = tokens.transpose(0, 1).split(batch.head_counts)
+        expected = torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=0.2, enable_gqa=True
+        )
+        assert_close(output, expected.transpose(0, 1)[-len(output) :], atol=1e-4, rtol=1e-4)
+
+
+def test_a_16_bit_cache_rounds_like_torch_and_saturates(kernels):
+    ops = CpuOperators(kernels, torch.bfloat16)
+    cache = ops.allocate_kv(CacheShape(blocks=2, block_size=32, kv_heads=2, head_size=22))
+    key, value = torch.randn(2, 64, 2, 22) * torch.logspace(-9, 6, 22)
+    ops.write_kv(key, value, cache, torch.arange(64).int())
+    for stored, given in zip(ops.read_kv(cache, ints([[0, 1]])), (key, value), strict=True):
+        assert torch.equal(stored[0], given.clamp(-65504, 65504).half())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"block_table": ints([[0, 2]])}, "outside the cache"),
+        ({"block_table": ints([[-1, 0]])}, "outside the cache"),
+        ({"context_lens": ints([33])}, "context length"),
+        ({"context_lens": ints([1])}, "context length"),
+        ({"query_ends": ints([3])}, "query lengths"),
+        ({"query_ends": ints([0])}, "query lengths"),
+    ],
+)
+def test_attention_checks_its_tables(ops, change, message):
+    step = replace(attention_step([2], [20], [[0, 1]], 16), **change)
+    with pytest.raises(KernelError, match=message):
+        ops.paged_attention(torch.zeros(2, 1, 4), ops.allocate_kv(CacheShape(2, 16, 1, 4)), step, 1)
+
+
+@pytest.mark.parametrize("slot", [-1, 32])
+def test_a_write_checks_its_slots(ops, slot):
+    token = torch.zeros(1, 1, 4)
+    with pytest.raises(KernelError, match="outside the cache"):
+        ops.write_kv(token, token, ops.allocate_kv(CacheShape(2, 16, 1, 4)), ints([slot]))

@@ -1,0 +1,59 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from npu_runtime.platforms.cpu.library import KernelError, Kernels, best_instruction_set
+from npu_runtime.platforms.cpu.operators import CpuOperators
+from tests.support.steps import ints
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+# Outputs and inputs: below one panel, ragged, whole, and deep enough to be cut into slices.
+SHAPES = [(1, 1), (15, 7), (17, 33), (64, 64), (203, 129), (37, 1601)]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_linear_matches_reference_and_ignores_the_row_count(kernels, reference, dtype, shape):
+    ops = CpuOperators(kernels, dtype)
+    weight = (torch.randn(shape) / shape[1] ** 0.5).to(dtype)
+    x = torch.randn(101, shape[1] + 3)[:, :-3]
+    for bias in (None, torch.randn(shape[0]).to(dtype)):
+        packed = ops.pack_linear(weight, bias)
+        whole = ops.linear(x, packed)
+        assert_close(whole, reference.linear(x, reference.pack_linear(weight, bias)), atol=2e-5, rtol=1e-5)
+        for rows in (1, 2, 3, 4, 5, 6, 7, 13):
+            assert torch.equal(ops.linear(x[-rows:], packed), whole[-rows:])
+
+
+def test_the_thread_count_changes_no_bit():
+    weight, x = torch.randn(300, 900), torch.randn(40, 900)
+    results = []
+    for threads in (1, 2, 7):
+        ops = CpuOperators(Kernels(best_instruction_set(), threads), torch.float32)
+        results.append(ops.linear(x, ops.pack_linear(weight, None)))
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_embed_reads_every_row_back_from_the_packing(kernels, dtype):
+    ops = CpuOperators(kernels, dtype)
+    table = (torch.randn(77, 21) * torch.logspace(-8, 3, 21)).to(dtype)
+    order = torch.randperm(77).int()
+    assert torch.equal(ops.embed(order, ops.pack_embedding(table)), table[order].float())
+
+
+def test_16_bit_weights_stay_at_16_bits(kernels):
+    weight = torch.randn(128, 50).bfloat16()
+    assert CpuOperators(kernels, torch.bfloat16).pack_linear(weight, None).data.nbytes == weight.nbytes
+
+
+@pytest.mark.parametrize("token_id", [-1, 77])
+def test_embed_refuses_a_token_outside_the_vocabulary(ops, token_id):
+    with pytest.raises(KernelError, match="outside the vocabulary"):
+        ops.embed(ints([0, token_id]), ops.pack_embedding(torch.randn(77, 4)))
+
+
+@pytest.mark.parametrize("x", [torch.zeros(3, 5), torch.zeros(3, 4).half(), torch.zeros(4, 3).T])
+def test_linear_refuses_an_input_that_it_would_misread(ops, x):
+    with pytest.raises(KernelError):
+        ops.linear(x, ops.pack_linear(torch.randn(8, 4), None))

@@ -1,0 +1,51 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from npu_runtime.platforms.cpu.library import KernelError
+from tests.support.steps import ints
+
+SHAPES = [(1, 1), (3, 15), (2, 16), (5, 77), (67, 579)]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_norms(ops, reference, shape):
+    x, residual, weight = torch.randn(shape) * 30, torch.randn(shape), torch.randn(shape[1])
+    assert_close(ops.rms_norm(x, weight, 1e-2), reference.rms_norm(x, weight, 1e-2))
+    expected = reference.add_rms_norm(x, residual, weight, 1e-5)
+    assert_close(ops.add_rms_norm(x, residual, weight, 1e-5), expected)
+
+
+def test_norm_of_each_head_in_a_strided_view(ops, reference):
+    heads, weight = torch.randn(5, 9, 22)[:, 2:6], torch.randn(22)
+    assert_close(ops.rms_norm(heads, weight, 1e-6), reference.rms_norm(heads, weight, 1e-6))
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("spread", [1, 100])
+def test_swiglu(ops, reference, shape, spread):
+    x = torch.randn(shape[0], 2 * shape[1]) * spread
+    assert_close(ops.swiglu(x), reference.swiglu(x))
+
+
+@pytest.mark.parametrize(("head_size", "rotary_size"), [(2, 2), (22, 22), (64, 64), (80, 20)])
+def test_rotary(ops, reference, head_size, rotary_size):
+    fused = torch.randn(37, 7, head_size)
+    query, key, value = fused.split([3, 2, 2], dim=1)
+    positions, cos_sin = torch.randint(50, (37,)).int(), torch.randn(50, rotary_size)
+    expected, untouched = reference.rotary(query, key, positions, cos_sin), value.clone()
+    assert_close(ops.rotary(query, key, positions, cos_sin), expected)
+    assert torch.equal(value, untouched)
+
+
+def test_select_rows(ops, reference):
+    x, rows = torch.randn(9, 35), ints([8, 0, 3, 3])
+    assert torch.equal(ops.select_rows(x, rows), reference.select_rows(x, rows))
+
+
+@pytest.mark.parametrize("index", [-1, 9])
+def test_indices_are_checked(ops, index):
+    with pytest.raises(KernelError, match="outside the input"):
+        ops.select_rows(torch.zeros(9, 4), ints([index]))
+    with pytest.raises(KernelError, match="outside the table"):
+        ops.rotary(torch.zeros(1, 1, 4), torch.zeros(1, 1, 4), ints([index]), torch.zeros(9, 4))

@@ -1,0 +1,95 @@
+import json
+import shutil
+
+import pytest
+
+from npu_runtime import LLM, ConfigError, InvalidRequestError
+from tests.support.checkpoints import CONTEXT, edit_tensors
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny(), tmp_path / "my 模型")
+
+
+def edit_config(folder, **keys):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+
+
+def test_the_sharded_test_checkpoints_are_sharded(tiny):
+    assert len(list(tiny("qwen2").glob("*.safetensors"))) > 2
+
+
+def test_a_path_may_hold_spaces_and_start_at_home(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder.parent))
+    assert LLM("~/my 模型").generate("the")[0].token_ids
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2' is not supported; these are: llama"),
+        (
+            {"intermediate_size": 99},
+            r"gate_proj.weight has shape \[101, 72\], but config.json implies \[99, 72\]",
+        ),
+        ({"num_hidden_layers": 3}, "has no tensor model.layers.2"),
+        ({"hidden_size": "wide"}, "config.json is not valid"),
+        ({"num_key_value_heads": 4}, "not a multiple"),
+        ({"hidden_act": "gelu"}, "'gelu' is not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "'dynamic' is not supported",
+        ),
+    ],
+)
+def test_a_config_that_cannot_be_served_is_named(folder, keys, message):
+    edit_config(folder, **keys)
+    with pytest.raises(ConfigError, match=message):
+        LLM(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
+@pytest.mark.parametrize("cut_short", [False, True])
+def test_a_missing_or_truncated_file_is_named(folder, name, cut_short):
+    content = (folder / name).read_bytes()
+    (folder / name).unlink()
+    if cut_short:
+        (folder / name).write_bytes(content[: len(content) // 2])
+    with pytest.raises(ConfigError, match=name.removesuffix(".json")):
+        LLM(folder)
+
+
+def test_a_missing_folder_is_not_looked_up_on_the_hub(tmp_path):
+    with pytest.raises(ConfigError, match=r"is not a folder$"):
+        LLM(tmp_path / "absent")
+
+
+def test_weights_that_overflow_float16_are_refused(folder, load):
+    edit_tensors(folder, lambda tensors: tensors["model.norm.weight"].fill_(1e5))
+    with pytest.raises(ConfigError, match=r"model\.norm\.weight overflows float16"):
+        load(folder, dtype="float16")
+
+
+def test_a_sliding_window_caps_the_context(tiny, load, tmp_path):
+    folder = shutil.copytree(tiny("qwen2"), tmp_path / "windowed")
+    edit_config(folder, use_sliding_window=True, sliding_window=32, max_window_layers=0, layer_types=None)
+    with pytest.raises(InvalidRequestError, match="'max_model_len' is 32"):
+        load(folder).generate([[5] * 32])
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"platform": "cpi"}, "'platform' cannot be 'cpi': the nearest valid value is 'cpu'"),
+        ({"platform": "cpu", "block_size": 30}, "'block_size' cannot be 30.*nearest valid value is 32"),
+        ({"max_model_len": CONTEXT + 1}, f"the largest valid value for this model is {CONTEXT}"),
+        ({"max_model_len": 100, "num_gpu_blocks_override": 2}, "holds 32 tokens.*'num_gpu_blocks_override'"),
+        ({"gpu_memory_utilization": 1e-6}, "no memory for the KV cache; raise 'gpu_memory_utilization'"),
+    ],
+)
+def test_settings_that_do_not_fit_are_named(load, keys, message):
+    with pytest.raises(ConfigError, match=message):
+        load(**keys)

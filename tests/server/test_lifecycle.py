@@ -1,0 +1,189 @@
+"""`triton-npu serve` from start to end, on every way out."""
+
+import json
+import shlex
+import signal
+import socket
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+from npu_runtime import ConfigError
+from npu_runtime.triton.installation import Host, Installation
+from tests.server.harness import COMMAND, PATIENCE, Server, text_of, wait_for, write_repository
+
+LONG = {"max_tokens": 600, "ignore_eos": True}
+
+
+class Footprint:
+    """The processes and shared memory of a running server."""
+
+    def __init__(self, server):
+        self._server = server
+        self.processes = server.descendants()
+        paths = {region.path for process in self.processes for region in process.memory_maps()}
+        self._shared_memory = [Path(path) for path in paths if path.startswith("/dev/shm/")]
+        assert self._shared_memory
+
+    def assert_gone(self):
+        assert not [process for process in self.processes if process.is_running()]
+        assert not [path for path in self._shared_memory if path.exists()]
+        assert not list(self._server.temporary_folder.glob("triton-npu-*"))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_quiet_start_a_curl_line_that_works_and_a_clean_stop(tiny, stop):
+    with Server(tiny()).wait_until_ready() as server:
+        loaded, ready, curl = filter(None, server.output.splitlines())
+        assert loaded.startswith("[llm] loaded on")
+        assert f"HTTP 127.0.0.1:{server.ports['http']}" in ready
+        answer = subprocess.run(shlex.split(curl), capture_output=True, check=True, timeout=PATIENCE).stdout
+        assert json.loads(answer)["text_output"].startswith("The capital of France is")
+
+        footprint = Footprint(server)
+        listening = [
+            each for each in footprint.processes[0].net_connections() if each.status == psutil.CONN_LISTEN
+        ]
+        assert {each.laddr.ip.removeprefix("::ffff:") for each in listening} == {"127.0.0.1"}
+        server.process.send_signal(stop)
+        assert server.process.wait(PATIENCE) == 0
+        footprint.assert_gone()
+
+
+def test_a_stop_lets_a_running_request_finish(tiny):
+    with Server(tiny()).wait_until_ready() as server, server.grpc() as stream:
+        stream.send("the", stream=True, sampling_parameters=LONG, return_finish_reason=True)
+        stream.receive()
+        server.process.terminate()
+        assert stream.until_final()[-1].outputs["finish_reason"] == "length"
+        stream.close()
+        assert server.process.wait(PATIENCE) == 0
+
+
+@pytest.mark.parametrize(
+    ("victim", "message"), [(0, "tritonserver was killed by signal 9"), (1, "backend's process died")]
+)
+def test_a_killed_process_ends_the_server_with_an_error(tiny, victim, message):
+    with Server(tiny()).wait_until_ready() as server:
+        footprint = Footprint(server)
+        footprint.processes[victim].kill()
+        assert server.process.wait(PATIENCE) == 1
+        assert message in server.output
+        footprint.assert_gone()
+
+
+def test_triton_stops_when_serve_itself_is_killed(tiny):
+    with Server(tiny()).wait_until_ready() as server:
+        processes = server.descendants()
+        server.process.kill()
+        wait_for(
+            lambda: all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in processes)
+        )
+
+
+def test_a_stop_during_start_up_leaves_nothing(tiny):
+    with Server(tiny()) as server:
+        wait_for(
+            lambda: any(
+                "libtorch" in region.path for each in server.descendants()[1:] for region in _maps(each)
+            )
+        )
+        footprint = Footprint(server)
+        server.process.terminate()
+        assert server.process.wait(PATIENCE) == 0
+        footprint.assert_gone()
+
+
+def _maps(process):
+    try:
+        return process.memory_maps()
+    except psutil.NoSuchProcess:
+        return []
+
+
+def test_a_model_unloads_and_loads_again_with_flags_passed_to_triton(tiny, tmp_path):
+    repository = write_repository(tmp_path / "my 模型", chat={"model": tiny()}, broken={"model": "/absent"})
+    flags = ["--", "--model-control-mode=explicit", "--load-model=chat", "--allow-metrics", "false"]
+    with (
+        Server("--model-repository", repository, *flags).wait_until_ready() as server,
+        server.grpc() as stream,
+    ):
+        seeded = {"model": "chat", "sampling_parameters": {"seed": 1}}
+        first = text_of(stream.ask("the", **seeded))
+        _, old_backend = server.descendants()
+        stream.send("the", model="chat", stream=True, sampling_parameters=LONG)
+        stream.receive()
+        stream.client.unload_model("chat")
+        assert not stream.until_final()[-1].error
+        wait_for(lambda: not old_backend.is_running())
+
+        with server.open("repository/models/broken/load", {}) as response:
+            assert "'/absent' is not a folder" in json.load(response)["error"]
+        stream.client.load_model("chat")
+        assert text_of(stream.ask("the", **seeded)) == first
+
+
+def test_a_wrong_key_fails_the_load_by_name(tiny, tmp_path):
+    with Server(
+        "--model-repository", write_repository(tmp_path, llm={"model": tiny(), "max_num_seq": 4})
+    ) as server:
+        assert server.process.wait(PATIENCE) == 1
+        assert server.output.endswith("unknown key 'max_num_seq', the nearest valid key is 'max_num_seqs'\n")
+
+
+def test_a_busy_port_is_named(tiny):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        Server(tiny(), "--grpc-port", taken.getsockname()[1]) as server,
+    ):
+        assert server.process.wait(PATIENCE) == 1
+        assert "Address already in use; choose another --host or --grpc-port" in server.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model-repository", "/absent"], "/absent is not a folder"),
+        (["./absent"], "'./absent' is not a folder"),
+        (["a/b", "--model-repository", "."], "not allowed with"),
+        (["--http-port", "70000"], "not a port"),
+        (["--", "--http-port=9"], "before the --"),
+    ],
+)
+def test_wrong_arguments_are_named(arguments, message):
+    with Server(*arguments) as server:
+        assert server.process.wait(PATIENCE) > 0
+        assert message in server.output
+        assert "Traceback" not in server.output
+
+
+@pytest.mark.parametrize(
+    ("lack", "message"),
+    [
+        ({"glibc": "2.31"}, "glibc 2.35 or later.*has 2.31"),
+        ({"glibc": None}, "glibc 2.35"),
+        ({"numpy": "2.1.0"}, "NumPy 1.*has 2.1.0"),
+        ({"libpython": None}, "shared libpython"),
+        ({"server_folder": None}, r"nvidia-pytriton.*\[server\]"),
+        ({"python": "3.99"}, "this is 3.99"),
+    ],
+)
+def test_what_the_server_lacks_is_named(lack, message):
+    with pytest.raises(ConfigError, match=message):
+        Installation(replace(Host.inspect(), **lack))
+
+
+def test_generate_needs_no_server(smollm, tmp_path):
+    def generate(*arguments):
+        return subprocess.run([COMMAND, "generate", *arguments], cwd=tmp_path, capture_output=True, text=True)
+
+    answered = generate(smollm, "What is the capital of France?", "--max-tokens", "20")
+    assert answered.returncode == 0
+    assert "Paris" in answered.stdout
+    assert "tokens/s" in answered.stderr
+    refused = generate(smollm, "Hello", "--temperature", "-1")
+    assert refused.returncode == 1
+    assert refused.stderr.startswith("triton-npu: sampling parameters: 'temperature' cannot be -1.0")

@@ -1,0 +1,263 @@
+"""SmolLM2 behind a real Triton, asked over gRPC and HTTP."""
+
+import json
+import math
+import queue
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import grpc
+import pytest
+import tritonclient.grpc as triton
+
+from client_examples.stream_chat import tensor
+from npu_runtime import SamplingParams
+from tests.server.harness import PATIENCE, Server, text_of, write_repository
+
+EXAMPLES = Path(__file__).parents[2] / "client_examples"
+PROMPT = "The capital of France is"
+GREEDY = {"temperature": 0, "max_tokens": 12}
+ENDLESS = {"temperature": 0, "max_tokens": 2000, "ignore_eos": True}
+EXTRA_OUTPUTS = ["finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens"]
+RETURN_ALL = {f"return_{name}": True for name in EXTRA_OUTPUTS}
+
+BAD_REQUESTS = {
+    "'sampling_parameters' is not valid JSON": {"sampling_parameters": '{"max_tokens": '},
+    "must be a JSON object": {"sampling_parameters": "[1]"},
+    "recursion": {"sampling_parameters": "[" * 100_000},
+    "unknown key 'temprature', the nearest valid key is 'temperature'": {"parameters": {"temprature": 1}},
+    "'top_p' cannot be 7": {"sampling_parameters": '{"top_p": 7}'},
+    "unknown key '\\ud800'": {"sampling_parameters": '{"\\ud800": 7}'},
+    "the prompt is empty": {"text_input": ""},
+    "the prompt is too long: it has 3001 tokens": {"text_input": "word " * 3000},
+    "Error generating stream: When streaming, `exclude_input_in_output` = False is not allowed.": {
+        "stream": True,
+        "exclude_input_in_output": False,
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def server(smollm, tmp_path_factory):
+    settings = {"model": smollm, "max_model_len": 2048, "max_num_seqs": 8}
+    with Server(
+        "--model-repository", write_repository(tmp_path_factory.mktemp("models"), llm=settings)
+    ) as server:
+        yield server.wait_until_ready()
+        assert "Traceback" not in server.output
+
+
+@pytest.fixture
+def stream(server):
+    with server.grpc() as stream:
+        yield stream
+
+
+@pytest.fixture(scope="module")
+def expect(smollm, load):
+    llm = load(smollm, max_model_len=2048)
+    return lambda prompt=PROMPT, **params: llm.generate(prompt, SamplingParams(**GREEDY | params))[0]
+
+
+def test_the_config_is_completed(stream):
+    config = stream.client.get_model_config("llm").config
+    assert (config.backend, config.max_batch_size, config.model_transaction_policy.decoupled) == (
+        "npu",
+        0,
+        True,
+    )
+    assert [each.name for each in config.input if not each.optional] == ["text_input"]
+    assert {each.name for each in config.output} == {"text_output", *EXTRA_OUTPUTS}
+
+
+def test_a_whole_answer_is_one_response_after_the_prompt(stream, expect):
+    (response,) = stream.ask(PROMPT, sampling_parameters=GREEDY)
+    assert response.outputs == {"text_output": PROMPT + expect().text}
+    assert "Paris" in expect().text
+    (response,) = stream.ask(PROMPT, sampling_parameters=GREEDY, exclude_input_in_output=True)
+    assert response.outputs == {"text_output": expect().text}
+    assert stream.close() == []
+
+
+def test_a_stream_carries_every_extra_output_and_ends_on_its_last_delta(stream, expect):
+    responses = stream.ask(PROMPT, stream=True, sampling_parameters=GREEDY | {"logprobs": 2}, **RETURN_ALL)
+    expected = expect(logprobs=2)
+    column = {name: [response.outputs[name] for response in responses] for name in EXTRA_OUTPUTS}
+    assert len(responses) > 1
+    assert text_of(responses) == expected.text
+    assert column["finish_reason"] == ["None"] * (len(responses) - 1) + ["length"]
+    assert set(column["num_input_tokens"]) == {5}
+    assert sum(column["num_output_tokens"]) == 12
+    assert column["cumulative_logprob"][-1] == pytest.approx(expected.cumulative_logprob)
+    logprobs = [top for text in column["logprobs"] for top in json.loads(text)]
+    assert logprobs == [
+        {str(token): vars(entry) for token, entry in top.items()} for top in expected.logprobs
+    ]
+    assert stream.close() == []
+
+
+def test_defaults(stream):
+    (response,) = stream.ask(PROMPT, parameters={"ignore_eos": True}, **RETURN_ALL)
+    assert (response.outputs["num_output_tokens"], response.outputs["logprobs"]) == (16, "null")
+    assert math.isnan(response.outputs["cumulative_logprob"])
+
+
+def test_the_parameters_tensor_replaces_request_parameters(stream, expect):
+    as_strings = {"temperature": "0.7", "seed": "5", "max_tokens": "9", "ignore_eos": "false"}
+    expected = PROMPT + expect(**as_strings).text
+    assert text_of(stream.ask(PROMPT, parameters=as_strings)) == expected
+    assert (
+        text_of(stream.ask(PROMPT, sampling_parameters=as_strings, parameters={"top_k": 1, "x": 1}))
+        == expected
+    )
+
+
+def test_a_stop_string_never_reaches_a_stream(stream):
+    parameters = GREEDY | {"stop": ["ve, si"]}
+    responses = stream.ask("one, two, three,", stream=True, sampling_parameters=parameters, **RETURN_ALL)
+    assert (text_of(responses), responses[-1].outputs["finish_reason"]) == (" four, fi", "stop")
+
+
+def test_no_piece_splits_a_character(stream, expect):
+    prompt = "😀 Привет 你好\0 " * 4 + "😀"
+    text = text_of(stream.ask(prompt, stream=True, sampling_parameters=GREEDY | {"max_tokens": 30}))
+    assert text == expect(prompt, max_tokens=30).text
+    assert "你好" in text
+    assert "\ufffd" not in text
+
+
+def test_concurrent_requests_among_bad_ones_each_end_once_with_their_solo_answer(stream, expect):
+    prompts = [f"{count} times two is" for count in range(20)]
+    bad = list(BAD_REQUESTS.items())
+    for index, prompt in enumerate(prompts):
+        stream.send(
+            prompt, prompt, stream=index % 2 == 0, exclude_input_in_output=True, sampling_parameters=GREEDY
+        )
+        if index < len(bad):
+            inputs = dict(bad[index][1])
+            stream.send(inputs.pop("text_input", PROMPT), f"bad {index}", **inputs)
+    responses, finals = defaultdict(list), 0
+    while finals < len(prompts) + len(bad):
+        response = stream.receive()
+        responses[response.request_id].append(response)
+        finals += response.final
+    assert stream.close() == []
+    assert all(
+        [response.final for response in each] == [False] * (len(each) - 1) + [True]
+        for each in responses.values()
+    )
+    assert [text_of(responses[prompt]) for prompt in prompts] == [expect(prompt).text for prompt in prompts]
+    for index, (cause, _) in enumerate(bad):
+        assert cause in responses[f"bad {index}"][0].error
+
+
+@pytest.mark.parametrize(
+    ("inputs", "code", "cause"),
+    [
+        ({"text_input": ""}, grpc.StatusCode.INVALID_ARGUMENT, "empty"),
+        ({"text_input": "a", "sampling_parameters": "{"}, grpc.StatusCode.INVALID_ARGUMENT, "not valid JSON"),
+        ({"text_input": "a", "sampling_parameters": '{"n": 2}'}, grpc.StatusCode.UNIMPLEMENTED, "'n'"),
+        ({"text_input": "a", "image": "aGk="}, grpc.StatusCode.UNIMPLEMENTED, "images"),
+    ],
+)
+def test_grpc_error_codes(server, inputs, code, cause):
+    errors = queue.SimpleQueue()
+    with triton.InferenceServerClient(f"127.0.0.1:{server.ports['grpc']}") as client:
+        client.start_stream(lambda result, error: errors.put(error), headers={"triton_grpc_error": "true"})
+        client.async_stream_infer("llm", [tensor(*pair) for pair in inputs.items()])
+        error = errors.get(timeout=PATIENCE)
+    assert error.status() == str(code)
+    assert cause in error.message()
+
+
+def test_invalid_utf8_is_named(stream):
+    assert "not valid UTF-8 at byte 2" in stream.ask(b"ab\xff")[0].error
+
+
+@pytest.mark.parametrize("cause", BAD_REQUESTS, ids=range(len(BAD_REQUESTS)))
+def test_a_bad_request_over_http_is_a_400(server, cause):
+    status, body = server.generate({"text_input": PROMPT, **BAD_REQUESTS[cause]})
+    assert status == 400
+    assert cause in body["error"]
+
+
+def test_http_whole_and_streamed(server, expect):
+    status, body = server.generate(
+        {"text_input": PROMPT, "parameters": GREEDY, "return_num_input_tokens": True}
+    )
+    assert (status, body["text_output"], body["num_input_tokens"]) == (200, PROMPT + expect().text, 5)
+    with server.open(
+        "models/llm/generate_stream", {"text_input": PROMPT, "stream": True, **GREEDY}
+    ) as events:
+        pieces = [json.loads(line.removeprefix(b"data: "))["text_output"] for line in events if line.strip()]
+    assert len(pieces) > 1
+    assert "".join(pieces) == expect().text
+
+
+def test_decode_steps_are_replayed(server, stream):
+    server.settled_steps()
+    replayed, eager = server.counter("replayed_steps"), server.counter("eager_steps")
+    stream.ask(PROMPT, sampling_parameters=GREEDY)
+    server.settled_steps()
+    assert (server.counter("replayed_steps") - replayed, server.counter("eager_steps") - eager) == (11, 1)
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+def test_a_grpc_cancel_stops_running_and_queued_requests(server, stream, expect, streamed):
+    before = server.settled_steps()
+    with server.grpc() as doomed:
+        doomed.send(PROMPT, stream=True, sampling_parameters=ENDLESS)
+        for _ in range(12):
+            doomed.send(PROMPT, stream=streamed, sampling_parameters=ENDLESS)
+        for _ in range(5):
+            doomed.receive()
+    assert text_of(stream.ask(PROMPT, stream=True, sampling_parameters=GREEDY)) == expect().text
+    assert server.settled_steps() - before < ENDLESS["max_tokens"] / 2
+
+
+def test_an_http_hang_up_stops_a_stream(server):
+    before = server.settled_steps()
+    with server.open(
+        "models/llm/generate_stream", {"text_input": PROMPT, "stream": True, **ENDLESS}
+    ) as events:
+        assert events.readline().startswith(b"data: ")
+    assert server.settled_steps() - before < ENDLESS["max_tokens"] / 2
+
+
+def test_an_idle_server_uses_no_cpu(server, stream):
+    def cpu_seconds():
+        return sum(sum(process.cpu_times()[:2]) for process in [serve, *serve.children(recursive=True)])
+
+    serve = server.descendants()[0].parent()
+    stream.ask(PROMPT)
+    server.settled_steps()
+    before = cpu_seconds()
+    time.sleep(3)
+    # Triton's own health checks take a clock tick or two; one spinning thread would take three seconds.
+    assert cpu_seconds() - before < 0.1
+
+
+def test_the_client_examples(server, smollm):
+    def run(*command):
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=PATIENCE).stdout
+
+    url = f"127.0.0.1:{server.ports['grpc']}"
+    question = "What is the capital of France?"
+    chat = run(
+        sys.executable,
+        EXAMPLES / "stream_chat.py",
+        question,
+        "--url",
+        url,
+        "--tokenizer",
+        smollm,
+        "--max-tokens=20",
+    )
+    assert "Paris" in chat
+    assert "tokens/s" in chat
+    curl = run(EXAMPLES / "curl.sh", f"127.0.0.1:{server.ports['http']}")
+    assert "Paris" in curl
+    assert '"finish_reason":"stop"' in curl

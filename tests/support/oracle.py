@@ -1,0 +1,41 @@
+"""Logits from transformers, and the tolerances within which ours must agree."""
+
+from functools import lru_cache
+
+import torch
+from transformers import AutoModelForCausalLM
+
+# The largest error in a logit, as a share of the largest logit. docs/architecture.md states them too.
+TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
+# The cpu platform computes in float32 whatever the weights are; only its KV cache is rounded.
+CPU_16_BIT_TOLERANCE = 5e-3
+
+
+def tolerance(platform, dtype):
+    return CPU_16_BIT_TOLERANCE if platform == "cpu" and dtype != "float32" else TOLERANCES[dtype]
+
+
+@lru_cache(maxsize=2)
+def _model(folder, dtype):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(getattr(torch, dtype)).float()
+    return model
+
+
+@torch.no_grad()
+def logits(folder, dtype, token_ids):
+    """float32 arithmetic on the weights as `dtype` holds them."""
+    return _model(folder, dtype)(torch.tensor([token_ids])).logits[0]
+
+
+def check_greedy_completion(folder, dtype, share, prompt, completion):
+    """Teacher-forced: the reported logprobs agree, and each token is the best one or ties with it."""
+    expected = logits(folder, dtype, prompt + completion.token_ids[:-1])[len(prompt) - 1 :]
+    # A logprob is the difference of two logits.
+    allowed = 2 * share * expected.abs().max()
+    steps = zip(expected.log_softmax(-1), completion.token_ids, completion.logprobs, strict=True)
+    for logprobs, token_id, reported in steps:
+        assert logprobs.max() - logprobs[token_id] <= allowed
+        ours = torch.tensor([entry.logprob for entry in reported.values()])
+        assert (ours - logprobs[list(reported)]).abs().max() <= allowed

@@ -1,0 +1,66 @@
+"""Steps built by hand, to call operators and graphs without a runner."""
+
+from dataclasses import fields
+from itertools import accumulate
+
+import torch
+
+from npu_runtime.step import Purpose, SamplingBatch, Step
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def attention_step(query_lens, context_lens, block_table, block_size):
+    spans = [
+        range(context - queries, context) for queries, context in zip(query_lens, context_lens, strict=True)
+    ]
+    rows = zip(block_table, spans, strict=True)
+    slots = [blocks[at // block_size] * block_size + at % block_size for blocks, span in rows for at in span]
+    ends = tuple(accumulate(query_lens))
+    return Step(
+        purpose=Purpose.SERVE,
+        token_ids=ints([0] * ends[-1]),
+        positions=ints([at for span in spans for at in span]),
+        slots=ints(slots),
+        query_ends=ints(ends),
+        last_rows=ints(ends) - 1,
+        context_lens=ints(context_lens),
+        block_table=ints(block_table),
+        sampling=None,
+        host_query_ends=ends,
+        host_context_lens=tuple(context_lens),
+    )
+
+
+def sampling_batch(rows, vocab_size, history=(0,), banned=(), max_logprobs=5, **settings):
+    """Every row has the same history and bans. A setting is one value, or one for each row."""
+    integers = {
+        "seats": list(range(rows)),
+        "lengths": len(history),
+        "prompt_lens": len(history),
+        "ban_until": 0,
+        "top_k": vocab_size,
+        "num_logprobs": -1,
+    }
+    floats = {
+        "temperature": 1,
+        "top_p": 1,
+        "min_p": 0,
+        "repetition": 1,
+        "presence": 0,
+        "frequency": 0,
+        "uniform": 0,
+    }
+    assert settings.keys() <= {field.name for field in fields(SamplingBatch)}
+    tensors = {
+        name: torch.as_tensor(settings.get(name, default), dtype=dtype).expand(rows).contiguous()
+        for defaults, dtype in ((integers, torch.int32), (floats, torch.float32))
+        for name, default in defaults.items()
+    }
+    bans = torch.zeros(rows, vocab_size, dtype=torch.bool)
+    bans[:, list(banned)] = True
+    return SamplingBatch(
+        **tensors, history=ints([[*history, 0]] * rows), banned=bans, max_logprobs=max_logprobs
+    )
