@@ -26,7 +26,7 @@ class TritonPythonModel:
         self._lifeline = Lifeline()
         _log_to_stderr(args["model_name"])
         try:
-            engine = Engine(read_config(Path(pb_utils.get_model_dir(), "model.json")))
+            engine = Engine(read_config(Path(pb_utils.get_model_dir()).resolve() / "model.json"))
         except Exception as cause:
             self._lifeline.close(failure=f"model {args['model_name']!r} failed to load: {cause}")
             if isinstance(cause, ConfigError):

@@ -1,5 +1,6 @@
 """The engines that are compared. Each has a process of its own, so its threads and memory are its alone."""
 
+import ctypes
 import json
 import multiprocessing
 import os
@@ -13,6 +14,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from benchmarks.workloads import Case
+
+_GGML_FEATURES = ("sse3", "avx", "avx2", "fma", "f16c", "avx512", "neon", "dotprod", "llamafile")
 
 
 class Contender(Protocol):
@@ -93,7 +96,8 @@ class Transformers(InProcess):
         import torch
         import transformers
 
-        return f"transformers {transformers.__version__}, torch {torch.__version__}, {torch.get_num_threads()} threads"
+        versions = f"transformers {transformers.__version__}, torch {torch.__version__}"
+        return f"{versions}, {torch.get_num_threads()} threads"
 
 
 _resident: Any = None
@@ -135,9 +139,9 @@ class LlamaCpp:
 
     def __init__(self, binary: Path, weights: Path, flash_attention: str, threads: int) -> None:
         self._command = [str(binary), "-m", str(weights), "-c", "2048", "-fa", flash_attention]
-        self._command += ["-t", str(threads), "-tb", str(threads), "--output-format", "jsonl", "-lv", "4"]
+        self._command += ["-t", str(threads), "-tb", str(threads), "--output-format", "jsonl"]
         self._peak_bytes = 0
-        self._features: list[str] = []
+        self._binary = binary
 
     def rate(self, case: Case, seed: int) -> float:
         sizes = [
@@ -157,7 +161,6 @@ class LlamaCpp:
         if status or not result:
             raise RuntimeError(f"llama-batched-bench failed:\n{output[-2000:]}")
         self._peak_bytes = max(self._peak_bytes, usage.ru_maxrss * 1024)
-        self._features = re.findall(r"(\w+) = 1 \|", "".join(re.findall(r"system_info:.*", output)))
         times = json.loads(result[0])
         return case.rate(times["t_pp"], times["t_tg"])
 
@@ -165,4 +168,11 @@ class LlamaCpp:
         return self._peak_bytes
 
     def describe(self) -> str:
-        return f"built with {', '.join(self._features) or 'instruction sets that it does not report'}"
+        """Asks the build for its instruction sets. Some distributed builds have none past SSE3."""
+        try:
+            ggml = ctypes.CDLL(str(self._binary.resolve().with_name("libggml-cpu.so")))
+        except OSError:
+            return "instruction sets unknown, since libggml-cpu.so is not beside the binary"
+        return "built with " + ", ".join(
+            name for name in _GGML_FEATURES if getattr(ggml, f"ggml_cpu_has_{name}")()
+        )

@@ -6,6 +6,7 @@ import os
 import queue
 import statistics
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -61,7 +62,7 @@ def main() -> None:
             os.sched_setaffinity(thread.id, {engine_core})
         responses: queue.SimpleQueue[Any] = queue.SimpleQueue()
         client.start_stream(lambda result, error: responses.put(error or result))
-        timers = {
+        timers: dict[str, Callable[[list[str]], float]] = {
             "engine": lambda prompts: sum(alone.call("time", prompts, NEW_TOKENS)),
             "triton": partial(time_through_triton, client, responses),
         }

@@ -4,12 +4,11 @@ import argparse
 import json
 import shlex
 import signal
-import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from npu_runtime.errors import ConfigError
 from npu_runtime.triton import installation
 from npu_runtime.triton.endpoints import Endpoints
 from npu_runtime.triton.server import Server
@@ -51,32 +50,21 @@ def run(arguments: argparse.Namespace) -> None:
     ports = {service: getattr(arguments, f"{service}_port") for service in _DEFAULT_PORTS}
     endpoints = Endpoints.resolve(arguments.host, ports, arguments.triton_arguments)
     endpoints.check_free()
-    with tempfile.TemporaryDirectory(prefix="triton-npu-") as run_folder:
-        repository = _choose_repository(arguments, Path(run_folder))
+    with installation.run_folder() as run_folder:
+        repository = run_folder / "models"
+        if arguments.model_repository:
+            installation.link_repository(repository, arguments.model_repository.expanduser().absolute())
+        else:
+            # Imported here, since the hub's client is slow to import and `--help` has no use for it.
+            from npu_runtime.models.download import model_folder
+
+            # Downloading in this process shows the progress bar on the terminal.
+            installation.write_repository(
+                repository, model_folder(arguments.model or installation.default_model())
+            )
         models = sorted(path.parents[1].name for path in repository.glob("*/*/model.json"))
-        server = Server(triton, endpoints, Path(run_folder))
-        server.run(
-            repository,
-            arguments.triton_arguments,
-            lambda: print(_ready_message(endpoints, models), flush=True),
-        )
-
-
-def _choose_repository(arguments: argparse.Namespace, run_folder: Path) -> Path:
-    if arguments.model_repository is None:
-        # Imported here, since the hub's client is slow to import and `--help` has no use for it.
-        from npu_runtime.models.download import model_folder
-
-        # Downloading in this process shows the progress bar on the terminal.
-        folder = model_folder(arguments.model or installation.default_model())
-        installation.write_repository(run_folder / "models", folder)
-        return run_folder / "models"
-    repository: Path = arguments.model_repository.expanduser().absolute()
-    if not repository.is_dir():
-        raise ConfigError(f"the model repository {repository} is not a folder")
-    if (repository / "config.pbtxt").exists():
-        raise ConfigError(f"{repository} is one model; the model repository is the folder that holds it")
-    return repository
+        announce = partial(print, _ready_message(endpoints, models), flush=True)
+        Server(triton, endpoints, run_folder).run(repository, arguments.triton_arguments, announce)
 
 
 def _ready_message(endpoints: Endpoints, models: list[str]) -> str:

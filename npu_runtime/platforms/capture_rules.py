@@ -18,7 +18,7 @@ class OperatorInterceptor(TorchDispatchMode):
     """Calls `intercept` in place of each torch operator."""
 
     def __init__(self, intercept: Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._intercept = intercept
 
     @classmethod

@@ -5,9 +5,13 @@ import importlib.util
 import json
 import os
 import platform
+import re
 import shutil
 import sys
 import sysconfig
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -17,6 +21,8 @@ from npu_runtime.validation import read_json_object
 
 MODEL_NAME = "llm"
 _OLDEST_GLIBC = (2, 35)
+# Triton puts the model's name and its folders, unquoted, into a shell command that starts the backend.
+_SHELL_SAFE = re.compile(r"[\w@%+=:,./-]+")
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,30 @@ class Installation:
             "PATH": _prepend("PATH", [Path(sys.executable).parent]),
             "LD_LIBRARY_PATH": _prepend("LD_LIBRARY_PATH", self._libraries),
         }
+
+
+@contextmanager
+def run_folder() -> Iterator[Path]:
+    """A private temporary folder for the backends and the repository."""
+    parent = tempfile.gettempdir()
+    with tempfile.TemporaryDirectory(
+        prefix="triton-npu-", dir=parent if _SHELL_SAFE.fullmatch(parent) else "/tmp"
+    ) as folder:
+        yield Path(folder)
+
+
+def link_repository(target: Path, repository: Path) -> None:
+    """Gives the user's repository a path that Triton can handle."""
+    if not repository.is_dir():
+        raise ConfigError(f"the model repository {repository} is not a folder")
+    if (repository / "config.pbtxt").exists():
+        raise ConfigError(f"{repository} is one model; the model repository is the folder that holds it")
+    for model in repository.iterdir():
+        if model.is_dir() and not _SHELL_SAFE.fullmatch(model.name):
+            raise ConfigError(
+                f"Triton cannot start the model {model.name!r}: rename its folder without spaces or shell characters"
+            )
+    target.symlink_to(repository)
 
 
 def default_model() -> str:

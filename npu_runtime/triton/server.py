@@ -28,7 +28,9 @@ _EXIT_TIMEOUT_SECONDS = 10
 _KILL_AFTER_SECONDS = 30
 # After a backend's death Triton would only sit out its exit timeout.
 _KILL_AFTER_CRASH_SECONDS = 1
-_START_POLL_SECONDS = 0.05
+_START_POLL_SECONDS = 0.1
+_REAPED_WITHIN_SECONDS = 5
+_BACKEND_DIED = "the backend's process died, so the server was stopped"
 
 # What a CUDA build of Triton says on a machine that has no NVIDIA driver.
 _CUDA_NOISE = re.compile(
@@ -48,6 +50,7 @@ class Server:
         self._backends = run_folder / "backends"
         self._name = f"triton_npu_{uuid.uuid4().hex}"
         self._load_failures: list[str] = []
+        self._dead_since: dict[int, float] = {}
 
     def run(self, repository: Path, triton_arguments: list[str], on_ready: Callable[[], None]) -> None:
         """Serves until a stop signal. Raises NpuError if Triton or a backend ends first."""
@@ -117,21 +120,27 @@ class Server:
                 )
             except BackendDiedError:
                 if process.poll() is None:
-                    raise NpuError("the backend's process died, so the server was stopped") from None
+                    raise NpuError(_BACKEND_DIED) from None
             if (status := process.poll()) is not None:
                 ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
                 failures = [] if ready else self._load_failures
                 raise NpuError(
                     "\n".join(failures) or f"tritonserver {ending}; any reason that it gave is above"
                 )
-            if not ready and self._is_listening(process.pid):
+            if not ready and self._has_started(process.pid):
                 ready = True
                 on_ready()
 
-    def _is_listening(self, pid: int) -> bool:
+    def _has_started(self, pid: int) -> bool:
         """Triton opens its ports once its models are loaded."""
         with contextlib.suppress(psutil.Error):
-            connections = psutil.Process(pid).net_connections("tcp")
+            triton, now = psutil.Process(pid), time.monotonic()
+            # A backend that dies before it holds a lifeline is never reaped, and Triton waits for it forever.
+            dead = [child.pid for child in triton.children() if child.status() == psutil.STATUS_ZOMBIE]
+            self._dead_since = {child: self._dead_since.get(child, now) for child in dead}
+            if any(now - since > _REAPED_WITHIN_SECONDS for since in self._dead_since.values()):
+                raise NpuError(_BACKEND_DIED)
+            connections = triton.net_connections("tcp")
             listening = {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
             return listening.issuperset(self._endpoints.ports.values())
         return False

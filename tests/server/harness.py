@@ -10,7 +10,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,8 +74,11 @@ class Server:
         return self._log.read_text()
 
     def wait_until_ready(self):
-        wait_for(lambda: "Triton is ready" in self.output or self.process.poll() is not None)
-        assert self.process.poll() is None, self.output
+        with ExitStack() as on_failure:
+            on_failure.push(self)
+            wait_for(lambda: "Triton is ready" in self.output or self.process.poll() is not None)
+            assert self.process.poll() is None
+            on_failure.pop_all()
         return self
 
     def descendants(self):

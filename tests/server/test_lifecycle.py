@@ -134,6 +134,21 @@ def test_a_wrong_key_fails_the_load_by_name(tiny, tmp_path):
         assert server.output.endswith("unknown key 'max_num_seq', the nearest valid key is 'max_num_seqs'\n")
 
 
+def test_a_backend_that_dies_before_it_loads_ends_the_server(tmp_path):
+    (tmp_path / "crash" / "1").mkdir(parents=True)
+    (tmp_path / "crash" / "config.pbtxt").write_text('backend: "python"')
+    (tmp_path / "crash" / "1" / "model.py").write_text("import os\nos._exit(1)\n")
+    with Server("--model-repository", tmp_path) as server:
+        assert server.process.wait(PATIENCE) == 1
+        assert "backend's process died" in server.output
+
+
+def test_a_model_name_that_triton_would_hand_to_a_shell_is_refused(tiny, tmp_path):
+    with Server("--model-repository", write_repository(tmp_path, **{"my llm": {"model": tiny()}})) as server:
+        assert server.process.wait(PATIENCE) == 1
+        assert "cannot start the model 'my llm'" in server.output
+
+
 def test_a_busy_port_is_named(tiny):
     with (
         socket.create_server(("127.0.0.1", 0)) as taken,

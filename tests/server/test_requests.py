@@ -30,7 +30,7 @@ BAD_REQUESTS = {
     "recursion": {"sampling_parameters": "[" * 100_000},
     "unknown key 'temprature', the nearest valid key is 'temperature'": {"parameters": {"temprature": 1}},
     "'top_p' cannot be 7": {"sampling_parameters": '{"top_p": 7}'},
-    "unknown key '\\ud800'": {"sampling_parameters": '{"\\ud800": 7}'},
+    "valid string": {"sampling_parameters": '{"\\ud800": 7}'},
     "the prompt is empty": {"text_input": ""},
     "the prompt is too long: it has 3001 tokens": {"text_input": "word " * 3000},
     "Error generating stream: When streaming, `exclude_input_in_output` = False is not allowed.": {
