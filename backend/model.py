@@ -28,11 +28,12 @@ class TritonPythonModel:
         try:
             engine = Engine(read_config(Path(pb_utils.get_model_dir()).resolve() / "model.json"))
         except Exception as cause:
-            self._lifeline.close(failure=f"model {args['model_name']!r} failed to load: {cause}")
+            self._lifeline.report("failed", f"model {args['model_name']!r} failed to load: {cause}")
             if isinstance(cause, ConfigError):
                 raise pb_utils.TritonModelException(str(cause)) from None
             raise
         self._service = Service(engine, {"model": args["model_name"], "version": args["model_version"]})
+        self._lifeline.report("loaded", args["model_name"])
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -42,7 +43,7 @@ class TritonPythonModel:
         # Triton also calls this after `initialize` has failed.
         if hasattr(self, "_service"):
             self._service.close()
-            self._lifeline.close()
+            self._lifeline.report("unloaded")
 
 
 def _log_to_stderr(model_name: str) -> None:

@@ -62,19 +62,18 @@ def run(arguments: argparse.Namespace) -> None:
             installation.write_repository(
                 repository, model_folder(arguments.model or installation.default_model())
             )
-        models = sorted(path.parents[1].name for path in repository.glob("*/*/model.json"))
-        announce = partial(print, _ready_message(endpoints, models), flush=True)
+        announce = partial(_announce, endpoints)
         Server(triton, endpoints, run_folder).run(repository, arguments.triton_arguments, announce)
 
 
-def _ready_message(endpoints: Endpoints, models: list[str]) -> str:
+def _announce(endpoints: Endpoints, models: list[str]) -> None:
     labels = {"http": "HTTP", "grpc": "gRPC", "metrics": "metrics"}
     addresses = ", ".join(f"{labels[service]} {endpoints.address(service)}" for service in endpoints.ports)
     message = f"Triton is ready: {addresses}. Ctrl-C stops it."
     if models and "http" in endpoints.ports:
         url = f"http://{endpoints.address('http')}/v2/models/{quote(models[0])}/generate"
         message += "\n\n  " + shlex.join(["curl", url, "-d", json.dumps(_EXAMPLE_REQUEST)]) + "\n"
-    return message
+    print(message, flush=True)
 
 
 def _port(text: str) -> int:

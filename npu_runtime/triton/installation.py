@@ -119,7 +119,7 @@ def link_repository(target: Path, repository: Path) -> None:
     for model in repository.iterdir():
         if model.is_dir() and not _SHELL_SAFE.fullmatch(model.name):
             raise ConfigError(
-                f"Triton cannot start the model {model.name!r}: rename its folder without spaces or shell characters"
+                f"Triton cannot start the model {model.name!r}: its name has spaces or shell characters"
             )
     target.symlink_to(repository)
 

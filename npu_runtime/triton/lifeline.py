@@ -1,7 +1,7 @@
-"""How `serve` learns, without polling, that a backend process has died or failed to load.
+"""How `serve` learns, without polling, that a backend process has loaded, failed or died.
 
-The backend holds a connection for as long as its model is loaded, and sends one JSON value before it
-closes it: null, or why the load failed. A connection that ends without one belonged to a dead process.
+The backend holds a connection for as long as its model is loaded. Its last message says that the model was
+unloaded, or why it failed to load. A connection that ends without one belonged to a dead process.
 """
 
 import contextlib
@@ -9,9 +9,11 @@ import json
 import os
 import socket
 import struct
+from collections import defaultdict
+from typing import Literal
 
 _SOCKET_VARIABLE = "TRITON_NPU_LIFELINE"
-_LONGEST_FAILURE = 4000
+_LONGEST_DETAIL = 4000
 _PEER_CREDENTIALS = struct.Struct("iII")
 
 
@@ -29,11 +31,12 @@ class Lifeline:
             self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             self._socket.connect(_address_of(name))
 
-    def close(self, failure: str | None = None) -> None:
+    def report(self, event: Literal["loaded", "failed", "unloaded"], detail: str = "") -> None:
+        """The detail is the model's name once it is loaded, or the cause of its failure."""
         if self._socket:
             # `serve` itself may be gone.
-            with self._socket, contextlib.suppress(ConnectionError):
-                self._socket.send(json.dumps(failure and failure[:_LONGEST_FAILURE]).encode())
+            with contextlib.suppress(ConnectionError):
+                self._socket.send(json.dumps([event, detail[:_LONGEST_DETAIL]]).encode())
 
 
 class BackendDiedError(Exception):
@@ -49,20 +52,22 @@ class LifelineListener:
         self._listener.bind(_address_of(name))
         self._listener.listen()
         self.sockets = [self._listener]
+        self.reports: defaultdict[str, list[str]] = defaultdict(list)
 
-    def read(self, ready: socket.socket) -> str | None:
-        """Handles one of `sockets` that is readable. Returns why a model failed to load, if one did."""
+    def read(self, ready: socket.socket) -> None:
+        """Handles one of `sockets` that is readable."""
         if ready is self._listener:
             self._accept()
-            return None
-        self.sockets.remove(ready)
-        with ready:
-            # JSON takes up to 12 bytes for one character.
-            message = ready.recv(12 * _LONGEST_FAILURE + 2)
+            return
+        # JSON takes up to 12 bytes for one character.
+        message = ready.recv(13 * _LONGEST_DETAIL)
         if not message:
             raise BackendDiedError
-        failure: str | None = json.loads(message)
-        return failure
+        event, detail = json.loads(message)
+        self.reports[event].append(detail)
+        if event != "loaded":
+            self.sockets.remove(ready)
+            ready.close()
 
     def close(self) -> None:
         for each in self.sockets:

@@ -49,11 +49,15 @@ class Server:
         self._endpoints = endpoints
         self._backends = run_folder / "backends"
         self._name = f"triton_npu_{uuid.uuid4().hex}"
-        self._load_failures: list[str] = []
         self._dead_since: dict[int, float] = {}
 
-    def run(self, repository: Path, triton_arguments: list[str], on_ready: Callable[[], None]) -> None:
-        """Serves until a stop signal. Raises NpuError if Triton or a backend ends first."""
+    def run(
+        self, repository: Path, triton_arguments: list[str], on_ready: Callable[[list[str]], None]
+    ) -> None:
+        """Serves until a stop signal. Raises NpuError if Triton or a backend ends first.
+
+        `on_ready` gets the names of the models that this backend has loaded.
+        """
         self._installation.write_backends(self._backends)
         with (
             _signals_as_bytes() as signals,
@@ -104,7 +108,7 @@ class Server:
         process: "subprocess.Popen[bytes]",
         signals: socket.socket,
         lifelines: LifelineListener,
-        on_ready: Callable[[], None],
+        on_ready: Callable[[list[str]], None],
     ) -> bool:
         """Returns at a stop signal, with whether the server had started to take requests."""
         ready = False
@@ -115,21 +119,17 @@ class Server:
             if signals in readable and _holds_stop_signal(signals):
                 return ready
             try:
-                self._load_failures += filter(
-                    None, (lifelines.read(each) for each in readable if each is not signals)
-                )
+                for each in set(readable) - {signals}:
+                    lifelines.read(each)
             except BackendDiedError:
-                if process.poll() is None:
-                    raise NpuError(_BACKEND_DIED) from None
-            if (status := process.poll()) is not None:
-                ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-                failures = [] if ready else self._load_failures
-                raise NpuError(
-                    "\n".join(failures) or f"tritonserver {ending}; any reason that it gave is above"
-                )
-            if not ready and self._has_started(process.pid):
+                status = process.poll()
+                raise NpuError(_BACKEND_DIED if status is None else _describe_exit(status)) from None
+            if (status := process.poll()) is not None and not select.select(lifelines.sockets, [], [], 0)[0]:
+                failures = [] if ready else lifelines.reports["failed"]
+                raise NpuError("\n".join(failures) or _describe_exit(status))
+            if not ready and not readable and self._has_started(process.pid):
                 ready = True
-                on_ready()
+                on_ready(sorted(lifelines.reports["loaded"]))
 
     def _has_started(self, pid: int) -> bool:
         """Triton opens its ports once its models are loaded."""
@@ -177,6 +177,11 @@ def _signals_as_bytes() -> Iterator[socket.socket]:
             yield reader
         finally:
             signal.set_wakeup_fd(-1)
+
+
+def _describe_exit(status: int) -> str:
+    ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+    return f"tritonserver {ending}; any reason that it gave is above"
 
 
 def _holds_stop_signal(signals: socket.socket) -> bool:

@@ -13,7 +13,7 @@ import pytest
 
 from npu_runtime import ConfigError
 from npu_runtime.triton.installation import Host, Installation
-from tests.server.harness import COMMAND, PATIENCE, Server, text_of, wait_for, write_repository
+from tests.server.harness import COMMAND, PATIENCE, Server, wait_for, write_repository
 
 LONG = {"max_tokens": 600, "ignore_eos": True}
 
@@ -107,23 +107,23 @@ def _maps(process):
 def test_a_model_unloads_and_loads_again_with_flags_passed_to_triton(tiny, tmp_path):
     repository = write_repository(tmp_path / "my 模型", chat={"model": tiny()}, broken={"model": "/absent"})
     flags = ["--", "--model-control-mode=explicit", "--load-model=chat", "--allow-metrics", "false"]
-    with (
-        Server("--model-repository", repository, *flags).wait_until_ready() as server,
-        server.grpc() as stream,
-    ):
-        seeded = {"model": "chat", "sampling_parameters": {"seed": 1}}
-        first = text_of(stream.ask("the", **seeded))
+    seeded = {"text_input": "the", "seed": 1}
+    with Server("--model-repository", repository, *flags).wait_until_ready() as server:
+        assert "/v2/models/chat/generate" in server.output
+        first = server.generate(seeded, "chat")
         _, old_backend = server.descendants()
-        stream.send("the", model="chat", stream=True, sampling_parameters=LONG)
-        stream.receive()
-        stream.client.unload_model("chat")
-        assert not stream.until_final()[-1].error
+        with server.grpc() as stream:
+            stream.send("the", model="chat", stream=True, sampling_parameters=LONG)
+            stream.receive()
+            stream.client.unload_model("chat")
+            assert not stream.until_final()[-1].error
         wait_for(lambda: not old_backend.is_running())
 
         with server.open("repository/models/broken/load", {}) as response:
             assert "'/absent' is not a folder" in json.load(response)["error"]
-        stream.client.load_model("chat")
-        assert text_of(stream.ask("the", **seeded)) == first
+        server.open("repository/models/chat/load", {}).close()
+        assert server.generate(seeded, "chat") == first
+        assert first[0] == 200
 
 
 def test_a_wrong_key_fails_the_load_by_name(tiny, tmp_path):
