@@ -7,15 +7,27 @@ INSTALLED := $(VENV)/.installed
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt \
 	$(shell find backend model_repository npu_runtime/platforms/cpu/csrc -type f -not -name '*.pyc')
 
-.PHONY: install demo lint test test-full
+# The emulated Ascend chips have their own environment, since torch-npu changes every `import torch`.
+ASCEND_VENV ?= $(VENV)-ascend
+ASCEND_INSTALLED := $(ASCEND_VENV)/.installed
+ASCEND_PYTEST := . $(ASCEND_VENV)/placeholders.sh && $(ASCEND_VENV)/bin/pytest tests/ascend
+
+.PHONY: install demo lint test test-ascend test-full
 
 install: $(INSTALLED)
 
-$(BIN)/pip:
-	$(PYTHON) -m venv $(VENV)
+$(BIN)/pip $(ASCEND_VENV)/bin/pip: %/bin/pip:
+	$(PYTHON) -m venv $*
 
 $(INSTALLED): $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[server,dev]'
+	touch $@
+
+$(ASCEND_INSTALLED): $(BUILD_INPUTS) tests/ascend/cann_placeholders.py | $(ASCEND_VENV)/bin/pip
+	$(ASCEND_VENV)/bin/pip install --constraint constraints.txt --editable '.[server,ascend]' \
+		hypothesis pytest pytest-timeout
+	$(ASCEND_VENV)/bin/python tests/ascend/cann_placeholders.py $(ASCEND_VENV)/placeholders \
+		> $(ASCEND_VENV)/placeholders.sh
 	touch $@
 
 demo: install
@@ -30,6 +42,10 @@ lint: install
 test: install
 	$(BIN)/pytest
 
+test-ascend: $(ASCEND_INSTALLED)
+	$(ASCEND_PYTEST)
+
 # Also needs cmake, qemu-user and g++-aarch64-linux-gnu.
-test-full: install
+test-full: install $(ASCEND_INSTALLED)
 	$(BIN)/pytest -m 'full or not full'
+	$(ASCEND_PYTEST) -m 'full or not full'

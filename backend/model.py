@@ -8,8 +8,10 @@ import triton_python_backend_utils as pb_utils
 
 from npu_runtime.config import read_config
 from npu_runtime.errors import ConfigError
+from npu_runtime.platforms import postpone_device_imports
 from npu_runtime.triton import contract
 from npu_runtime.triton.lifeline import Lifeline
+from npu_runtime.triton.placement import place_instance
 
 
 class TritonPythonModel:
@@ -19,6 +21,7 @@ class TritonPythonModel:
         return model_config
 
     def initialize(self, args: dict[str, str]) -> None:
+        postpone_device_imports()
         # Imported here: Triton completes the config in a process of its own, which has no use for torch.
         from npu_runtime.engine.engine import Engine
         from npu_runtime.triton.service import Service
@@ -26,7 +29,8 @@ class TritonPythonModel:
         self._lifeline = Lifeline()
         _log_to_stderr(args["model_name"])
         try:
-            engine = Engine(read_config(Path(pb_utils.get_model_dir()).resolve() / "model.json"))
+            config = read_config(Path(pb_utils.get_model_dir()).resolve() / "model.json")
+            engine = Engine(place_instance(config, args))
         except Exception as cause:
             self._lifeline.report("failed", f"model {args['model_name']!r} failed to load: {cause}")
             if isinstance(cause, ConfigError):

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from npu_runtime.errors import ConfigError
 from npu_runtime.validation import Settings, choose_from, read_json_object
@@ -20,6 +20,22 @@ _DTYPE_SPELLINGS = {
     "fp32": "float32",
     "float": "float32",
 }
+_GRAPH_MODES = ("FULL_DECODE_ONLY", "NONE")
+
+
+class CompilationConfig(Settings):
+    subject = "model.json, in 'compilation_config'"
+    error = ConfigError
+
+    cudagraph_mode: str = "FULL_DECODE_ONLY"
+    cudagraph_capture_sizes: tuple[PositiveInt, ...] = ()
+
+    @field_validator("cudagraph_mode")
+    @classmethod
+    def _spell_mode(cls, mode: str) -> str:
+        if mode.strip().upper() not in _GRAPH_MODES:
+            raise ValueError(choose_from(mode, _GRAPH_MODES))
+        return mode.strip().upper()
 
 
 class EngineConfig(Settings):
@@ -41,6 +57,25 @@ class EngineConfig(Settings):
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     seed: int | None = None
+    device_ids: tuple[NonNegativeInt, ...] = ()
+    compilation_config: CompilationConfig = CompilationConfig()
+    fallback_operators: tuple[str, ...] = ()
+    # The platform validates it.
+    additional_config: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def wants_graphs(self) -> bool:
+        return not self.enforce_eager and self.compilation_config.cudagraph_mode != "NONE"
+
+    @field_validator("device_ids", "fallback_operators", mode="before")
+    @classmethod
+    def _accept_one_or_commas(cls, value: Any) -> Any:
+        return str(value).replace(",", " ").split() if isinstance(value, int | str) else value
+
+    @field_validator("fallback_operators")
+    @classmethod
+    def _spell_operators(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name.strip().lower() for name in names)
 
     @field_validator("model", mode="before")
     @classmethod
@@ -71,3 +106,8 @@ def read_config(path: Path) -> EngineConfig:
     config = EngineConfig.model_validate(read_json_object(path))
     beside = path.parent / config.model
     return config.model_copy(update={"model": str(beside)}) if os.path.isdir(beside) else config  # noqa: PTH112
+
+
+def config_for(model: str) -> EngineConfig:
+    """The settings for a command's MODEL argument: a hub id, a folder, or the path of a model.json."""
+    return read_config(Path(model)) if model.lower().endswith(".json") else EngineConfig(model=model)

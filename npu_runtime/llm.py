@@ -80,5 +80,4 @@ class LLM:
                     return request.take_output()
                 while self._abandoned:
                     self._engine.remove(self._abandoned.pop())
-                self._engine.runner.platform.bind_thread()
                 self._engine.step()

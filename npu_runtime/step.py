@@ -5,18 +5,43 @@ Shapes: T tokens, B sequences, V vocabulary size. Integer tensors are int32 and 
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
-# No request ever owns this block. Padding rows write to it and read from it, so every index is in range.
+# No request owns this block. Padding rows read it, and write from its first slot on, so every index is valid.
 PADDING_BLOCK = 0
 
 # Sampled for a row whose logits are not finite.
 NO_TOKEN = -1
 
 # A step's result is one float32 row per sequence, which holds token ids exactly. After these three columns
-# come `max_logprobs` ids, likeliest first, and then their logprobs.
+# come `max_logprobs` ids, likeliest first, and then their logprobs. Unless the step is `scored`, only the
+# first column need be there.
 TOKEN_COLUMN, LOGPROB_COLUMN, RANK_COLUMN, TOP_COLUMN = range(4)
+
+# Above this, a top-k is too wide for some fused kernels.
+NARROW_TOP_K = 1024
+
+
+class SamplingOptions(NamedTuple):
+    """What any row of a batch may ask for. Operators may skip the work of the rest."""
+
+    banned: bool = False
+    random: bool = False
+    top_k: bool = False
+    top_p: bool = False
+    wide_top_k: bool = False
+    penalised: bool = False
+    scored: bool = False
+
+    def covers(self, needed: "SamplingOptions") -> bool:
+        return all(has or not wanted for has, wanted in zip(self, needed, strict=True))
+
+
+EVERY_OPTION = SamplingOptions(*[True] * len(SamplingOptions._fields))
 
 
 class Purpose(Enum):
@@ -48,6 +73,7 @@ class SamplingBatch:
     history: Tensor  # [seats, max_model_len] token ids; complete only for requests with penalties
     banned: Tensor  # [seats, V] bool
     max_logprobs: int
+    options: SamplingOptions
 
 
 @dataclass(frozen=True)
@@ -67,3 +93,4 @@ class Step:
     # lengths are not: an operator that uses them needs a graph that passes it the new ones at each replay.
     host_query_ends: tuple[int, ...]
     host_context_lens: tuple[int, ...]
+    host_block_table: NDArray[np.int32]

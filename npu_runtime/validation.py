@@ -21,7 +21,8 @@ quote = _shortener.repr
 
 
 def nearest(wrong: str, valid: Collection[str]) -> str:
-    return difflib.get_close_matches(wrong[:_LONGEST_COMPARED_NAME].lower(), valid, n=1, cutoff=0)[0]
+    spellings = {name.lower(): name for name in valid}
+    return spellings[difflib.get_close_matches(wrong[:_LONGEST_COMPARED_NAME].lower(), spellings, 1, 0)[0]]
 
 
 def choose_from(wrong: str, valid: Collection[str]) -> str:

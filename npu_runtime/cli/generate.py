@@ -3,10 +3,9 @@
 import argparse
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
-from npu_runtime.config import EngineConfig, read_config
+from npu_runtime.config import config_for
 from npu_runtime.sampling.params import SamplingParams
 
 
@@ -34,8 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     params = SamplingParams(
         max_tokens=arguments.max_tokens, temperature=arguments.temperature, seed=arguments.seed
     )
-    is_settings = arguments.model.lower().endswith(".json")
-    config = read_config(Path(arguments.model)) if is_settings else EngineConfig(model=arguments.model)
+    config = config_for(arguments.model)
     # Imported here, since the other commands have no use for torch.
     from npu_runtime.llm import LLM
 

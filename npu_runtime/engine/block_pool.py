@@ -12,13 +12,11 @@ def block_digest(parent: bytes, token_ids: list[int]) -> bytes:
 
 
 class BlockPool:
-    """Blocks are numbered from 1; block 0 belongs to padding rows."""
-
-    def __init__(self, num_blocks: int) -> None:
-        self.num_blocks = num_blocks
+    def __init__(self, blocks: range) -> None:
+        self.num_blocks = len(blocks)
         self._holders: Counter[int] = Counter()
         # A stack, so that memory which was touched already is used again first.
-        self._blank = list(range(num_blocks, 0, -1))
+        self._blank = list(reversed(blocks))
         # Cached blocks that nobody holds, least recently used first.
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}

@@ -38,7 +38,7 @@ class Engine:
         limits = runner.limits
         self.intake = Intake(self.tokenizer, limits, checkpoint.eos_token_ids, config.seed)
         self._scheduler = Scheduler(
-            BlockPool(runner.num_blocks),
+            BlockPool(range(limits.padding_blocks, limits.padding_blocks + runner.num_blocks)),
             limits.block_size,
             limits.max_num_seqs,
             limits.max_num_batched_tokens,
@@ -52,7 +52,7 @@ class Engine:
             str(runner.platform.ops.dtype).removeprefix("torch."),
             limits.max_model_len,
             runner.num_blocks * limits.block_size,
-            len(runner.graph_sizes),
+            len(runner.graphs),
         )
 
     @property

@@ -45,7 +45,6 @@ class EngineThread:
         self._thread.join()
 
     def _loop(self) -> None:
-        self._commands.put(self._engine.runner.platform.bind_thread)
         while self._live or not self._draining:
             try:
                 if self._live and self._commands.empty():

@@ -43,5 +43,5 @@ class Attention:
             query, key = self._qk_norms[0](query), self._qk_norms[1](key)
         query, key = ops.rotary(query, key, step.positions, self._cos_sin)
         ops.write_kv(key, value, cache, step.slots)
-        attended = ops.paged_attention(query, cache, step, self._head_size**-0.5)
+        attended = ops.paged_attention(query, key, value, cache, step, self._head_size**-0.5)
         return ops.linear(attended.flatten(1), self._output)

@@ -32,7 +32,7 @@ class Weights:
         if tensor.dtype == torch.float16 and stored.dtype != torch.float16 and tensor.isinf().any():
             raise ConfigError(
                 f"tensor {name} overflows float16 (its largest magnitude is {stored.abs().max():.3g}), "
-                "so this checkpoint needs 'dtype' bfloat16 or float32"
+                "so this checkpoint needs bfloat16 or float32"
             )
         return tensor
 

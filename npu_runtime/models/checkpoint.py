@@ -13,6 +13,7 @@ from transformers import AutoConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.models import llama, qwen2, qwen3
 from npu_runtime.models.decoder import DecoderSpec
+from npu_runtime.platforms.platform import ModelShape
 from npu_runtime.validation import quote, read_json_object
 
 # By `model_type` in config.json.
@@ -28,7 +29,16 @@ class Checkpoint:
         self.folder = folder
         config = self._read_config()
         self.spec = _ARCHITECTURES[config.model_type](config)
-        self.dtype: torch.dtype = config.dtype or torch.float32
+        spec, attention = self.spec, self.spec.attention
+        self.shape = ModelShape(
+            dtype=config.dtype or torch.float32,
+            layers=spec.layers,
+            hidden_size=spec.hidden_size,
+            heads=attention.heads,
+            kv_heads=attention.kv_heads,
+            head_size=attention.head_size,
+            vocab_size=spec.vocab_size,
+        )
         self.eos_token_ids = _as_set(config.eos_token_id)
         if (folder / "generation_config.json").exists():
             self.eos_token_ids |= _as_set(

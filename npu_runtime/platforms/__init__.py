@@ -1,27 +1,11 @@
-"""Chooses the platform. Nothing outside this package knows one from another."""
+"""All that depends on hardware. Nothing outside this package knows one platform from another."""
 
-import torch
-
-from npu_runtime.config import EngineConfig
-from npu_runtime.errors import ConfigError
-from npu_runtime.platforms.cpu.platform import CpuPlatform
-from npu_runtime.platforms.platform import Platform
-from npu_runtime.platforms.reference.platform import ReferencePlatform
-from npu_runtime.validation import choose_from, quote
-
-_PLATFORMS: dict[str, type[Platform]] = {
-    "auto": CpuPlatform,
-    "cpu": CpuPlatform,
-    "reference": ReferencePlatform,
-}
+import os
 
 
-def create_platform(config: EngineConfig, checkpoint_dtype: torch.dtype) -> Platform:
-    name = config.platform.strip().lower()
-    if name not in _PLATFORMS:
-        raise ConfigError(
-            f"model.json: 'platform' cannot be {quote(config.platform)}: {choose_from(name, _PLATFORMS)}"
-        )
-    return _PLATFORMS[name](
-        config, checkpoint_dtype if config.dtype == "auto" else getattr(torch, config.dtype)
-    )
+def postpone_device_imports() -> None:
+    """For the entry point of a process, before it imports torch.
+
+    torch would otherwise import torch_npu by itself, and fail without saying why if CANN is not set up.
+    """
+    os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")

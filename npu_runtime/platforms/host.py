@@ -3,11 +3,18 @@
 import math
 import mmap
 import os
+import weakref
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+from npu_runtime.platforms.capture_rules import OperatorInterceptor
 
 # The cache takes this share of the free memory unless `gpu_memory_utilization` is set.
 _DEFAULT_SHARE_OF_FREE_MEMORY = 0.25
@@ -29,6 +36,27 @@ def cache_budget(step_bytes: int, utilization: float | None) -> int:
     if utilization is None:
         return int(free * _DEFAULT_SHARE_OF_FREE_MEMORY)
     return int(min(free, total * utilization - own - step_bytes))
+
+
+def peak_tensor_bytes(run: Callable[[], object]) -> int:
+    """The most memory that tensors made by `run` hold at one time."""
+    live: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+    peak = 0
+
+    def measure(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal peak
+        output = operator(*args, **kwargs)
+        live.update(_storages(output) - _storages((args, kwargs)))
+        peak = max(peak, sum(storage.nbytes() for storage in live))
+        return output
+
+    with OperatorInterceptor(measure):
+        run()
+    return peak
+
+
+def _storages(tree: Any) -> set[torch.UntypedStorage]:
+    return {leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)}
 
 
 def map_zeros(num_bytes: int, huge_pages: bool = False) -> Tensor:

@@ -5,15 +5,35 @@ and overrides what it has something faster for. Shapes: T tokens, B sequences, H
 V vocabulary size. Activations may be views whose rows are strided.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
 from npu_runtime.platforms import token_choice
-from npu_runtime.step import SamplingBatch, Step
+from npu_runtime.platforms.runs import equal_length_runs
+from npu_runtime.step import NO_TOKEN, SamplingBatch, Step
+
+OPERATOR_NAMES = (
+    "embed",
+    "linear",
+    "select_rows",
+    "rms_norm",
+    "add_rms_norm",
+    "swiglu",
+    "rotary",
+    "write_kv",
+    "paged_attention",
+    "top_k_top_p",
+    "sample",
+    "report",
+)
+
+# Attention takes as many sequences at a time as keep its temporary tensors to this size.
+_ATTENTION_ELEMENTS = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -44,6 +64,11 @@ class KvCache:
 
 
 class Operators:
+    # What each overridden operator runs on.
+    calls: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    # Methods that agree on a layout of their own, and so fall back together.
+    shared_layouts: ClassVar[tuple[frozenset[str], ...]] = ()
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
@@ -73,6 +98,9 @@ class Operators:
         return KvCache(self.zeros(size, self.dtype), self.zeros(size, self.dtype), shape)
 
     # The model.
+
+    def check_step(self, step: Step, cache: CacheShape) -> None:
+        """Runs on the host before each step, for kernels that do not check their own indices."""
 
     def embed(self, token_ids: Tensor, embedding: PackedWeight) -> Tensor:
         return embedding.data.index_select(0, token_ids)
@@ -114,58 +142,71 @@ class Operators:
         return rotate(query), rotate(key)
 
     def write_kv(self, key: Tensor, value: Tensor, cache: KvCache, slots: Tensor) -> None:
-        cache.keys.flatten(0, 1)[slots] = key
-        cache.values.flatten(0, 1)[slots] = value
+        cache.keys.flatten(0, 1)[slots] = key.to(self.dtype)
+        cache.values.flatten(0, 1)[slots] = value.to(self.dtype)
 
     def read_kv(self, cache: KvCache, block_table: Tensor) -> tuple[Tensor, Tensor]:
         """The blocks of a [B, width] table as keys and values of shape [B, width * block_size, H, D]."""
         return cache.keys[block_table].flatten(1, 2), cache.values[block_table].flatten(1, 2)
 
-    def paged_attention(self, query: Tensor, cache: KvCache, step: Step, scale: float) -> Tensor:
-        """Causal attention of [T, H, D] queries, whose own keys and values are in the cache already."""
-        spans = list(pairwise((0, *step.host_query_ends)))
-        if all(end - begin == spans[0][1] for begin, end in spans):
-            queries = query.unflatten(0, (len(spans), -1))
-            keys, values = self.read_kv(cache, step.block_table)
-            return _attend(queries, keys, values, step.context_lens, scale).flatten(0, 1)
-        # Uneven batches are never captured, so the host's lengths may decide shapes here.
-        outputs = []
-        for row, (begin, end) in enumerate(spans):
-            blocks = -(-step.host_context_lens[row] // cache.shape.block_size)
-            keys, values = self.read_kv(cache, step.block_table[row : row + 1, :blocks])
-            outputs.append(
-                _attend(query[None, begin:end], keys, values, step.context_lens[row : row + 1], scale)
-            )
-        return torch.cat(outputs, dim=1)[0]
+    def paged_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, cache: KvCache, step: Step, scale: float
+    ) -> Tensor:
+        """Causal attention of [T, H, D] queries. Their own `key` and `value` are in the cache already."""
+        shape, runs, outputs = cache.shape, equal_length_runs(step), []
+        for run in runs:
+            table, context_lens = step.block_table[run.rows], step.context_lens[run.rows]
+            if len(runs) > 1:
+                # Such a batch is never captured, so the host's lengths may decide shapes.
+                table = table[:, : -(-max(step.host_context_lens[run.rows]) // shape.block_size)]
+            queries = query[run.tokens].unflatten(0, (-1, run.query_len))
+            key_positions = torch.arange(table.shape[1] * shape.block_size, device=query.device)
+            query_positions = context_lens[:, None] + torch.arange(-run.query_len, 0, device=query.device)
+            per_key = max(shape.kv_heads * shape.head_size, run.query_len * query.shape[1])
+            at_once = max(_ATTENTION_ELEMENTS // (len(key_positions) * per_key), 1)
+            for first in range(0, len(table), at_once):
+                rows = slice(first, first + at_once)
+                keys, values = self.read_kv(cache, table[rows])
+                future = key_positions > query_positions[rows, :, None]
+                # A weight of zero does not cancel a NaN that an earlier owner left in the block.
+                values = values.masked_fill(future[:, -1, :, None, None], 0)
+                outputs.append(self.attend(queries[rows], keys, values, future, scale).flatten(0, 1))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, future: Tensor, scale: float) -> Tensor:
+        """[B, Q, H, D] queries over [B, L, kv_heads, D] keys, except where the [B, Q, L] `future` is set."""
+        grouped = queries.float().unflatten(2, (keys.shape[2], -1))
+        scores = torch.einsum("bqhgd,blhd->bhgql", grouped * scale, keys.float())
+        weights = scores.masked_fill(future[:, None, None], -torch.inf).softmax(-1)
+        return torch.einsum("bhgql,blhd->bqhgd", weights, values.float()).flatten(2, 3).to(queries.dtype)
 
     # Sampling.
 
-    def top_k_top_p(self, logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    def top_k_top_p(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         """Sets float32 [B, V] logits to -inf outside the top k, then outside the top p of what is left."""
-        return token_choice.top_k_top_p(logits, top_k, top_p)
+        return token_choice.top_k_top_p(logits, batch.top_k, batch.top_p)
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         """Chooses [B] int32 tokens, or NO_TOKEN, and appends them to the history. Leaves `logits` as is."""
-        adjusted = token_choice.penalise_and_ban(logits.float(), batch)
-        kept = self.top_k_top_p(token_choice.temper(adjusted, batch), batch.top_k, batch.top_p)
-        tokens = token_choice.choose(adjusted, kept, batch)
-        batch.history[batch.seats, batch.lengths] = tokens.clamp(min=0)
-        return tokens
+        options, scores = batch.options, logits.float()
+        if options.penalised:
+            scores = token_choice.penalise(scores, batch)
+        if options.banned:
+            scores = token_choice.ban(scores, batch)
+        peaks, tokens = scores.amax(-1), scores.argmax(-1)
+        if options.random:
+            kept = token_choice.temper(scores - peaks[:, None], batch)
+            if options.top_k or options.top_p:
+                kept = self.top_k_top_p(kept, batch)
+            tokens = torch.where(batch.temperature == 0, tokens, token_choice.draw(kept, batch.uniform))
+        tokens = tokens.int()
+        if options.penalised:
+            batch.history[batch.seats, batch.lengths] = tokens
+        # Only a finite number gives zero when taken from itself.
+        return tokens.masked_fill(peaks - peaks != 0, NO_TOKEN)
 
     def report(self, logits: Tensor, tokens: Tensor, batch: SamplingBatch) -> Tensor:
         """The step's result, in the columns that step.py names. Those not asked for may hold anything."""
+        if not batch.options.scored:
+            return tokens[:, None].float()
         return token_choice.report(logits.float(), tokens, batch.max_logprobs)
-
-
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, context_lens: Tensor, scale: float) -> Tensor:
-    """[B, Q, H, D] queries, which are the last Q tokens of their [B, L, kv_heads, D] contexts."""
-    num_queries, kv_heads = queries.shape[1], keys.shape[2]
-    key_positions = torch.arange(keys.shape[1], device=keys.device)
-    query_positions = context_lens[:, None] + torch.arange(-num_queries, 0, device=keys.device)
-    future = key_positions > query_positions[:, :, None]
-    # A weight of zero does not cancel a NaN that an earlier owner left in the block.
-    values = values.masked_fill(future[:, -1, :, None, None], 0)
-    grouped = queries.float().unflatten(2, (kv_heads, -1))
-    scores = torch.einsum("bqhgd,blhd->bhgql", grouped * scale, keys.float())
-    weights = scores.masked_fill(future[:, None, None], -torch.inf).softmax(-1)
-    return torch.einsum("bhgql,blhd->bqhgd", weights, values.float()).flatten(2, 3).to(queries.dtype)

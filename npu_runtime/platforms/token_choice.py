@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from npu_runtime.step import NO_TOKEN, SamplingBatch
+from npu_runtime.step import SamplingBatch
 
 
-def penalise_and_ban(logits: Tensor, batch: SamplingBatch) -> Tensor:
+def penalise(logits: Tensor, batch: SamplingBatch) -> Tensor:
     history = batch.history.index_select(0, batch.seats).long()
     positions = torch.arange(history.shape[1], device=logits.device)
     written = positions < batch.lengths[:, None]
@@ -16,15 +16,18 @@ def penalise_and_ban(logits: Tensor, batch: SamplingBatch) -> Tensor:
 
     repetition = batch.repetition[:, None]
     logits = torch.where(seen, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
-    logits = logits - (batch.frequency[:, None] * counts + batch.presence[:, None] * (counts > 0))
+    return logits - (batch.frequency[:, None] * counts + batch.presence[:, None] * (counts > 0))
+
+
+def ban(logits: Tensor, batch: SamplingBatch) -> Tensor:
     banned = batch.banned.index_select(0, batch.seats) & (batch.lengths < batch.ban_until)[:, None]
     return logits.masked_fill(banned, -torch.inf)
 
 
 def temper(logits: Tensor, batch: SamplingBatch) -> Tensor:
-    """Applies the temperature and min-p. The largest logit becomes zero."""
+    """Applies the temperature and min-p to logits whose largest is zero."""
     temperature = batch.temperature.masked_fill(batch.temperature == 0, 1)
-    scaled = (logits - logits.amax(-1, keepdim=True)) / temperature[:, None]
+    scaled = logits / temperature[:, None]
     return scaled.masked_fill(scaled.exp() < batch.min_p[:, None], -torch.inf)
 
 
@@ -39,15 +42,13 @@ def top_k_top_p(logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     return logits.masked_fill(logits < floor, -torch.inf)
 
 
-def choose(logits: Tensor, kept: Tensor, batch: SamplingBatch) -> Tensor:
-    """Greedy rows take the best of `logits`. The others invert the distribution of `kept` in id order."""
-    probabilities = kept.softmax(-1)
+def draw(logits: Tensor, uniform: Tensor) -> Tensor:
+    """The first token, in id order, at which the running probability passes `uniform`."""
+    probabilities = logits.softmax(-1)
     running = probabilities.cumsum(-1)
-    passed = (running > batch.uniform[:, None] * running[:, -1:]) & (probabilities > 0)
+    passed = (running > uniform[:, None] * running[:, -1:]) & (probabilities > 0)
     # A parallel cumsum may round so that no kept token passes; the likeliest one then stands in.
-    drawn = (passed.float() * 2 + probabilities * ~passed).argmax(-1)
-    tokens = torch.where(batch.temperature == 0, logits.argmax(-1), drawn)
-    return tokens.masked_fill(~logits.amax(-1).isfinite(), NO_TOKEN).int()
+    return probabilities.masked_fill(passed, 2).argmax(-1)
 
 
 def report(logits: Tensor, tokens: Tensor, max_logprobs: int) -> Tensor:

@@ -9,10 +9,9 @@ import torch
 
 from npu_runtime.platforms.platform import Platform
 from npu_runtime.runner.batch import Chunk
-from npu_runtime.runner.limits import Limits
 from npu_runtime.runner.seats import FLOAT_SETTINGS, INTEGER_SETTINGS, Seats
 from npu_runtime.sampling.randomness import uniforms
-from npu_runtime.step import PADDING_BLOCK, Purpose, SamplingBatch, Step
+from npu_runtime.step import PADDING_BLOCK, Purpose, SamplingBatch, SamplingOptions, Step
 
 # In elements. Device kernels want their inputs to start on a boundary.
 _ALIGNMENT = 128
@@ -40,8 +39,9 @@ class StepBuffers:
     """The inputs of steps of one shape. Rows that a batch leaves empty become one-token padding."""
 
     def __init__(
-        self, platform: Platform, limits: Limits, seats: Seats, tokens: int, sequences: int, context: int
+        self, seats: Seats, tokens: int, sequences: int, context: int, options: SamplingOptions
     ) -> None:
+        platform, limits = seats.platform, seats.limits
         self._limits, self._seats, self._sequences = limits, seats, sequences
         per_sequence = ("query_ends", "last_rows", "context_lens", "seats", "lengths", *INTEGER_SETTINGS)
         integer_shapes = {
@@ -59,6 +59,7 @@ class StepBuffers:
             history=seats.history,
             banned=seats.banned,
             max_logprobs=limits.max_logprobs,
+            options=options,
         )
 
     def fill(self, chunks: list[Chunk], purpose: Purpose) -> Step:
@@ -85,6 +86,7 @@ class StepBuffers:
             sampling=self._sampling,
             host_query_ends=query_ends,
             host_context_lens=context_lens,
+            host_block_table=host["block_table"],
         )
 
     def _fill_tokens(self, chunks: list[Chunk], padding: int) -> None:
@@ -102,11 +104,11 @@ class StepBuffers:
             slots += [blocks[at // block_size] * block_size + at % block_size for at in range(begin, end)]
         host["token_ids"][:] = token_ids + [0] * padding
         host["positions"][:] = positions + [0] * padding
-        host["slots"][:] = slots + [PADDING_BLOCK * block_size + row % block_size for row in range(padding)]
+        host["slots"][:] = slots + list(range(padding))
 
     def _fill_sampling(self, chunks: list[Chunk], padding: int) -> None:
         seats, integers, floats = self._seats, self._integers.host, self._floats.host
-        taken = [seats.of(chunk.sequence) if chunk.samples else seats.spare for chunk in chunks]
+        taken = seats.of(chunks)
         rows = integers["seats"]
         rows[:] = taken + [seats.spare] * padding
         for name, values in zip(INTEGER_SETTINGS, seats.integers[:, rows], strict=True):
@@ -117,3 +119,9 @@ class StepBuffers:
             floats["uniform"][:] = uniforms(
                 seats.random_keys[rows], integers["lengths"] - integers["prompt_lens"]
             )
+
+
+def describe_step(seats: Seats, chunks: list[Chunk], purpose: Purpose, options: SamplingOptions) -> Step:
+    """A step of exactly these chunks, in buffers of its own."""
+    tokens, context = sum(chunk.end - chunk.begin for chunk in chunks), max(chunk.end for chunk in chunks)
+    return StepBuffers(seats, tokens, len(chunks), context, options).fill(chunks, purpose)

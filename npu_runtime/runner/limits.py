@@ -20,23 +20,29 @@ class Limits:
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
 
+    @property
+    def padding_blocks(self) -> int:
+        """The first blocks of the cache, which give each padding row a slot of its own."""
+        return self.blocks_for(self.max_num_seqs)
+
 
 def resolve_limits(config: EngineConfig, spec: DecoderSpec, platform: Platform) -> Limits:
-    if config.max_model_len and config.max_model_len > spec.max_context:
+    longest = min(spec.max_context, platform.max_context)
+    if config.max_model_len and config.max_model_len > longest:
         raise ConfigError(
             f"model.json: 'max_model_len' cannot be {config.max_model_len}: "
-            f"the largest valid value for this model is {spec.max_context}"
+            f"the largest valid value for this model and platform is {longest}"
         )
     tokens = config.max_num_batched_tokens or max(
         platform.default_max_num_batched_tokens, config.max_num_seqs or 1
     )
     return Limits(
-        max_model_len=config.max_model_len or spec.max_context,
+        max_model_len=config.max_model_len or longest,
         max_num_seqs=config.max_num_seqs or min(platform.default_max_num_seqs, tokens),
         max_num_batched_tokens=tokens,
         max_logprobs=spec.vocab_size
         if config.max_logprobs == -1
         else min(config.max_logprobs, spec.vocab_size),
-        block_size=platform.block_size(spec.attention.head_size),
+        block_size=platform.block_size,
         vocab_size=spec.vocab_size,
     )

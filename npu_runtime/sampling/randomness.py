@@ -17,4 +17,4 @@ def uniforms(keys: NDArray[np.uint64], positions: NDArray[np.int32]) -> NDArray[
     state = keys + positions.astype(np.uint64) * _GOLDEN_GAMMA
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return ((state >> np.uint64(40)) * 2.0**-24).astype(np.float32)
+    return np.asarray((state >> np.uint64(40)) * 2.0**-24, np.float32)

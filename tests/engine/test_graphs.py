@@ -1,14 +1,16 @@
 import gc
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from npu_runtime import EngineConfig, SamplingParams
-from npu_runtime.platforms import create_platform
+from npu_runtime.diagnostics.operator_checks import TYPICAL_MODEL
 from npu_runtime.platforms.capture_rules import CaptureError, OperatorInterceptor
+from npu_runtime.platforms.host import peak_tensor_bytes
 from npu_runtime.platforms.platform import spaced_sizes
-from npu_runtime.platforms.reference.platform import peak_tensor_bytes
+from npu_runtime.platforms.registry import create_platform
 from tests.support import oracle
 from tests.support.checkpoints import random_prompts
 from tests.support.steps import attention_step
@@ -18,7 +20,9 @@ GREEDY = SamplingParams(temperature=0, max_tokens=10, ignore_eos=True, logprobs=
 
 @pytest.fixture(params=["cpu", "reference"])
 def platform(request):
-    return create_platform(EngineConfig(model="unused", platform=request.param), torch.float32)
+    return create_platform(
+        EngineConfig(model="unused", platform=request.param), replace(TYPICAL_MODEL, dtype=torch.float32)
+    )
 
 
 @pytest.fixture

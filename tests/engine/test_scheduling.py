@@ -20,7 +20,7 @@ def sequence_of(tokens):
 
 @given(st.data(), st.integers(1, 8))
 def test_the_pool_never_lends_a_block_twice_or_forgets_one(data, size):
-    pool, holdings, contents = BlockPool(size), [], {}
+    pool, holdings, contents = BlockPool(range(1, size + 1)), [], {}
     digests = st.sampled_from([b"a", b"b", b"c"])
     for _ in range(40):
         held = {block for blocks in holdings for block in blocks}
@@ -44,7 +44,7 @@ def test_the_pool_never_lends_a_block_twice_or_forgets_one(data, size):
 
 
 def test_the_pool_evicts_blank_blocks_then_the_oldest_tails():
-    pool = BlockPool(4)
+    pool = BlockPool(range(4))
     blocks = pool.acquire([], 3)
     for block, digest in zip(blocks, [b"a", b"b", b"c"], strict=True):
         pool.publish(block, digest)
@@ -65,7 +65,7 @@ class Serving(RuleBasedStateMachine):
     )
     def start(self, block_size, spare_blocks, seats, spare_tokens, caching):
         self.block_size, self.seats, self.budget = block_size, seats, seats + spare_tokens
-        self.pool = BlockPool(-(-MAX_LENGTH // block_size) + spare_blocks)
+        self.pool = BlockPool(range(-(-MAX_LENGTH // block_size) + spare_blocks))
         self.scheduler = Scheduler(self.pool, block_size, seats, self.budget, caching)
         self.final_lengths, self.cache = {}, {}
 
@@ -134,7 +134,9 @@ TestServing.settings = settings(max_examples=200, stateful_step_count=40)
 
 
 def test_a_long_prompt_is_cut_to_what_running_streams_leave():
-    scheduler = Scheduler(BlockPool(20), block_size=4, max_sequences=2, max_tokens=8, prefix_caching=True)
+    scheduler = Scheduler(
+        BlockPool(range(20)), block_size=4, max_sequences=2, max_tokens=8, prefix_caching=True
+    )
     decoding, long = sequence_of([1]), sequence_of([2] * 30)
     scheduler.add(decoding)
     scheduler.add(long)

@@ -37,7 +37,7 @@ class Batch:
         ops.write_kv(key, value, cache, attention_step(contexts, contexts, table, self.block_size).slots)
         new = torch.cat([self.tokens[row][-count:] for row, count in zip(rows, query_lens, strict=True)])
         step = attention_step(query_lens, contexts, table, self.block_size)
-        return ops.paged_attention(new[:, : self.head_counts[0]], cache, step, 0.2).split(query_lens)
+        return ops.paged_attention(*new.split(self.head_counts, dim=1), cache, step, 0.2).split(query_lens)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -86,7 +86,7 @@ def test_a_16_bit_cache_rounds_like_torch_and_saturates(kernels):
 def test_attention_checks_its_tables(ops, change, message):
     step = replace(attention_step([2], [20], [[0, 1]], 16), **change)
     with pytest.raises(KernelError, match=message):
-        ops.paged_attention(torch.zeros(2, 1, 4), ops.allocate_kv(CacheShape(2, 16, 1, 4)), step, 1)
+        ops.paged_attention(*torch.zeros(3, 2, 1, 4), ops.allocate_kv(CacheShape(2, 16, 1, 4)), step, 1)
 
 
 @pytest.mark.parametrize("slot", [-1, 32])

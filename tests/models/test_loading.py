@@ -85,7 +85,7 @@ def test_a_sliding_window_caps_the_context(tiny, load, tmp_path):
     [
         ({"platform": "cpi"}, "'platform' cannot be 'cpi': the nearest valid value is 'cpu'"),
         ({"platform": "cpu", "block_size": 30}, "'block_size' cannot be 30.*nearest valid value is 32"),
-        ({"max_model_len": CONTEXT + 1}, f"the largest valid value for this model is {CONTEXT}"),
+        ({"max_model_len": CONTEXT + 1}, f"the largest valid value for this model and platform is {CONTEXT}"),
         ({"max_model_len": 100, "num_gpu_blocks_override": 2}, "holds 32 tokens.*'num_gpu_blocks_override'"),
         ({"gpu_memory_utilization": 1e-6}, "no memory for the KV cache; raise 'gpu_memory_utilization'"),
     ],

@@ -74,7 +74,7 @@ def test_the_comparison_can_fail(tiny, load):
     """These two checkpoints have the same weights, and differ only in their RoPE scaling."""
     (prompt,) = random_prompts(100)
     (completion,) = load("llama").generate([prompt], SamplingParams(temperature=0, logprobs=20))
-    with pytest.raises(AssertionError):
+    with pytest.raises(oracle.MismatchError):
         oracle.check_greedy_completion(
             tiny("llama-yarn"), "float32", oracle.TOLERANCES["bfloat16"], prompt, completion
         )

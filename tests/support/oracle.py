@@ -11,6 +11,10 @@ TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
 CPU_16_BIT_TOLERANCE = 5e-3
 
 
+class MismatchError(AssertionError):
+    pass
+
+
 def tolerance(platform, dtype):
     return CPU_16_BIT_TOLERANCE if platform == "cpu" and dtype != "float32" else TOLERANCES[dtype]
 
@@ -36,6 +40,9 @@ def check_greedy_completion(folder, dtype, share, prompt, completion):
     allowed = 2 * share * expected.abs().max()
     steps = zip(expected.log_softmax(-1), completion.token_ids, completion.logprobs, strict=True)
     for logprobs, token_id, reported in steps:
-        assert logprobs.max() - logprobs[token_id] <= allowed
         ours = torch.tensor([entry.logprob for entry in reported.values()])
-        assert (ours - logprobs[list(reported)]).abs().max() <= allowed
+        error = torch.maximum(
+            (ours - logprobs[list(reported)]).abs().max(), logprobs.max() - logprobs[token_id]
+        )
+        if not error <= allowed:
+            raise MismatchError(f"token {token_id} is off by {error:.3g}, and {allowed:.3g} is allowed")

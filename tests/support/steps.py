@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import torch
 
-from npu_runtime.step import Purpose, SamplingBatch, Step
+from npu_runtime.step import EVERY_OPTION, Purpose, SamplingBatch, Step
 
 
 def ints(values):
@@ -31,6 +31,7 @@ def attention_step(query_lens, context_lens, block_table, block_size):
         sampling=None,
         host_query_ends=ends,
         host_context_lens=tuple(context_lens),
+        host_block_table=ints(block_table).numpy(),
     )
 
 
@@ -62,5 +63,9 @@ def sampling_batch(rows, vocab_size, history=(0,), banned=(), max_logprobs=5, **
     bans = torch.zeros(rows, vocab_size, dtype=torch.bool)
     bans[:, list(banned)] = True
     return SamplingBatch(
-        **tensors, history=ints([[*history, 0]] * rows), banned=bans, max_logprobs=max_logprobs
+        **tensors,
+        history=ints([[*history, 0]] * rows),
+        banned=bans,
+        max_logprobs=max_logprobs,
+        options=EVERY_OPTION,
     )

@@ -4,6 +4,8 @@ Weights keep their dtype, and activations are float32.
 """
 
 import math
+from collections.abc import Mapping
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor
 from npu_runtime.platforms.cpu.library import ELEMENT_CODES, Argument, KernelError, Kernels
 from npu_runtime.platforms.cpu.memory import WeightArena
 from npu_runtime.platforms.host import map_zeros
-from npu_runtime.platforms.operators import CacheShape, KvCache, Operators, PackedWeight
+from npu_runtime.platforms.operators import OPERATOR_NAMES, CacheShape, KvCache, Operators, PackedWeight
 from npu_runtime.step import TOP_COLUMN, SamplingBatch, Step
 
 LANES = 16
@@ -20,6 +22,13 @@ _PANELS_PER_TILE = 4
 
 
 class CpuOperators(Operators):
+    calls: ClassVar[Mapping[str, tuple[str, ...]]] = dict.fromkeys(OPERATOR_NAMES, ("native kernel",))
+    shared_layouts = (
+        frozenset({"embed", "linear", "pack_embedding", "pack_linear"}),
+        frozenset({"write_kv", "paged_attention", "allocate_kv", "read_kv"}),
+        frozenset({"top_k_top_p", "sample"}),
+    )
+
     def __init__(self, kernels: Kernels, dtype: torch.dtype) -> None:
         super().__init__(torch.device("cpu"), dtype)
         self._launch = kernels.launch
@@ -108,7 +117,9 @@ class CpuOperators(Operators):
         values = cache.values[:, block_table].permute(1, 2, 4, 0, 3, 5).flatten(4).flatten(1, 2)
         return keys, values[..., : cache.shape.head_size]
 
-    def paged_attention(self, query: Tensor, cache: KvCache, step: Step, scale: float) -> Tensor:
+    def paged_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, cache: KvCache, step: Step, scale: float
+    ) -> Tensor:
         rows, heads, _ = query.shape
         out = self._empty(query.shape)
         tables = map(_indices, (step.query_ends, step.context_lens, step.block_table))

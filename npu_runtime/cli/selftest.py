@@ -1,0 +1,43 @@
+"""`triton-npu selftest`: finds out whether the device computes the right things."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from npu_runtime.config import config_for
+from npu_runtime.errors import NpuError
+from npu_runtime.triton.installation import default_model
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser(
+        "selftest",
+        help="check each operator and the graphs on this device",
+        description="Checks each operator against the reference, then graphs against eager steps, then the speed.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "model", nargs="?", metavar="MODEL", help="a Hugging Face id, a folder, or a model.json"
+    )
+    parser.add_argument(
+        "--report", type=Path, default="triton-npu-selftest.txt", metavar="FILE", help="default: %(default)s"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = config_for(arguments.model or default_model())
+    try:
+        report = arguments.report.open("w", encoding="utf-8")
+    except OSError as cause:
+        raise NpuError(f"cannot write the report {arguments.report}: {cause.strerror}") from None
+    # Imported here, since `serve` has no use for torch.
+    from npu_runtime.diagnostics.selftest import Selftest
+
+    with report:
+        selftest = Selftest(config, report, sys.stdout)
+        selftest.run()
+    if selftest.failed:
+        raise NpuError(f"failed: {', '.join(selftest.failed)}. Attach {arguments.report} to a bug report")
+    print(f"\nAll checks passed. The report is in {arguments.report}.")

@@ -1,0 +1,206 @@
+"""Runs each operator on a platform and on the reference, with the same inputs."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from npu_runtime.platforms.capture_rules import OperatorInterceptor
+from npu_runtime.platforms.operators import CacheShape, KvCache
+from npu_runtime.platforms.platform import ModelShape, Platform
+from npu_runtime.platforms.registry import create_oracle
+from npu_runtime.runner.batch import Chunk, Sequence
+from npu_runtime.runner.buffers import describe_step
+from npu_runtime.runner.limits import Limits
+from npu_runtime.runner.seats import Seats
+from npu_runtime.sampling.params import SamplingParams
+from npu_runtime.step import Purpose, Step
+
+TYPICAL_MODEL = ModelShape(
+    torch.bfloat16, layers=28, hidden_size=1024, heads=16, kv_heads=8, head_size=128, vocab_size=32000
+)
+
+# The largest error of one operator, as a share of its largest output.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+
+_CONTEXT = 512
+_LOGPROBS = 5
+# Batches as the (begin, end) of each sequence's chunk: prefill, chunks beside a decode, decode, and verify.
+_BATCHES = (
+    [(0, 150), (0, 3), (0, 127)],
+    [(150, 290), (3, 4), (127, 160)],
+    [(290, 291), (4, 5), (160, 161)],
+    [(291, 294), (5, 8), (161, 164)],
+)
+_SAMPLING: tuple[dict[str, Any], ...] = (
+    {"temperature": 0},
+    {"temperature": 0.7},
+    {"top_k": 5},
+    {"top_p": 0.8},
+    {"top_k": 40, "top_p": 0.9, "min_p": 0.02},
+    {"repetition_penalty": 1.5, "presence_penalty": 1, "frequency_penalty": 0.5, "min_tokens": 16},
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    error: float
+    tolerance: float
+    # The vendor's operators that ran, which shows a fallback that this model's sizes caused.
+    vendor_calls: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+class _Bench:
+    """Each method named after an operator yields its outputs on seeded inputs that `dtype` holds exactly."""
+
+    def __init__(self, platform: Platform, model: ModelShape, dtype: torch.dtype) -> None:
+        self._ops, self._model, self._dtype = platform.ops, model, dtype
+        self._generator = torch.Generator().manual_seed(0)
+        seats = len(_SAMPLING)
+        self._limits = Limits(_CONTEXT, seats, _CONTEXT, _LOGPROBS, platform.block_size, model.vocab_size)
+        self._seats = Seats(platform, self._limits)
+        self._sequences = self._make_sequences()
+
+    def embed(self) -> Iterator[Tensor]:
+        table = self._ops.pack_embedding(self._weight(_CONTEXT, self._model.hidden_size))
+        yield self._ops.embed(self._step(_BATCHES[1]).positions, table)
+
+    def linear(self) -> Iterator[Tensor]:
+        width = self._model.hidden_size
+        for rows, bias in ((1, None), (35, self._weight(2 * width))):
+            yield self._ops.linear(
+                self._input(rows, width), self._ops.pack_linear(self._weight(2 * width, width), bias)
+            )
+
+    def select_rows(self) -> Iterator[Tensor]:
+        step = self._step(_BATCHES[1])
+        yield self._ops.select_rows(self._input(len(step.positions), self._model.hidden_size), step.last_rows)
+
+    def rms_norm(self) -> Iterator[Tensor]:
+        for x in (self._input(7, self._model.hidden_size), self._heads(7)[0]):
+            yield self._ops.rms_norm(x, self._input(x.shape[-1]), 1e-5)
+
+    def add_rms_norm(self) -> Iterator[Tensor]:
+        width = self._model.hidden_size
+        yield from self._ops.add_rms_norm(
+            self._input(7, width), self._input(7, width), self._input(width), 1e-5
+        )
+
+    def swiglu(self) -> Iterator[Tensor]:
+        yield self._ops.swiglu(self._input(7, 4 * self._model.hidden_size))
+
+    def rotary(self) -> Iterator[Tensor]:
+        positions = self._step(_BATCHES[1]).positions
+        query, key, _ = self._heads(len(positions))
+        yield from self._ops.rotary(query, key, positions, self._input(_CONTEXT, self._model.head_size))
+
+    def write_kv(self) -> Iterator[Tensor]:
+        cache = self._cache()
+        for spans in _BATCHES:
+            step = self._step(spans)
+            self._ops.write_kv(*self._heads(len(step.slots))[1:], cache, step.slots)
+        yield from self._ops.read_kv(cache, step.block_table)
+
+    def paged_attention(self) -> Iterator[Tensor]:
+        cache = self._cache()
+        for spans in _BATCHES:
+            step = self._step(spans)
+            query, key, value = self._heads(len(step.slots))
+            self._ops.write_kv(key, value, cache, step.slots)
+            yield self._ops.paged_attention(query, key, value, cache, step, 2 * self._model.head_size**-0.5)
+
+    def top_k_top_p(self) -> Iterator[Tensor]:
+        # Sorted, because implementations differ in which of two tied tokens they keep.
+        logits, batch = self._logits().float(), self._sampling_step().sampling
+        yield self._ops.top_k_top_p(logits, batch).cpu().softmax(-1).sort().values
+
+    def sample(self) -> Iterator[Tensor]:
+        tokens = self._ops.sample(self._logits(), self._sampling_step().sampling).cpu()
+        yield tokens[:, None] == torch.arange(self._model.vocab_size)
+
+    def report(self) -> Iterator[Tensor]:
+        step = self._sampling_step()
+        result = self._ops.report(self._logits(), step.token_ids, step.sampling).cpu()
+        ids = torch.cat([result[:, :1], result[:, 3 : 3 + _LOGPROBS]], dim=1)
+        yield from (
+            ids[..., None] == torch.arange(self._model.vocab_size),
+            result[:, 1:3],
+            result[:, -_LOGPROBS:],
+        )
+
+    def _make_sequences(self) -> list[Sequence]:
+        blocks, per_sequence = count(self._limits.padding_blocks), self._limits.blocks_for(_CONTEXT)
+        sequences = []
+        for seat, keys in enumerate(_SAMPLING):
+            params = SamplingParams(logprobs=_LOGPROBS, **keys)
+            token_ids = [position % 9 for position in range(_CONTEXT - 1)]
+            own = list(islice(blocks, per_sequence))[::-1]
+            sequences.append(
+                Sequence(token_ids, _CONTEXT - 5, params, seat, frozenset({11}), blocks=own, seat=seat)
+            )
+        return sequences
+
+    def _step(self, spans: list[tuple[int, int]]) -> Step:
+        chunks = [Chunk(sequence, *span) for sequence, span in zip(self._sequences, spans, strict=False)]
+        return describe_step(self._seats, chunks, Purpose.SERVE, self._seats.options_of(chunks))
+
+    def _sampling_step(self) -> Step:
+        return self._step([(_CONTEXT - 2, _CONTEXT - 1)] * len(_SAMPLING))
+
+    def _cache(self) -> KvCache:
+        blocks = self._sequences[-1].blocks[0] + 1
+        return self._ops.allocate_kv(
+            CacheShape(blocks, self._limits.block_size, self._model.kv_heads, self._model.head_size)
+        )
+
+    def _weight(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._dtype).to(self._ops.dtype)
+
+    def _input(self, *shape: int) -> Tensor:
+        return self._ops.place(self._weight(*shape))
+
+    def _heads(self, tokens: int) -> tuple[Tensor, ...]:
+        """A query, a key and a value, as views of one projection."""
+        counts = [self._model.heads, self._model.kv_heads, self._model.kv_heads]
+        return self._input(tokens, sum(counts), self._model.head_size).split_with_sizes(counts, dim=1)
+
+    def _logits(self) -> Tensor:
+        """The first 64 tokens lead, with no ties among them, so that rounding decides nothing."""
+        logits = torch.full((len(_SAMPLING), self._model.vocab_size), -30.0)
+        for row in logits:
+            row[:64] = torch.randperm(64, generator=self._generator)[: len(row)] / 8
+        return self._ops.place(logits.to(self._ops.dtype))
+
+
+def check_operator(name: str, platform: Platform, model: ModelShape) -> Outcome:
+    dtype = platform.ops.dtype
+    calls: Counter[str] = Counter()
+
+    def note(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if operator.namespace != "aten":
+            calls[operator.overloadpacket.__name__] += 1
+        return operator(*args, **kwargs)
+
+    def outputs(runner: Platform) -> list[Tensor]:
+        run: Callable[[], Iterator[Tensor]] = getattr(_Bench(runner, model, dtype), name)
+        return [output.cpu().float() for output in run()]
+
+    with platform.activate(), OperatorInterceptor(note):
+        actual = outputs(platform)
+    expected = outputs(create_oracle(model, platform.block_size))
+    errors = [
+        (ours - theirs).abs().max() / theirs.abs().max()
+        if ours.shape == theirs.shape
+        else torch.tensor(torch.inf)
+        for ours, theirs in zip(actual, expected, strict=True)
+    ]
+    return Outcome(torch.stack(errors).max().item(), TOLERANCES[dtype], list(calls))

@@ -1,0 +1,75 @@
+"""The little that the engine needs from an accelerator's runtime."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from npu_runtime.config import EngineConfig
+from npu_runtime.errors import ConfigError
+
+
+class Memory(NamedTuple):
+    total: int
+    free: int
+    own: int  # held by this process's tensors
+
+
+class Device(ABC):
+    """`runtime` is `torch.cuda`, or a module modelled on it."""
+
+    def __init__(self, runtime: Any, torch_device: torch.device) -> None:
+        self.runtime = runtime
+        self.torch_device = torch_device
+
+    @property
+    def name(self) -> str:
+        return str(self.runtime.get_device_name(self.torch_device.index))
+
+    @abstractmethod
+    def record(self, run: Callable[[], Tensor]) -> tuple[Any, Tensor]:
+        """Captures `run` into `graph_pool`. Returns the runtime's graph, and the result that it rewrites."""
+
+    @cached_property
+    def graph_pool(self) -> Any:
+        return self.runtime.graph_pool_handle()
+
+    def activate(self) -> AbstractContextManager[object]:
+        # Not restored afterwards: going back to device 0 would open a context on it.
+        self.runtime.set_device(self.torch_device)
+        return nullcontext()
+
+    def pinned_zeros(self, count: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(count, dtype=dtype, pin_memory=True)
+
+    def memory(self) -> Memory:
+        self.runtime.empty_cache()
+        free, total = self.runtime.mem_get_info()
+        return Memory(total, free, self.runtime.memory_reserved())
+
+    def peak_bytes(self, run: Callable[[], object]) -> int:
+        """The most memory that `run` holds at one time."""
+        before = self.memory().own
+        self.runtime.reset_peak_memory_stats()
+        run()
+        self.runtime.synchronize()
+        return int(self.runtime.max_memory_reserved() - before)
+
+
+def choose_index(config: EngineConfig, visible: int, variable: str) -> int:
+    """The device that this engine runs on, counted among the visible ones."""
+    if len(config.device_ids) > 1:
+        raise ConfigError(
+            f"model.json: 'device_ids' has {len(config.device_ids)} devices, but one engine uses one"
+        )
+    index = config.device_ids[0] if config.device_ids else 0
+    if index >= visible:
+        raise ConfigError(
+            f"there is no device {index}: this process sees {visible}, numbered from 0 in the order of {variable}; "
+            "change that, 'device_ids' in model.json, or the instance count"
+        )
+    return index

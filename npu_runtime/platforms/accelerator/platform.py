@@ -1,0 +1,76 @@
+"""What platforms with memory of their own share: staging, the memory budget and graph capture."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_runtime.config import EngineConfig
+from npu_runtime.platforms.accelerator.device import Device
+from npu_runtime.platforms.platform import Forward, ModelShape, Platform, spaced_sizes
+from npu_runtime.step import EVERY_OPTION, SamplingOptions, Step
+
+_DEFAULT_UTILIZATION = 0.9
+# Left free even if other processes fill the rest, for what the runtime allocates by itself.
+_SPARE_SHARE = 0.03
+
+
+class AcceleratorPlatform(Platform):
+    # A device cannot skip work by a row's values, and a sort of the vocabulary costs as much as many layers.
+    graph_variants: tuple[SamplingOptions, ...] = (
+        SamplingOptions(banned=True),
+        SamplingOptions(banned=True, random=True),
+        SamplingOptions(banned=True, random=True, top_k=True, top_p=True),
+        EVERY_OPTION,
+    )
+    default_max_num_batched_tokens = 2048
+
+    def __init__(self, config: EngineConfig, model: ModelShape, device: Device) -> None:
+        super().__init__(config, model)
+        self.device = device
+
+    def activate(self) -> AbstractContextManager[object]:
+        return self.device.activate()
+
+    def staging_buffer(self, count: int, dtype: torch.dtype) -> Tensor:
+        return self.device.pinned_zeros(count, dtype)
+
+    def mirror(self, staging: Tensor) -> Tensor:
+        return self.ops.zeros(staging.shape, staging.dtype)
+
+    def cache_budget(self, profile_run: Callable[[], object]) -> int:
+        step_bytes = self.device.peak_bytes(profile_run)
+        total, free, own = self.device.memory()
+        utilization = self.config.gpu_memory_utilization or _DEFAULT_UTILIZATION
+        usable = min(total * utilization - own, free - total * _SPARE_SHARE)
+        # Graphs keep their intermediate tensors in a pool that eager steps cannot use.
+        return int(usable - step_bytes * (2 if self.captures_graphs else 1))
+
+    def default_graph_sizes(self, max_sequences: int) -> list[int]:
+        return spaced_sizes(max_sequences, per_doubling=2)
+
+    def capture(self, forward: Forward, step: Step) -> Forward:
+        # Kernels load and allocate on their first call, which a capture does not allow.
+        forward(step)
+        graph, result = self.record(lambda: forward(step))
+
+        def replay(step: Step) -> Tensor:
+            self.launch(graph, step)
+            return result
+
+        return replay
+
+    def record(self, run: Callable[[], Tensor]) -> tuple[Any, Tensor]:
+        return self.device.record(run)
+
+    def launch(self, graph: Any, step: Step) -> None:
+        graph.replay()
+
+    def survey(self) -> dict[str, str]:
+        total, free, _ = self.device.memory()
+        return {
+            "device": self.device.name,
+            "device memory": f"{free / 2**30:.1f} of {total / 2**30:.1f} GiB free",
+        }

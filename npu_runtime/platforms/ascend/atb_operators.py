@@ -1,0 +1,163 @@
+"""The 310P: float16, NZ weights and cache, and attention from the ATB library."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F  # noqa: N812
+import torch_npu
+from torch import Tensor
+
+from npu_runtime.platforms.ascend import preflight
+from npu_runtime.platforms.ascend.device import FORMAT_ND, FORMAT_NZ, NpuDevice
+from npu_runtime.platforms.ascend.operators import MASK_SIZE, AscendOperators, future_mask
+from npu_runtime.platforms.operators import CacheShape, KvCache, Operators, PackedWeight
+from npu_runtime.step import Step
+
+TILE = 16
+_FIXED_MASK_CALLS = ("_npu_flash_attention_v3", "_npu_paged_attention_splitfuse_v2")
+_FLASH_FIXED_MASK, _SPLITFUSE_FIXED_MASK = 3, 5
+_SPLITFUSE_HIDDEN = -10000
+
+
+@dataclass(frozen=True)
+class _Prefill:
+    """What all layers share in a step with a prompt in it."""
+
+    step: Step
+    query_lens: Tensor  # on the host
+    nothing_cached: bool
+    mask: Tensor
+
+
+class AtbOperators(AscendOperators):
+    calls: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        **AscendOperators.calls,
+        "linear": ("npu_format_cast",),
+        "write_kv": ("_npu_reshape_and_cache",),
+        "paged_attention": ("_npu_paged_attention", "_npu_flash_attention", "_npu_paged_attention_splitfuse"),
+    }
+    shared_layouts = (
+        frozenset({"linear", "pack_linear", "pack_tied_head"}),
+        frozenset({"write_kv", "paged_attention", "allocate_kv", "read_kv"}),
+    )
+
+    def __init__(self, npu: NpuDevice, dtype: torch.dtype) -> None:
+        super().__init__(npu, dtype)
+        self._prefill: _Prefill | None = None
+        self._has_fixed_masks = all(map(npu.has_operator, _FIXED_MASK_CALLS))
+        if self._has_fixed_masks:
+            future = future_mask(MASK_SIZE).to(self.device)
+            self._flash_mask = _tiled_mask(future)
+            self._splitfuse_mask = _additive(future, _SPLITFUSE_HIDDEN)
+
+    def pack_linear(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:
+        return _to_nz(super().pack_linear(weight, bias))
+
+    def pack_tied_head(self, embedding: PackedWeight) -> PackedWeight:
+        # A copy, since look-ups need the plain layout.
+        return _to_nz(embedding)
+
+    def allocate_kv(self, shape: CacheShape) -> KvCache:
+        keys, values = (self.npu.zeros_nz(_cache_layout(shape), self.dtype) for _ in range(2))
+        return KvCache(keys, values, shape)
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        return Operators.swiglu(self, x) if x.shape[1] % 32 else super().swiglu(x)
+
+    def write_kv(self, key: Tensor, value: Tensor, cache: KvCache, slots: Tensor) -> None:
+        torch_npu._npu_reshape_and_cache(
+            key=key.contiguous(),
+            value=value.contiguous(),
+            key_cache=cache.keys,
+            value_cache=cache.values,
+            slot_indices=slots,
+        )
+
+    def read_kv(self, cache: KvCache, block_table: Tensor) -> tuple[Tensor, Tensor]:
+        def read(tiled: Tensor) -> Tensor:
+            blocks: Tensor = torch_npu.npu_format_cast(tiled, FORMAT_ND)[block_table]
+            return blocks.transpose(2, 3).reshape(
+                len(block_table), -1, cache.shape.kv_heads, cache.shape.head_size
+            )
+
+        return read(cache.keys), read(cache.values)
+
+    def paged_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, cache: KvCache, step: Step, scale: float
+    ) -> Tensor:
+        preflight.check_tensors(query, cache, step, _cache_layout(cache.shape), self.dtype)
+        query = query.contiguous()
+        out = torch.empty_like(query)
+        common = {
+            "query": query,
+            "num_heads": query.shape[1],
+            "num_kv_heads": cache.shape.kv_heads,
+            "scale_value": scale,
+            "out": out,
+        }
+        paged = {
+            "key_cache": cache.keys,
+            "value_cache": cache.values,
+            "block_table": step.block_table,
+            "context_lens": step.context_lens,
+        }
+        if len(query) == len(step.host_query_ends):
+            torch_npu._npu_paged_attention(**common, **paged)
+            return out
+
+        prefill = self._prepare(step, cache.shape)
+        common |= {"mask": prefill.mask, "seq_len": prefill.query_lens}
+        if prefill.nothing_cached:
+            common |= {"key": key.contiguous(), "value": value.contiguous()}
+            if self._has_fixed_masks:
+                torch_npu._npu_flash_attention_v3(**common, mask_type=_FLASH_FIXED_MASK)
+            else:
+                torch_npu._npu_flash_attention(**common)
+        elif self._has_fixed_masks:
+            torch_npu._npu_paged_attention_splitfuse_v2(**common, **paged, mask_type=_SPLITFUSE_FIXED_MASK)
+        else:
+            torch_npu._npu_paged_attention_splitfuse(**common, **paged)
+        return out
+
+    def _prepare(self, step: Step, shape: CacheShape) -> _Prefill:
+        if self._prefill is None or self._prefill.step is not step:
+            query_lens = tuple(end - begin for begin, end in pairwise((0, *step.host_query_ends)))
+            nothing_cached = query_lens == step.host_context_lens
+            mask = self._mask(step, shape, nothing_cached)
+            self._prefill = _Prefill(step, torch.tensor(query_lens, dtype=torch.int32), nothing_cached, mask)
+        return self._prefill
+
+    def _mask(self, step: Step, shape: CacheShape, nothing_cached: bool) -> Tensor:
+        if self._has_fixed_masks:
+            return self._flash_mask if nothing_cached else self._splitfuse_mask
+        # Older stacks take a row per query. Sized by this step, a mask never reaches `max_model_len` squared.
+        longest = max(step.host_context_lens)
+        columns = torch.arange(longest + -longest % shape.block_size, dtype=torch.int32, device=self.device)
+        rows = columns if nothing_cached else step.positions
+        return _tiled_mask(columns > rows[:, None])
+
+
+def _cache_layout(shape: CacheShape) -> tuple[int, ...]:
+    return shape.blocks, shape.kv_heads * shape.head_size // TILE, shape.block_size, TILE
+
+
+def _to_nz(weight: PackedWeight) -> PackedWeight:
+    # The NZ product fails on a matrix with one row or column.
+    if min(weight.data.shape) == 1:
+        return weight
+    return replace(weight, data=torch_npu.npu_format_cast(weight.data, FORMAT_NZ))
+
+
+def _additive(future: Tensor, hidden: float) -> Tensor:
+    return torch.zeros_like(future, dtype=torch.float16).masked_fill(future, hidden)
+
+
+def _tiled_mask(future: Tensor) -> Tensor:
+    """A [rows, columns] mask as [1, columns / 16, rows padded to 16, 16], in the NZ format."""
+    padded = F.pad(_additive(future, -torch.inf), (0, 0, 0, -len(future) % TILE))
+    tiles = padded.view(1, len(padded), -1, TILE).transpose(1, 2).contiguous()
+    mask: Tensor = torch_npu.npu_format_cast(tiles, FORMAT_NZ)
+    return mask

@@ -1,0 +1,61 @@
+"""The one object through which the Ascend code reaches the SoC, memory formats and graphs."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from npu_runtime.platforms.accelerator.device import Device
+
+FORMAT_ND, FORMAT_NZ = 2, 29
+
+
+class NpuDevice(Device):
+    @property
+    def soc_version(self) -> int:
+        return int(self.runtime.get_soc_version())
+
+    @property
+    def cann_version(self) -> str:
+        return str(self.runtime.utils.get_cann_version())
+
+    def has_operator(self, name: str) -> bool:
+        """Whether torch_npu has this call. Those of ATB exist only once NNAL's library has loaded."""
+        return hasattr(torch.ops.atb if name.startswith("_npu") else torch.ops.npu, name)
+
+    def configure(self) -> None:
+        # Without the first, operators are compiled for each new shape. Without the second, NZ becomes ND.
+        self.runtime.set_compile_mode(jit_compile=False)
+        self.runtime.config.allow_internal_format = True
+
+    def zeros_nz(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        empty: Tensor = torch_npu.empty_with_format(
+            size=shape, dtype=dtype, device=self.torch_device, acl_format=FORMAT_NZ
+        )
+        return empty.zero_()
+
+    def record(self, run: Callable[[], Tensor], refreshable: bool = False) -> tuple[Any, Tensor]:
+        """In a refreshable graph, each fused attention call waits for `refresh_lengths` at every replay."""
+        graph = self.runtime.NPUGraph()
+        with self.runtime.graph(graph, pool=self.graph_pool, auto_dispatch_capture=refreshable):
+            return graph, run()
+
+    def refresh_lengths(self, graph: Any, context_lens: tuple[int, ...]) -> None:
+        graph.update(cpu_update_input=[{"actual_seq_lengths_kv": list(context_lens)}])
+
+    def compile(
+        self, method: Callable[..., Tensor], options: Any, cache: Path | None
+    ) -> Callable[..., Tensor]:
+        """Compiles a method of an nn.Module with torchair, on its first call."""
+        import torchair
+
+        if cache is None:
+            backend = torchair.get_npu_backend(compiler_config=options)
+            return torch.compile(method, backend=backend, fullgraph=True, dynamic=False)
+        compiled: Callable[..., Tensor] = torchair.inference.cache_compile(
+            method, config=options, dynamic=False, cache_dir=str(cache), ge_cache=True
+        )
+        return compiled

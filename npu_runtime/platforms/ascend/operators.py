@@ -1,0 +1,61 @@
+"""The torch_npu calls that every Ascend chip has."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from npu_runtime.platforms.ascend import preflight
+from npu_runtime.platforms.ascend.device import NpuDevice
+from npu_runtime.platforms.operators import CacheShape, Operators
+from npu_runtime.step import Step
+
+# The fused attention calls take a mask of this size, whatever the length of the sequences.
+MASK_SIZE = 2048
+
+
+def future_mask(size: int) -> Tensor:
+    return torch.ones(size, size, dtype=torch.bool).triu(1)
+
+
+class AscendOperators(Operators):
+    calls: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "rms_norm": ("npu_rms_norm",),
+        "add_rms_norm": ("npu_add_rms_norm",),
+        "swiglu": ("npu_swiglu",),
+        "rotary": ("npu_apply_rotary_pos_emb",),
+    }
+
+    def __init__(self, npu: NpuDevice, dtype: torch.dtype) -> None:
+        super().__init__(npu.torch_device, dtype)
+        self.npu = npu
+
+    def check_step(self, step: Step, cache: CacheShape) -> None:
+        preflight.check_tables(step, cache)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        normed: Tensor = torch_npu.npu_rms_norm(x, weight, epsilon)[0]
+        return normed
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        normed, _, total = torch_npu.npu_add_rms_norm(x, residual, weight, epsilon)
+        return normed, total
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        gated: Tensor = torch_npu.npu_swiglu(x)
+        return gated
+
+    def rotary(self, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor]:
+        tokens, _, head_size = query.shape
+        if head_size not in (64, 128) or cos_sin.shape[1] != head_size:
+            return super().rotary(query, key, positions, cos_sin)
+        halves = cos_sin.index_select(0, positions).view(1, tokens, 2, -1).transpose(0, 2)
+        both = halves.repeat(1, 1, 1, 2)
+        query, key = torch_npu.npu_apply_rotary_pos_emb(
+            query.contiguous()[None], key.contiguous()[None], both[:1], both[1:]
+        )
+        return query[0], key[0]

@@ -1,0 +1,24 @@
+"""`additional_config` in model.json, with the key names of vllm-ascend."""
+
+from pydantic import PositiveInt
+
+from npu_runtime.errors import ConfigError
+from npu_runtime.validation import Settings
+
+
+class TorchairSettings(Settings):
+    subject = "model.json, in 'torchair_graph_config'"
+    error = ConfigError
+
+    enabled: bool = False
+    use_cached_graph: bool = False
+    graph_batch_sizes: tuple[PositiveInt, ...] = ()
+    enable_view_optimize: bool = True
+    enable_frozen_parameter: bool = True
+
+
+class AscendSettings(Settings):
+    subject = "model.json, in 'additional_config'"
+    error = ConfigError
+
+    torchair_graph_config: TorchairSettings = TorchairSettings()

@@ -1,0 +1,39 @@
+"""Brings torch_npu up, or says why it will not. The modules that import it are imported only from here."""
+
+import contextlib
+import sys
+
+import torch
+
+from npu_runtime.config import EngineConfig
+from npu_runtime.errors import ConfigError
+from npu_runtime.platforms.accelerator.device import choose_index
+from npu_runtime.platforms.ascend.chips import Chip
+from npu_runtime.platforms.ascend.stack import Stack
+from npu_runtime.platforms.platform import ModelShape, Platform
+
+
+def start_ascend(config: EngineConfig, model: ModelShape, forced: Chip | None) -> Platform:
+    try:
+        # The import prints its warnings on standard output, where `generate` writes its answer.
+        with contextlib.redirect_stdout(sys.stderr):
+            import torch_npu
+        if not torch_npu.npu.is_available():
+            raise RuntimeError("torch_npu sees no device")
+        index = choose_index(config, torch_npu.npu.device_count(), "ASCEND_RT_VISIBLE_DEVICES")
+        torch_npu.npu.set_device(index)
+    except ConfigError:
+        raise
+    except Exception as cause:  # a broken CANN surfaces as many types
+        likely = Stack.inspect().problems() or [
+            "the device is busy or faulty, which `npu-smi info` would show"
+        ]
+        raise ConfigError(
+            f"the NPU cannot start ({cause}). Likely cause: {'; also, '.join(likely)}. "
+            "To run without an NPU, set 'platform' to 'cpu' in model.json"
+        ) from cause
+
+    from npu_runtime.platforms.ascend.device import NpuDevice
+    from npu_runtime.platforms.ascend.platform import AscendPlatform
+
+    return AscendPlatform(config, model, NpuDevice(torch_npu.npu, torch.device("npu", index)), forced)

@@ -1,0 +1,89 @@
+"""The second graph mode: the same `forward`, traced by torch.compile and compiled by torchair."""
+
+import hashlib
+import os
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch_npu
+import torchair
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
+
+from npu_runtime.platforms.ascend.aclnn_operators import AclnnOperators
+from npu_runtime.platforms.ascend.device import NpuDevice
+from npu_runtime.platforms.ascend.operators import AscendOperators
+from npu_runtime.platforms.ascend.settings import TorchairSettings
+from npu_runtime.platforms.capture_rules import OperatorInterceptor
+from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.platform import Forward
+from npu_runtime.step import SamplingBatch, Step
+
+
+class TorchairOperators(AclnnOperators):
+    """While a step is traced, replaces the calls that torchair cannot convert or keep static."""
+
+    def rotary(self, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor]:
+        operators = AscendOperators if torch.compiler.is_compiling() else AclnnOperators
+        return operators.rotary(self, query, key, positions, cos_sin)
+
+    def top_k_top_p(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        operators = Operators if torch.compiler.is_compiling() else AclnnOperators
+        return operators.top_k_top_p(self, logits, batch)
+
+    def attention_call(self, step: Step) -> tuple[Any, Any, Any]:
+        if not torch.compiler.is_compiling():
+            return super().attention_call(step)
+        # This form reads the lengths on the device, so that nothing in the graph changes between steps.
+        return torch.ops.air.npu_fused_infer_attention_score, step.query_ends.long(), step.context_lens.long()
+
+
+class _Traced(torch.nn.Module):
+    """torchair's cache takes only methods of modules."""
+
+    def __init__(self, forward: Forward) -> None:
+        super().__init__()
+        self.run = forward
+
+    def decode(self, step: Step) -> Tensor:
+        return self.run(step)
+
+    def fresh_method(self, name: str) -> Callable[[Step], Tensor]:
+        """torch.compile and torchair's cache go by code object, so each graph gets its own."""
+        code = _Traced.decode.__code__.replace(co_name=name)
+        return types.MethodType(types.FunctionType(code, globals(), name), self)
+
+
+def compile_step(npu: NpuDevice, settings: TorchairSettings, forward: Forward, step: Step) -> Forward:
+    options = torchair.CompilerConfig()
+    options.experimental_config.tiling_schedule_optimize = True
+    options.experimental_config.enable_view_optimize = settings.enable_view_optimize
+    options.experimental_config.frozen_parameter = settings.enable_frozen_parameter
+
+    fingerprint = _fingerprint(npu, settings, forward, step)
+    cache = Path(os.environ.get("TORCHAIR_CACHE_HOME", Path.home() / ".cache" / "triton-npu"), fingerprint)
+    method = _Traced(forward).fresh_method(f"decode_{fingerprint}")
+    compiled = npu.compile(method, options, cache if settings.use_cached_graph else None)
+    compiled(step)
+    return compiled
+
+
+def _fingerprint(npu: NpuDevice, settings: TorchairSettings, forward: Forward, step: Step) -> str:
+    """Names all that a compiled graph depends on, since torchair loads a cached one without any check."""
+    versions = (torch.__version__, torch_npu.__version__, npu.cann_version, npu.soc_version)
+    digest = hashlib.sha256(repr((versions, settings, step.sampling.options)).encode())
+    for source in sorted(Path(__file__).parents[2].rglob("*.py")):
+        digest.update(source.read_bytes())
+
+    def note(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        shapes = tree_map_only(Tensor, lambda tensor: (tensor.shape, tensor.dtype), (args, kwargs))
+        digest.update(repr((str(operator), shapes)).encode())
+        return operator(*args, **kwargs)
+
+    with OperatorInterceptor(note):
+        forward(step)
+    return digest.hexdigest()[:24]

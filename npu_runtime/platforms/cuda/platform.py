@@ -1,0 +1,47 @@
+"""NVIDIA GPUs. They share their capture code with Ascend, which makes a GPU the nearest real check of it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_runtime.config import EngineConfig
+from npu_runtime.errors import ConfigError
+from npu_runtime.platforms.accelerator.device import Device, choose_index
+from npu_runtime.platforms.accelerator.platform import AcceleratorPlatform
+from npu_runtime.platforms.cuda.operators import CudaOperators
+from npu_runtime.platforms.fallback import with_fallbacks
+from npu_runtime.platforms.platform import ModelShape
+
+
+class CudaDevice(Device):
+    def record(self, run: Callable[[], Tensor]) -> tuple[Any, Tensor]:
+        graph = self.runtime.CUDAGraph()
+        with self.runtime.graph(graph, pool=self.graph_pool):
+            return graph, run()
+
+
+class CudaPlatform(AcceleratorPlatform):
+    # A captured step reads `max_model_len` of cache for every row.
+    default_max_num_seqs = 32
+
+    def __init__(self, config: EngineConfig, model: ModelShape, device: CudaDevice) -> None:
+        super().__init__(config, model, device)
+        self.block_size = config.block_size or 16
+        self.ops = with_fallbacks(CudaOperators, config.fallback_operators)(
+            device.torch_device, self.requested_dtype
+        )
+
+    def describe(self) -> str:
+        return f"cuda ({self.device.name})"
+
+
+def start_cuda(config: EngineConfig, model: ModelShape) -> CudaPlatform:
+    if not torch.cuda.is_available():
+        cause = (
+            "no GPU or driver was found" if torch.version.cuda else f"torch {torch.__version__} has no CUDA"
+        )
+        raise ConfigError(f"the cuda platform cannot start: {cause}")
+    index = choose_index(config, torch.cuda.device_count(), "CUDA_VISIBLE_DEVICES")
+    return CudaPlatform(config, model, CudaDevice(torch.cuda, torch.device("cuda", index)))

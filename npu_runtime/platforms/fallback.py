@@ -1,0 +1,24 @@
+"""Puts chosen operators of a platform back on their plain PyTorch implementation."""
+
+from collections.abc import Collection
+from typing import TypeVar
+
+from npu_runtime.errors import ConfigError
+from npu_runtime.platforms.operators import OPERATOR_NAMES, Operators
+from npu_runtime.validation import choose_from, quote
+
+_Operators = TypeVar("_Operators", bound=Operators)
+
+
+def with_fallbacks(operators: type[_Operators], names: Collection[str]) -> type[_Operators]:
+    for name in names:
+        if name not in OPERATOR_NAMES:
+            raise ConfigError(
+                f"model.json: 'fallback_operators' cannot hold {quote(name)}: {choose_from(name, OPERATOR_NAMES)}"
+            )
+    methods = set(names).union(*(group for group in operators.shared_layouts if not group.isdisjoint(names)))
+    if not methods:
+        return operators
+    calls = {name: call for name, call in operators.calls.items() if name not in methods}
+    members = {"calls": calls, **{name: getattr(Operators, name) for name in methods}}
+    return type(operators.__name__, (operators,), members)

@@ -1,0 +1,54 @@
+"""Chooses the platform."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from npu_runtime.config import EngineConfig
+from npu_runtime.errors import ConfigError
+from npu_runtime.platforms.ascend.chips import CHIPS
+from npu_runtime.platforms.ascend.stack import Stack
+from npu_runtime.platforms.ascend.start import start_ascend
+from npu_runtime.platforms.cpu.platform import CpuPlatform
+from npu_runtime.platforms.cuda.platform import start_cuda
+from npu_runtime.platforms.platform import ModelShape, Platform, Survey
+from npu_runtime.platforms.reference.platform import ReferencePlatform
+from npu_runtime.validation import choose_from, quote
+
+
+def _detect(config: EngineConfig, model: ModelShape) -> Platform:
+    # On a machine that is meant to use an NPU, a broken set-up is an error and never a slow server.
+    if Stack.inspect().is_present:
+        return start_ascend(config, model, forced=None)
+    return start_cuda(config, model) if torch.cuda.is_available() else CpuPlatform(config, model)
+
+
+PLATFORMS: dict[str, Callable[[EngineConfig, ModelShape], Platform]] = {
+    "auto": _detect,
+    **{chip.name: partial(start_ascend, forced=chip) for chip in CHIPS},
+    "cuda": start_cuda,
+    "cpu": CpuPlatform,
+    "reference": ReferencePlatform,
+}
+
+
+def create_platform(config: EngineConfig, model: ModelShape) -> Platform:
+    name = config.platform.strip().lower()
+    if name not in PLATFORMS:
+        raise ConfigError(
+            f"model.json: 'platform' cannot be {quote(config.platform)}: {choose_from(name, PLATFORMS)}"
+        )
+    return PLATFORMS[name](config, model)
+
+
+def create_oracle(model: ModelShape, block_size: int) -> Platform:
+    """The platform that the others are checked against."""
+    config = EngineConfig(model="unused", dtype="float32", block_size=block_size)
+    return ReferencePlatform(config, model)
+
+
+def survey_software() -> Survey:
+    """The vendor software that is installed. Starts no device, so it works on a broken set-up too."""
+    stack = Stack.inspect()
+    return stack.survey() if stack.is_present else Survey({"Ascend software": "none"}, [])

@@ -1,0 +1,24 @@
+"""Cuts a batch into rectangles, for attention that needs all its sequences to have equally many queries."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+from npu_runtime.step import Step
+
+
+class Run(NamedTuple):
+    rows: slice  # of the sequences
+    tokens: slice
+    query_len: int
+
+
+def equal_length_runs(step: Step) -> list[Run]:
+    """The longest stretches of neighbours with one query length. A captured step is a single run."""
+    runs: list[Run] = []
+    for row, (begin, end) in enumerate(pairwise((0, *step.host_query_ends))):
+        first_row, first_token = row, begin
+        if runs and runs[-1].query_len == end - begin:
+            earlier = runs.pop()
+            first_row, first_token = earlier.rows.start, earlier.tokens.start
+        runs.append(Run(slice(first_row, row + 1), slice(first_token, end), end - begin))
+    return runs

@@ -1,0 +1,32 @@
+"""Gives each instance of a model its device. Triton cannot see NPUs, so model.json places them."""
+
+import json
+
+from npu_runtime.config import EngineConfig
+from npu_runtime.errors import ConfigError
+
+
+def place_instance(config: EngineConfig, args: dict[str, str]) -> EngineConfig:
+    """`args` are those of `TritonPythonModel.initialize`."""
+    if args["model_instance_kind"] == "GPU":
+        if config.device_ids:
+            raise ConfigError(
+                "'device_ids' in model.json needs an instance group of KIND_MODEL, not KIND_GPU"
+            )
+        return config.model_copy(update={"device_ids": (int(args["model_instance_device_id"]),)})
+    groups = json.loads(args["model_config"])["instance_group"]
+    instances = [
+        f"{group['name']}_{number}"
+        for group in groups
+        if group["kind"] != "KIND_GPU"
+        for number in range(group["count"])
+    ]
+    device_ids = config.device_ids or range(len(instances))
+    if len(device_ids) != len(instances):
+        raise ConfigError(
+            f"model.json: 'device_ids' has {len(device_ids)} entries, but the instance count in config.pbtxt is "
+            f"{len(instances)}; each instance takes one"
+        )
+    return config.model_copy(
+        update={"device_ids": (device_ids[instances.index(args["model_instance_name"])],)}
+    )

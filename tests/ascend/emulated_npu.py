@@ -1,0 +1,121 @@
+"""An Ascend chip for tests: the real platform and the real torch_npu wheel, on emulated memory."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+
+from npu_runtime.platforms.ascend.device import NpuDevice
+from npu_runtime.platforms.ascend.platform import AscendPlatform
+from tests.ascend import aclnn_stand_ins, atb_stand_ins  # noqa: F401
+from tests.emulator.memory import DEVICE, EmulatedMemory, Tag, expect
+from tests.emulator.runtime import EmulatedDevice, Graph, Runtime
+
+SOC_VERSIONS = {"a2": 223, "a3": 253, "310p": 202}
+FUSED_ATTENTION = torch.ops.npu.npu_fused_infer_attention_score.default
+
+
+class NpuMemory(EmulatedMemory):
+    def __init__(self, chip):
+        super().__init__(forbidden_dtypes=[torch.bfloat16] if chip == "310p" else [])
+        self.chip = chip
+        self.config = SimpleNamespace(allow_internal_format=False)
+        self.waiting_graph = None
+
+    @property
+    def internal_formats_allowed(self):
+        return self.config.allow_internal_format
+
+    def synchronise(self, cause):
+        expect(self.waiting_graph is None, "this would wait forever: a replayed graph has had no update")
+        super().synchronise(cause)
+
+
+class AclGraph(Graph):
+    """Captured with `auto_dispatch_capture`, its fused attention calls hold a replay until `update`."""
+
+    auto_dispatch_capture = False
+
+    def _refreshable(self):
+        return [kwargs for operator, _, kwargs, _ in self.calls if operator is FUSED_ATTENTION]
+
+    def run(self):
+        if self.auto_dispatch_capture and self._refreshable():
+            self.memory.waiting_graph = self
+        else:
+            super().run()
+
+    def update(self, cpu_update_input):
+        expect(self.auto_dispatch_capture, "update needs a graph captured with auto_dispatch_capture")
+        calls = self._refreshable()
+        updates = cpu_update_input * len(calls) if len(cpu_update_input) == 1 else cpu_update_input
+        for kwargs, update in zip(calls, updates, strict=True):
+            # Like the vendor's, it passes over a key that the call was not captured with.
+            kwargs.update({key: value for key, value in update.items() if key in kwargs})
+        self.memory.counts["refreshes"] += len(calls)
+        if self.memory.waiting_graph is self:
+            self.memory.waiting_graph = None
+            super().run()
+
+
+class NpuRuntime(Runtime):
+    def __init__(self, chip, cann):
+        super().__init__(NpuMemory(chip))
+        self.config = self.memory.config
+        self.utils = SimpleNamespace(get_cann_version=lambda: cann)
+        self.jit_compile = True
+
+    def NPUGraph(self):  # noqa: N802
+        return AclGraph(self.memory)
+
+    @contextmanager
+    def graph(self, npu_graph, pool=None, auto_dispatch_capture=False):
+        expect(not self.jit_compile, "operators that are compiled just in time cannot be captured")
+        npu_graph.auto_dispatch_capture = auto_dispatch_capture
+        with super().graph(npu_graph, pool):
+            yield
+
+    def get_soc_version(self):
+        return SOC_VERSIONS[self.memory.chip]
+
+    def set_compile_mode(self, jit_compile=False):
+        self.jit_compile = jit_compile
+
+
+class EmulatedNpu(EmulatedDevice, NpuDevice):
+    def __init__(self, chip, cann="9.1.0", lacks=()):
+        super().__init__(NpuRuntime(chip, cann))
+        self.emulated = self.runtime.memory
+        self.traced_graphs, self.caches = [], []
+        self._lacks = lacks
+
+    def start(self, config, model, forced=None):
+        return AscendPlatform(config, model, self, forced)
+
+    def has_operator(self, name):
+        return name not in self._lacks and super().has_operator(name)
+
+    def zeros_nz(self, shape, dtype):
+        return self.emulated.tag(torch.zeros(shape, dtype=dtype, device=DEVICE), Tag.NZ)
+
+    def compile(self, method, options, cache):
+        """Traces as torchair does, and then runs the traced graph in place of compiling it."""
+
+        def keep(graph, inputs):
+            self.traced_graphs.append(graph)
+            return graph
+
+        backend = aot_autograd(fw_compiler=keep, keep_inference_input_mutations=True)
+        traced = torch.compile(method, backend=backend, fullgraph=True, dynamic=False)
+        self.caches.append(cache)
+
+        def launch(step):
+            self.emulated.counts["launches"] += 1
+            self.emulated.checks_tags = False
+            with self.emulated.on_the_device():
+                result = traced(step)
+            self.emulated.checks_tags = True
+            return self.emulated.tag(result, Tag.ND)
+
+        return launch

@@ -1,0 +1,101 @@
+"""Registers CPU arithmetic behind torch_npu's real schemas, with the checks that every operator shares."""
+
+import torch
+import torch_npu  # noqa: F401
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from tests.emulator.memory import EmulatedMemory, EmulationError, Tag, expect, tensors_in
+
+A2_A3, P310 = {"a2", "a3"}, {"310p"}
+EVERY_CHIP = A2_A3 | P310
+HALF = (torch.float16, torch.bfloat16)
+FLOAT = (*HALF, torch.float32)
+
+# Releases differ in what they call the first argument.
+_ALIASES = {"self": "x", "input": "x"}
+_libraries = {name: torch.library.Library(name, "IMPL") for name in ("npu", "atb", "air")}
+
+
+def stand_in(operator, chips, on_host=(), in_nz=(), any_format=(), contiguous=()):
+    """The function gets, by name, the schema's arguments that it lists. The others must keep their defaults."""
+
+    def register(function):
+        modelled = function.__code__.co_varnames[: function.__code__.co_argcount]
+        schema = {
+            _ALIASES.get(each.name, each.name): each.default_value for each in operator._schema.arguments
+        }
+
+        def kernel(*args, **kwargs):
+            memory = EmulatedMemory.current()
+            given = dict(zip(schema, args, strict=False)) | kwargs
+            try:
+                expect(memory.chip in chips, f"the {memory.chip} does not have this operator")
+                expect(
+                    given.keys() <= set(modelled), f"no arithmetic here for {given.keys() - set(modelled)}"
+                )
+                for name, value in given.items():
+                    if isinstance(value, Tensor):
+                        _check_tensor(memory, name, value)
+                defaults = {name: default for name, default in schema.items() if name in modelled}
+                output = function(**defaults | given)
+            except EmulationError as error:
+                raise EmulationError(f"{operator}: {error}") from None
+            _compare_with_meta(operator, args, kwargs, output)
+            return output
+
+        def _check_tensor(memory, name, tensor):
+            expect(name not in contiguous or tensor.is_contiguous(), f"{name} must be contiguous")
+            tags = [Tag.HOST, Tag.PINNED] if name in on_host else [Tag.NZ] if name in in_nz else [Tag.ND]
+            if memory.checks_tags and memory.tag_of(tensor) not in tags + [Tag.NZ] * (name in any_format):
+                raise EmulationError(
+                    f"{name} is in {memory.tag_of(tensor).value} memory, not {tags[0].value}"
+                )
+
+        _libraries[operator.namespace].impl(operator, kernel, "CPU", allow_override=True)
+        return function
+
+    return register
+
+
+def _compare_with_meta(operator, args, kwargs, output):
+    """The vendor's own shape inference is the judge of the stand-in's outputs."""
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "Meta"):
+        return
+    meta_args, meta_kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
+    theirs, ours = (
+        [(tensor.shape, tensor.dtype) for tensor in tensors_in(each)]
+        for each in (operator(*meta_args, **meta_kwargs), output)
+    )
+    expect(ours == theirs, f"{operator} gives {ours} here, and {theirs} by its Meta kernel")
+
+
+def same_dtype(allowed, *tensors):
+    dtypes = {tensor.dtype for tensor in tensors}
+    expect(len(dtypes) == 1 and dtypes <= set(allowed), f"expected one of {allowed} throughout, got {dtypes}")
+
+
+def within(values, end, what):
+    expect(bool(((values >= 0) & (values < end)).all()), f"{what} is outside 0 to {end - 1}")
+
+
+def attention(query, key, value, bias, scale):
+    """One sequence: [Q, heads, D] over [L, kv_heads, D], with an additive [Q, L] bias or None."""
+    query, key, value = (tensor.transpose(0, 1) for tensor in (query, key, value))
+    output = torch.nn.functional.scaled_dot_product_attention(
+        query.float(), key.float(), value.float(), bias, scale=scale, enable_gqa=True
+    )
+    return output.transpose(0, 1).to(query.dtype)
+
+
+def causal_bias(queries, context):
+    """Aligned at the end: the last query sees every key."""
+    return torch.full((queries, context), -torch.inf).triu(context - queries + 1)
+
+
+def paged(cache, blocks, length):
+    """A sequence's first `length` rows of a [blocks, block_size, ...] cache."""
+    needed = -(-length // cache.shape[1])
+    expect(0 < needed <= len(blocks), f"a context of {length} tokens does not fit its block table")
+    within(blocks[:needed], len(cache), "a block id")
+    return cache[blocks[:needed].long()].flatten(0, 1)[:length]

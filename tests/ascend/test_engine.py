@@ -1,0 +1,235 @@
+"""The whole engine on each emulated chip."""
+
+import itertools
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from npu_runtime import SamplingParams
+from npu_runtime.platforms.operators import OPERATOR_NAMES
+from tests.ascend.conftest import MODELS
+from tests.ascend.emulated_npu import SOC_VERSIONS
+from tests.emulator import scenarios
+from tests.server.harness import Server, text_of
+from tests.support import checkpoints, oracle
+from tests.support.checkpoints import random_prompts
+
+ROOT = Path(__file__).parents[2]
+CHIPS = list(SOC_VERSIONS)
+MODES = ["eager", "graph"]
+OLDER_NNAL = ("_npu_flash_attention_v3", "_npu_paged_attention_splitfuse_v2")
+
+
+def matrix():
+    for (c, chip), (m, model), (g, mode) in itertools.product(*map(enumerate, (CHIPS, MODELS, MODES))):
+        yield pytest.param(chip, model, mode, marks=[pytest.mark.full] * ((c + m + g) % 2))
+
+
+@pytest.mark.parametrize(("chip", "model", "mode"), list(matrix()))
+def test_a_crowded_batch_agrees_with_transformers(emulate, load_emulated, checkpoint, chip, model, mode):
+    emulate(chip)
+    llm = load_emulated(model, enforce_eager=mode == "eager", dtype="float16" if chip == "a3" else "auto")
+    assert llm._engine.runner.platform.chip.name == f"ascend_{chip}"
+    assert scenarios.dtype_of(llm) == ("bfloat16" if chip == "a2" else "float16")
+    scenarios.check_crowded_batch(llm, checkpoint(model))
+    assert (llm.stats.replayed_steps > 0) == (mode == "graph")
+
+
+@pytest.mark.parametrize(
+    ("chip", "mode"),
+    [
+        pytest.param(chip, mode, marks=[pytest.mark.full] * ((chip, mode) != ("310p", "graph")))
+        for chip, mode in itertools.product(CHIPS, MODES)
+    ],
+)
+def test_smollm_agrees_with_transformers(emulate, load_emulated, smollm, chip, mode):
+    emulate(chip)
+    llm = load_emulated(
+        smollm, enforce_eager=mode == "eager", compilation_config={"cudagraph_capture_sizes": [5]}
+    )
+    scenarios.check_crowded_batch(llm, smollm, new_tokens=8)
+    assert (
+        "Paris"
+        in llm.generate(
+            "France is in Europe, and its capital is", SamplingParams(temperature=0, max_tokens=3)
+        )[0].text
+    )
+
+
+@pytest.mark.parametrize("chip", ["a3", "310p"])
+def test_tokens_are_those_of_the_reference_platform(emulate, load_emulated, load, checkpoint, chip):
+    emulate(chip)
+    prompts = random_prompts(130, 3, 40)
+    params = SamplingParams(temperature=0, max_tokens=12, logprobs=20, ignore_eos=True)
+    theirs = load(checkpoint("qwen3-64"), platform="reference", dtype="float16").generate(prompts, params)
+    ours = load_emulated("qwen3-64", dtype="float16").generate(prompts, params)
+    for prompt, emulated, reference in zip(prompts, ours, theirs, strict=True):
+        scale = oracle.logits(checkpoint("qwen3-64"), "float16", prompt).abs().max()
+        for token, expected, top in zip(
+            emulated.token_ids, reference.token_ids, reference.logprobs, strict=True
+        ):
+            if token != expected:
+                assert top[expected].logprob - top[token].logprob <= oracle.TOLERANCES["float16"] * scale
+                break
+
+
+@pytest.mark.parametrize("chip", ["a2", "310p"])
+def test_sampling_options_are_replayed(emulate, load_emulated, chip):
+    emulate(chip)
+    llm = load_emulated(dtype="float16")
+    scenarios.check_sampling_options(llm)
+    # One for each call of `generate`.
+    assert llm.stats.eager_steps == 11
+
+
+def test_a_top_k_above_the_fused_limit_runs_eagerly(emulate, load_emulated, tmp_path):
+    npu = emulate("a2")
+    llm = load_emulated(checkpoints.write(tmp_path, "qwen3", vocab_size=3000))
+    npu.emulated.calls.clear()
+    (completion,) = llm.generate(
+        [[5]], SamplingParams(temperature=2, top_k=1500, seed=0, logprobs=0, ignore_eos=True)
+    )
+    assert 1024 < max(entry.rank for top in completion.logprobs for entry in top.values()) <= 1500
+    assert (llm.stats.replayed_steps, npu.emulated.calls["npu_top_k_top_p"]) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("chip", "lacks", "calls"),
+    [
+        ("a2", (), "npu_mrope npu_scatter_pa_kv_cache npu_fused_infer_attention_score npu_top_k_top_p"),
+        (
+            "310p",
+            (),
+            "npu_apply_rotary_pos_emb _npu_reshape_and_cache _npu_paged_attention " + " ".join(OLDER_NNAL),
+        ),
+        (
+            "310p",
+            OLDER_NNAL,
+            "npu_apply_rotary_pos_emb _npu_reshape_and_cache _npu_paged_attention "
+            "_npu_flash_attention _npu_paged_attention_splitfuse npu_format_cast",
+        ),
+    ],
+    ids=["a2", "310p", "310p with an older NNAL"],
+)
+def test_the_fused_calls_are_the_ones_that_run(emulate, load_emulated, checkpoint, chip, lacks, calls):
+    npu = emulate(chip, lacks=lacks)
+    llm = load_emulated(enforce_eager=True)
+    npu.emulated.calls.clear()
+    npu.emulated.counts.clear()
+    scenarios.check_crowded_batch(llm, checkpoint("llama-128"))
+    llm.generate([[5, 6]], SamplingParams(max_tokens=2, **scenarios.ALL_OPTIONS))
+    vendor_calls = {name for name in npu.emulated.calls if "npu" in name}
+    assert vendor_calls == {"npu_rms_norm", "npu_add_rms_norm", "npu_swiglu", *calls.split()}
+    assert npu.emulated.counts["synchronisations"] == llm.stats.eager_steps
+
+
+@pytest.mark.parametrize(
+    ("chip", "name"),
+    [
+        pytest.param(
+            chip, name, marks=[pytest.mark.full] * (name not in ("linear", "write_kv", "paged_attention"))
+        )
+        for chip, name in itertools.product(["a2", "310p"], OPERATOR_NAMES)
+    ],
+)
+def test_any_operator_can_fall_back_inside_the_graph(emulate, load_emulated, checkpoint, chip, name):
+    npu = emulate(chip)
+    usual = load_emulated(enforce_eager=True)._engine.runner.platform.ops.calls.get(name, ())
+    npu.emulated.calls.clear()
+    llm = load_emulated(fallback_operators=[name])
+    scenarios.check_crowded_batch(llm, checkpoint("llama-128"))
+    # The masks are cast to NZ too.
+    assert not (set(usual) - {"npu_format_cast"}) & npu.emulated.calls.keys()
+    assert llm.stats.replayed_steps > 0
+
+
+def test_without_nnal_the_310p_warns_and_still_serves(emulate, load_emulated, checkpoint, caplog):
+    emulate("310p", lacks=("_npu_paged_attention", "_npu_reshape_and_cache", *OLDER_NNAL))
+    scenarios.check_crowded_batch(load_emulated(), checkpoint("llama-128"))
+    assert "_npu_paged_attention is missing; install NNAL" in caplog.text
+
+
+@pytest.mark.parametrize(("chip", "lacks"), [("a2", ()), ("310p", ()), ("310p", OLDER_NNAL)])
+def test_memory_grows_with_the_context_limit_and_not_its_square(
+    emulate, load_emulated, tmp_path, chip, lacks
+):
+    folder = checkpoints.write(tmp_path, "qwen3", max_position_embeddings=1 << 18)
+    peaks = []
+    for context in (1 << 14, 1 << 16):
+        memory = emulate(chip, lacks=lacks).emulated
+        keys = {"max_num_seqs": 1, "max_num_batched_tokens": 32, "num_gpu_blocks_override": None}
+        llm = load_emulated(folder, max_model_len=context, **keys)
+        memory.peak = memory.allocated
+        llm.generate(random_prompts(70), SamplingParams(max_tokens=2))
+        peaks.append(memory.peak)
+    assert peaks[0] < peaks[1] <= 4 * peaks[0]
+
+
+def test_the_310p_gives_the_cache_half_of_what_is_left(emulate, load_emulated):
+    blocks = {}
+    for chip in ("a2", "310p"):
+        emulate(chip).runtime.total_bytes = 1 << 28
+        keys = {"max_num_seqs": 1024, "max_num_batched_tokens": 1024, "num_gpu_blocks_override": None}
+        llm = load_emulated(enforce_eager=True, **keys)
+        blocks[chip] = llm._engine.runner.num_blocks
+    assert 0.3 < blocks["310p"] / blocks["a2"] <= 0.5
+
+
+def test_a_long_batch_of_padding_rows_writes_to_slots_of_their_own(emulate, load_emulated, checkpoint):
+    emulate("a2")
+    keys = {
+        "max_num_seqs": 140,
+        "max_num_batched_tokens": 140,
+        "compilation_config": {"cudagraph_capture_sizes": [140]},
+    }
+    (prompt,) = random_prompts(4)
+    (completion,) = load_emulated(**keys).generate(
+        [prompt], SamplingParams(temperature=0, max_tokens=3, logprobs=5)
+    )
+    oracle.check_greedy_completion(
+        checkpoint("llama-128"), "bfloat16", oracle.TOLERANCES["bfloat16"], prompt, completion
+    )
+
+
+@pytest.mark.parametrize(("chip", "mode"), itertools.product(CHIPS, MODES))
+def test_the_launch_table_in_the_docs_is_true(emulate, load_emulated, tmp_path, chip, mode):
+    folder = checkpoints.write(tmp_path, "llama", head_dim=128, intermediate_size=96, num_hidden_layers=32)
+    memory = emulate(chip).emulated
+    llm = load_emulated(
+        folder, enforce_eager=mode == "eager", compilation_config={"cudagraph_capture_sizes": [2]}
+    )
+    streams = [llm.stream([5, 6], SamplingParams(temperature=0, ignore_eos=True))]
+    next(streams[0])
+    _, decode = scenarios.count_steps(llm, memory, temperature=0)
+    family = "310P" if chip == "310p" else "A2, A3"
+    row = (
+        f"| {family} | {mode} | {decode['launches']} | {decode['refreshes']} | {decode['synchronisations']} |"
+    )
+    assert row in (ROOT / "docs" / "ascend.md").read_text().splitlines()
+
+
+def test_through_a_real_triton_with_two_instances(emulate, load_emulated, checkpoint, tmp_path):
+    settings = {"model": str(checkpoint("qwen3-64")), "platform": "emulated", "device_ids": [3, 1]}
+    (tmp_path / "llm" / "1").mkdir(parents=True)
+    (tmp_path / "llm" / "config.pbtxt").write_text(
+        'backend: "python"\ninstance_group [{ count: 2, kind: KIND_MODEL }]'
+    )
+    (tmp_path / "llm" / "1" / "model.json").write_text(
+        json.dumps(settings | scenarios.CROWDED | scenarios.TWO_SIZES)
+    )
+    (tmp_path / "llm" / "1" / "model.py").write_text(
+        f"import sys\nsys.path.append({str(ROOT)!r})\nfrom tests.ascend.emulated_backend import TritonPythonModel\n"
+    )
+    emulate("a2")
+    params = {"temperature": 0, "max_tokens": 20, "ignore_eos": True}
+    (expected,) = load_emulated("qwen3-64").generate("the lazy dog", SamplingParams(**params))
+    with Server("--model-repository", tmp_path).wait_until_ready() as server, server.grpc() as stream:
+        for _ in range(3):
+            assert (
+                text_of(stream.ask("the lazy dog", stream=True, sampling_parameters=params)) == expected.text
+            )
+        assert server.settled_steps() == 60
+        assert server.counter("replayed_steps") == 57
+        assert sorted(re.findall(r"emulating device (\d)", server.output)) == ["1", "3"]

@@ -1,0 +1,81 @@
+"""What every accelerator platform must get right, emulated or real."""
+
+from collections import Counter
+
+from npu_runtime import SamplingParams
+from tests.support import oracle
+from tests.support.checkpoints import random_prompts
+
+ALL_OPTIONS = {
+    "top_k": 20,
+    "top_p": 0.9,
+    "min_p": 0.01,
+    "repetition_penalty": 1.2,
+    "min_tokens": 2,
+    "logprobs": 2,
+}
+# Chunks that end inside blocks, and a batch that no graph size fits exactly.
+CROWDED = {
+    "max_num_seqs": 5,
+    "max_num_batched_tokens": 100,
+    "max_model_len": 512,
+    "num_gpu_blocks_override": 40,
+}
+TWO_SIZES = {"compilation_config": {"cudagraph_capture_sizes": [2, 5]}}
+
+
+def dtype_of(llm):
+    return str(llm._engine.runner.platform.ops.dtype).removeprefix("torch.")
+
+
+def check_crowded_batch(llm, folder, new_tokens=12):
+    """Batching, chunked prefill, a prefix hit, a new block while decoding, and requests that leave early."""
+    shared, edge, short, single = random_prompts(140, 124, 7, 1)
+    prompts = [short, shared, edge, single, shared[:135] + short]
+    params = [
+        SamplingParams(temperature=0, max_tokens=new_tokens - fewer, logprobs=5, ignore_eos=True)
+        for fewer in (0, 2, 0, 7, 1)
+    ]
+    completions = llm.generate(prompts, params)
+    assert llm.stats.prefix_hit_tokens == 128
+    dtype = dtype_of(llm)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        oracle.check_greedy_completion(folder, dtype, oracle.TOLERANCES[dtype], prompt, completion)
+
+
+def check_sampling_options(llm):
+    """Each option shows its effect, alone in its own graph variant and in a batch with all the others."""
+    (prompt,) = random_prompts(9)
+
+    def params(**keys):
+        return SamplingParams(**{"max_tokens": 10, "ignore_eos": True, "seed": 1, **keys})
+
+    greedy = llm.generate([prompt], params(temperature=0))[0].token_ids
+    narrowed = [params(top_k=1), params(top_p=1e-6), params(min_p=1), params(top_k=2, top_p=1e-6)]
+    banning = params(temperature=0, stop_token_ids=greedy[:1], min_tokens=10)
+    penalised = params(temperature=0, repetition_penalty=1e6)
+    for each in narrowed:
+        (ranked,) = llm.generate([prompt], each.model_copy(update={"logprobs": 1}))
+        assert {next(iter(top.values())).rank for top in ranked.logprobs} == {1}
+        assert llm.generate([prompt], each)[0].token_ids == ranked.token_ids
+    hot, top_three = params(temperature=2, logprobs=0), params(temperature=2, top_k=3, logprobs=0)
+    together = llm.generate([prompt] * 5, [hot, top_three, banning, penalised, params(**ALL_OPTIONS)])
+    ranks = [max(entry.rank for top in each.logprobs for entry in top.values()) for each in together[:2]]
+    assert ranks[0] > 3 >= ranks[1] > 1
+    for banned in (together[2], *llm.generate([prompt], banning)):
+        assert greedy[0] not in banned.token_ids
+    assert len(set(together[3].token_ids) - set(prompt)) == 10
+
+
+def count_steps(llm, memory, prompt_len=5, **keys):
+    """What the host does in a request's first step, and in one of its decode steps."""
+    stream = llm.stream(
+        random_prompts(prompt_len)[0], SamplingParams(**{"ignore_eos": True, "seed": 0, **keys})
+    )
+    counts = []
+    for _ in range(2):
+        memory.counts.clear()
+        next(stream)
+        counts.append(Counter(memory.counts))
+    stream.close()
+    return counts

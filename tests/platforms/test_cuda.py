@@ -1,0 +1,88 @@
+"""The CUDA platform on emulated memory, and on a real GPU where there is one."""
+
+import io
+
+import pytest
+import torch
+
+from npu_runtime import ConfigError, EngineConfig
+from npu_runtime.diagnostics.selftest import Selftest
+from npu_runtime.platforms.cuda.platform import CudaDevice, CudaPlatform
+from npu_runtime.platforms.registry import PLATFORMS
+from tests.emulator import scenarios
+from tests.emulator.memory import EmulatedMemory
+from tests.emulator.runtime import EmulatedDevice, Runtime
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+ON_BOTH = pytest.mark.parametrize("platform", ["emulated_cuda", pytest.param("cuda", marks=needs_gpu)])
+
+
+class EmulatedGpu(EmulatedDevice, CudaDevice):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def memory(monkeypatch):
+    memory = EmulatedMemory()
+    device = EmulatedGpu(Runtime(memory, total_bytes=64 << 20))
+    monkeypatch.setitem(PLATFORMS, "emulated_cuda", lambda config, model: CudaPlatform(config, model, device))
+    return memory
+
+
+@ON_BOTH
+@pytest.mark.parametrize(
+    ("variant", "dtype", "eager"),
+    [("llama", "float32", False), ("qwen3", "bfloat16", False), ("qwen2", "float16", True)],
+)
+def test_a_crowded_batch_agrees_with_transformers(tiny, load, platform, variant, dtype, eager):
+    llm = load(
+        variant,
+        platform=platform,
+        dtype=dtype,
+        enforce_eager=eager,
+        **scenarios.CROWDED,
+        **scenarios.TWO_SIZES,
+    )
+    scenarios.check_crowded_batch(llm, tiny(variant))
+    assert (llm.stats.replayed_steps == 0) == eager
+
+
+@ON_BOTH
+def test_sampling_options(load, platform):
+    scenarios.check_sampling_options(load(platform=platform, **scenarios.CROWDED, **scenarios.TWO_SIZES))
+
+
+@ON_BOTH
+def test_selftest_passes(tiny, platform):
+    report = io.StringIO()
+    selftest = Selftest(
+        EngineConfig(model=tiny(), platform=platform, max_num_seqs=3, max_num_batched_tokens=64),
+        report,
+        io.StringIO(),
+    )
+    selftest.run()
+    assert not selftest.failed, report.getvalue()
+
+
+def test_a_step_waits_for_the_device_once(load, memory):
+    llm = load(platform="emulated_cuda", **scenarios.CROWDED, **scenarios.TWO_SIZES)
+    first, decode = scenarios.count_steps(llm, memory, **scenarios.ALL_OPTIONS)
+    assert first["synchronisations"] == 1
+    # Two uploads and the replay.
+    assert decode == {"launches": 3, "synchronisations": 1}
+
+
+@pytest.mark.parametrize("utilization", [0.3, 0.6])
+def test_the_cache_leaves_room_for_the_largest_step(load, memory, utilization):
+    keys = {"max_num_seqs": 256, "max_num_batched_tokens": 256, "enforce_eager": True}
+    llm = load(platform="emulated_cuda", gpu_memory_utilization=utilization, **keys)
+    budget = utilization * (64 << 20)
+    memory.peak = loaded = memory.allocated
+    llm.generate([[5]] * 256, scenarios.SamplingParams(max_tokens=2, **scenarios.ALL_OPTIONS))
+    assert budget / 2 < loaded < memory.peak <= budget
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_asking_for_a_missing_gpu_is_an_error(load):
+    with pytest.raises(ConfigError, match="the cuda platform cannot start"):
+        load(platform="cuda")
