@@ -37,6 +37,7 @@ class TritonPythonModel:
                 raise pb_utils.TritonModelException(str(cause)) from None
             raise
         self._service = Service(engine, {"model": args["model_name"], "version": args["model_version"]})
+        self._lifeline.on_stop(self._service.drain)
         self._lifeline.report("loaded", args["model_name"])
 
     def execute(self, requests: list[Any]) -> None:

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from benchmarks.contenders import Contender, LlamaCpp, Ours, Transformers, Worker
 from benchmarks.workloads import CASES, markdown_table, paired_ratio
-from npu_runtime.triton.installation import default_model
+from npu_runtime.triton.installation import default_config
 
 OURS = "triton-npu"
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=default_model())
+    parser.add_argument("--model", default=default_config().model)
     parser.add_argument("--llama-batched-bench", type=Path, metavar="BINARY", help="from a native build")
     parser.add_argument("--gguf", type=Path, nargs="+", default=[], help="the same model at 16 bits")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))

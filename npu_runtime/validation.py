@@ -7,7 +7,15 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ModelWrapValidatorHandler,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from npu_runtime.errors import ConfigError, NpuError
@@ -68,6 +76,13 @@ class Settings(BaseModel):
             problems = map(cls._describe, failure.errors()[:_MOST_REPORTED_PROBLEMS])
             raise cls.error(f"{cls.subject}: {'; '.join(problems)}") from None
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_booleans_as_numbers(cls, value: Any, field: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(field.field_name)].annotation is not bool:
+            raise ValueError("it is not a true-or-false setting")
+        return value
+
     @classmethod
     def _describe(cls, problem: ErrorDetails) -> str:
         reason = problem["msg"].removeprefix("Value error, ")
@@ -75,7 +90,10 @@ class Settings(BaseModel):
             return reason
         key = str(problem["loc"][0])
         if problem["type"] == "extra_forbidden":
-            return f"unknown key {quote(key)}, the nearest valid key is {nearest(key, cls.model_fields)!r}"
+            valid = nearest(key, cls.model_fields)
+            misspelt = difflib.get_close_matches(key[:_LONGEST_COMPARED_NAME].lower(), [valid], cutoff=0.7)
+            advice = "," if misspelt else "; this backend has no such setting, so remove it;"
+            return f"unknown key {quote(key)}{advice} the nearest valid key is {valid!r}"
         if problem["type"] == "missing":
             return f"{key!r} is required"
         return f"{key!r} cannot be {quote(problem['input'])}: {reason[0].lower()}{reason[1:]}"

@@ -25,7 +25,7 @@ def load(tiny):
 
     def load(model="llama", **keys):
         folder = tiny(model) if isinstance(model, str) else model
-        return LLM(EngineConfig(**{"model": folder, "max_num_seqs": 8, **keys}))
+        return LLM(EngineConfig(**{"model": folder, "platform": "cpu", "max_num_seqs": 8, **keys}))
 
     return load
 

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from npu_runtime.config import EngineConfig, read_config
+from npu_runtime.config import read_config
 from npu_runtime.errors import NpuError
-from npu_runtime.triton.installation import default_model
+from npu_runtime.triton.installation import default_config
 
 
 def register(commands: Any) -> None:
@@ -20,7 +20,7 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = read_config(arguments.settings) if arguments.settings else EngineConfig(model=default_model())
+    config = read_config(arguments.settings) if arguments.settings else default_config()
     # Imported here, since `serve` has no use for torch.
     from npu_runtime.diagnostics.doctor import examine, format_survey
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from npu_runtime.config import config_for
 from npu_runtime.errors import NpuError
-from npu_runtime.triton.installation import default_model
+from npu_runtime.triton.installation import default_config
 
 
 def register(commands: Any) -> None:
@@ -27,7 +27,7 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = config_for(arguments.model or default_model())
+    config = config_for(arguments.model) if arguments.model else default_config()
     try:
         report = arguments.report.open("w", encoding="utf-8")
     except OSError as cause:

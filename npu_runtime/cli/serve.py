@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from npu_runtime.config import config_for
 from npu_runtime.triton import installation
 from npu_runtime.triton.endpoints import Endpoints
 from npu_runtime.triton.server import Server
@@ -32,7 +33,7 @@ def register(commands: Any) -> None:
         "model",
         nargs="?",
         metavar="MODEL",
-        help="a Hugging Face id or a folder (default: SmolLM2-135M-Instruct)",
+        help="a Hugging Face id, a folder, or a model.json (default: SmolLM2-135M-Instruct)",
     )
     source.add_argument("--model-repository", type=Path, metavar="DIR", help="serve this repository instead")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
@@ -59,9 +60,8 @@ def run(arguments: argparse.Namespace) -> None:
             from npu_runtime.models.download import model_folder
 
             # Downloading in this process shows the progress bar on the terminal.
-            installation.write_repository(
-                repository, model_folder(arguments.model or installation.default_model())
-            )
+            config = config_for(arguments.model) if arguments.model else installation.default_config()
+            installation.write_repository(repository, config, model_folder(config.model))
         announce = partial(_announce, endpoints)
         Server(triton, endpoints, run_folder).run(repository, arguments.triton_arguments, announce)
 

@@ -1,7 +1,8 @@
 """Checks a prompt and its parameters against the loaded model, and makes them a Request."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
+from numbers import Integral
 
 from npu_runtime.engine.request import Request
 from npu_runtime.engine.tokenizer import Tokenizer
@@ -31,6 +32,8 @@ class Intake:
 
     def accept(self, prompt: Prompt, params: SamplingParams) -> Request:
         limits = self._limits
+        if not isinstance(params, SamplingParams):
+            raise InvalidRequestError(f"the parameters must be a SamplingParams, not {quote(params)}")
         self._check_ids("'stop_token_ids'", params.stop_token_ids)
         if count_logprobs(params, limits) > limits.max_logprobs:
             raise InvalidRequestError(
@@ -41,6 +44,8 @@ class Intake:
         stop_token_ids = frozenset(params.stop_token_ids).union(
             () if params.ignore_eos else self._eos_token_ids
         )
+        if params.min_tokens and len(stop_token_ids) == limits.vocab_size:
+            raise InvalidRequestError("'min_tokens' cannot be met, since every token is a stop token")
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         max_length = min(len(token_ids) + (params.max_tokens or limits.max_model_len), limits.max_model_len)
         return Request(
@@ -62,7 +67,9 @@ class Intake:
                     f"the prompt is not valid UTF-8 at character {cause.start}"
                 ) from None
             prompt = self._tokenizer.encode(prompt)
-        if not prompt:
+        if isinstance(prompt, bytes) or not isinstance(prompt, Sized):
+            raise InvalidRequestError(f"a prompt is a text or a list of token ids, not {quote(prompt)}")
+        if len(prompt) == 0:
             raise InvalidRequestError("the prompt is empty")
         if len(prompt) > most:
             raise InvalidRequestError(f"the prompt is too long: it has {len(prompt)} tokens, and {limit}")
@@ -71,9 +78,9 @@ class Intake:
     def _check_ids(self, where: str, token_ids: Iterable[object]) -> list[int]:
         checked, size = [], self._limits.vocab_size
         for token_id in token_ids:
-            if not isinstance(token_id, int) or not 0 <= token_id < size:
+            if not isinstance(token_id, Integral) or not 0 <= int(token_id) < size:
                 raise InvalidRequestError(
                     f"{where} holds {quote(token_id)}, but token ids go from 0 to {size - 1}"
                 )
-            checked.append(token_id)
+            checked.append(int(token_id))
         return checked

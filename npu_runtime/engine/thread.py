@@ -1,8 +1,10 @@
 """Runs an engine on a thread of its own, which sleeps while there is nothing to do."""
 
 import logging
+import math
 import queue
 import threading
+import time
 from collections.abc import Callable
 
 from npu_runtime.engine.completion import Completion
@@ -11,6 +13,8 @@ from npu_runtime.engine.request import Request
 from npu_runtime.errors import NpuError, UnavailableError
 
 logger = logging.getLogger(__name__)
+
+_SHUTTING_DOWN = "the model is shutting down"
 
 Update = tuple[Request, Completion | NpuError]
 
@@ -27,7 +31,8 @@ class EngineThread:
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._live: set[Request] = set()
         self._refusal: NpuError | None = None
-        self._draining = False
+        self._deadline = math.inf
+        self._may_exit = False
         self._thread = threading.Thread(target=self._loop, name="npu-engine", daemon=True)
         self._thread.start()
 
@@ -37,20 +42,26 @@ class EngineThread:
     def cancel(self, request: Request) -> None:
         self._commands.put(lambda: self._remove(request))
 
+    def drain(self, seconds: float) -> None:
+        """Refuses new requests, and fails those that have not ended within this time."""
+        deadline = time.monotonic() + seconds
+        self._commands.put(lambda: self._start_draining(deadline))
+
     def stop(self, drain_seconds: float) -> None:
-        """Lets the requests run for at most this long, fails the rest, and waits for the thread."""
-        self._commands.put(self._start_draining)
-        self._thread.join(drain_seconds)
-        self._commands.put(lambda: self._refuse_all(UnavailableError("the model was unloaded")))
+        """Drains, and waits for the thread to end."""
+        self.drain(drain_seconds)
+        self._commands.put(self._allow_exit)
         self._thread.join()
 
     def _loop(self) -> None:
-        while self._live or not self._draining:
+        while self._live or not self._may_exit:
             try:
-                if self._live and self._commands.empty():
+                if not self._live or not self._commands.empty():
+                    self._commands.get()()
+                elif time.monotonic() < self._deadline:
                     self._step()
                 else:
-                    self._commands.get()()
+                    self._refuse_all(UnavailableError(_SHUTTING_DOWN))
             except Exception as cause:
                 # The engine survives a failed model step. After any other fault its state is unknown.
                 logger.exception("the engine has stopped")
@@ -75,8 +86,12 @@ class EngineThread:
             self._live.remove(request)
             self._engine.remove(request)
 
-    def _start_draining(self) -> None:
-        self._draining = True
+    def _start_draining(self, deadline: float) -> None:
+        self._deadline = min(self._deadline, deadline)
+        self._refusal = self._refusal or UnavailableError(_SHUTTING_DOWN)
+
+    def _allow_exit(self) -> None:
+        self._may_exit = True
 
     def _refuse_all(self, error: NpuError) -> None:
         self._refusal = error

@@ -1,6 +1,6 @@
 """Hands a checkpoint's tensors to layers, checked and in the platform's layout."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,11 +15,15 @@ class Weights:
     """The part of a checkpoint under one name prefix."""
 
     read: Callable[[str], Tensor]
+    names: Container[str]
     ops: Operators
     prefix: str = ""
 
     def under(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.names
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         name = self.prefix + name

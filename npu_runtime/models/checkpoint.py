@@ -31,7 +31,7 @@ class Checkpoint:
         self.spec = _ARCHITECTURES[config.model_type](config)
         spec, attention = self.spec, self.spec.attention
         self.shape = ModelShape(
-            dtype=config.dtype or torch.float32,
+            dtype=config.dtype if config.dtype in (torch.bfloat16, torch.float16) else torch.float32,
             layers=spec.layers,
             hidden_size=spec.hidden_size,
             heads=attention.heads,
@@ -44,15 +44,15 @@ class Checkpoint:
             self.eos_token_ids |= _as_set(
                 read_json_object(self.folder / "generation_config.json").get("eos_token_id")
             )
-        self._files = self._index_tensors()
+        self.files = self._index_tensors()
 
     def read(self, name: str) -> Tensor:
-        if name not in self._files:
+        if name not in self.files:
             raise ConfigError(
                 f"the checkpoint in {self.folder} has no tensor {name}, which config.json implies"
             )
         # Mapped anew for each tensor, so that pages already packed do not count as this process's memory.
-        with self._open(self._files[name]) as file:
+        with self._open(self.files[name]) as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
 

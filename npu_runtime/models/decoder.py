@@ -12,7 +12,7 @@ from npu_runtime.layers.mlp import GatedMlp
 from npu_runtime.layers.norm import RmsNorm
 from npu_runtime.layers.rotary import Rope, context_length, rotary_table
 from npu_runtime.layers.weights import Weights
-from npu_runtime.platforms.operators import KvCache
+from npu_runtime.platforms.operators import KvCache, PackedWeight
 from npu_runtime.step import Step
 
 
@@ -42,7 +42,11 @@ def decoder_spec(
             f"config.json has {heads} attention heads, not a multiple of its {kv_heads} KV heads"
         )
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    max_context = context_length(config.rope_parameters, config.max_position_embeddings)
+    # These architectures rotate whole heads, whatever the config says.
+    rope = {**config.rope_parameters, "partial_rotary_factor": 1}
+    if rope["rope_type"] == "yarn" and not rope.get("factor"):
+        rope["factor"] = config.max_position_embeddings / rope["original_max_position_embeddings"]
+    max_context = context_length(rope, config.max_position_embeddings)
     if "sliding_attention" in getattr(config, "layer_types", ()):
         # Up to the window's length, sliding attention is full attention.
         max_context = min(max_context, config.sliding_window)
@@ -55,7 +59,7 @@ def decoder_spec(
         epsilon=config.rms_norm_eps,
         tied_head=config.tie_word_embeddings,
         max_context=max_context,
-        rope=config.rope_parameters,
+        rope=rope,
         attention=AttentionSpec(heads, kv_heads, head_size, qkv_bias, output_bias, qk_norm),
     )
 
@@ -77,23 +81,29 @@ class DecoderLayer:
         return self._mlp(x), residual
 
 
+def _load_ends(weights: Weights, spec: DecoderSpec) -> tuple[PackedWeight, PackedWeight]:
+    """The embedding and the head. Like transformers, believes two stored tensors over a claim that they are tied."""
+    names = ["model.embed_tokens.weight", "lm_head.weight"]
+    if spec.tied_head:
+        names = [name for name in names if weights.has(name)] or names
+    tensors = [weights.tensor(name, spec.vocab_size, spec.hidden_size) for name in names]
+    embedding = weights.ops.pack_embedding(tensors[0])
+    if len(tensors) == 1 or (spec.tied_head and tensors[0].equal(tensors[1])):
+        return embedding, weights.ops.pack_tied_head(embedding)
+    return embedding, weights.ops.pack_linear(tensors[1], None)
+
+
 class Decoder:
     def __init__(self, weights: Weights, spec: DecoderSpec, max_positions: int) -> None:
         self.spec = spec
         self._ops = ops = weights.ops
         body = weights.under("model")
         cos_sin = ops.place(rotary_table(spec.rope, spec.attention.head_size, max_positions))
-        self._embedding = ops.pack_embedding(
-            body.tensor("embed_tokens.weight", spec.vocab_size, spec.hidden_size)
-        )
+        self._embedding, self._head = _load_ends(weights, spec)
         self._layers = [
             DecoderLayer(body.under(f"layers.{index}"), spec, cos_sin) for index in range(spec.layers)
         ]
         self._norm = RmsNorm(body.under("norm"), spec.hidden_size, spec.epsilon)
-        if spec.tied_head:
-            self._head = ops.pack_tied_head(self._embedding)
-        else:
-            self._head = weights.linear({"lm_head": spec.vocab_size}, spec.hidden_size)
 
     def forward(self, step: Step, caches: Sequence[KvCache]) -> Tensor:
         """Every token's hidden state after the final norm."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
+from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.capture_rules import OperatorInterceptor
 
 # The cache takes this share of the free memory unless `gpu_memory_utilization` is set.
@@ -61,7 +62,13 @@ def _storages(tree: Any) -> set[torch.UntypedStorage]:
 
 def map_zeros(num_bytes: int, huge_pages: bool = False) -> Tensor:
     """Zeroed bytes that take physical memory only once they are written."""
-    region = mmap.mmap(-1, max(num_bytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        region = mmap.mmap(-1, max(num_bytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError):
+        raise ConfigError(
+            f"the system refused {num_bytes / 2**30:.1f} GiB more memory; use a smaller model, or lower "
+            "'num_gpu_blocks_override', 'gpu_memory_utilization' or 'max_num_seqs'"
+        ) from None
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(region, dtype=torch.uint8)[:num_bytes]

@@ -84,7 +84,9 @@ class Runner:
         )
 
     def _load(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
-        self.model = Decoder(Weights(checkpoint.read, self._ops), checkpoint.spec, self.limits.max_model_len)
+        self.model = Decoder(
+            Weights(checkpoint.read, checkpoint.files, self._ops), checkpoint.spec, self.limits.max_model_len
+        )
         self._seats = Seats(self.platform, self.limits)
         self.num_blocks = config.num_gpu_blocks_override or self._count_affordable_blocks()
         self.limits = fit_context(self.limits, self.num_blocks, config)

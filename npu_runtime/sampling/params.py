@@ -38,7 +38,8 @@ class SamplingParams(Settings):
     # Bounded so that a penalised logit stays finite in float32.
     repetition_penalty: float = Field(default=1, ge=1e-9, le=1e9)
     seed: int | None = None
-    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    # Bounded because the engine's thread searches for each of them after every token.
+    stop: tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...] = Field(default=(), max_length=256)
     stop_token_ids: tuple[Annotated[int, Field(ge=0)], ...] = ()
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False

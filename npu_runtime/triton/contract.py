@@ -30,6 +30,16 @@ _INPUTS = {
     **{f"return_{name}": ("TYPE_BOOL", 1) for name in _ON_REQUEST},
     "embedding_request": ("TYPE_STRING", 1),
 }
+_TRITON_PARAMETERS = {
+    "id",
+    "priority",
+    "timeout",
+    "headers",
+    "binary_data_output",
+    "sequence_id",
+    "sequence_start",
+    "sequence_end",
+}
 _UNSUPPORTED_INPUTS = {"image": "images", "embedding_request": "embeddings"}
 
 # By name, since Triton fills in pb_utils only after it has imported the backend.
@@ -102,7 +112,7 @@ def _read_params(request: Any, tensor: bytes | None) -> SamplingParams:
 
 
 def _is_reserved(parameter: str) -> bool:
-    return parameter.startswith("triton_") or parameter == "binary_data_output"
+    return parameter.startswith("triton_") or parameter in _TRITON_PARAMETERS
 
 
 def output_response(call: Call, output: Completion) -> Any:

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
+from npu_runtime.config import EngineConfig, read_config
 from npu_runtime.errors import ConfigError
-from npu_runtime.validation import read_json_object
 
 MODEL_NAME = "llm"
 _OLDEST_GLIBC = (2, 35)
@@ -124,22 +124,18 @@ def link_repository(target: Path, repository: Path) -> None:
     target.symlink_to(repository)
 
 
-def default_model() -> str:
-    return str(_default_settings()["model"])
+def default_config() -> EngineConfig:
+    return read_config(_shared(f"model_repository/{MODEL_NAME}/1/model.json"))
 
 
-def write_repository(target: Path, model_folder: Path) -> None:
+def write_repository(target: Path, config: EngineConfig, model_folder: Path) -> None:
     """The packaged model repository, set to serve this checkpoint."""
     (target / MODEL_NAME / "1").mkdir(parents=True)
     (target / MODEL_NAME / "config.pbtxt").write_bytes(
         _shared(f"model_repository/{MODEL_NAME}/config.pbtxt").read_bytes()
     )
-    settings = {**_default_settings(), "model": str(model_folder)}
+    settings = {**config.model_dump(exclude_defaults=True), "model": str(model_folder)}
     (target / MODEL_NAME / "1" / "model.json").write_text(json.dumps(settings))
-
-
-def _default_settings() -> dict[str, object]:
-    return read_json_object(_shared(f"model_repository/{MODEL_NAME}/1/model.json"))
 
 
 def _shared(name: str) -> Path:

@@ -2,6 +2,8 @@
 
 The backend holds a connection for as long as its model is loaded. Its last message says that the model was
 unloaded, or why it failed to load. A connection that ends without one belonged to a dead process.
+
+`serve` closes its end when it stops. Triton itself tells a backend nothing until all requests have ended.
 """
 
 import contextlib
@@ -9,8 +11,13 @@ import json
 import os
 import socket
 import struct
+import threading
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Literal
+
+# What running requests get once a stop has begun.
+DRAIN_SECONDS = 5
 
 _SOCKET_VARIABLE = "TRITON_NPU_LIFELINE"
 _LONGEST_DETAIL = 4000
@@ -37,6 +44,17 @@ class Lifeline:
             # `serve` itself may be gone.
             with contextlib.suppress(ConnectionError):
                 self._socket.send(json.dumps([event, detail[:_LONGEST_DETAIL]]).encode())
+
+    def on_stop(self, action: Callable[[], None]) -> None:
+        """Calls `action`, on another thread, when `serve` stops or dies."""
+
+        def wait(connection: socket.socket) -> None:
+            with contextlib.suppress(ConnectionError):
+                connection.recv(1)
+            action()
+
+        if self._socket:
+            threading.Thread(target=wait, args=(self._socket,), name="npu-lifeline", daemon=True).start()
 
 
 class BackendDiedError(Exception):

@@ -1,6 +1,7 @@
 """The engine's counters on Triton's metrics port."""
 
 import logging
+import os
 
 import triton_python_backend_utils as pb_utils
 
@@ -31,6 +32,9 @@ class Metrics:
         except pb_utils.TritonModelException as cause:
             logger.info("no metrics are published: %s", cause)
             self._families = {}
+        # Triton keeps one counter for equal labels, and frees it with the first process that ends. During a
+        # reload the new process would then write to freed memory in the server.
+        labels = {**labels, "pid": str(os.getpid())}
         self._counters = {field: family.Metric(labels=labels) for field, family in self._families.items()}
 
     def publish(self) -> None:

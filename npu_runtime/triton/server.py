@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import re
 import select
 import signal
@@ -20,12 +21,14 @@ import psutil
 from npu_runtime.errors import NpuError
 from npu_runtime.triton.endpoints import Endpoints
 from npu_runtime.triton.installation import Installation
-from npu_runtime.triton.lifeline import BackendDiedError, LifelineListener
+from npu_runtime.triton.lifeline import DRAIN_SECONDS, BackendDiedError, LifelineListener
+
+logger = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
-_EXIT_TIMEOUT_SECONDS = 10
-_KILL_AFTER_SECONDS = 30
+# Triton waits for gRPC streams that are merely open, and crashes if it reaches its own exit timeout.
+_KILL_AFTER_SECONDS = DRAIN_SECONDS + 3
 # After a backend's death Triton would only sit out its exit timeout.
 _KILL_AFTER_CRASH_SECONDS = 1
 _START_POLL_SECONDS = 0.1
@@ -70,7 +73,11 @@ class Server:
             try:
                 if self._supervise(process, signals, lifelines, on_ready):
                     patience = _KILL_AFTER_SECONDS
+                    logger.info(
+                        "Stopping. Requests have %d s to finish; Ctrl-C again stops at once.", DRAIN_SECONDS
+                    )
             finally:
+                lifelines.close()
                 self._stop(process, signals, patience)
                 relay.join(_KILL_AFTER_CRASH_SECONDS)
 
@@ -82,7 +89,6 @@ class Server:
             f"--model-repository={repository}",
             f"--backend-directory={self._backends}",
             f"--backend-config=python,shm-region-prefix-name={self._name}",
-            f"--exit-timeout-secs={_EXIT_TIMEOUT_SECONDS}",
             "--log-info=false",
             "--allow-gpu-metrics=false",
             "--pinned-memory-pool-byte-size=0",

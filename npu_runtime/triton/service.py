@@ -7,12 +7,11 @@ from npu_runtime.engine.engine import Engine
 from npu_runtime.engine.thread import EngineThread
 from npu_runtime.errors import NpuError
 from npu_runtime.triton import contract
+from npu_runtime.triton.lifeline import DRAIN_SECONDS
 from npu_runtime.triton.metrics import Metrics
 from npu_runtime.triton.responder import Responder
 
 logger = logging.getLogger(__name__)
-
-_DRAIN_SECONDS = 5
 
 
 class Service:
@@ -37,7 +36,10 @@ class Service:
             self._responder.open(request, sender, call)
             self._engine_thread.submit(request)
 
+    def drain(self) -> None:
+        self._engine_thread.drain(DRAIN_SECONDS)
+
     def close(self) -> None:
-        self._engine_thread.stop(_DRAIN_SECONDS)
+        self._engine_thread.stop(DRAIN_SECONDS)
         self._responder.stop()
         self._metrics.close()

@@ -5,6 +5,7 @@ import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 
@@ -109,6 +110,9 @@ def test_the_engine_seed_repeats_requests_that_have_none(load):
     [
         ("", {}, "empty"),
         ([], {}, "empty"),
+        (b"the", {}, "a text or a list of token ids"),
+        (5, {}, "a text or a list of token ids"),
+        (PROMPT, {"min_tokens": 1, "stop_token_ids": range(VOCAB_SIZE)}, "cannot be met"),
         ([5] * CONTEXT, {}, f"it has {CONTEXT} tokens"),
         ("x" * 10**6, {}, "it has 1000000 characters"),
         ("a\ud800", {}, "not valid UTF-8"),
@@ -116,11 +120,15 @@ def test_the_engine_seed_repeats_requests_that_have_none(load):
         (PROMPT, {"stop_token_ids": [VOCAB_SIZE]}, "'stop_token_ids' holds"),
         (PROMPT, {"logprobs": 21}, "'max_logprobs' in model.json allows 20"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_bad_request_is_explained(llm, prompt, params, message):
     with pytest.raises(InvalidRequestError, match=message):
         llm.generate([PROMPT, prompt], SamplingParams(**params))
+
+
+def test_token_ids_may_be_a_numpy_array(llm):
+    assert llm.generate([np.array([5, 6])], greedy()) == llm.generate([[5, 6]], greedy())
 
 
 def test_huge_numbers_mean_no_limit(llm):

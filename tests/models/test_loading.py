@@ -3,7 +3,8 @@ import shutil
 
 import pytest
 
-from npu_runtime import LLM, ConfigError, InvalidRequestError
+from npu_runtime import LLM, ConfigError, InvalidRequestError, SamplingParams
+from tests.support import oracle
 from tests.support.checkpoints import CONTEXT, edit_tensors
 
 
@@ -73,6 +74,33 @@ def test_weights_that_overflow_float16_are_refused(folder, load):
         load(folder, dtype="float16")
 
 
+@pytest.mark.parametrize(
+    ("keys", "dropped"),
+    [
+        ({"tie_word_embeddings": True}, None),
+        ({"tie_word_embeddings": True}, "model.embed_tokens.weight"),
+        ({"partial_rotary_factor": 0.5, "dtype": "float64"}, None),
+        (
+            {
+                "rope_parameters": {
+                    "rope_type": "yarn",
+                    "factor": None,
+                    "original_max_position_embeddings": 64,
+                }
+            },
+            None,
+        ),
+    ],
+    ids=["tied with its own head", "tied with only a head", "stray keys", "yarn without a factor"],
+)
+def test_quirks_of_published_checkpoints_read_as_in_transformers(folder, load, keys, dropped):
+    edit_config(folder, **keys)
+    edit_tensors(folder, lambda tensors: tensors.pop(dropped, None))
+    prompt = list(range(2, 90))
+    (completion,) = load(folder).generate([prompt], SamplingParams(temperature=0, logprobs=5))
+    oracle.check_greedy_completion(folder, "float32", oracle.TOLERANCES["float32"], prompt, completion)
+
+
 def test_a_sliding_window_caps_the_context(tiny, load, tmp_path):
     folder = shutil.copytree(tiny("qwen2"), tmp_path / "windowed")
     edit_config(folder, use_sliding_window=True, sliding_window=32, max_window_layers=0, layer_types=None)
@@ -87,6 +115,7 @@ def test_a_sliding_window_caps_the_context(tiny, load, tmp_path):
         ({"platform": "cpu", "block_size": 30}, "'block_size' cannot be 30.*nearest valid value is 32"),
         ({"max_model_len": CONTEXT + 1}, f"the largest valid value for this model and platform is {CONTEXT}"),
         ({"max_model_len": 100, "num_gpu_blocks_override": 2}, "holds 32 tokens.*'num_gpu_blocks_override'"),
+        ({"num_gpu_blocks_override": 10**15}, "the system refused .* 'num_gpu_blocks_override'"),
         ({"gpu_memory_utilization": 1e-6}, "no memory for the KV cache; raise 'gpu_memory_utilization'"),
     ],
 )

@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 
-from npu_runtime import ConfigError, EngineConfig
+from npu_runtime import ConfigError, EngineConfig, SamplingParams
 from npu_runtime.diagnostics.selftest import Selftest
 from npu_runtime.platforms.cuda.platform import CudaDevice, CudaPlatform
 from npu_runtime.platforms.registry import PLATFORMS
@@ -24,7 +24,7 @@ class EmulatedGpu(EmulatedDevice, CudaDevice):
 @pytest.fixture(autouse=True)
 def memory(monkeypatch):
     memory = EmulatedMemory()
-    device = EmulatedGpu(Runtime(memory, total_bytes=64 << 20))
+    device = EmulatedGpu(Runtime(memory, total_bytes=256 << 20))
     monkeypatch.setitem(PLATFORMS, "emulated_cuda", lambda config, model: CudaPlatform(config, model, device))
     return memory
 
@@ -72,14 +72,16 @@ def test_a_step_waits_for_the_device_once(load, memory):
     assert decode == {"launches": 3, "synchronisations": 1}
 
 
-@pytest.mark.parametrize("utilization", [0.3, 0.6])
+@pytest.mark.parametrize("utilization", [0.35, 0.45])
 def test_the_cache_leaves_room_for_the_largest_step(load, memory, utilization):
     keys = {"max_num_seqs": 256, "max_num_batched_tokens": 256, "enforce_eager": True}
     llm = load(platform="emulated_cuda", gpu_memory_utilization=utilization, **keys)
-    budget = utilization * (64 << 20)
+    budget = utilization * (256 << 20)
     memory.peak = loaded = memory.allocated
-    llm.generate([[5]] * 256, scenarios.SamplingParams(max_tokens=2, **scenarios.ALL_OPTIONS))
-    assert budget / 2 < loaded < memory.peak <= budget
+    llm.generate(
+        [[5] * 630] + [[6]] * 255, SamplingParams(max_tokens=6, ignore_eos=True, **scenarios.ALL_OPTIONS)
+    )
+    assert loaded < 0.8 * budget < memory.peak <= budget
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

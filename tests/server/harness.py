@@ -98,11 +98,9 @@ class Server:
 
     def counter(self, name):
         with _DIRECT.open(f"http://127.0.0.1:{self.ports['metrics']}/metrics") as response:
-            return float(
-                re.search(
-                    rf'^npu:{name}_total{{model="llm",version="1"}} (\S+)', response.read().decode(), re.M
-                )[1]
-            )
+            series = re.findall(rf'^npu:{name}_total{{model="llm",.*}} (\S+)', response.read().decode(), re.M)
+        assert series
+        return sum(map(float, series))
 
     def settled_steps(self):
         """The number of steps so far, once the engine has stopped taking them."""

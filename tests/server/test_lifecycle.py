@@ -53,6 +53,34 @@ def test_a_quiet_start_a_curl_line_that_works_and_a_clean_stop(tiny, stop):
         footprint.assert_gone()
 
 
+def test_a_stop_ends_a_long_request_with_an_error_and_outlasts_an_open_stream(smollm, tmp_path):
+    (tmp_path / "model.json").write_text(json.dumps({"model": str(smollm), "max_num_seqs": 1}))
+    with Server(tmp_path / "model.json").wait_until_ready() as server, server.grpc() as stream:
+        footprint = Footprint(server)
+        stream.send("the", stream=True, sampling_parameters={"max_tokens": 8000, "ignore_eos": True})
+        stream.receive()
+        server.process.terminate()
+        assert "shutting down" in stream.until_final()[-1].error
+        assert server.process.wait(PATIENCE) == 0
+        assert "timeout expired" not in server.output
+        footprint.assert_gone()
+
+
+def test_a_model_reloads_in_place_and_keeps_its_metrics(tiny, tmp_path):
+    repository = write_repository(tmp_path, llm={"model": tiny()})
+    flags = ["--", "--model-control-mode=explicit", "--load-model=llm"]
+    with Server("--model-repository", repository, *flags).wait_until_ready() as server:
+        for seats in (2, 3):
+            _, old_backend = server.descendants()
+            (repository / "llm/1/model.json").write_text(
+                json.dumps({"model": str(tiny()), "max_num_seqs": seats})
+            )
+            server.open("repository/models/llm/load", {}).close()
+            psutil.wait_procs([old_backend], PATIENCE)
+            assert server.generate({"text_input": "the", "ignore_eos": True, "priority": 1})[0] == 200
+            assert server.settled_steps() == 16
+
+
 def test_a_stop_lets_a_running_request_finish(tiny):
     with Server(tiny()).wait_until_ready() as server, server.grpc() as stream:
         stream.send("the", stream=True, sampling_parameters=LONG, return_finish_reason=True)
