@@ -1,5 +1,6 @@
 """The `npu` backend for Triton Inference Server: requests in, engine outputs out."""
 
+import locale
 import logging
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ class TritonPythonModel:
         return model_config
 
     def initialize(self, args: dict[str, str]) -> None:
+        # Triton starts Python in the C locale, where libraries fail on their own UTF-8 files.
+        locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
         postpone_device_imports()
         # Imported here: Triton completes the config in a process of its own, which has no use for torch.
         from npu_runtime.engine.engine import Engine
@@ -32,9 +35,11 @@ class TritonPythonModel:
             config = read_config(Path(pb_utils.get_model_dir()).resolve() / "model.json")
             engine = Engine(place_instance(config, args))
         except Exception as cause:
-            self._lifeline.report("failed", f"model {args['model_name']!r} failed to load: {cause}")
+            # A path in the message may hold escaped bytes, which Triton cannot take.
+            message = str(cause).encode(errors="surrogateescape").decode(errors="replace")
+            self._lifeline.report("failed", f"model {args['model_name']!r} failed to load: {message}")
             if isinstance(cause, ConfigError):
-                raise pb_utils.TritonModelException(str(cause)) from None
+                raise pb_utils.TritonModelException(message) from None
             raise
         self._service = Service(engine, {"model": args["model_name"], "version": args["model_version"]})
         self._lifeline.on_stop(self._service.drain)

@@ -101,10 +101,15 @@ class EngineConfig(Settings):
         return self
 
 
+def system_path(text: str) -> str:
+    """A path as this process spells it. Inside Triton, Python takes file names for ASCII with escaped bytes."""
+    return os.fsdecode(text.encode(errors="surrogateescape"))
+
+
 def read_config(path: Path) -> EngineConfig:
     """Reads a model.json. A relative `model` is first looked for beside the file."""
     config = EngineConfig.model_validate(read_json_object(path))
-    beside = path.parent / config.model
+    beside = path.parent / system_path(config.model)
     return config.model_copy(update={"model": str(beside)}) if os.path.isdir(beside) else config  # noqa: PTH112
 
 

@@ -1,6 +1,8 @@
 """The checkpoint's tokenizer, and decoding one token at a time."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import tokenizers
@@ -11,13 +13,24 @@ from transformers import AutoTokenizer
 from npu_runtime.errors import ConfigError, InvalidRequestError
 
 
+@contextmanager
+def _ascii_alias(folder: Path) -> Iterator[str]:
+    """Inside Triton other characters are escaped bytes, which the tokenizers library refuses in a path."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield str(folder) if str(folder).isascii() else f"/proc/self/fd/{descriptor}"
+    finally:
+        os.close(descriptor)
+
+
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         # Without these files, transformers would build an empty tokenizer and raise nothing.
         if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
             raise ConfigError(f"{folder} has no tokenizer: tokenizer.json is missing")
         try:
-            self._pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            with _ascii_alias(folder) as alias:
+                self._pretrained = AutoTokenizer.from_pretrained(alias, trust_remote_code=False)
             self._backend: tokenizers.Tokenizer = self._pretrained.backend_tokenizer
         except Exception as cause:  # the tokenizers library raises plain Exception
             raise ConfigError(f"cannot load the tokenizer in {folder}: {cause}") from cause

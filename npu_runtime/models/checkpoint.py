@@ -14,6 +14,7 @@ from npu_runtime.errors import ConfigError
 from npu_runtime.models import llama, qwen2, qwen3
 from npu_runtime.models.decoder import DecoderSpec
 from npu_runtime.platforms.platform import ModelShape
+from npu_runtime.platforms.registry import import_device_libraries
 from npu_runtime.validation import quote, read_json_object
 
 # By `model_type` in config.json.
@@ -65,6 +66,8 @@ class Checkpoint:
             )
         if keys.get("quantization_config"):
             raise ConfigError(f"the checkpoint in {self.folder} is quantised, which is not supported")
+        # transformers imports them too, and would blame config.json for their failure.
+        import_device_libraries()
         try:
             return AutoConfig.for_model(model_type, **keys)
         except Exception as cause:  # its validators raise unrelated types

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from npu_runtime.config import system_path
 from npu_runtime.errors import ConfigError
 from npu_runtime.validation import quote
 
@@ -13,7 +14,7 @@ _WANTED_FILES = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "token
 
 def model_folder(model: str) -> Path:
     # Unlike pathlib's, these two never raise on an unknown user or an over-long name.
-    folder = os.path.expanduser(model)  # noqa: PTH111
+    folder = os.path.expanduser(system_path(model))  # noqa: PTH111
     if os.path.isdir(folder):  # noqa: PTH112
         return Path(folder).absolute()
     if model.startswith(("/", ".", "~")) or model.count("/") > 1:

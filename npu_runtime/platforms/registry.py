@@ -9,7 +9,7 @@ from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.ascend.chips import CHIPS
 from npu_runtime.platforms.ascend.stack import Stack
-from npu_runtime.platforms.ascend.start import start_ascend
+from npu_runtime.platforms.ascend.start import import_torch_npu, start_ascend
 from npu_runtime.platforms.cpu.platform import CpuPlatform
 from npu_runtime.platforms.cuda.platform import start_cuda
 from npu_runtime.platforms.platform import ModelShape, Platform, Survey
@@ -40,6 +40,12 @@ def create_platform(config: EngineConfig, model: ModelShape) -> Platform:
             f"model.json: 'platform' cannot be {quote(config.platform)}: {choose_from(name, PLATFORMS)}"
         )
     return PLATFORMS[name](config, model)
+
+
+def import_device_libraries() -> None:
+    """Imports the installed vendor packages, or raises ConfigError with the likely cause."""
+    if Stack.inspect().torch_npu:
+        import_torch_npu()
 
 
 def create_oracle(model: ModelShape, block_size: int) -> Platform:

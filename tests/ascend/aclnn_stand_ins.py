@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 import torch
-import torchair  # noqa: F401
+import torchair.ops._npu_fused_infer_attention_score  # noqa: F401
 
 from tests.ascend.stand_in import (
     A2_A3,
@@ -105,6 +105,13 @@ def scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, cache_
     value_cache.flatten(0, 1)[slot_mapping.long()] = value
 
 
+@stand_in(npu.npu_scatter_pa_kv_cache_functional.default, A2_A3)
+def scatter_pa_kv_cache_as_traced(key, value, key_cache, value_cache, slot_mapping, cache_mode):
+    caches = key_cache.clone(), value_cache.clone()
+    scatter_pa_kv_cache(key, value, *caches, slot_mapping, cache_mode)
+    return caches
+
+
 @stand_in(torch.ops.air.npu_fused_infer_attention_score.default, A2_A3)
 @stand_in(npu.npu_fused_infer_attention_score.default, A2_A3, contiguous=("key", "value"))
 def fused_infer_attention_score(
@@ -182,7 +189,8 @@ def _split_queries(query, layout, lengths):
     return [query[begin:end] for begin, end in pairwise([0, *lengths])]
 
 
-@stand_in(npu.npu_top_k_top_p.default, A2_A3)
+# The schema and the wheel's manual let k be None, as vllm-ascend passes it. The Meta kernel does not.
+@stand_in(npu.npu_top_k_top_p.default, A2_A3, meta_needs=("k",))
 def top_k_top_p(logits, p, k):
     expect(logits.dim() == 2 and (p is not None or k is not None), "2-D logits, and p or k, are needed")
     ascending, order = logits.sort(stable=True)

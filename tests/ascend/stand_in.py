@@ -17,7 +17,7 @@ _ALIASES = {"self": "x", "input": "x"}
 _libraries = {name: torch.library.Library(name, "IMPL") for name in ("npu", "atb", "air")}
 
 
-def stand_in(operator, chips, on_host=(), in_nz=(), any_format=(), contiguous=()):
+def stand_in(operator, chips, on_host=(), in_nz=(), any_format=(), contiguous=(), meta_needs=()):
     """The function gets, by name, the schema's arguments that it lists. The others must keep their defaults."""
 
     def register(function):
@@ -41,7 +41,8 @@ def stand_in(operator, chips, on_host=(), in_nz=(), any_format=(), contiguous=()
                 output = function(**defaults | given)
             except EmulationError as error:
                 raise EmulationError(f"{operator}: {error}") from None
-            _compare_with_meta(operator, args, kwargs, output)
+            if all(given.get(name) is not None for name in meta_needs):
+                _compare_with_meta(operator, args, kwargs, output)
             return output
 
         def _check_tensor(memory, name, tensor):

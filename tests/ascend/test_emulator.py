@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import re
 from dataclasses import replace
 
 import pytest
@@ -152,7 +153,7 @@ def test_selftest_passes_on_each_chip(emulate, checkpoint, chip, model, attentio
     emulate(chip)
     failed, report = selftest(checkpoint(model))
     assert failed == []
-    assert f"operator paged_attention    {attention}" in report
+    assert re.search(f"operator paged_attention +{attention}", report)
     assert f"ascend_{chip}" in report
 
 

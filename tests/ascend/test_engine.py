@@ -193,7 +193,7 @@ def test_a_long_batch_of_padding_rows_writes_to_slots_of_their_own(emulate, load
     )
 
 
-@pytest.mark.parametrize(("chip", "mode"), itertools.product(CHIPS, MODES))
+@pytest.mark.parametrize(("chip", "mode"), list(itertools.product(CHIPS, MODES)))
 def test_the_launch_table_in_the_docs_is_true(emulate, load_emulated, tmp_path, chip, mode):
     folder = checkpoints.write(tmp_path, "llama", head_dim=128, intermediate_size=96, num_hidden_layers=32)
     memory = emulate(chip).emulated

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -133,7 +134,8 @@ def _maps(process):
 
 
 def test_a_model_unloads_and_loads_again_with_flags_passed_to_triton(tiny, tmp_path):
-    repository = write_repository(tmp_path / "my 模型", chat={"model": tiny()}, broken={"model": "/absent"})
+    repository = write_repository(tmp_path / "my 模型", chat={"model": "权重"}, broken={"model": "/无"})
+    shutil.copytree(tiny(), repository / "chat" / "1" / "权重")
     flags = ["--", "--model-control-mode=explicit", "--load-model=chat", "--allow-metrics", "false"]
     seeded = {"text_input": "the", "seed": 1}
     with Server("--model-repository", repository, *flags).wait_until_ready() as server:
@@ -148,7 +150,7 @@ def test_a_model_unloads_and_loads_again_with_flags_passed_to_triton(tiny, tmp_p
         wait_for(lambda: not old_backend.is_running())
 
         with server.open("repository/models/broken/load", {}) as response:
-            assert "'/absent' is not a folder" in json.load(response)["error"]
+            assert "'/无' is not a folder" in json.load(response)["error"]
         server.open("repository/models/chat/load", {}).close()
         assert server.generate(seeded, "chat") == first
         assert first[0] == 200

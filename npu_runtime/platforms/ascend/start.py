@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from typing import Any
 
 import torch
 
@@ -13,27 +14,36 @@ from npu_runtime.platforms.ascend.stack import Stack
 from npu_runtime.platforms.platform import ModelShape, Platform
 
 
-def start_ascend(config: EngineConfig, model: ModelShape, forced: Chip | None) -> Platform:
+def import_torch_npu() -> Any:
     try:
         # The import prints its warnings on standard output, where `generate` writes its answer.
         with contextlib.redirect_stdout(sys.stderr):
             import torch_npu
-        if not torch_npu.npu.is_available():
-            raise RuntimeError("torch_npu sees no device")
-        index = choose_index(config, torch_npu.npu.device_count(), "ASCEND_RT_VISIBLE_DEVICES")
-        torch_npu.npu.set_device(index)
-    except ConfigError:
-        raise
     except Exception as cause:  # a broken CANN surfaces as many types
-        likely = Stack.inspect().problems() or [
-            "the device is busy or faulty, which `npu-smi info` would show"
-        ]
-        raise ConfigError(
-            f"the NPU cannot start ({cause}). Likely cause: {'; also, '.join(likely)}. "
-            "To run without an NPU, set 'platform' to 'cpu' in model.json"
+        raise _cannot_start(
+            cause, "set 'platform' to 'cpu' in model.json, in an environment without torch-npu"
         ) from cause
+    return torch_npu
+
+
+def start_ascend(config: EngineConfig, model: ModelShape, forced: Chip | None) -> Platform:
+    runtime = import_torch_npu().npu
+    try:
+        if not runtime.is_available():
+            raise RuntimeError("torch_npu sees no device")
+        index = choose_index(config, runtime.device_count(), "ASCEND_RT_VISIBLE_DEVICES")
+        runtime.set_device(index)
+    except RuntimeError as cause:
+        raise _cannot_start(cause, "set 'platform' to 'cpu' in model.json") from cause
 
     from npu_runtime.platforms.ascend.device import NpuDevice
     from npu_runtime.platforms.ascend.platform import AscendPlatform
 
-    return AscendPlatform(config, model, NpuDevice(torch_npu.npu, torch.device("npu", index)), forced)
+    return AscendPlatform(config, model, NpuDevice(runtime, torch.device("npu", index)), forced)
+
+
+def _cannot_start(cause: Exception, way_out: str) -> ConfigError:
+    likely = Stack.inspect().problems() or ["the device is busy or faulty, which `npu-smi info` would show"]
+    return ConfigError(
+        f"the NPU cannot start ({cause}). Likely cause: {'; also, '.join(likely)}. To run without an NPU, {way_out}"
+    )

@@ -13,6 +13,7 @@ import torchair
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
+from torchair.ops import npu_fused_infer_attention_score
 
 from npu_runtime.platforms.ascend.aclnn_operators import AclnnOperators
 from npu_runtime.platforms.ascend.device import NpuDevice
@@ -39,7 +40,7 @@ class TorchairOperators(AclnnOperators):
         if not torch.compiler.is_compiling():
             return super().attention_call(step)
         # This form reads the lengths on the device, so that nothing in the graph changes between steps.
-        return torch.ops.air.npu_fused_infer_attention_score, step.query_ends.long(), step.context_lens.long()
+        return npu_fused_infer_attention_score, step.query_ends.long(), step.context_lens.long()
 
 
 class _Traced(torch.nn.Module):
