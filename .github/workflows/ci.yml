@@ -23,4 +23,6 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: bash .ci/run
         env:
-          PIP_NO_CACHE_DIR: "1"
+          # torch-npu loads only beside the CPU build of torch. Set this repository variable to the index
+          # that PyTorch's install page gives for that build.
+          PIP_EXTRA_INDEX_URL: ${{ vars.PYTORCH_CPU_INDEX }}

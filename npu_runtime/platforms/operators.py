@@ -193,7 +193,7 @@ class Operators:
             scores = token_choice.penalise(scores, batch)
         if options.banned:
             scores = token_choice.ban(scores, batch)
-        peaks, tokens = scores.amax(-1), scores.argmax(-1)
+        peaks, tokens = scores.max(-1)
         if options.random:
             kept = token_choice.temper(scores - peaks[:, None], batch)
             if options.top_k or options.top_p:
@@ -201,7 +201,8 @@ class Operators:
             tokens = torch.where(batch.temperature == 0, tokens, token_choice.draw(kept, batch.uniform))
         tokens = tokens.int()
         if options.penalised:
-            batch.history[batch.seats, batch.lengths] = tokens
+            places = batch.seats.long() * batch.history.shape[1] + batch.lengths
+            batch.history.view(-1).scatter_(0, places, tokens)
         # Only a finite number gives zero when taken from itself.
         return tokens.masked_fill(peaks - peaks != 0, NO_TOKEN)
 

@@ -1,8 +1,15 @@
 """The decode step as torchair takes it. Its graph engine cannot start without a device, so nothing is compiled."""
 
-import pytest
+from collections import Counter
 
+import pytest
+from torchair._ge_concrete_graph import compat_ir, fx2ge_converter
+
+from npu_runtime.platforms.ascend.device import NpuDevice
+from tests.ascend.conftest import MODELS
+from tests.ascend.emulated_npu import EmulatedNpu
 from tests.emulator import scenarios
+from tests.support import checkpoints
 
 
 def torchair(**keys):
@@ -14,11 +21,74 @@ def torchair(**keys):
 
 
 @pytest.mark.parametrize("model", ["llama-128", pytest.param("qwen3-64", marks=pytest.mark.full)])
-def test_each_size_traces_whole_once_and_gives_the_right_tokens(emulate, load_emulated, checkpoint, model):
+def test_each_graph_traces_whole_once_and_gives_the_right_tokens(emulate, load_emulated, checkpoint, model):
     npu = emulate("a2")
     llm = load_emulated(model, dtype="float16", **torchair())
-    assert len(npu.traced_graphs) == 2
+    assert len(npu.traced_graphs) == 4
     scenarios.check_crowded_batch(llm, checkpoint(model))
     scenarios.check_sampling_options(llm)
-    assert len(npu.traced_graphs) == 2
+    assert len(npu.traced_graphs) == 4
     assert scenarios.count_steps(llm, npu.emulated)[1] == {"launches": 3, "synchronisations": 1}
+
+
+class WithRealTorchair(EmulatedNpu):
+    def compile(self, method, options, cache):
+        compiled = NpuDevice.compile(self, method, options, cache)
+
+        def launch(step):
+            with self.emulated.on_the_device():
+                return compiled(step)
+
+        return launch
+
+
+@pytest.mark.parametrize(
+    ("model", "cached"),
+    [("llama-128", False), ("qwen3-64", True), pytest.param("qwen2-48", False, marks=pytest.mark.full)],
+)
+def test_the_real_torchair_converts_every_operator(
+    emulate, load_emulated, monkeypatch, tmp_path, model, cached
+):
+    converted = {}
+    optimise = fx2ge_converter.GeConcreteGraph.optimize_graph_without_runtime
+
+    def stop_before_the_engine(graph, *args, **kwargs):
+        optimise(graph, *args, **kwargs)
+        converted.update({node.name: (node.type, list(node.input)) for node in graph.graph.op})
+        raise SystemExit
+
+    # These two call into CANN.
+    monkeypatch.setattr(compat_ir, "is_cann_compat", lambda *args, **kwargs: "")
+    monkeypatch.setattr(fx2ge_converter, "initialize_graph_engine", lambda *options: None)
+    monkeypatch.setattr(
+        fx2ge_converter.GeConcreteGraph, "optimize_graph_without_runtime", stop_before_the_engine
+    )
+    monkeypatch.setenv("TORCHAIR_CACHE_HOME", str(tmp_path))
+    emulate(WithRealTorchair("a2"))
+    with pytest.raises(SystemExit):
+        load_emulated(model, **torchair(use_cached_graph=cached))
+    counts = Counter(kind for kind, _ in converted.values())
+    assert counts["FusedInferAttentionScore"] == counts["ScatterPaKvCache"] == 2
+    # Each write goes to the graph's own input. Anything between them would copy a whole cache in every step.
+    writes = [inputs for kind, inputs in converted.values() if kind == "ScatterPaKvCache"]
+    assert {converted[inputs[at].split(":")[0]][0] for inputs in writes for at in (1, 4)} <= {
+        "Data",
+        "RefData",
+    }
+
+
+def test_the_cache_folder_changes_with_whatever_the_graph_depends_on(
+    emulate, load_emulated, monkeypatch, tmp_path
+):
+    def folder(model="llama-128", **keys):
+        npu = emulate("a2")
+        monkeypatch.setattr(npu, "compile", lambda method, options, cache: npu.caches.append(cache) or method)
+        load_emulated(model, **torchair(use_cached_graph=True, graph_batch_sizes=[2]), **keys)
+        return npu.caches[0]
+
+    other_epsilon = checkpoints.write(tmp_path, "llama", **MODELS["llama-128"][1], rms_norm_eps=1e-3)
+    assert folder() == folder()
+    assert (
+        len({folder(), folder(other_epsilon), folder(dtype="float16"), folder(num_gpu_blocks_override=41)})
+        == 4
+    )

@@ -42,7 +42,7 @@ BAD_REQUESTS = {
 
 @pytest.fixture(scope="module")
 def server(smollm, tmp_path_factory):
-    settings = {"model": smollm, "max_model_len": 2048, "max_num_seqs": 8}
+    settings = {"model": smollm, "platform": "cpu", "max_model_len": 2048, "max_num_seqs": 8}
     with Server(
         "--model-repository", write_repository(tmp_path_factory.mktemp("models"), llm=settings)
     ) as server:

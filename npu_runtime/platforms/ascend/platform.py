@@ -122,7 +122,7 @@ class AscendPlatform(AcceleratorPlatform):
     def _choose_graphs(self) -> None:
         if self._compiles:
             self.requested_graph_sizes = self._torchair.graph_batch_sizes or self.requested_graph_sizes
-            self.graph_variants = (EVERY_OPTION,)
+            self.graph_variants = (self.graph_variants[0], EVERY_OPTION)
             return
         if "top_k_top_p" in self.ops.calls:
             # A top-k above the fused call's limit is rare, and would put every batch of its graph on a sort.
