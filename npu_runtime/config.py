@@ -102,7 +102,7 @@ class EngineConfig(Settings):
 
 
 def system_path(text: str) -> str:
-    """A path as this process spells it. Inside Triton, Python takes file names for ASCII with escaped bytes."""
+    """A path as this process spells it. Inside Triton, file names are ASCII with escaped bytes."""
     return os.fsdecode(text.encode(errors="surrogateescape"))
 
 

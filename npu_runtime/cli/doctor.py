@@ -13,7 +13,7 @@ def register(commands: Any) -> None:
     parser = commands.add_parser(
         "doctor",
         help="report the device, versions and operators",
-        description="Reports the device, the software versions and what each operator runs on. Loads no model.",
+        description="Reports the device, the versions and what each operator runs on. Loads no model.",
     )
     parser.add_argument("settings", nargs="?", type=Path, metavar="MODEL_JSON", help="apply these settings")
     parser.set_defaults(run=run)

@@ -14,7 +14,7 @@ def register(commands: Any) -> None:
     parser = commands.add_parser(
         "selftest",
         help="check each operator and the graphs on this device",
-        description="Checks each operator against the reference, then graphs against eager steps, then the speed.",
+        description="Checks each operator, then graphs against eager steps, then the speed.",
         allow_abbrev=False,
     )
     parser.add_argument(

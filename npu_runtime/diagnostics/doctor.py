@@ -16,7 +16,7 @@ from npu_runtime.triton.installation import Host
 
 
 def examine(config: EngineConfig) -> Survey:
-    """Loads no model. A missing embedded server is no problem, since the backend can run in another Triton."""
+    """Loads no model. A missing embedded server is no problem, since another Triton will do."""
     memory = psutil.virtual_memory()
     facts = {
         "triton-npu": importlib.metadata.version("triton-npu"),

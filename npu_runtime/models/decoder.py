@@ -82,7 +82,7 @@ class DecoderLayer:
 
 
 def _load_ends(weights: Weights, spec: DecoderSpec) -> tuple[PackedWeight, PackedWeight]:
-    """The embedding and the head. Like transformers, believes two stored tensors over a claim that they are tied."""
+    """The embedding and the head. As in transformers, two stored tensors that differ are never tied."""
     names = ["model.embed_tokens.weight", "lm_head.weight"]
     if spec.tied_head:
         names = [name for name in names if weights.has(name)] or names

@@ -14,7 +14,8 @@ def with_fallbacks(operators: type[_Operators], names: Collection[str]) -> type[
     for name in names:
         if name not in OPERATOR_NAMES:
             raise ConfigError(
-                f"model.json: 'fallback_operators' cannot hold {quote(name)}: {choose_from(name, OPERATOR_NAMES)}"
+                f"model.json: 'fallback_operators' cannot hold {quote(name)}: "
+                f"{choose_from(name, OPERATOR_NAMES)}"
             )
     methods = set(names).union(*(group for group in operators.shared_layouts if not group.isdisjoint(names)))
     if not methods:

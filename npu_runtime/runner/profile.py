@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def largest_batch(limits: Limits) -> list[Chunk]:
-    """Every seat and the whole token budget, in chunks as long as can be. The first has the longest context."""
+    """Every seat and the whole token budget, in the longest chunks. The first has the longest context."""
     longest = limits.max_model_len - 1
     spare_tokens = limits.max_num_batched_tokens - limits.max_num_seqs
     blocks = count(limits.padding_blocks)

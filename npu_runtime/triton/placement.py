@@ -24,8 +24,8 @@ def place_instance(config: EngineConfig, args: dict[str, str]) -> EngineConfig:
     device_ids = config.device_ids or range(len(instances))
     if len(device_ids) != len(instances):
         raise ConfigError(
-            f"model.json: 'device_ids' has {len(device_ids)} entries, but the instance count in config.pbtxt is "
-            f"{len(instances)}; each instance takes one"
+            f"model.json: 'device_ids' has {len(device_ids)} entries, "
+            f"but the instance count in config.pbtxt is {len(instances)}; each instance takes one"
         )
     return config.model_copy(
         update={"device_ids": (device_ids[instances.index(args["model_instance_name"])],)}

@@ -1,4 +1,4 @@
-"""The `atb::` operators of the 310P. They have no manual, so these follow the layouts that vllm-ascend passes."""
+"""The `atb::` operators of the 310P. Having no manual, these follow the layouts that vllm-ascend passes."""
 
 import torch
 
@@ -10,7 +10,7 @@ CACHES = ("key_cache", "value_cache")
 
 
 def _by_token(cache, kv_heads, head_size):
-    """A [blocks, kv_heads * head_size / 16, block_size, 16] cache as [blocks, block_size, kv_heads, head_size]."""
+    """A [blocks, width / 16, block_size, 16] cache as [blocks, block_size, kv_heads, head_size]."""
     expect(cache.dim() == 4 and cache.shape[3] == 16, "a cache must be [blocks, width / 16, block_size, 16]")
     expect(cache.shape[1] * 16 == kv_heads * head_size, "the cache's width must be that of the KV heads")
     block_size = cache.shape[2]

@@ -112,10 +112,8 @@ class EmulatedNpu(EmulatedDevice, NpuDevice):
 
         def launch(step):
             self.emulated.counts["launches"] += 1
-            self.emulated.checks_tags = False
-            with self.emulated.on_the_device():
+            with self.emulated.untracked():
                 result = traced(step)
-            self.emulated.checks_tags = True
             return self.emulated.tag(result, Tag.ND)
 
         return launch

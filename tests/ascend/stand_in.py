@@ -18,7 +18,7 @@ _libraries = {name: torch.library.Library(name, "IMPL") for name in ("npu", "atb
 
 
 def stand_in(operator, chips, on_host=(), in_nz=(), any_format=(), contiguous=(), meta_needs=()):
-    """The function gets, by name, the schema's arguments that it lists. The others must keep their defaults."""
+    """The function gets, by name, the schema's arguments that it lists. No other may be given."""
 
     def register(function):
         modelled = function.__code__.co_varnames[: function.__code__.co_argcount]

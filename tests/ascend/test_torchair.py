@@ -1,4 +1,4 @@
-"""The decode step as torchair takes it. Its graph engine cannot start without a device, so nothing is compiled."""
+"""The decode step as torchair takes it. Its engine needs a device, so nothing is compiled."""
 
 from collections import Counter
 
@@ -36,7 +36,7 @@ class WithRealTorchair(EmulatedNpu):
         compiled = NpuDevice.compile(self, method, options, cache)
 
         def launch(step):
-            with self.emulated.on_the_device():
+            with self.emulated.untracked():
                 return compiled(step)
 
         return launch

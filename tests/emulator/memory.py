@@ -1,8 +1,8 @@
-"""Host memory dressed as a device's: each storage is tagged, and a use that a device would refuse is an error."""
+"""Host memory dressed as a device's: storage is tagged, and what a device would refuse is an error."""
 
 import threading
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from enum import Enum
 
 import torch
@@ -52,6 +52,7 @@ class EmulatedMemory:
         self.capture = None
         self.checks_tags = True
         self.peak = None
+        self._modes = ExitStack()
         self._tags = WeakIdKeyDictionary()
 
     @classmethod
@@ -66,10 +67,26 @@ class EmulatedMemory:
             return
         self._current.memory = self
         try:
-            with _DeviceTensors(self), OperatorInterceptor(self._dispatch):
+            with self._enter_modes():
                 yield
         finally:
             self._current.memory = None
+
+    @contextmanager
+    def untracked(self):
+        """For torch.compile, which refuses to trace under a dispatch mode. Its temporaries have no tags."""
+        self._modes.close()
+        self.checks_tags = False
+        try:
+            yield
+        finally:
+            self.checks_tags = True
+            self._enter_modes()
+
+    def _enter_modes(self):
+        self._modes.enter_context(_DeviceTensors(self))
+        self._modes.enter_context(OperatorInterceptor(self._dispatch))
+        return self._modes
 
     @contextmanager
     def on_the_device(self):

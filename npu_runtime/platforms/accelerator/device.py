@@ -69,7 +69,7 @@ def choose_index(config: EngineConfig, visible: int, variable: str) -> int:
     index = config.device_ids[0] if config.device_ids else 0
     if index >= visible:
         raise ConfigError(
-            f"there is no device {index}: this process sees {visible}, numbered from 0 in the order of {variable}; "
+            f"there is no device {index}: this process sees {visible}, numbered from 0 within {variable}; "
             "change that, 'device_ids' in model.json, or the instance count"
         )
     return index

@@ -22,7 +22,7 @@ def check_tables(step: Step, cache: CacheShape) -> None:
     capacity = table.shape[1] * cache.block_size
     _expect(
         len(table) == len(contexts) == len(queries) and step.host_query_ends[-1] == step.token_ids.shape[0],
-        "the block table, the lengths and the tokens disagree; give each sequence one row, and count every token",
+        "the table, lengths and tokens disagree; give each sequence one row, and count every token",
     )
     _expect(
         bool(((queries >= 1) & (queries <= contexts)).all()),
@@ -45,7 +45,8 @@ def check_tensors(
     shape, rows = cache.shape, len(step.host_context_lens)
     _expect(
         query.dim() == 3 and query.shape[2] == shape.head_size and query.shape[1] % shape.kv_heads == 0,
-        f"the query is {list(query.shape)}; make it [tokens, a multiple of {shape.kv_heads}, {shape.head_size}]",
+        f"the query is {list(query.shape)}; "
+        f"make it [tokens, a multiple of {shape.kv_heads}, {shape.head_size}]",
     )
     _expect(
         cache.keys.shape == layout and cache.values.shape == layout,

@@ -27,7 +27,7 @@ def check_attention(chip: Chip, config: EngineConfig, model: ModelShape) -> None
     if (config.max_num_seqs or 0) > _MAX_SEQUENCES:
         raise ConfigError(f"model.json: the largest valid 'max_num_seqs' on {chip.name} is {_MAX_SEQUENCES}")
     if model.head_size % _HEAD_SIZE_STEP or model.head_size > chip.max_head_size:
-        limit = f"head sizes that are multiples of {_HEAD_SIZE_STEP} up to {chip.max_head_size}, not {model.head_size}"
+        limit = f"head sizes in steps of {_HEAD_SIZE_STEP} up to {chip.max_head_size}, not {model.head_size}"
     elif model.heads > min(_MAX_HEADS, model.kv_heads * _MAX_HEADS_PER_KV_HEAD):
         limit = f"up to {_MAX_HEADS} heads and {_MAX_HEADS_PER_KV_HEAD} for each KV head, not {model.heads}"
     else:
@@ -42,8 +42,9 @@ def choose_block_size(chip: Chip, config: EngineConfig, model: ModelShape) -> in
     valid = [size for size in chip.block_sizes if size * model.head_size <= chip.max_block_elements]
     asked = config.block_size or valid[0]
     if asked not in valid:
+        nearest = min(valid, key=lambda size: abs(size - asked))
         raise ConfigError(
-            f"model.json: 'block_size' cannot be {asked} on {chip.name} with heads of size {model.head_size}: "
-            f"the nearest valid value is {min(valid, key=lambda size: abs(size - asked))}"
+            f"model.json: 'block_size' cannot be {asked} on {chip.name} "
+            f"with heads of size {model.head_size}: the nearest valid value is {nearest}"
         )
     return asked

@@ -80,7 +80,7 @@ class Stack:
         if self.torch_npu is None:
             yield "torch_npu is not installed: install this project with its extra, pip install '.[ascend]'"
         elif release(self.torch_npu) != release(self.torch):
-            yield f"torch_npu {self.torch_npu} needs the same release of torch, and this is torch {self.torch}"
+            yield f"torch_npu {self.torch_npu} needs the same release of torch, not {self.torch}"
         if self.torch_has_cuda:
             yield f"torch {self.torch} is a CUDA build, and torch_npu needs the CPU build"
 

@@ -45,5 +45,6 @@ def start_ascend(config: EngineConfig, model: ModelShape, forced: Chip | None) -
 def _cannot_start(cause: Exception, way_out: str) -> ConfigError:
     likely = Stack.inspect().problems() or ["the device is busy or faulty, which `npu-smi info` would show"]
     return ConfigError(
-        f"the NPU cannot start ({cause}). Likely cause: {'; also, '.join(likely)}. To run without an NPU, {way_out}"
+        f"the NPU cannot start ({cause}). Likely cause: {'; also, '.join(likely)}. "
+        f"To run without an NPU, {way_out}"
     )

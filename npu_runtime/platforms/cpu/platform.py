@@ -22,8 +22,8 @@ class CpuPlatform(Platform):
         self.block_size = config.block_size or LANES
         if self.block_size % LANES:
             raise ConfigError(
-                f"model.json: 'block_size' cannot be {self.block_size}: on a CPU it is a multiple of {LANES}, "
-                f"the nearest valid value is {max(round(self.block_size / LANES), 1) * LANES}"
+                f"model.json: 'block_size' cannot be {self.block_size}: a CPU needs a multiple "
+                f"of {LANES}, the nearest valid value is {max(round(self.block_size / LANES), 1) * LANES}"
             )
         self._kernels = Kernels(best_instruction_set(), host.usable_threads())
         self.ops = with_fallbacks(CpuOperators, config.fallback_operators)(
