@@ -107,7 +107,8 @@ class _Bench:
         cache = self._cache()
         for spans in _BATCHES:
             step = self._step(spans)
-            self._ops.write_kv(*self._heads(len(step.slots))[1:], cache, step.slots)
+            _, key, value = self._heads(len(step.slots))
+            self._ops.write_kv(key, value, cache, step.slots)
         yield from self._ops.read_kv(cache, step.block_table)
 
     def paged_attention(self) -> Iterator[Tensor]:

@@ -204,9 +204,8 @@ def test_the_launch_table_in_the_docs_is_true(emulate, load_emulated, tmp_path, 
     next(streams[0])
     _, decode = scenarios.count_steps(llm, memory, temperature=0)
     family = "310P" if chip == "310p" else "A2, A3"
-    row = (
-        f"| {family} | {mode} | {decode['launches']} | {decode['refreshes']} | {decode['synchronisations']} |"
-    )
+    counts = " | ".join(str(decode[name]) for name in ("launches", "refreshes", "synchronisations"))
+    row = f"| {family} | {mode} | {counts} |"
     assert row in (ROOT / "docs" / "ascend.md").read_text().splitlines()
 
 

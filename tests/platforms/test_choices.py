@@ -68,7 +68,7 @@ def test_versions_are_read_from_an_installation(tmp_path, monkeypatch):
         "dev/davinci_manager": "",
         "dev/davinci3": "",
         "usr/local/Ascend/driver/version.info": "Version=25.5.1\nascendhal_version=7.35.23\n",
-        "cann/aarch64-linux/ascend_toolkit_install.info": "package_name=toolkit\ninnerversion=V100\nversion=9.1.0\n",
+        "cann/aarch64-linux/ascend_toolkit_install.info": "innerversion=1.0\nversion=9.1.0\n",
         "atb/latest/version.info": "Ascend-cann-atb Version : 9.1.0.B070\n",
     }
     for name, text in files.items():

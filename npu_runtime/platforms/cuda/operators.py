@@ -31,4 +31,4 @@ class CudaOperators(Operators):
         output = F.scaled_dot_product_attention(
             grouped, keys.transpose(1, 2), values.transpose(1, 2), visible, scale=scale
         )
-        return output.unflatten(2, (-1, num_queries)).permute(0, 3, 1, 2, 4).flatten(2, 3)
+        return torch.unflatten(output, 2, (-1, num_queries)).permute(0, 3, 1, 2, 4).flatten(2, 3)
