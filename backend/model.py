@@ -1,6 +1,5 @@
 """The `npu` backend for Triton Inference Server: requests in, engine outputs out."""
 
-import locale
 import logging
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from npu_runtime.platforms import postpone_device_imports
 from npu_runtime.triton import contract
 from npu_runtime.triton.lifeline import Lifeline
 from npu_runtime.triton.placement import place_instance
+from npu_runtime.triton.stub_process import restore_environment
 
 
 class TritonPythonModel:
@@ -22,8 +22,7 @@ class TritonPythonModel:
         return model_config
 
     def initialize(self, args: dict[str, str]) -> None:
-        # Triton starts Python in the C locale, where libraries fail on their own UTF-8 files.
-        locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
+        restore_environment()
         postpone_device_imports()
         # Imported here: Triton completes the config in a process of its own, which has no use for torch.
         from npu_runtime.engine.engine import Engine

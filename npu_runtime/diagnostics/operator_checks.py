@@ -109,7 +109,10 @@ class _Bench:
             step = self._step(spans)
             _, key, value = self._heads(len(step.slots))
             self._ops.write_kv(key, value, cache, step.slots)
-        yield from self._ops.read_kv(cache, step.block_table)
+        for stored in self._ops.read_kv(cache, step.block_table):
+            yield from (
+                row[:length] for row, length in zip(stored.cpu(), step.host_context_lens, strict=True)
+            )
 
     def paged_attention(self) -> Iterator[Tensor]:
         cache = self._cache()

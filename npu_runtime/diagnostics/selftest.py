@@ -3,10 +3,14 @@
 import json
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import TextIO
+from typing import Any, TextIO
+
+from torch import Tensor
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.diagnostics.doctor import examine, format_survey
@@ -17,12 +21,21 @@ from npu_runtime.errors import NpuError
 from npu_runtime.models.checkpoint import Checkpoint
 from npu_runtime.models.download import model_folder
 from npu_runtime.platforms.operators import OPERATOR_NAMES
-from npu_runtime.platforms.platform import ModelShape, Platform
+from npu_runtime.platforms.platform import Forward, ModelShape, Platform
 from npu_runtime.platforms.registry import create_platform
+from npu_runtime.runner.runner import Graph
 from npu_runtime.sampling.params import SamplingParams
+from npu_runtime.step import LOGPROB_COLUMN, TOKEN_COLUMN, SamplingOptions, Step
 
-# A padded batch may round differently. Far more than that comes from a stale length or address.
+# A compiled graph may round differently, and flip a close choice. A stale length or address does far more.
 _LOGPROB_TOLERANCE = 0.25
+_LEAST_AGREEMENT = 0.85
+_VARIANTS: tuple[dict[str, Any], ...] = (
+    {"temperature": 0},
+    {"temperature": 0.7},
+    {"temperature": 0.7, "top_k": 20, "top_p": 0.9},
+    {"temperature": 0, "repetition_penalty": 1.2, "logprobs": 0},
+)
 _PROMPT = "The quick brown fox jumps over the lazy dog, and then "
 _TIMED_STEPS = 32
 
@@ -102,37 +115,41 @@ def _check_operator(name: str, platform: Platform, model: ModelShape) -> tuple[b
 
 
 def _compare_graph_with_eager(engine: Engine) -> tuple[bool, str]:
-    if not engine.runner.graphs:
+    """Repeats each replay eagerly on the same inputs, for a batch of each sampling variant."""
+    runner, limits = engine.runner, engine.runner.limits
+    if not runner.graphs:
         return True, "skipped, since graphs are off"
+    agreements: defaultdict[SamplingOptions, list[bool]] = defaultdict(list)
+
+    def replay_and_compare(replay: Forward, step: Step) -> Tensor:
+        replayed = replay(step).cpu().clone()
+        same = (replayed - runner.forward(step).cpu()).abs() <= _LOGPROB_TOLERANCE
+        scored = (step.sampling.num_logprobs.cpu() >= 0).tolist()
+        for row in (row for row, context in enumerate(step.host_context_lens) if context > 1):
+            columns = (LOGPROB_COLUMN if scored[row] else TOKEN_COLUMN) + 1
+            agreements[step.sampling.options].append(bool(same[row, :columns].all()))
+        return replayed
+
     prompt = engine.tokenizer.encode(_PROMPT * 30)
     # The longest crosses into a new block while it decodes, and the batch shrinks as the others end.
-    longest = min(
-        len(prompt), max(engine.runner.limits.block_size, 16) - 4, engine.runner.limits.max_model_len - 1
+    longest = min(len(prompt), max(limits.block_size, 16) - 4, limits.max_model_len - 2)
+    batch = [(prompt[: max(longest // part, 1)], tokens) for part, tokens in ((4, 5), (1, 12), (2, 8))]
+    with _using(
+        engine, [replace(each, replay=partial(replay_and_compare, each.replay)) for each in runner.graphs]
+    ):
+        for keys in _VARIANTS:
+            _complete(
+                engine,
+                [
+                    (ids, SamplingParams(max_tokens=tokens, ignore_eos=True, seed=0, **keys))
+                    for ids, tokens in batch
+                ],
+            )
+    worst = min((sum(each) / len(each) for each in agreements.values()), default=0)
+    return (
+        worst >= _LEAST_AGREEMENT,
+        f"{worst:.0%} of tokens agree in the worst of {len(agreements)} variants",
     )
-    logprobs = min(engine.runner.limits.max_logprobs, 2)
-    work = [
-        (
-            prompt[: max(length, 1)],
-            SamplingParams(temperature=0, max_tokens=tokens, logprobs=logprobs, ignore_eos=True),
-        )
-        for length, tokens in ((longest // 4, 5), (longest, 12), (longest // 2, 8))
-    ]
-    replayed = _complete(engine, work)
-    with _eagerly(engine):
-        gap = max(map(_largest_gap, replayed, _complete(engine, work)))
-    replays = engine.stats.replayed_steps
-    return gap <= _LOGPROB_TOLERANCE and replays > 0, f"logprobs within {gap:.1e} over {replays} replays"
-
-
-def _largest_gap(replayed: Completion, eager: Completion) -> float:
-    """Up to the first token that differs, after which the two continue different texts."""
-    gap = 0.0
-    for ours, theirs in zip(replayed.logprobs or [], eager.logprobs or [], strict=True):
-        (token, entry), (their_token, their_entry) = next(iter(ours.items())), next(iter(theirs.items()))
-        gap = max(gap, abs(entry.logprob - their_entry.logprob))
-        if token != their_token:
-            return max(gap, their_entry.logprob - theirs[token].logprob) if token in theirs else float("inf")
-    return gap
 
 
 def _measure_speed(engine: Engine) -> tuple[bool, str]:
@@ -144,7 +161,7 @@ def _measure_speed(engine: Engine) -> tuple[bool, str]:
 
     streams = min(engine.runner.limits.max_num_seqs, 16)
     detail = f"{rate(1):.0f} tokens/s at 1 stream, {rate(streams):.0f} at {streams}"
-    with _eagerly(engine):
+    with _using(engine, graphs=[]):
         return True, f"{detail}; {rate(1):.0f} at 1 stream without graphs"
 
 
@@ -160,9 +177,9 @@ def _complete(engine: Engine, work: list[tuple[list[int], SamplingParams]]) -> l
 
 
 @contextmanager
-def _eagerly(engine: Engine) -> Iterator[None]:
-    graphs, engine.runner.graphs = engine.runner.graphs, []
+def _using(engine: Engine, graphs: list[Graph]) -> Iterator[None]:
+    usual, engine.runner.graphs = engine.runner.graphs, graphs
     try:
         yield
     finally:
-        engine.runner.graphs = graphs
+        engine.runner.graphs = usual

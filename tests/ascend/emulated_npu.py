@@ -96,8 +96,8 @@ class EmulatedNpu(EmulatedDevice, NpuDevice):
     def has_operator(self, name):
         return name not in self._lacks and super().has_operator(name)
 
-    def zeros_nz(self, shape, dtype):
-        return self.emulated.tag(torch.zeros(shape, dtype=dtype, device=DEVICE), Tag.NZ)
+    def empty_nz(self, shape, dtype):
+        return self.emulated.tag(torch.full(shape, torch.nan, dtype=dtype, device=DEVICE), Tag.NZ)
 
     def compile(self, method, options, cache):
         """Traces as torchair does, and then runs the traced graph in place of compiling it."""

@@ -41,6 +41,16 @@ def test_a_skipped_length_refresh_is_caught(emulate, load_emulated, checkpoint):
         scenarios.check_crowded_batch(load_emulated(), checkpoint("llama-128"))
 
 
+def test_after_a_failed_refresh_requests_fail_and_do_not_hang(emulate, load_emulated, monkeypatch):
+    npu = emulate("a2")
+    llm = load_emulated()
+    with monkeypatch.context() as broken, pytest.raises(NpuError, match="division by zero"):  # noqa: PT012
+        broken.setattr(npu, "refresh_lengths", lambda graph, context_lens: 1 / 0)
+        llm.generate([[5]])
+    with pytest.raises(NpuError, match="restart the process"):
+        llm.generate([[5, 6]])
+
+
 def test_stale_lengths_give_a_wrong_answer(emulate, load_emulated, checkpoint):
     emulate(MisspellsTheRefresh("a2"))
     with pytest.raises(oracle.MismatchError):
@@ -86,7 +96,7 @@ def test_a_wrong_row_in_the_chip_table_is_caught(load_emulated, monkeypatch, chi
     [
         (lambda npu: half(2) + torch.ones(2), "mixes host and device"),
         (lambda npu: half(2).numpy(), "NumPy cannot read"),
-        (lambda npu: npu.zeros_nz((16, 16), torch.float16) + 1, "cannot read the NZ format"),
+        (lambda npu: npu.empty_nz((16, 16), torch.float16) + 1, "cannot read the NZ format"),
         (lambda npu: torch_npu.npu_rms_norm(half(2, 8), half(8).cpu()), "gamma is in host memory"),
         (
             lambda npu: torch_npu._npu_reshape_and_cache(

@@ -145,6 +145,12 @@ def test_any_operator_can_fall_back_inside_the_graph(emulate, load_emulated, che
     assert llm.stats.replayed_steps > 0
 
 
+def test_the_310p_takes_the_older_masks_before_cann_9_1(emulate, load_emulated, checkpoint):
+    npu = emulate("310p", cann="9.0.1")
+    scenarios.check_crowded_batch(load_emulated(), checkpoint("llama-128"))
+    assert npu.emulated.calls.keys().isdisjoint(OLDER_NNAL)
+
+
 def test_without_nnal_the_310p_warns_and_still_serves(emulate, load_emulated, checkpoint, caplog):
     emulate("310p", lacks=("_npu_paged_attention", "_npu_reshape_and_cache", *OLDER_NNAL))
     scenarios.check_crowded_batch(load_emulated(), checkpoint("llama-128"))
@@ -209,7 +215,9 @@ def test_the_launch_table_in_the_docs_is_true(emulate, load_emulated, tmp_path, 
     assert row in (ROOT / "docs" / "ascend.md").read_text().splitlines()
 
 
-def test_through_a_real_triton_with_two_instances(emulate, load_emulated, checkpoint, tmp_path):
+def test_through_a_real_triton_with_two_instances(emulate, load_emulated, checkpoint, tmp_path, monkeypatch):
+    (tmp_path / "from_the_toolkit.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     settings = {"model": str(checkpoint("qwen3-64")), "platform": "emulated", "device_ids": [3, 1]}
     (tmp_path / "llm" / "1").mkdir(parents=True)
     (tmp_path / "llm" / "config.pbtxt").write_text(

@@ -18,7 +18,7 @@ from npu_runtime.platforms.capture_rules import OperatorInterceptor, check_stati
 DEVICE = torch.device("cpu", 1)
 
 aten = torch.ops.aten
-_READS_NZ = {aten.mm.default, aten.addmm.default, aten.zero_.default}
+_READS_NZ = {aten.mm.default}
 _LAUNCHES_NOTHING = {aten.empty.memory_format, aten.empty_like.default, aten._unsafe_view.default}
 
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -52,6 +53,7 @@ def test_other_chips_are_refused(soc_version):
         ({"cann": None}, "set_env.sh"),
         ({"cann": "8.2.RC1", "nnal": None}, "too old"),
         ({"nnal": "8.5.0"}, "does not match CANN 9.1.0"),
+        ({"missing_modules": ("tbe",)}, "needs the Python modules tbe"),
         ({"device_nodes": 0}, "pass them into the container"),
         ({"devices_accessible": False}, "HwHiAiUser"),
         ({"visible_devices": ""}, "ASCEND_RT_VISIBLE_DEVICES"),
@@ -108,10 +110,18 @@ def test_instances_take_the_listed_devices_in_order():
         place_instance(listed, instance("llm_0_0", counts=[1]))
 
 
-def test_a_device_must_be_visible():
-    assert choose_index(EngineConfig(model="m", device_ids=1), 2, "VISIBLE") == 1
+def test_a_device_must_be_visible_and_the_only_one_of_its_process():
+    def choose(device_ids, current=None):
+        runtime = SimpleNamespace(
+            device_count=lambda: 2, is_initialized=lambda: current is not None, current_device=lambda: current
+        )
+        return choose_index(EngineConfig(model="m", device_ids=device_ids), runtime, "VISIBLE")
+
+    assert (choose(None), choose(1), choose(None, current=1)) == (0, 1, 1)
     with pytest.raises(ConfigError, match=r"no device 2: this process sees 2, .* VISIBLE"):
-        choose_index(EngineConfig(model="m", device_ids=[2]), 2, "VISIBLE")
+        choose([2])
+    with pytest.raises(ConfigError, match="uses device 0 already"):
+        choose([1], current=0)
 
 
 @pytest.mark.parametrize(

@@ -60,16 +60,23 @@ class Device(ABC):
         return int(self.runtime.max_memory_reserved() - before)
 
 
-def choose_index(config: EngineConfig, visible: int, variable: str) -> int:
+def choose_index(config: EngineConfig, runtime: Any, variable: str) -> int:
     """The device that this engine runs on, counted among the visible ones."""
     if len(config.device_ids) > 1:
         raise ConfigError(
             f"model.json: 'device_ids' has {len(config.device_ids)} devices, but one engine uses one"
         )
-    index = config.device_ids[0] if config.device_ids else 0
+    visible = runtime.device_count()
+    current: int | None = runtime.current_device() if runtime.is_initialized() else None
+    index = config.device_ids[0] if config.device_ids else current or 0
     if index >= visible:
         raise ConfigError(
             f"there is no device {index}: this process sees {visible}, numbered from 0 within {variable}; "
             "change that, 'device_ids' in model.json, or the instance count"
+        )
+    # torch keeps its streams for graphs once per process, on the first device to use them.
+    if current not in (None, index):
+        raise ConfigError(
+            f"this process uses device {current} already; give device {index} a process of its own"
         )
     return index

@@ -13,11 +13,14 @@ from torch import Tensor
 from npu_runtime.platforms.ascend import preflight
 from npu_runtime.platforms.ascend.device import FORMAT_ND, FORMAT_NZ, NpuDevice
 from npu_runtime.platforms.ascend.operators import MASK_SIZE, AscendOperators, future_mask
+from npu_runtime.platforms.ascend.stack import release
 from npu_runtime.platforms.operators import CacheShape, KvCache, Operators, PackedWeight
 from npu_runtime.step import Step
 
 TILE = 16
 _FIXED_MASK_CALLS = ("_npu_flash_attention_v3", "_npu_paged_attention_splitfuse_v2")
+# torch_npu has those calls whether or not the NNAL beside it knows their mask types.
+_FIXED_MASKS_FROM_CANN = (9, 1)
 _FLASH_FIXED_MASK, _SPLITFUSE_FIXED_MASK = 3, 5
 _SPLITFUSE_HIDDEN = -10000
 
@@ -47,7 +50,10 @@ class AtbOperators(AscendOperators):
     def __init__(self, npu: NpuDevice, dtype: torch.dtype) -> None:
         super().__init__(npu, dtype)
         self._prefill: _Prefill | None = None
-        self._has_fixed_masks = all(map(npu.has_operator, _FIXED_MASK_CALLS))
+        self._has_fixed_masks = (
+            all(map(npu.has_operator, _FIXED_MASK_CALLS))
+            and release(npu.cann_version) >= _FIXED_MASKS_FROM_CANN
+        )
         if self._has_fixed_masks:
             future = future_mask(MASK_SIZE).to(self.device)
             self._flash_mask = _tiled_mask(future)
@@ -61,8 +67,13 @@ class AtbOperators(AscendOperators):
         return _to_nz(embedding)
 
     def allocate_kv(self, shape: CacheShape) -> KvCache:
-        keys, values = (self.npu.zeros_nz(_cache_layout(shape), self.dtype) for _ in range(2))
+        keys, values = (self.npu.empty_nz(_cache_layout(shape), self.dtype) for _ in range(2))
         return KvCache(keys, values, shape)
+
+    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        # With an NZ weight and a bias, torch_npu takes a legacy operator that a graph cannot capture.
+        product = F.linear(x, weight.data)
+        return product if weight.bias is None else product + weight.bias
 
     def swiglu(self, x: Tensor) -> Tensor:
         return Operators.swiglu(self, x) if x.shape[1] % 32 else super().swiglu(x)

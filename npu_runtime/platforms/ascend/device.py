@@ -31,11 +31,11 @@ class NpuDevice(Device):
         self.runtime.set_compile_mode(jit_compile=False)
         self.runtime.config.allow_internal_format = True
 
-    def zeros_nz(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def empty_nz(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         empty: Tensor = torch_npu.empty_with_format(
             size=shape, dtype=dtype, device=self.torch_device, acl_format=FORMAT_NZ
         )
-        return empty.zero_()
+        return empty
 
     def record(self, run: Callable[[], Tensor], refreshable: bool = False) -> tuple[Any, Tensor]:
         """In a refreshable graph, each fused attention call waits for `refresh_lengths` at every replay."""

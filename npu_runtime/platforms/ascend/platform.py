@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
@@ -33,6 +34,7 @@ _LAYERS_PER_STREAM = 8
 class AscendPlatform(AcceleratorPlatform):
     reads_additional_config = True
     device: NpuDevice
+    _awaits_refresh = False
 
     def __init__(
         self, config: EngineConfig, model: ModelShape, device: NpuDevice, forced: Chip | None
@@ -89,7 +91,17 @@ class AscendPlatform(AcceleratorPlatform):
         # After the launch, so that the device runs a layer while the host refreshes the next. The last
         # step's read-back has ended its replay, so these lengths cannot reach that one.
         if self._lengths_on_host:
+            self._awaits_refresh = True
             self.device.refresh_lengths(graph, step.host_context_lens)
+            self._awaits_refresh = False
+
+    def activate(self) -> AbstractContextManager[object]:
+        if self._awaits_refresh:
+            # Any later read-back would queue behind that replay, and never return.
+            raise RuntimeError(
+                "the NPU is blocked in a graph whose length refresh failed; restart the process"
+            )
+        return super().activate()
 
     def _choose_operators(self) -> type[AscendOperators]:
         operators = self._torchair_operators() if self._compiles else _OPERATORS[self.chip.operators]

@@ -1,6 +1,7 @@
 """The Ascend software on this machine, read without starting it, and what is wrong with it."""
 
 import importlib.metadata
+import importlib.util
 import os
 import re
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ import torch
 from npu_runtime.platforms.platform import Survey
 
 _OLDEST_CANN = (8, 5)
+_CANN_IMPORTS = ("tbe", "attr", "decorator", "scipy")
 # The torch releases that the vendor pairs with a CANN release.
 _TORCH_FOR_CANN = {
     (8, 5): [(2, minor) for minor in range(6, 13)],
@@ -39,6 +41,7 @@ class Stack:
     device_nodes: int
     devices_accessible: bool
     visible_devices: str | None
+    missing_modules: tuple[str, ...] = ()
 
     @classmethod
     def inspect(cls, root: Path = Path("/")) -> "Stack":
@@ -55,6 +58,7 @@ class Stack:
             device_nodes=len(list(root.glob("dev/davinci[0-9]*"))),
             devices_accessible=os.access(manager, os.R_OK | os.W_OK),
             visible_devices=os.environ.get("ASCEND_RT_VISIBLE_DEVICES"),
+            missing_modules=tuple(name for name in _CANN_IMPORTS if not importlib.util.find_spec(name)),
         )
 
     @property
@@ -90,6 +94,11 @@ class Stack:
             yield "CANN is not set up: install it, and source /usr/local/Ascend/ascend-toolkit/set_env.sh"
         elif cann and cann < _OLDEST_CANN:
             yield f"CANN {self.cann} is too old: 8.5 or later is needed"
+        elif self.missing_modules:
+            yield (
+                f"CANN needs the Python modules {', '.join(self.missing_modules)}: tbe comes from the "
+                "PYTHONPATH that its set_env.sh sets, and the others from the extra [ascend]"
+            )
         if cann and nnal and cann != nnal:
             yield f"NNAL {self.nnal} does not match CANN {self.cann}"
 

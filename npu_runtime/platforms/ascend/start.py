@@ -31,7 +31,7 @@ def start_ascend(config: EngineConfig, model: ModelShape, forced: Chip | None) -
     try:
         if not runtime.is_available():
             raise RuntimeError("torch_npu sees no device")
-        index = choose_index(config, runtime.device_count(), "ASCEND_RT_VISIBLE_DEVICES")
+        index = choose_index(config, runtime, "ASCEND_RT_VISIBLE_DEVICES")
         runtime.set_device(index)
     except RuntimeError as cause:
         raise _cannot_start(cause, "set 'platform' to 'cpu' in model.json") from cause

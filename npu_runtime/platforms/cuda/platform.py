@@ -43,5 +43,6 @@ def start_cuda(config: EngineConfig, model: ModelShape) -> CudaPlatform:
             "no GPU or driver was found" if torch.version.cuda else f"torch {torch.__version__} has no CUDA"
         )
         raise ConfigError(f"the cuda platform cannot start: {cause}")
-    index = choose_index(config, torch.cuda.device_count(), "CUDA_VISIBLE_DEVICES")
+    index = choose_index(config, torch.cuda, "CUDA_VISIBLE_DEVICES")
+    torch.cuda.set_device(index)
     return CudaPlatform(config, model, CudaDevice(torch.cuda, torch.device("cuda", index)))
