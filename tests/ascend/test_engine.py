@@ -227,7 +227,8 @@ def test_through_a_real_triton_with_two_instances(emulate, load_emulated, checkp
         json.dumps(settings | scenarios.CROWDED | scenarios.TWO_SIZES)
     )
     (tmp_path / "llm" / "1" / "model.py").write_text(
-        f"import sys\nsys.path.append({str(ROOT)!r})\nfrom tests.ascend.emulated_backend import TritonPythonModel\n"
+        f"import sys\nsys.path.append({str(ROOT)!r})\n"
+        "from tests.ascend.emulated_backend import TritonPythonModel\n"
     )
     emulate("a2")
     params = {"temperature": 0, "max_tokens": 20, "ignore_eos": True}

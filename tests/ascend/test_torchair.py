@@ -49,13 +49,12 @@ class WithRealTorchair(EmulatedNpu):
 def test_the_real_torchair_converts_every_operator(
     emulate, load_emulated, monkeypatch, tmp_path, model, cached
 ):
-    converted, frozen = {}, []
+    converted = {}
     optimise = fx2ge_converter.GeConcreteGraph.optimize_graph_without_runtime
 
     def stop_before_the_engine(graph, *args, **kwargs):
         optimise(graph, *args, **kwargs)
         converted.update({node.name: (node.type, list(node.input)) for node in graph.graph.op})
-        frozen.extend(each.value_type.name for each in graph._input_info_list)
         raise SystemExit
 
     # These two call into CANN.
@@ -68,7 +67,6 @@ def test_the_real_torchair_converts_every_operator(
     emulate(WithRealTorchair("a2"))
     with pytest.raises(SystemExit):
         load_emulated(model, **torchair(use_cached_graph=cached))
-    assert frozen.count("PARAMETER") > len(frozen) / 2
     counts = Counter(kind for kind, _ in converted.values())
     assert counts["FusedInferAttentionScore"] == counts["ScatterPaKvCache"] == 2
     # Each write goes to the graph's own input. Anything between them would copy a whole cache in every step.

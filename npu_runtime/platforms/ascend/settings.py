@@ -14,7 +14,6 @@ class TorchairSettings(Settings):
     use_cached_graph: bool = False
     graph_batch_sizes: tuple[PositiveInt, ...] = ()
     enable_view_optimize: bool = True
-    enable_frozen_parameter: bool = True
 
 
 class AscendSettings(Settings):

@@ -63,9 +63,8 @@ def compile_step(npu: NpuDevice, settings: TorchairSettings, forward: Forward, s
     options = torchair.CompilerConfig()
     options.experimental_config.tiling_schedule_optimize = True
     options.experimental_config.enable_view_optimize = settings.enable_view_optimize
-    options.experimental_config.frozen_parameter = settings.enable_frozen_parameter
 
-    fingerprint = _fingerprint(npu, settings, _rehearse(forward, step), step)
+    fingerprint = _fingerprint(npu, settings, forward, step)
     cache = Path(os.environ.get("TORCHAIR_CACHE_HOME", Path.home() / ".cache" / "triton-npu"), fingerprint)
     method = _Traced(forward).fresh_method(f"decode_{fingerprint}")
     compiled = npu.compile(method, options, cache if settings.use_cached_graph else None)
@@ -73,25 +72,18 @@ def compile_step(npu: NpuDevice, settings: TorchairSettings, forward: Forward, s
     return compiled
 
 
-def _rehearse(forward: Forward, step: Step) -> list[str]:
-    """Runs the step eagerly. Lists its calls, and tells torchair that the tensors they read never move."""
-    calls = []
+def _fingerprint(npu: NpuDevice, settings: TorchairSettings, forward: Forward, step: Step) -> str:
+    """Names all that a compiled graph depends on, since torchair loads a cached one without any check."""
+    versions = (torch.__version__, torch_npu.__version__, npu.cann_version, npu.soc_version)
+    digest = hashlib.sha256(repr((versions, settings, step.sampling.options)).encode())
+    for source in sorted(Path(__file__).parents[2].rglob("*.py")):
+        digest.update(source.read_bytes())
 
     def note(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tree_map_only(Tensor, torch._dynamo.mark_static_address, (args, kwargs))
         shapes = tree_map_only(Tensor, lambda tensor: (tensor.shape, tensor.dtype), (args, kwargs))
-        calls.append(f"{operator}{shapes}")
+        digest.update(repr((str(operator), shapes)).encode())
         return operator(*args, **kwargs)
 
     with OperatorInterceptor(note):
         forward(step)
-    return calls
-
-
-def _fingerprint(npu: NpuDevice, settings: TorchairSettings, calls: list[str], step: Step) -> str:
-    """Names all that a compiled graph depends on, since torchair loads a cached one without any check."""
-    versions = (torch.__version__, torch_npu.__version__, npu.cann_version, npu.soc_version)
-    digest = hashlib.sha256(repr((versions, settings, step.sampling.options, calls)).encode())
-    for source in sorted(Path(__file__).parents[2].rglob("*.py")):
-        digest.update(source.read_bytes())
     return digest.hexdigest()[:24]
