@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 
 import grpc
@@ -154,23 +155,31 @@ def test_concurrent_requests_among_bad_ones_each_end_once_with_their_solo_answer
         assert cause in responses[f"bad {index}"][0].error
 
 
-@pytest.mark.parametrize(
-    ("inputs", "code", "cause"),
-    [
+def test_grpc_error_codes(tiny):
+    cases = [
         ({"text_input": ""}, grpc.StatusCode.INVALID_ARGUMENT, "empty"),
+        ({"text_input": "word " * 700}, grpc.StatusCode.INVALID_ARGUMENT, "too long"),
         ({"text_input": "a", "sampling_parameters": "{"}, grpc.StatusCode.INVALID_ARGUMENT, "not valid JSON"),
+        (
+            {"text_input": "a", "sampling_parameters": '{"x": 1}'},
+            grpc.StatusCode.INVALID_ARGUMENT,
+            "unknown key",
+        ),
         ({"text_input": "a", "sampling_parameters": '{"n": 2}'}, grpc.StatusCode.UNIMPLEMENTED, "'n'"),
         ({"text_input": "a", "image": "aGk="}, grpc.StatusCode.UNIMPLEMENTED, "images"),
-    ],
-)
-def test_grpc_error_codes(server, inputs, code, cause):
-    errors = queue.SimpleQueue()
-    with triton.InferenceServerClient(f"127.0.0.1:{server.ports['grpc']}") as client:
-        client.start_stream(lambda result, error: errors.put(error), headers={"triton_grpc_error": "true"})
-        client.async_stream_infer("llm", [tensor(*pair) for pair in inputs.items()])
-        error = errors.get(timeout=PATIENCE)
-    assert error.status() == str(code)
-    assert cause in error.message()
+    ]
+    # Triton logs an internal error as it ends a stream under this header, so this has its own server.
+    with Server(tiny()).wait_until_ready() as server, ExitStack() as clients:
+        for inputs, code, cause in cases:
+            errors = queue.SimpleQueue()
+            client = clients.enter_context(triton.InferenceServerClient(f"127.0.0.1:{server.ports['grpc']}"))
+            client.start_stream(
+                lambda result, error, errors=errors: errors.put(error), headers={"triton_grpc_error": "true"}
+            )
+            client.async_stream_infer("llm", [tensor(*pair) for pair in inputs.items()])
+            error = errors.get(timeout=PATIENCE)
+            assert error.status() == str(code)
+            assert cause in error.message()
 
 
 def test_invalid_utf8_is_named(stream):
