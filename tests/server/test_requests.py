@@ -168,7 +168,7 @@ def test_grpc_error_codes(tiny):
         ({"text_input": "a", "sampling_parameters": '{"n": 2}'}, grpc.StatusCode.UNIMPLEMENTED, "'n'"),
         ({"text_input": "a", "image": "aGk="}, grpc.StatusCode.UNIMPLEMENTED, "images"),
     ]
-    # Triton logs an internal error as it ends a stream under this header, so this has its own server.
+    # This header can crash a Triton that has had streams cancelled, so the test has its own server.
     with Server(tiny()).wait_until_ready() as server, ExitStack() as clients:
         for inputs, code, cause in cases:
             errors = queue.SimpleQueue()
