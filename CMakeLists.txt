@@ -9,7 +9,9 @@ find_package(Threads REQUIRED)
 option(NPU_KERNEL_HOST "Also build the programs that run kernels under qemu and sanitizers" OFF)
 
 set(kernel_dir ${PROJECT_SOURCE_DIR}/npu_runtime/platforms/cpu/csrc)
-set(kernel_sources attention.cpp library.cpp linear.cpp rowwise.cpp sampling.cpp thread_pool.cpp)
+set(kernel_sources
+  attention.cpp library.cpp linear.cpp mixture.cpp product.cpp recurrence.cpp rowwise.cpp sampling.cpp
+  thread_pool.cpp)
 list(TRANSFORM kernel_sources PREPEND ${kernel_dir}/)
 
 # One library per instruction set, so that the linker cannot mix their inline functions.

@@ -48,6 +48,10 @@ class TritonPythonModel:
         for request in requests:
             self._service.accept(request)
 
+    def is_ready(self) -> bool:
+        """Only recent releases of Triton ask."""
+        return self._service.is_ready
+
     def finalize(self) -> None:
         # Triton also calls this after `initialize` has failed.
         if hasattr(self, "_service"):

@@ -8,7 +8,7 @@ import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
@@ -43,12 +43,15 @@ class Ours(InProcess):
         self._engine = Engine(EngineConfig(model=model, enforce_eager=eager, enable_prefix_caching=False))
 
     def rate(self, case: Case, seed: int) -> float:
-        return case.rate(
-            *self.time(list(case.prompts(self._engine.runner.limits.vocab_size, seed)), case.decode_steps + 1)
-        )
+        tokens = case.tokens(self._engine.runner.limits.vocab_size, seed)
+        prompts = [stream[: case.prompt_tokens] for stream in tokens]
+        return case.rate(*self.time(prompts, case.decode_steps + 1, tokens))
 
-    def time(self, prompts: list[Any], max_tokens: int) -> tuple[float, float]:
-        """The seconds until every prompt has its first token, and from then to the end."""
+    def time(self, prompts: list[Any], max_tokens: int, fed: Sequence[list[int]] = ()) -> tuple[float, float]:
+        """The seconds until every prompt has its first token, and from then to the end.
+
+        `fed` holds whole sequences, whose tokens take the place of the sampled ones.
+        """
         from npu_runtime import SamplingParams
 
         engine = self._engine
@@ -61,6 +64,9 @@ class Ours(InProcess):
             engine.step()
         prefilled = time.perf_counter()
         while engine.has_work:
+            for request, tokens in zip(requests, fed, strict=False):
+                own = request.sequence.token_ids
+                own[-1] = tokens[min(len(own), len(tokens)) - 1]
             engine.step()
         ended = time.perf_counter()
         if any(request.sequence.num_generated != max_tokens for request in requests):
@@ -83,13 +89,13 @@ class Transformers(InProcess):
         import torch
 
         with torch.inference_mode():
+            tokens = torch.tensor(case.tokens(self._model.config.vocab_size, seed))
             started = time.perf_counter()
-            output = self._model(
-                torch.tensor(case.prompts(self._model.config.vocab_size, seed)), logits_to_keep=1
-            )
+            output = self._model(tokens[:, : case.prompt_tokens], logits_to_keep=1)
             prefilled = time.perf_counter()
-            for _ in range(case.decode_steps):
-                output = self._model(output.logits.argmax(-1), past_key_values=output.past_key_values)
+            for fed in tokens.T[case.prompt_tokens :]:
+                output.logits.argmax(-1)
+                output = self._model(fed[:, None], past_key_values=output.past_key_values)
             return case.rate(prefilled - started, time.perf_counter() - prefilled)
 
     def describe(self) -> str:

@@ -20,6 +20,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default=default_config().model)
     parser.add_argument("--llama-batched-bench", type=Path, metavar="BINARY", help="from a native build")
     parser.add_argument("--gguf", type=Path, nargs="+", default=[], help="the same model at 16 bits")
+    parser.add_argument("--transformers", nargs="*", default=["bfloat16", "float32"], metavar="DTYPE")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
@@ -38,7 +39,7 @@ def create_contenders(arguments: argparse.Namespace) -> dict[str, Contender]:
         for flash in ("on", "off"):
             name = f"llama.cpp, {weights.stem}, flash attention {flash}"
             contenders[name] = LlamaCpp(arguments.llama_batched_bench, weights, flash, arguments.threads)
-    for dtype in ("bfloat16", "float32"):
+    for dtype in arguments.transformers:
         contenders[f"transformers, {dtype}"] = worker(partial(Transformers, arguments.model, dtype))
     return contenders
 

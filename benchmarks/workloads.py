@@ -12,12 +12,13 @@ class Case:
     prompt_tokens: int
     decode_steps: int  # 0 times the prefill instead
 
-    def prompts(self, vocab_size: int, seed: int) -> list[list[int]]:
-        """Random tokens: a dense model's speed does not depend on the text."""
-        source = random.Random(seed)
-        return [
-            [source.randrange(vocab_size) for _ in range(self.prompt_tokens)] for _ in range(self.streams)
-        ]
+    def tokens(self, vocab_size: int, seed: int) -> list[list[int]]:
+        """Each stream's prompt, and then what it is fed in each decode step.
+
+        All are random, as in llama.cpp's tool. Greedy answers to noise would repeat, and use few experts.
+        """
+        source, length = random.Random(seed), self.prompt_tokens + self.decode_steps
+        return [[source.randrange(vocab_size) for _ in range(length)] for _ in range(self.streams)]
 
     def rate(self, prefill_seconds: float, decode_seconds: float) -> float:
         if self.decode_steps:

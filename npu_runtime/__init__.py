@@ -5,7 +5,13 @@ from typing import TYPE_CHECKING
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.engine.completion import Completion, Logprob
-from npu_runtime.errors import ConfigError, InvalidRequestError, NpuError, UnsupportedRequestError
+from npu_runtime.errors import (
+    ConfigError,
+    InvalidRequestError,
+    NpuError,
+    UnavailableError,
+    UnsupportedRequestError,
+)
 from npu_runtime.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -20,6 +26,7 @@ __all__ = [
     "Logprob",
     "NpuError",
     "SamplingParams",
+    "UnavailableError",
     "UnsupportedRequestError",
 ]
 

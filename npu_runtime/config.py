@@ -21,6 +21,7 @@ _DTYPE_SPELLINGS = {
     "float": "float32",
 }
 _GRAPH_MODES = ("FULL_DECODE_ONLY", "NONE")
+_MOST_RANKS = 1024
 
 
 class CompilationConfig(Settings):
@@ -57,6 +58,12 @@ class EngineConfig(Settings):
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     seed: int | None = None
+    tensor_parallel_size: int = Field(default=1, ge=1, le=_MOST_RANKS)
+    data_parallel_size: int = Field(default=1, ge=1, le=_MOST_RANKS)
+    enable_expert_parallel: bool = False
+    nnodes: int = Field(default=1, ge=1)
+    master_addr: str | None = Field(default=None, min_length=1)
+    master_port: int = Field(default=29501, ge=1, le=65535)
     device_ids: tuple[NonNegativeInt, ...] = ()
     compilation_config: CompilationConfig = CompilationConfig()
     fallback_operators: tuple[str, ...] = ()
@@ -66,6 +73,27 @@ class EngineConfig(Settings):
     @property
     def wants_graphs(self) -> bool:
         return not self.enforce_eager and self.compilation_config.cudagraph_mode != "NONE"
+
+    @property
+    def world_size(self) -> int:
+        return self.tensor_parallel_size * self.data_parallel_size
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.world_size // self.nnodes
+
+    def on_device(self, local_rank: int) -> "EngineConfig":
+        """The settings of one of this host's ranks, with its own device as the only one."""
+        if self.device_ids and len(self.device_ids) != self.ranks_per_node:
+            raise ConfigError(
+                f"model.json: 'device_ids' has {len(self.device_ids)} devices, but this engine uses "
+                f"{self.ranks_per_node} on each host"
+            )
+        if self.world_size == 1:
+            return self
+        return self.model_copy(
+            update={"device_ids": (self.device_ids[local_rank] if self.device_ids else local_rank,)}
+        )
 
     @field_validator("device_ids", "fallback_operators", mode="before")
     @classmethod
@@ -97,6 +125,23 @@ class EngineConfig(Settings):
             raise ConfigError(
                 f"model.json: 'max_num_batched_tokens' ({tokens}) must be at least "
                 f"'max_num_seqs' ({sequences}), since each running request takes a token in every step"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_hosts(self) -> "EngineConfig":
+        if self.world_size > _MOST_RANKS:
+            raise ConfigError(
+                f"model.json: the parallel sizes make {self.world_size} ranks; the most is {_MOST_RANKS}"
+            )
+        if self.world_size % self.nnodes:
+            raise ConfigError(
+                f"model.json: 'nnodes' ({self.nnodes}) must divide the number of ranks ({self.world_size}), "
+                "which is 'tensor_parallel_size' times 'data_parallel_size'"
+            )
+        if self.nnodes > 1 and not self.master_addr:
+            raise ConfigError(
+                "model.json: 'nnodes' needs 'master_addr', this host's address for the other hosts"
             )
         return self
 

@@ -55,6 +55,11 @@ class LLM:
         """Yields the answer in parts. Closing or dropping the iterator cancels the request."""
         return self._stream(self._engine.intake.accept(prompt, params or SamplingParams()))
 
+    def close(self) -> None:
+        """Ends the workers of an engine with several ranks. Dropping the object does so too."""
+        with self._lock:
+            self._engine.replicas.close()
+
     def _stream(self, request: Request) -> Iterator[Completion]:
         try:
             self._add([request])

@@ -85,10 +85,13 @@ class Step:
     positions: Tensor  # [T]
     slots: Tensor  # [T] block * block_size + offset, where each token's key and value go
     query_ends: Tensor  # [B] cumulative token counts
+    query_lens: Tensor  # [B]
     last_rows: Tensor  # [B] the rows whose logits are sampled
     context_lens: Tensor  # [B] including the new tokens
     block_table: Tensor  # [B, width] padded with PADDING_BLOCK
+    state_slots: Tensor  # [B] where each sequence's recurrent state is. Padding rows share a spare slot
     sampling: SamplingBatch
+    peer_tokens: int  # the largest T among the replicas that share their experts with this one
     # For operators that take lengths on the host. The query ends are fixed in a graph, but the context
     # lengths are not: an operator that uses them needs a graph that passes it the new ones at each replay.
     host_query_ends: tuple[int, ...]

@@ -33,3 +33,8 @@ def load(tiny):
 @pytest.fixture(scope="session")
 def smollm():
     return model_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def granite():
+    return model_folder("ibm-granite/granite-3.1-1b-a400m-instruct")

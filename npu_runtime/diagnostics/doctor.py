@@ -29,12 +29,12 @@ def examine(config: EngineConfig) -> Survey:
     software, problems = survey_software()
     facts |= software
     try:
-        platform = create_platform(config, TYPICAL_MODEL)
+        platform = create_platform(config.on_device(0), TYPICAL_MODEL)
         with platform.activate():
             facts |= {"platform": platform.describe(), **platform.survey()}
     except (ConfigError, RuntimeError) as error:
         return Survey(facts, [*(problem for problem in problems if problem not in str(error)), str(error)])
-    facts["graphs"] = "on" if platform.captures_graphs else "off"
+    facts["graphs"] = "on" if platform.traits.captures_graphs else "off"
     facts |= {
         f"operator {name}": ", ".join(platform.ops.calls.get(name, ["PyTorch"])) for name in OPERATOR_NAMES
     }

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count, islice, product
 from typing import Any
 
 import torch
@@ -11,9 +11,20 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from npu_runtime.platforms.capture_rules import OperatorInterceptor
-from npu_runtime.platforms.operators import CacheShape, KvCache
-from npu_runtime.platforms.platform import ModelShape, Platform
+from npu_runtime.platforms.operands import (
+    CacheShape,
+    Decay,
+    DeltaHeads,
+    Experts,
+    KvCache,
+    LatentProjections,
+    RecurrentState,
+    Routing,
+    StateShape,
+)
+from npu_runtime.platforms.platform import Platform
 from npu_runtime.platforms.registry import create_oracle
+from npu_runtime.platforms.traits import ModelShape, RecurrentShape
 from npu_runtime.runner.batch import Chunk, Sequence
 from npu_runtime.runner.buffers import describe_step
 from npu_runtime.runner.limits import Limits
@@ -22,7 +33,15 @@ from npu_runtime.sampling.params import SamplingParams
 from npu_runtime.step import Purpose, Step
 
 TYPICAL_MODEL = ModelShape(
-    torch.bfloat16, layers=28, hidden_size=1024, heads=16, kv_heads=8, head_size=128, vocab_size=32000
+    torch.bfloat16,
+    layers=28,
+    hidden_size=1024,
+    heads=16,
+    kv_heads=8,
+    head_size=128,
+    vocab_size=32000,
+    routing=Routing(experts=32, top_k=4),
+    recurrent=RecurrentShape(taps=4, key_heads=2, key_size=128, value_heads=4, value_size=128),
 )
 
 # The largest error of one operator, as a share of its largest output.
@@ -30,6 +49,8 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 
 _CONTEXT = 512
 _LOGPROBS = 5
+_EXPERT_SIZE = 64
+_HELD_EXPERTS = 8
 # Batches as the (begin, end) of each sequence's chunk: prefill, chunks beside a decode, decode, and verify.
 _BATCHES = (
     [(0, 150), (0, 3), (0, 127)],
@@ -64,9 +85,12 @@ class _Bench:
 
     def __init__(self, platform: Platform, model: ModelShape, dtype: torch.dtype) -> None:
         self._ops, self._model, self._dtype = platform.ops, model, dtype
+        self._rope_size = model.latent.rope_size if model.latent else 0
         self._generator = torch.Generator().manual_seed(0)
         seats = len(_SAMPLING)
-        self._limits = Limits(_CONTEXT, seats, _CONTEXT, _LOGPROBS, platform.block_size, model.vocab_size)
+        self._limits = Limits(
+            _CONTEXT, seats, _CONTEXT, _LOGPROBS, platform.traits.block_size, model.vocab_size
+        )
         self._seats = Seats(platform, self._limits)
         self._sequences = self._make_sequences()
 
@@ -98,10 +122,19 @@ class _Bench:
     def swiglu(self) -> Iterator[Tensor]:
         yield self._ops.swiglu(self._input(7, 4 * self._model.hidden_size))
 
+    def gate(self) -> Iterator[Tensor]:
+        width = self._model.hidden_size
+        for gate_width, silu in ((width, True), (width, False), (1, False)):
+            yield self._ops.gate(self._input(7, width), self._input(7, gate_width), silu)
+
+    def add(self) -> Iterator[Tensor]:
+        yield self._ops.add(self._input(7, self._model.hidden_size), self._input(7, self._model.hidden_size))
+
     def rotary(self) -> Iterator[Tensor]:
         positions = self._step(_BATCHES[1]).positions
-        query, key, _ = self._heads(len(positions))
-        yield from self._ops.rotary(query, key, positions, self._input(_CONTEXT, self._model.head_size))
+        query, key, _ = self._heads(len(positions), self._rope_size)
+        table = self._input(_CONTEXT, self._model.rotary_size or self._model.head_size)
+        yield from self._ops.rotary(query, key, positions, table)
 
     def write_kv(self) -> Iterator[Tensor]:
         cache = self._cache()
@@ -121,6 +154,68 @@ class _Bench:
             query, key, value = self._heads(len(step.slots))
             self._ops.write_kv(key, value, cache, step.slots)
             yield self._ops.paged_attention(query, key, value, cache, step, 2 * self._model.head_size**-0.5)
+
+    def latent_attention(self) -> Iterator[Tensor]:
+        model, cache = self._model, self._cache()
+        assert model.latent
+        rope_size, query_size, value_size = model.latent
+        shapes = ((model.head_size, query_size), (value_size, model.head_size))
+        up = LatentProjections(
+            *(self._ops.pack_heads(self._matrices(model.heads, *each), model.heads) for each in shapes)
+        )
+        for spans in _BATCHES:
+            step = self._step(spans)
+            tokens = len(step.slots)
+            _, latent, key_rope = self._heads(tokens)
+            self._ops.write_kv(latent, key_rope, cache, step.slots)
+            queries = (self._input(tokens, model.heads, size) for size in (query_size, rope_size))
+            yield self._ops.latent_attention(
+                next(queries), next(queries), up, cache, step, model.head_size**-0.5
+            )
+
+    def causal_conv1d(self) -> Iterator[Tensor]:
+        window = self._state().window
+        _, kept, channels = window.shape
+        taps = self._input(kept + 1, channels)
+        for spans in _BATCHES:
+            step = self._step(spans)
+            yield self._ops.causal_conv1d(self._input(len(step.slots), channels), taps, window, step)
+
+    def gated_delta_rule(self) -> Iterator[Tensor]:
+        assert self._model.recurrent
+        _, key_heads, key_size, heads, value_size = self._model.recurrent
+        # As in released models: some heads remember for long, and some forget within a token.
+        rates = torch.logspace(-2, 1, heads)
+        decay, matrices = (
+            Decay(*map(self._ops.place_exact, (rates, torch.zeros(heads)))),
+            self._state().matrices,
+        )
+        for spans in _BATCHES:
+            step = self._step(spans)
+            shapes = ((key_heads, key_size), (key_heads, key_size), (heads, value_size), (heads,), (heads,))
+            inputs = DeltaHeads(*(self._input(len(step.slots), *shape) for shape in shapes))
+            yield self._ops.gated_delta_rule(inputs, decay, matrices, step)
+
+    def route(self) -> Iterator[Tensor]:
+        routing = self._model.routing
+        assert routing
+        # Distinct, and exact in every dtype, so that rounding decides nothing.
+        levels = torch.stack([torch.randperm(routing.experts, generator=self._generator) for _ in range(35)])
+        logits = (128 + levels % 128) * 2.0 ** (levels // 128 - 6 - routing.experts // 128)
+        bias = self._ops.place_exact(self._weight(routing.experts) / 8) if routing.sigmoid else None
+        weights, ids = self._ops.route(self._ops.place(logits.to(self._ops.dtype)), routing, bias)
+        yield torch.zeros(logits.shape).scatter(1, ids.cpu().long(), weights.cpu())
+
+    def experts(self) -> Iterator[Tensor]:
+        width, count = self._model.hidden_size, _HELD_EXPERTS
+        shapes = ((2 * _EXPERT_SIZE, width), (width, _EXPERT_SIZE))
+        gate_up, down = (self._ops.pack_experts(self._matrices(count, *shape), count) for shape in shapes)
+        for tokens, held in product((1, 35), (range(count), range(count, 2 * count))):
+            choices = torch.rand(tokens, held.stop, generator=self._generator).topk(2).indices
+            choices[0, 0], choices[0, 1] = held[-1], 0
+            ids, weights = choices.int().to(self._ops.device), self._ops.place_exact(self._weight(tokens, 2))
+            experts = Experts(gate_up, down, held, held.stop)
+            yield self._ops.experts(self._input(tokens, width), weights, ids, experts)
 
     def top_k_top_p(self) -> Iterator[Tensor]:
         # Sorted, because implementations differ in which of two tied tokens they keep.
@@ -163,8 +258,22 @@ class _Bench:
     def _cache(self) -> KvCache:
         blocks = self._sequences[-1].blocks[0] + 1
         return self._ops.allocate_kv(
-            CacheShape(blocks, self._limits.block_size, self._model.kv_heads, self._model.head_size)
+            CacheShape(
+                blocks, self._limits.block_size, self._model.kv_heads, self._model.head_size, self._rope_size
+            )
         )
+
+    def _state(self) -> RecurrentState:
+        assert self._model.recurrent
+        taps, key_heads, key_size, heads, value_size = self._model.recurrent
+        channels = 2 * key_heads * key_size + heads * value_size
+        return self._ops.allocate_state(
+            StateShape(len(_SAMPLING) + 1, taps, channels, heads, key_size, value_size)
+        )
+
+    def _matrices(self, count: int, out_features: int, in_features: int) -> Tensor:
+        """Scaled by a power of two, so that products stay near one."""
+        return self._weight(count, out_features, in_features) / (1 << in_features.bit_length() // 2)
 
     def _weight(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self._dtype).to(self._ops.dtype)
@@ -172,10 +281,13 @@ class _Bench:
     def _input(self, *shape: int) -> Tensor:
         return self._ops.place(self._weight(*shape))
 
-    def _heads(self, tokens: int) -> tuple[Tensor, ...]:
+    def _heads(self, tokens: int, size: int = 0) -> tuple[Tensor, ...]:
         """A query, a key and a value, as views of one projection."""
         counts = [self._model.heads, self._model.kv_heads, self._model.kv_heads]
-        return self._input(tokens, sum(counts), self._model.head_size).split_with_sizes(counts, dim=1)
+        query, key, value = self._input(tokens, sum(counts), size or self._model.head_size).split_with_sizes(
+            counts, dim=1
+        )
+        return query, key, value[..., : self._rope_size or None]
 
     def _logits(self) -> Tensor:
         """The first 64 tokens lead, with no ties among them, so that rounding decides nothing."""
@@ -200,7 +312,7 @@ def check_operator(name: str, platform: Platform, model: ModelShape) -> Outcome:
 
     with platform.activate(), OperatorInterceptor(note):
         actual = outputs(platform)
-    expected = outputs(create_oracle(model, platform.block_size))
+    expected = outputs(create_oracle(model, platform.traits.block_size))
     errors = [
         (ours - theirs).abs().max() / theirs.abs().max()
         if ours.shape == theirs.shape

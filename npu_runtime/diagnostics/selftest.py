@@ -21,8 +21,9 @@ from npu_runtime.errors import NpuError
 from npu_runtime.models.checkpoint import Checkpoint
 from npu_runtime.models.download import model_folder
 from npu_runtime.platforms.operators import OPERATOR_NAMES
-from npu_runtime.platforms.platform import Forward, ModelShape, Platform
+from npu_runtime.platforms.platform import Forward, Platform
 from npu_runtime.platforms.registry import create_platform
+from npu_runtime.platforms.traits import ModelShape
 from npu_runtime.runner.runner import Graph
 from npu_runtime.sampling.params import SamplingParams
 from npu_runtime.step import LOGPROB_COLUMN, TOKEN_COLUMN, SamplingOptions, Step
@@ -56,11 +57,14 @@ class Selftest:
         self._report.write(f"settings: {self._config.model_dump_json(exclude_defaults=True)}\n\n")
         has_model = self._check("checkpoint", self._read_checkpoint)
         if self._check("platform", self._start_platform):
-            for name in OPERATOR_NAMES:
+            for name in self._model.operator_names:
                 self._check(name, partial(_check_operator, name, self._platform, self._model))
             if has_model and self._check("loading", self._load):
-                self._check("graph against eager", partial(_compare_graph_with_eager, self._engine))
-                self._check("speed", partial(_measure_speed, self._engine))
+                # Both switch rank 0 to eager steps, which other ranks would not follow.
+                alone = self._config.world_size == 1
+                if alone:
+                    self._check("graph against eager", partial(_compare_graph_with_eager, self._engine))
+                self._check("speed", partial(_measure_speed, self._engine, also_eagerly=alone))
         self._conclude()
 
     def _check(self, name: str, check: Callable[[], tuple[bool, str]]) -> bool:
@@ -76,11 +80,11 @@ class Selftest:
         return passed
 
     def _read_checkpoint(self) -> tuple[bool, str]:
-        self._model = Checkpoint(model_folder(self._config.model)).shape
+        self._model = Checkpoint(model_folder(self._config.model)).architecture.shape(self._config)
         return True, str(self._model)
 
     def _start_platform(self) -> tuple[bool, str]:
-        self._platform = create_platform(self._config, self._model)
+        self._platform = create_platform(self._config.on_device(0), self._model)
         return True, f"{self._platform.describe()}, {self._platform.ops.dtype}"
 
     def _load(self) -> tuple[bool, str]:
@@ -122,7 +126,12 @@ def _compare_graph_with_eager(engine: Engine) -> tuple[bool, str]:
     agreements: defaultdict[SamplingOptions, list[bool]] = defaultdict(list)
 
     def replay_and_compare(replay: Forward, step: Step) -> Tensor:
+        # A step advances the recurrent state, so the second must start from a copy.
+        tables = [table for state in runner.states for table in (state.window, state.matrices)]
+        before = [table.index_select(0, step.state_slots) for table in tables]
         replayed = replay(step).cpu().clone()
+        for table, rows in zip(tables, before, strict=True):
+            runner.platform.ops.write_rows(table, step.state_slots, rows)
         same = (replayed - runner.forward(step).cpu()).abs() <= _LOGPROB_TOLERANCE
         scored = (step.sampling.num_logprobs.cpu() >= 0).tolist()
         for row in (row for row, context in enumerate(step.host_context_lens) if context > 1):
@@ -152,7 +161,7 @@ def _compare_graph_with_eager(engine: Engine) -> tuple[bool, str]:
     )
 
 
-def _measure_speed(engine: Engine) -> tuple[bool, str]:
+def _measure_speed(engine: Engine, also_eagerly: bool) -> tuple[bool, str]:
     def rate(streams: int) -> float:
         params = SamplingParams(temperature=0, max_tokens=_TIMED_STEPS, ignore_eos=True)
         started = time.perf_counter()
@@ -161,6 +170,8 @@ def _measure_speed(engine: Engine) -> tuple[bool, str]:
 
     streams = min(engine.runner.limits.max_num_seqs, 16)
     detail = f"{rate(1):.0f} tokens/s at 1 stream, {rate(streams):.0f} at {streams}"
+    if not also_eagerly:
+        return True, detail
     with _using(engine, graphs=[]):
         return True, f"{detail}; {rate(1):.0f} at 1 stream without graphs"
 

@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import dataclass
+from itertools import chain
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.engine.block_pool import BlockPool
@@ -10,11 +11,12 @@ from npu_runtime.engine.intake import Intake
 from npu_runtime.engine.request import Request
 from npu_runtime.engine.scheduler import Scheduler
 from npu_runtime.engine.tokenizer import Tokenizer
-from npu_runtime.errors import NpuError
+from npu_runtime.errors import NpuError, UnavailableError
 from npu_runtime.models.checkpoint import Checkpoint
 from npu_runtime.models.download import model_folder
+from npu_runtime.moe.dispatch import describe_layout
 from npu_runtime.runner.batch import Sample, Sequence
-from npu_runtime.runner.runner import Runner
+from npu_runtime.runner.replicas import Replicas
 
 logger = logging.getLogger(__name__)
 
@@ -34,17 +36,29 @@ class Engine:
         started = time.monotonic()
         checkpoint = Checkpoint(model_folder(config.model))
         self.tokenizer = Tokenizer(checkpoint.folder)
-        self.runner = runner = Runner(config, checkpoint)
+        self.replicas = Replicas(config, checkpoint)
+        self.runner = runner = self.replicas.runner
         limits = runner.limits
         self.intake = Intake(self.tokenizer, limits, checkpoint.eos_token_ids, config.seed)
-        self._scheduler = Scheduler(
-            BlockPool(range(limits.padding_blocks, limits.padding_blocks + runner.num_blocks)),
-            limits.block_size,
-            limits.max_num_seqs,
-            limits.max_num_batched_tokens,
-            config.enable_prefix_caching,
-        )
+        prefix_caching = config.enable_prefix_caching
+        if prefix_caching and runner.states:
+            logger.info("prefix caching is off: cache blocks do not hold this model's recurrent state")
+            prefix_caching = False
+        blocks = range(limits.padding_blocks, limits.padding_blocks + runner.num_blocks)
+        self._schedulers = [
+            Scheduler(
+                BlockPool(blocks),
+                limits.block_size,
+                limits.max_num_seqs,
+                limits.max_num_batched_tokens,
+                prefix_caching,
+            )
+            for _ in range(config.data_parallel_size)
+        ]
         self._requests: dict[Sequence, Request] = {}
+        self._scheduler_of: dict[Sequence, Scheduler] = {}
+        if config.world_size > 1:
+            logger.info("%s", describe_layout(config, runner.dispatch))
         logger.info(
             "loaded on %s in %.1f s: %s, max_model_len %d, a KV cache of %d tokens, %d decode graphs",
             runner.platform.describe(),
@@ -61,32 +75,39 @@ class Engine:
 
     @property
     def stats(self) -> Stats:
-        runner, scheduler = self.runner, self._scheduler
         return Stats(
-            runner.replayed_steps, runner.eager_steps, scheduler.preemptions, scheduler.prefix_hit_tokens
+            self.runner.replayed_steps,
+            self.runner.eager_steps,
+            sum(scheduler.preemptions for scheduler in self._schedulers),
+            sum(scheduler.prefix_hit_tokens for scheduler in self._schedulers),
         )
 
     def add(self, request: Request) -> None:
+        """To the replica with the fewest requests."""
         self._requests[request.sequence] = request
-        self._scheduler.add(request.sequence)
+        self._scheduler_of[request.sequence] = scheduler = min(self._schedulers, key=len)
+        scheduler.add(request.sequence)
 
     def remove(self, request: Request) -> None:
         """Frees what the request holds. Does nothing if it has ended."""
         if self._requests.pop(request.sequence, None):
-            self._scheduler.remove(request.sequence)
+            self._scheduler_of.pop(request.sequence).remove(request.sequence)
 
     def step(self) -> list[Request]:
-        """Runs one batch. Returns the requests that have new output or have failed."""
-        chunks = self._scheduler.schedule()
+        """Runs one batch on each replica. Returns the requests that have new output or have failed."""
+        batches = [scheduler.schedule() for scheduler in self._schedulers]
+        chunks = list(chain(*batches))
         try:
-            samples = self.runner.run(chunks)
+            samples = chain(*self.replicas.run(batches))
+        except UnavailableError as loss:
+            return [self._fail(request, loss) for request in list(self._requests.values())]
         except Exception as cause:
             logger.exception("a step failed")
             error = NpuError(f"the engine failed in a step of this request: {cause}")
             return [self._fail(self._requests[chunk.sequence], error) for chunk in chunks]
         advanced = []
         for chunk, sample in zip(chunks, samples, strict=True):
-            self._scheduler.mark_computed(chunk)
+            self._scheduler_of[chunk.sequence].mark_computed(chunk)
             if chunk.samples:
                 advanced.append(self._advance(self._requests[chunk.sequence], sample))
         return advanced

@@ -24,6 +24,9 @@ class Scheduler:
         self._prefix_caching = prefix_caching
         self._free_seats = list(reversed(range(max_sequences)))
 
+    def __len__(self) -> int:
+        return len(self.running) + len(self.waiting)
+
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
 
@@ -68,6 +71,7 @@ class Scheduler:
             return False
         del self.waiting[sequence]
         sequence.blocks, sequence.seat = blocks, self._free_seats.pop()
+        sequence.admissions += 1
         sequence.num_computed = len(cached) * self._block_size
         self.prefix_hit_tokens += sequence.num_computed
         self.running.append(sequence)

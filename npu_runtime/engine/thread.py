@@ -20,7 +20,7 @@ Update = tuple[Request, Completion | NpuError]
 
 
 class EngineThread:
-    """Calls `deliver` once per step, on its own thread.
+    """Calls `deliver` once per step, and for the requests that it refuses.
 
     Each submitted request gets exactly one last update, an error or a finish reason, unless it is cancelled.
     """
@@ -29,34 +29,44 @@ class EngineThread:
         self._engine = engine
         self._deliver = deliver
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        # Guards the next two, since a loss is reported while this thread may be stuck in a step.
+        self._lock = threading.RLock()
         self._live: set[Request] = set()
         self._refusal: NpuError | None = None
         self._deadline = math.inf
         self._may_exit = False
-        self._thread = threading.Thread(target=self._loop, name="npu-engine", daemon=True)
-        self._thread.start()
+        self._finished = threading.Event()
+        self.is_broken = False
+        threading.Thread(target=self._loop, name="npu-engine", daemon=True).start()
+        engine.replicas.on_loss(self._break)
 
     def submit(self, request: Request) -> None:
-        self._commands.put(lambda: self._add(request))
+        with self._lock:
+            if self._refusal:
+                self._deliver([(request, self._refusal)])
+                return
+            self._live.add(request)
+            self._commands.put(lambda: self._engine.add(request))
 
     def cancel(self, request: Request) -> None:
         self._commands.put(lambda: self._remove(request))
 
     def drain(self, seconds: float) -> None:
         """Refuses new requests, and fails those that have not ended within this time."""
-        deadline = time.monotonic() + seconds
-        self._commands.put(lambda: self._start_draining(deadline))
+        with self._lock:
+            self._refusal = self._refusal or UnavailableError(_SHUTTING_DOWN)
+            self._deadline = min(self._deadline, time.monotonic() + seconds)
 
     def stop(self, drain_seconds: float) -> None:
-        """Drains, and waits for the thread to end."""
+        """Drains, and waits for the last update."""
         self.drain(drain_seconds)
         self._commands.put(self._allow_exit)
-        self._thread.join()
+        self._finished.wait()
 
     def _loop(self) -> None:
         while self._live or not self._may_exit:
             try:
-                if not self._live or not self._commands.empty():
+                if not (self._live and self._engine.has_work) or not self._commands.empty():
                     self._commands.get()()
                 elif time.monotonic() < self._deadline:
                     self._step()
@@ -65,35 +75,34 @@ class EngineThread:
             except Exception as cause:
                 # The engine survives a failed model step. After any other fault its state is unknown.
                 logger.exception("the engine has stopped")
-                self._refuse_all(UnavailableError(f"the engine has stopped: {cause}"))
+                self._break(UnavailableError(f"the engine has stopped: {cause}"))
+        self._finished.set()
 
     def _step(self) -> None:
         advanced = self._engine.step()
-        updates = [(request, request.error or request.take_output()) for request in advanced]
-        self._live.difference_update(request for request in advanced if request.ended)
-        if updates:
-            self._deliver(updates)
-
-    def _add(self, request: Request) -> None:
-        if self._refusal:
-            self._deliver([(request, self._refusal)])
-        else:
-            self._live.add(request)
-            self._engine.add(request)
+        with self._lock:
+            advanced = [request for request in advanced if request in self._live]
+            updates = [(request, request.error or request.take_output()) for request in advanced]
+            self._live.difference_update(request for request in advanced if request.ended)
+            if updates:
+                self._deliver(updates)
 
     def _remove(self, request: Request) -> None:
-        if request in self._live:
-            self._live.remove(request)
-            self._engine.remove(request)
-
-    def _start_draining(self, deadline: float) -> None:
-        self._deadline = min(self._deadline, deadline)
-        self._refusal = self._refusal or UnavailableError(_SHUTTING_DOWN)
+        with self._lock:
+            if request in self._live:
+                self._live.remove(request)
+                self._engine.remove(request)
 
     def _allow_exit(self) -> None:
         self._may_exit = True
 
+    def _break(self, error: UnavailableError) -> None:
+        self.is_broken = True
+        self._refuse_all(error)
+        self._finished.set()
+
     def _refuse_all(self, error: NpuError) -> None:
-        self._refusal = error
-        failed, self._live = self._live, set()
-        self._deliver([(request, error) for request in failed])
+        with self._lock:
+            self._refusal = error
+            failed, self._live = self._live, set()
+            self._deliver([(request, error) for request in failed])

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from npu_runtime.layers.mixer import CacheSize, Mixer, Stream
 from npu_runtime.layers.norm import RmsNorm
-from npu_runtime.layers.weights import Weights
-from npu_runtime.platforms.operators import KvCache
+from npu_runtime.layers.weights import Outputs, Weights, features_of
+from npu_runtime.platforms.group import Group
+from npu_runtime.platforms.operands import CacheShape, KvCache
 from npu_runtime.step import Step
 
 
@@ -15,33 +17,69 @@ class AttentionSpec:
     heads: int
     kv_heads: int
     head_size: int
-    qkv_bias: bool
-    output_bias: bool
-    qk_norm: bool
+    scale: float
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: bool = False
+    # Each head's rows of `q_proj` are then followed by as many that gate its output.
+    gated: bool = False
+
+    def splits_over(self, ranks: int) -> bool:
+        return self.heads % ranks == 0 and (self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0)
+
+    def heads_of(self, group: Group) -> tuple[range, range]:
+        """A rank's query and KV heads. With fewer KV heads than ranks, several ranks hold the same one."""
+        heads, per_kv_head = group.share(self.heads), self.heads // self.kv_heads
+        return heads, range(heads[0] // per_kv_head, heads[-1] // per_kv_head + 1)
 
 
-class Attention:
-    def __init__(
-        self, weights: Weights, spec: AttentionSpec, hidden_size: int, epsilon: float, cos_sin: Tensor
-    ) -> None:
-        self._ops = weights.ops
-        self._head_counts = [spec.heads, spec.kv_heads, spec.kv_heads]
-        self._head_size = spec.head_size
-        self._cos_sin = cos_sin
-        query_width, kv_width = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-        widths = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
-        self._qkv = weights.linear(widths, hidden_size, spec.qkv_bias)
-        self._output = weights.linear({"o_proj": hidden_size}, query_width, spec.output_bias)
-        norm_names = ("q_norm", "k_norm") if spec.qk_norm else ()
-        self._qk_norms = [RmsNorm(weights.under(name), spec.head_size, epsilon) for name in norm_names]
+class Attention(Mixer[KvCache]):
+    def __init__(self, weights: Weights, spec: AttentionSpec, stream: Stream) -> None:
+        self._ops, self._spec, self._cos_sin = weights.ops, spec, stream.cos_sin
+        size = spec.head_size
+        heads, kv_heads = spec.heads_of(weights.groups.tensor)
+        queries, *gates = _query_outputs(spec, heads)
+        kv = [
+            Outputs(name, spec.kv_heads * size, features_of(kv_heads, size)) for name in ("k_proj", "v_proj")
+        ]
+        outputs = [queries, *kv, *gates]
+        self._head_counts = [len(each.taken) // size for each in outputs]
+        self._qkv = weights.linear(outputs, stream.hidden_size, spec.qkv_bias)
+        self._output = weights.partial_linear(
+            "o_proj", (stream.hidden_size, spec.heads * size), features_of(heads, size), spec.output_bias
+        )
+        self._qk_norms = [
+            RmsNorm(weights.under(name), size, stream.epsilon, stream.norm_offset)
+            for name in (("q_norm", "k_norm") if spec.qk_norm else ())
+        ]
+
+    def allocate(self, size: CacheSize) -> KvCache:
+        return self._ops.allocate_kv(
+            CacheShape(size.blocks, size.block_size, self._head_counts[1], self._spec.head_size)
+        )
 
     def __call__(self, x: Tensor, cache: KvCache, step: Step) -> Tensor:
         ops = self._ops
-        heads = ops.linear(x, self._qkv).view(x.shape[0], -1, self._head_size)
-        query, key, value = heads.split_with_sizes(self._head_counts, dim=1)
+        heads = ops.linear(x, self._qkv).view(x.shape[0], -1, self._spec.head_size)
+        query, key, value, *gates = heads.split_with_sizes(self._head_counts, dim=1)
         if self._qk_norms:
             query, key = self._qk_norms[0](query), self._qk_norms[1](key)
         query, key = ops.rotary(query, key, step.positions, self._cos_sin)
         ops.write_kv(key, value, cache, step.slots)
-        attended = ops.paged_attention(query, key, value, cache, step, self._head_size**-0.5)
-        return ops.linear(attended.flatten(1), self._output)
+        attended = ops.paged_attention(query, key, value, cache, step, self._spec.scale).flatten(1)
+        if gates:
+            attended = ops.gate(attended, gates[0].flatten(1), silu=False)
+        return ops.linear(attended, self._output)
+
+
+def _query_outputs(spec: AttentionSpec, heads: range) -> list[Outputs]:
+    """The queries, and then the gates if there are any."""
+    size, parts = spec.head_size, 1 + spec.gated
+    return [
+        Outputs(
+            "q_proj",
+            parts * spec.heads * size,
+            [(head * parts + part) * size + feature for head in heads for feature in range(size)],
+        )
+        for part in range(parts)
+    ]

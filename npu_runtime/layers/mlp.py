@@ -1,13 +1,24 @@
+from dataclasses import dataclass
+
 from torch import Tensor
 
-from npu_runtime.layers.weights import Weights
+from npu_runtime.layers.weights import Outputs, Weights
+from npu_runtime.step import Step
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    inner_size: int
+    bias: bool = False
 
 
 class GatedMlp:
-    def __init__(self, weights: Weights, hidden_size: int, inner_size: int, bias: bool) -> None:
+    def __init__(self, weights: Weights, spec: MlpSpec, hidden_size: int) -> None:
         self._ops = weights.ops
-        self._gate_up = weights.linear({"gate_proj": inner_size, "up_proj": inner_size}, hidden_size, bias)
-        self._down = weights.linear({"down_proj": hidden_size}, inner_size, bias)
+        own = weights.groups.tensor.share(spec.inner_size)
+        halves = [Outputs(name, spec.inner_size, own) for name in ("gate_proj", "up_proj")]
+        self._gate_up = weights.linear(halves, hidden_size, spec.bias)
+        self._down = weights.partial_linear("down_proj", (hidden_size, spec.inner_size), own, spec.bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
         return self._ops.linear(self._ops.swiglu(self._ops.linear(x, self._gate_up)), self._down)

@@ -4,9 +4,11 @@ from npu_runtime.layers.weights import Weights
 
 
 class RmsNorm:
-    def __init__(self, weights: Weights, width: int, epsilon: float) -> None:
+    def __init__(
+        self, weights: Weights, width: int, epsilon: float, offset: float = 0, scale: float = 1
+    ) -> None:
         self._ops = weights.ops
-        self._weight = weights.ops.place(weights.tensor("weight", width))
+        self._weight = weights.ops.place((weights.tensor("weight", width).float() + offset) * scale)
         self._epsilon = epsilon
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -12,12 +12,11 @@ from npu_runtime.errors import ConfigError
 Rope = Mapping[str, Any]
 
 
-def rotary_table(rope: Rope, head_size: int, max_positions: int) -> Tensor:
-    """[max_positions, rotary size] in float32: the cosines, then the sines."""
+def rotary_table(rope: Rope, size: int, max_positions: int) -> Tensor:
+    """[max_positions, size] in float32: the cosines, then the sines."""
     kind = rope["rope_type"]
     if kind not in _SCALINGS:
         raise ConfigError(f"RoPE scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
-    size = int(head_size * rope.get("partial_rotary_factor", 1))
     frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
     frequencies, magnitude = _SCALINGS[kind](frequencies, rope)
     angles = torch.outer(torch.arange(max_positions).float(), frequencies)
@@ -29,6 +28,10 @@ def context_length(rope: Rope, max_position_embeddings: int) -> int:
     if rope["rope_type"] == "yarn":
         return max(max_position_embeddings, int(rope["original_max_position_embeddings"] * rope["factor"]))
     return max_position_embeddings
+
+
+def yarn_sharpening(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
 def _blend(frequencies: Tensor, factor: float, slowed_share: Tensor) -> Tensor:
@@ -51,9 +54,6 @@ def _yarn(frequencies: Tensor, rope: Rope) -> tuple[Tensor, float]:
             rope["original_max_position_embeddings"] / (turns * math.tau), rope["rope_theta"]
         )
 
-    def sharpening(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
     first, last = pair_making(rope.get("beta_fast") or 32), pair_making(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
@@ -63,9 +63,9 @@ def _yarn(frequencies: Tensor, rope: Rope) -> tuple[Tensor, float]:
     if rope.get("attention_factor") is not None:
         magnitude = rope["attention_factor"]
     elif rope.get("mscale") and rope.get("mscale_all_dim"):
-        magnitude = sharpening(rope["mscale"]) / sharpening(rope["mscale_all_dim"])
+        magnitude = yarn_sharpening(factor, rope["mscale"]) / yarn_sharpening(factor, rope["mscale_all_dim"])
     else:
-        magnitude = sharpening(1)
+        magnitude = yarn_sharpening(factor, 1)
     return _blend(frequencies, factor, ramp), magnitude
 
 

@@ -1,6 +1,6 @@
 """A Hugging Face checkpoint folder: its architecture, stop tokens and safetensors files."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -8,70 +8,58 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoConfig
 
 from npu_runtime.errors import ConfigError
-from npu_runtime.models import llama, qwen2, qwen3
-from npu_runtime.models.decoder import DecoderSpec
-from npu_runtime.platforms.platform import ModelShape
-from npu_runtime.platforms.registry import import_device_libraries
-from npu_runtime.validation import quote, read_json_object
-
-# By `model_type` in config.json.
-_ARCHITECTURES: dict[str, Callable[[Any], DecoderSpec]] = {
-    "llama": llama.describe,
-    "qwen2": qwen2.describe,
-    "qwen3": qwen3.describe,
-}
+from npu_runtime.layers.weights import Part
+from npu_runtime.models.architecture import Architecture
+from npu_runtime.validation import read_json_object
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        config = self._read_config()
-        self.spec = _ARCHITECTURES[config.model_type](config)
-        spec, attention = self.spec, self.spec.attention
-        self.shape = ModelShape(
-            dtype=config.dtype if config.dtype in (torch.bfloat16, torch.float16) else torch.float32,
-            layers=spec.layers,
-            hidden_size=spec.hidden_size,
-            heads=attention.heads,
-            kv_heads=attention.kv_heads,
-            head_size=attention.head_size,
-            vocab_size=spec.vocab_size,
-        )
-        self.eos_token_ids = _as_set(config.eos_token_id)
+        self.architecture = Architecture(folder)
+        self.eos_token_ids = _as_set(self.architecture.eos_token_id)
         if (folder / "generation_config.json").exists():
             self.eos_token_ids |= _as_set(
                 read_json_object(self.folder / "generation_config.json").get("eos_token_id")
             )
-        self.files = self._index_tensors()
+        self._files = self._index_tensors()
 
-    def read(self, name: str) -> Tensor:
-        if name not in self.files:
+    def has(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
+        """Touches only that part of the file, and dequantises it."""
+        tensor = self._map(name, shape)
+        if tensor.dtype != torch.float8_e4m3fn:
+            return _take(tensor, part)
+        block = self.architecture.fp8_block
+        if block is None:
+            raise ConfigError(f"tensor {name} is FP8, but config.json has no 'quantization_config' for it")
+        steps = (*[1] * (len(shape) - 2), *block)
+        scales = self._map(
+            f"{name}_scale_inv", tuple(-(-size // step) for size, step in zip(shape, steps, strict=True))
+        )
+        whole = (*part, *map(range, shape[len(part) :]))
+        blocks = tuple(
+            [index // step for index in indices] for indices, step in zip(whole, steps, strict=True)
+        )
+        return _take(tensor.view(torch.uint8), part).view(tensor.dtype).float() * _take(scales, blocks)
+
+    def _map(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if name not in self._files:
             raise ConfigError(
                 f"the checkpoint in {self.folder} has no tensor {name}, which config.json implies"
             )
         # Mapped anew for each tensor, so that pages already packed do not count as this process's memory.
-        with self._open(self.files[name]) as file:
+        with self._open(self._files[name]) as file:
             tensor: Tensor = file.get_tensor(name)
-        return tensor
-
-    def _read_config(self) -> Any:
-        keys = read_json_object(self.folder / "config.json")
-        model_type = str(keys.pop("model_type", None))
-        if model_type not in _ARCHITECTURES:
+        if tensor.shape != shape:
             raise ConfigError(
-                f"model type {quote(model_type)} is not supported; these are: {', '.join(_ARCHITECTURES)}"
+                f"tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
             )
-        if keys.get("quantization_config"):
-            raise ConfigError(f"the checkpoint in {self.folder} is quantised, which is not supported")
-        # transformers imports them too, and would blame config.json for their failure.
-        import_device_libraries()
-        try:
-            return AutoConfig.for_model(model_type, **keys)
-        except Exception as cause:  # its validators raise unrelated types
-            raise ConfigError(f"{self.folder / 'config.json'} is not valid: {cause}") from cause
+        return tensor
 
     def _index_tensors(self) -> dict[str, str]:
         if (self.folder / "model.safetensors").exists():
@@ -91,6 +79,15 @@ class Checkpoint:
                 yield file
         except (OSError, SafetensorError) as cause:
             raise ConfigError(f"{self.folder / name} is missing, cut short or damaged: {cause}") from None
+
+
+def _take(tensor: Tensor, part: Part) -> Tensor:
+    for dimension, indices in enumerate(part):
+        if isinstance(indices, range):
+            tensor = tensor.narrow(dimension, indices.start, len(indices))
+        else:
+            tensor = tensor.index_select(dimension, torch.tensor(indices))
+    return tensor
 
 
 def _as_set(token_ids: int | list[int] | None) -> set[int]:

@@ -1,116 +1,87 @@
-"""The pre-norm transformer that the dense architectures share."""
+"""The pre-norm transformer that all architectures share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from npu_runtime.errors import ConfigError
 from npu_runtime.layers.attention import Attention, AttentionSpec
-from npu_runtime.layers.mlp import GatedMlp
+from npu_runtime.layers.delta_net import GatedDeltaNet
+from npu_runtime.layers.latent_attention import LatentAttention, LatentAttentionSpec
+from npu_runtime.layers.mixer import Cache, Mixer, Stream
+from npu_runtime.layers.mlp import GatedMlp, MlpSpec
 from npu_runtime.layers.norm import RmsNorm
-from npu_runtime.layers.rotary import Rope, context_length, rotary_table
+from npu_runtime.layers.rotary import rotary_table
+from npu_runtime.layers.vocabulary import Vocabulary
 from npu_runtime.layers.weights import Weights
-from npu_runtime.platforms.operators import KvCache, PackedWeight
+from npu_runtime.models.spec import DecoderSpec, LayerSpec
+from npu_runtime.moe.layer import MixtureOfExperts
+from npu_runtime.moe.strategies import Dispatcher
 from npu_runtime.step import Step
 
 
-@dataclass(frozen=True)
-class DecoderSpec:
-    vocab_size: int
-    hidden_size: int
-    mlp_size: int
-    mlp_bias: bool
-    layers: int
-    epsilon: float
-    tied_head: bool
-    max_context: int
-    rope: Rope
-    attention: AttentionSpec
-
-
-def decoder_spec(
-    config: Any, *, qkv_bias: bool, output_bias: bool, mlp_bias: bool, qk_norm: bool
-) -> DecoderSpec:
-    """Reads the keys that the architectures' `transformers` configs have in common."""
-    if config.hidden_act != "silu":
-        raise ConfigError(f"activation {config.hidden_act!r} is not supported; only 'silu' is")
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    if heads % kv_heads:
-        raise ConfigError(
-            f"config.json has {heads} attention heads, not a multiple of its {kv_heads} KV heads"
-        )
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    # These architectures rotate whole heads, whatever the config says.
-    rope = {**config.rope_parameters, "partial_rotary_factor": 1}
-    if rope["rope_type"] == "yarn" and not rope.get("factor"):
-        rope["factor"] = config.max_position_embeddings / rope["original_max_position_embeddings"]
-    max_context = context_length(rope, config.max_position_embeddings)
-    if "sliding_attention" in getattr(config, "layer_types", ()):
-        # Up to the window's length, sliding attention is full attention.
-        max_context = min(max_context, config.sliding_window)
-    return DecoderSpec(
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
-        mlp_bias=mlp_bias,
-        layers=config.num_hidden_layers,
-        epsilon=config.rms_norm_eps,
-        tied_head=config.tie_word_embeddings,
-        max_context=max_context,
-        rope=rope,
-        attention=AttentionSpec(heads, kv_heads, head_size, qkv_bias, output_bias, qk_norm),
-    )
-
-
 class DecoderLayer:
-    def __init__(self, weights: Weights, spec: DecoderSpec, cos_sin: Tensor) -> None:
-        width, epsilon = spec.hidden_size, spec.epsilon
-        self._attention_norm = RmsNorm(weights.under("input_layernorm"), width, epsilon)
-        self._attention = Attention(weights.under("self_attn"), spec.attention, width, epsilon, cos_sin)
-        self._mlp_norm = RmsNorm(weights.under("post_attention_layernorm"), width, epsilon)
-        self._mlp = GatedMlp(weights.under("mlp"), width, spec.mlp_size, spec.mlp_bias)
+    def __init__(self, weights: Weights, spec: LayerSpec, stream: Stream, dispatcher: Dispatcher) -> None:
+        self._group = weights.groups.tensor
+        self._mixer_norm, self._mlp_norm = (
+            RmsNorm(weights.under(name), stream.hidden_size, stream.epsilon, stream.norm_offset)
+            for name in ("input_layernorm", "post_attention_layernorm")
+        )
+        self.mixer = _load_mixer(weights, spec, stream)
+        self._mlp = (
+            GatedMlp(weights.under("mlp"), spec.mlp, stream.hidden_size)
+            if isinstance(spec.mlp, MlpSpec)
+            else MixtureOfExperts(
+                weights.under(spec.mlp.names.block), spec.mlp, stream.hidden_size, dispatcher
+            )
+        )
 
-    def __call__(
-        self, x: Tensor, residual: Tensor | None, cache: KvCache, step: Step
-    ) -> tuple[Tensor, Tensor]:
-        x, residual = self._attention_norm.add(x, residual)
-        x = self._attention(x, cache, step)
+    def __call__(self, x: Tensor, residual: Tensor | None, cache: Cache, step: Step) -> tuple[Tensor, Tensor]:
+        x, residual = self._mixer_norm.add(x, residual)
+        x = self._group.sum(self.mixer(x, cache, step))
         x, residual = self._mlp_norm.add(x, residual)
-        return self._mlp(x), residual
+        return self._group.sum(self._mlp(x, step)), residual
 
 
-def _load_ends(weights: Weights, spec: DecoderSpec) -> tuple[PackedWeight, PackedWeight]:
-    """The embedding and the head. As in transformers, two stored tensors that differ are never tied."""
-    names = ["model.embed_tokens.weight", "lm_head.weight"]
-    if spec.tied_head:
-        names = [name for name in names if weights.has(name)] or names
-    tensors = [weights.tensor(name, spec.vocab_size, spec.hidden_size) for name in names]
-    embedding = weights.ops.pack_embedding(tensors[0])
-    if len(tensors) == 1 or (spec.tied_head and tensors[0].equal(tensors[1])):
-        return embedding, weights.ops.pack_tied_head(embedding)
-    return embedding, weights.ops.pack_linear(tensors[1], None)
+def _load_mixer(weights: Weights, spec: LayerSpec, stream: Stream) -> Mixer[Any]:
+    if isinstance(spec.mixer, AttentionSpec):
+        return Attention(weights.under("self_attn"), spec.mixer, stream)
+    if isinstance(spec.mixer, LatentAttentionSpec):
+        return LatentAttention(weights.under("self_attn"), spec.mixer, stream)
+    return GatedDeltaNet(weights.under("linear_attn"), spec.mixer, stream)
 
 
 class Decoder:
-    def __init__(self, weights: Weights, spec: DecoderSpec, max_positions: int) -> None:
+    def __init__(
+        self, weights: Weights, spec: DecoderSpec, max_positions: int, dispatcher: Dispatcher
+    ) -> None:
         self.spec = spec
-        self._ops = ops = weights.ops
-        body = weights.under("model")
-        cos_sin = ops.place(rotary_table(spec.rope, spec.attention.head_size, max_positions))
-        self._embedding, self._head = _load_ends(weights, spec)
+        # A checkpoint with a vision tower keeps its text model one level down.
+        nested = weights.under("model.language_model")
+        body = nested if nested.has("norm.weight") else weights.under("model")
+        cos_sin = weights.ops.place(rotary_table(spec.rope, spec.rotary_size, max_positions))
+        stream = Stream(spec.hidden_size, spec.epsilon, spec.norm_offset, cos_sin)
+        self._vocabulary = Vocabulary(
+            weights, f"{body.prefix}embed_tokens.weight", (spec.vocab_size, spec.hidden_size), spec.tied_head
+        )
         self._layers = [
-            DecoderLayer(body.under(f"layers.{index}"), spec, cos_sin) for index in range(spec.layers)
+            DecoderLayer(body.under(f"layers.{index}"), layer, stream, dispatcher)
+            for index, layer in enumerate(spec.layers)
         ]
-        self._norm = RmsNorm(body.under("norm"), spec.hidden_size, spec.epsilon)
+        self._norm = RmsNorm(
+            body.under("norm"), spec.hidden_size, spec.epsilon, spec.norm_offset, spec.logit_scale
+        )
 
-    def forward(self, step: Step, caches: Sequence[KvCache]) -> Tensor:
+    @property
+    def mixers(self) -> list[Mixer[Any]]:
+        return [layer.mixer for layer in self._layers]
+
+    def forward(self, step: Step, caches: Sequence[Cache]) -> Tensor:
         """Every token's hidden state after the final norm."""
-        x, residual = self._ops.embed(step.token_ids, self._embedding), None
+        x, residual = self._vocabulary.embed(step.token_ids, self.spec.embedding_scale), None
         for layer, cache in zip(self._layers, caches, strict=True):
             x, residual = layer(x, residual, cache, step)
         return self._norm.add(x, residual)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._ops.linear(hidden, self._head)
+        return self._vocabulary.logits(hidden)

@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from npu_runtime.models.decoder import DecoderSpec, decoder_spec
+from npu_runtime.layers.mlp import MlpSpec
+from npu_runtime.models.spec import DecoderSpec, attention_spec, uniform_spec
 
 
 def describe(config: Any) -> DecoderSpec:
-    return decoder_spec(config, qkv_bias=True, output_bias=False, mlp_bias=False, qk_norm=False)
+    attention = attention_spec(config, qkv_bias=True, output_bias=False, qk_norm=False)
+    return uniform_spec(config, attention, MlpSpec(config.intermediate_size))

@@ -1,10 +1,36 @@
-"""Qwen3: Llama with a norm on each query and key head."""
+"""Qwen3: Llama with a norm on each query and key head. Qwen3-MoE has experts in some or all layers."""
 
+from dataclasses import replace
 from typing import Any
 
-from npu_runtime.models.decoder import DecoderSpec, decoder_spec
+from npu_runtime.layers.attention import AttentionSpec
+from npu_runtime.layers.mlp import MlpSpec
+from npu_runtime.models.spec import DecoderSpec, LayerSpec, attention_spec, decoder_spec, uniform_spec
+from npu_runtime.moe.spec import MoeSpec
+from npu_runtime.platforms.operands import Routing
+
+
+def normed_attention(config: Any) -> AttentionSpec:
+    bias = config.attention_bias
+    return attention_spec(config, qkv_bias=bias, output_bias=bias, qk_norm=True)
 
 
 def describe(config: Any) -> DecoderSpec:
-    bias = config.attention_bias
-    return decoder_spec(config, qkv_bias=bias, output_bias=bias, mlp_bias=False, qk_norm=True)
+    return uniform_spec(config, normed_attention(config), MlpSpec(config.intermediate_size))
+
+
+def describe_moe(config: Any) -> DecoderSpec:
+    def mlp(index: int) -> MlpSpec | MoeSpec:
+        if (
+            index in config.mlp_only_layers
+            or not config.num_experts
+            or (index + 1) % config.decoder_sparse_step
+        ):
+            return MlpSpec(config.intermediate_size)
+        routing = Routing(config.num_experts, config.num_experts_per_tok, normalise=config.norm_topk_prob)
+        return MoeSpec(routing, config.moe_intermediate_size)
+
+    attention = normed_attention(config)
+    layers = [LayerSpec(attention, mlp(index)) for index in range(config.num_hidden_layers)]
+    spec = decoder_spec(config, layers, attention.head_size)
+    return replace(spec, max_context=min(spec.max_context, config.sliding_window or spec.max_context))

@@ -16,9 +16,18 @@ from torch.utils._pytree import tree_leaves
 
 from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.capture_rules import OperatorInterceptor
+from npu_runtime.platforms.traits import Memory, Traits
 
 # The cache takes this share of the free memory unless `gpu_memory_utilization` is set.
 _DEFAULT_SHARE_OF_FREE_MEMORY = 0.25
+
+
+class HostTraits(Traits):
+    def cache_budget(self, memory: Memory, step_bytes: int) -> int:
+        free, utilization = memory.free - step_bytes, self.config.gpu_memory_utilization
+        if utilization is None:
+            return int(free * _DEFAULT_SHARE_OF_FREE_MEMORY)
+        return int(min(free, memory.total * utilization - memory.own - step_bytes))
 
 
 def usable_threads() -> int:
@@ -28,15 +37,12 @@ def usable_threads() -> int:
     return min(threads, math.ceil(quota[0] / quota[1])) if quota else threads
 
 
-def cache_budget(step_bytes: int, utilization: float | None) -> int:
-    memory = psutil.virtual_memory()
+def memory(ranks: int) -> Memory:
+    """One rank's share of the host's memory, within the container's limit."""
+    system = psutil.virtual_memory()
     limit = _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes")
-    total = min([memory.total, *limit])
-    own = psutil.Process().memory_info().rss
-    free = min(memory.available, total - own) - step_bytes
-    if utilization is None:
-        return int(free * _DEFAULT_SHARE_OF_FREE_MEMORY)
-    return int(min(free, total * utilization - own - step_bytes))
+    total, own = min([system.total, *limit]) // ranks, psutil.Process().memory_info().rss
+    return Memory(total, min(system.available // ranks, total - own), own)
 
 
 def peak_tensor_bytes(run: Callable[[], object]) -> int:

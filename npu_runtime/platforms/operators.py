@@ -5,16 +5,27 @@ and overrides what it has something faster for. Shapes: T tokens, B sequences, H
 V vocabulary size. Activations may be views whose rows are strided.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from typing import ClassVar
 
 import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
-from npu_runtime.platforms import token_choice
-from npu_runtime.platforms.runs import equal_length_runs
+from npu_runtime.platforms import mixture, recurrence, token_choice
+from npu_runtime.platforms.operands import (
+    CacheShape,
+    Decay,
+    DeltaHeads,
+    Experts,
+    KvCache,
+    LatentProjections,
+    PackedWeight,
+    RecurrentState,
+    Routing,
+    StateShape,
+)
+from npu_runtime.platforms.runs import equal_length_runs, join
 from npu_runtime.step import NO_TOKEN, SamplingBatch, Step
 
 OPERATOR_NAMES = (
@@ -24,9 +35,16 @@ OPERATOR_NAMES = (
     "rms_norm",
     "add_rms_norm",
     "swiglu",
+    "gate",
+    "add",
     "rotary",
     "write_kv",
     "paged_attention",
+    "latent_attention",
+    "causal_conv1d",
+    "gated_delta_rule",
+    "route",
+    "experts",
     "top_k_top_p",
     "sample",
     "report",
@@ -34,33 +52,6 @@ OPERATOR_NAMES = (
 
 # Attention takes as many sequences at a time as keep its temporary tensors to this size.
 _ATTENTION_ELEMENTS = 1 << 26
-
-
-@dataclass(frozen=True)
-class PackedWeight:
-    """A [out_features, in_features] matrix in the layout of the platform that packed it."""
-
-    data: Tensor
-    bias: Tensor | None
-    out_features: int
-    in_features: int
-
-
-@dataclass(frozen=True)
-class CacheShape:
-    blocks: int
-    block_size: int
-    kv_heads: int
-    head_size: int
-
-
-@dataclass(frozen=True)
-class KvCache:
-    """One layer's keys and values in the layout of the platform that allocated them."""
-
-    keys: Tensor
-    values: Tensor
-    shape: CacheShape
 
 
 class Operators:
@@ -83,6 +74,10 @@ class Operators:
         """Moves a norm weight, bias or rotary table to the device, in the activations' dtype."""
         return constant.to(self.device, self.dtype, copy=True)
 
+    def place_exact(self, constant: Tensor) -> Tensor:
+        """The same for a constant that must stay float32."""
+        return constant.to(self.device, torch.float32, copy=True)
+
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:
         return PackedWeight(self.place(weight), None if bias is None else self.place(bias), *weight.shape)
 
@@ -93,17 +88,46 @@ class Operators:
         """The embedding as a weight for `linear`, without a copy where one layout serves both."""
         return embedding
 
+    def pack_experts(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
+        return self.pack_stack(matrices, count)
+
+    def pack_heads(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
+        return self.pack_stack(matrices, count)
+
+    def pack_stack(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
+        """`count` matrices of [out_features, in_features], as [count, in_features, out_features]."""
+        stack = torch.stack([matrix.T for matrix in matrices])
+        return PackedWeight(self.place(stack), None, stack.shape[2], stack.shape[1])
+
     def allocate_kv(self, shape: CacheShape) -> KvCache:
-        size = (shape.blocks, shape.block_size, shape.kv_heads, shape.head_size)
-        return KvCache(self.zeros(size, self.dtype), self.zeros(size, self.dtype), shape)
+        keys, values = (
+            self.zeros((shape.blocks, shape.block_size, shape.kv_heads, size), self.dtype)
+            for size in (shape.head_size, shape.rope_size or shape.head_size)
+        )
+        return KvCache(keys, values, shape)
+
+    def allocate_state(self, shape: StateShape) -> RecurrentState:
+        return RecurrentState(self.allocate_window(shape), self.allocate_matrices(shape))
+
+    def allocate_window(self, shape: StateShape) -> Tensor:
+        return self.zeros((shape.slots, shape.taps - 1, shape.channels), self.dtype)
+
+    def allocate_matrices(self, shape: StateShape) -> Tensor:
+        return self.zeros((shape.slots, shape.value_heads, shape.value_size, shape.key_size), torch.float32)
+
+    def clear_state(self, state: RecurrentState, slot: int) -> None:
+        """Before the step in which a sequence starts."""
+        state.window[slot].zero_()
+        state.matrices[slot].zero_()
 
     # The model.
 
     def check_step(self, step: Step, cache: CacheShape) -> None:
         """Runs on the host before each step, for kernels that do not check their own indices."""
 
-    def embed(self, token_ids: Tensor, embedding: PackedWeight) -> Tensor:
-        return embedding.data.index_select(0, token_ids)
+    def embed(self, token_ids: Tensor, embedding: PackedWeight, scale: float = 1) -> Tensor:
+        rows = embedding.data.index_select(0, token_ids)
+        return rows if scale == 1 else rows * scale
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         return F.linear(x, weight.data, weight.bias)
@@ -126,6 +150,13 @@ class Operators:
     def swiglu(self, x: Tensor) -> Tensor:
         gate, up = x.chunk(2, dim=-1)
         return F.silu(gate) * up
+
+    def gate(self, x: Tensor, gate: Tensor, silu: bool) -> Tensor:
+        """[T, width] times the sigmoid, or the SiLU, of a gate of [T, width] or [T, 1]."""
+        return x * (F.silu(gate) if silu else gate.sigmoid())
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
 
     def rotary(self, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor]:
         """Rotates the first R features of [T, H, D] heads, half-split style. May overwrite its inputs.
@@ -153,13 +184,29 @@ class Operators:
         self, query: Tensor, key: Tensor, value: Tensor, cache: KvCache, step: Step, scale: float
     ) -> Tensor:
         """Causal attention of [T, H, D] queries. Their own `key` and `value` are in the cache already."""
+        return self._attend_to_cache(query, cache, step, scale)
+
+    def latent_attention(
+        self,
+        query: Tensor,
+        query_rope: Tensor,
+        up: LatentProjections,
+        cache: KvCache,
+        step: Step,
+        scale: float,
+    ) -> Tensor:
+        """The same over a latent cache. The queries absorb the keys' projection, so no key is expanded."""
+        absorbed = torch.cat([project_heads(query, up.query), query_rope], dim=-1)
+        return project_heads(self._attend_to_cache(absorbed, cache, step, scale), up.value)
+
+    def _attend_to_cache(self, query: Tensor, cache: KvCache, step: Step, scale: float) -> Tensor:
         shape, runs, outputs = cache.shape, equal_length_runs(step), []
         for run in runs:
             table, context_lens = step.block_table[run.rows], step.context_lens[run.rows]
             if len(runs) > 1:
                 # Such a batch is never captured, so the host's lengths may decide shapes.
                 table = table[:, : -(-max(step.host_context_lens[run.rows]) // shape.block_size)]
-            queries = query[run.tokens].unflatten(0, (-1, run.query_len))
+            queries = run.rectangle(query)
             key_positions = torch.arange(table.shape[1] * shape.block_size, device=query.device)
             query_positions = context_lens[:, None] + torch.arange(-run.query_len, 0, device=query.device)
             per_key = max(shape.kv_heads * shape.head_size, run.query_len * query.shape[1])
@@ -167,11 +214,13 @@ class Operators:
             for first in range(0, len(table), at_once):
                 rows = slice(first, first + at_once)
                 keys, values = self.read_kv(cache, table[rows])
+                if shape.rope_size:
+                    keys, values = torch.cat([keys, values], dim=-1), keys
                 future = key_positions > query_positions[rows, :, None]
                 # A weight of zero does not cancel a NaN that an earlier owner left in the block.
                 values = values.masked_fill(future[:, -1, :, None, None], 0)
                 outputs.append(self.attend(queries[rows], keys, values, future, scale).flatten(0, 1))
-        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        return join(outputs)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, future: Tensor, scale: float) -> Tensor:
         """[B, Q, H, D] queries over [B, L, kv_heads, D] keys, except where the [B, Q, L] `future` is set."""
@@ -179,6 +228,39 @@ class Operators:
         scores = torch.einsum("bqhgd,blhd->bhgql", grouped * scale, keys.float())
         weights = scores.masked_fill(future[:, None, None], -torch.inf).softmax(-1)
         return torch.einsum("bhgql,blhd->bqhgd", weights, values.float()).flatten(2, 3).to(queries.dtype)
+
+    def causal_conv1d(self, x: Tensor, weight: Tensor, window: Tensor, step: Step) -> Tensor:
+        """SiLU of a depthwise convolution of [T, channels] with [taps, channels]. Advances the window."""
+        recurrence.check_conv_layout(x, weight, window, len(step.positions))
+        outputs = []
+        for run in equal_length_runs(step):
+            slots, inputs = step.state_slots[run.rows], run.rectangle(x)
+            output, latest = recurrence.convolve(inputs, weight, window.index_select(0, slots))
+            self.write_rows(window, slots, latest)
+            outputs.append(output.flatten(0, 1))
+        return join(outputs)
+
+    def gated_delta_rule(self, heads: DeltaHeads, decay: Decay, matrices: Tensor, step: Step) -> Tensor:
+        """The [T, value heads, D] outputs. Advances the matrices."""
+        inputs, outputs = recurrence.prepare(heads, decay), []
+        for run in equal_length_runs(step):
+            slots = step.state_slots[run.rows]
+            own = recurrence.DeltaInputs(*map(run.rectangle, inputs))
+            output, latest = recurrence.delta_rule(own, matrices.index_select(0, slots))
+            self.write_rows(matrices, slots, latest)
+            outputs.append(output.flatten(0, 1).contiguous().to(heads.value.dtype))
+        return join(outputs)
+
+    def write_rows(self, table: Tensor, rows: Tensor, values: Tensor) -> None:
+        table[rows] = values.to(table.dtype)
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Each token's float32 weights and distinct int32 experts, both [T, top_k]. The bias only selects."""
+        return mixture.route(logits, routing, bias)
+
+    def experts(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
+        """The weighted sum of each token's experts. Those that this rank does not hold add nothing."""
+        return mixture.run_experts(x, weights, ids, experts, self.swiglu)
 
     # Sampling.
 
@@ -211,3 +293,8 @@ class Operators:
         if not batch.options.scored:
             return tokens[:, None].float()
         return token_choice.report(logits.float(), tokens, batch.max_logprobs)
+
+
+def project_heads(x: Tensor, stack: PackedWeight) -> Tensor:
+    """Each head of [T, H, D] times its own matrix."""
+    return torch.bmm(x.transpose(0, 1), stack.data).transpose(0, 1)

@@ -1,6 +1,6 @@
 """Chooses the platform."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 import torch
@@ -10,10 +10,12 @@ from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.ascend.chips import CHIPS
 from npu_runtime.platforms.ascend.stack import Stack
 from npu_runtime.platforms.ascend.start import import_torch_npu, start_ascend
-from npu_runtime.platforms.cpu.platform import CpuPlatform
-from npu_runtime.platforms.cuda.platform import start_cuda
-from npu_runtime.platforms.platform import ModelShape, Platform, Survey
-from npu_runtime.platforms.reference.platform import ReferencePlatform
+from npu_runtime.platforms.ascend.traits import AscendTraits
+from npu_runtime.platforms.cpu.platform import CpuPlatform, CpuTraits
+from npu_runtime.platforms.cuda.platform import CudaTraits, start_cuda
+from npu_runtime.platforms.platform import Platform, Survey
+from npu_runtime.platforms.reference.platform import ReferencePlatform, ReferenceTraits
+from npu_runtime.platforms.traits import ModelShape, Traits
 from npu_runtime.validation import choose_from, quote
 
 
@@ -32,14 +34,30 @@ PLATFORMS: dict[str, Callable[[EngineConfig, ModelShape], Platform]] = {
     "reference": ReferencePlatform,
 }
 
+TRAITS: dict[str, Callable[[EngineConfig, ModelShape], Traits]] = {
+    **{chip.name: partial(AscendTraits, chip=chip) for chip in CHIPS},
+    "cuda": CudaTraits,
+    "cpu": CpuTraits,
+    "reference": ReferenceTraits,
+}
+
 
 def create_platform(config: EngineConfig, model: ModelShape) -> Platform:
+    return PLATFORMS[_platform_name(config, PLATFORMS)](config, model)
+
+
+def create_traits(config: EngineConfig, model: ModelShape) -> Traits:
+    """Of a platform that need not be at hand."""
+    return TRAITS[_platform_name(config, TRAITS)](config, model)
+
+
+def _platform_name(config: EngineConfig, valid: Collection[str]) -> str:
     name = config.platform.strip().lower()
-    if name not in PLATFORMS:
+    if name not in valid:
         raise ConfigError(
-            f"model.json: 'platform' cannot be {quote(config.platform)}: {choose_from(name, PLATFORMS)}"
+            f"model.json: 'platform' cannot be {quote(config.platform)}: {choose_from(name, valid)}"
         )
-    return PLATFORMS[name](config, model)
+    return name
 
 
 def import_device_libraries() -> None:

@@ -1,7 +1,10 @@
-"""Cuts a batch into rectangles, for attention that needs all its sequences to have equally many queries."""
+"""Cuts a batch into rectangles, for operators that need all their sequences to have equally many queries."""
 
 from itertools import pairwise
 from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from npu_runtime.step import Step
 
@@ -10,6 +13,11 @@ class Run(NamedTuple):
     rows: slice  # of the sequences
     tokens: slice
     query_len: int
+
+    def rectangle(self, x: Tensor) -> Tensor:
+        """The run's part of [T, ...] as [sequences, query_len, ...]."""
+        rows: Tensor = x[self.tokens].unflatten(0, (-1, self.query_len))
+        return rows
 
 
 def equal_length_runs(step: Step) -> list[Run]:
@@ -22,3 +30,8 @@ def equal_length_runs(step: Step) -> list[Run]:
             first_row, first_token = earlier.rows.start, earlier.tokens.start
         runs.append(Run(slice(first_row, row + 1), slice(first_token, end), end - begin))
     return runs
+
+
+def join(outputs: list[Tensor]) -> Tensor:
+    """The runs' outputs end to end, without a copy if there is one run."""
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]

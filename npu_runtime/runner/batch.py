@@ -19,6 +19,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     block_digests: list[bytes] = field(default_factory=list)
     seat: int = NO_SEAT
+    admissions: int = 0  # each gives it other blocks, and maybe another seat
 
     @property
     def num_generated(self) -> int:

@@ -15,6 +15,7 @@ from npu_runtime.step import PADDING_BLOCK, Purpose, SamplingBatch, SamplingOpti
 
 # In elements. Device kernels want their inputs to start on a boundary.
 _ALIGNMENT = 128
+_SEQUENCE_FIELDS = ("query_ends", "query_lens", "last_rows", "context_lens", "state_slots")
 
 
 class _Staged:
@@ -43,7 +44,7 @@ class StepBuffers:
     ) -> None:
         platform, limits = seats.platform, seats.limits
         self._limits, self._seats, self._sequences = limits, seats, sequences
-        per_sequence = ("query_ends", "last_rows", "context_lens", "seats", "lengths", *INTEGER_SETTINGS)
+        per_sequence = (*_SEQUENCE_FIELDS, "seats", "lengths", *INTEGER_SETTINGS)
         integer_shapes = {
             **dict.fromkeys(("token_ids", "positions", "slots"), (tokens,)),
             **dict.fromkeys(per_sequence, (sequences,)),
@@ -62,12 +63,15 @@ class StepBuffers:
             options=options,
         )
 
-    def fill(self, chunks: list[Chunk], purpose: Purpose) -> Step:
+    def fill(self, chunks: list[Chunk], purpose: Purpose, peer_tokens: int = 0) -> Step:
         padding = self._sequences - len(chunks)
-        query_ends = tuple(accumulate([chunk.end - chunk.begin for chunk in chunks] + [1] * padding))
+        query_lens = [chunk.end - chunk.begin for chunk in chunks] + [1] * padding
+        query_ends = tuple(accumulate(query_lens))
         context_lens = tuple([chunk.end for chunk in chunks] + [1] * padding)
         host, device = self._integers.host, self._integers.device
         host["query_ends"][:] = query_ends
+        host["query_lens"][:] = query_lens
+        host["state_slots"][:] = [chunk.sequence.seat for chunk in chunks] + [self._seats.spare] * padding
         host["last_rows"][:] = host["query_ends"] - 1
         host["context_lens"][:] = host["lengths"][:] = context_lens
         self._fill_tokens(chunks, padding)
@@ -80,10 +84,13 @@ class StepBuffers:
             positions=device["positions"],
             slots=device["slots"],
             query_ends=device["query_ends"],
+            query_lens=device["query_lens"],
             last_rows=device["last_rows"],
             context_lens=device["context_lens"],
             block_table=device["block_table"],
+            state_slots=device["state_slots"],
             sampling=self._sampling,
+            peer_tokens=max(peer_tokens, query_ends[-1]),
             host_query_ends=query_ends,
             host_context_lens=context_lens,
             host_block_table=host["block_table"],
@@ -121,7 +128,13 @@ class StepBuffers:
             )
 
 
-def describe_step(seats: Seats, chunks: list[Chunk], purpose: Purpose, options: SamplingOptions) -> Step:
-    """A step of exactly these chunks, in buffers of its own."""
-    tokens, context = sum(chunk.end - chunk.begin for chunk in chunks), max(chunk.end for chunk in chunks)
-    return StepBuffers(seats, tokens, len(chunks), context, options).fill(chunks, purpose)
+def describe_step(
+    seats: Seats, chunks: list[Chunk], purpose: Purpose, options: SamplingOptions, peer_tokens: int = 0
+) -> Step:
+    """A step of exactly these chunks, or of one padding row if there are none, in buffers of its own."""
+    tokens, context = (
+        sum(chunk.end - chunk.begin for chunk in chunks),
+        max((chunk.end for chunk in chunks), default=1),
+    )
+    buffers = StepBuffers(seats, max(tokens, 1), max(len(chunks), 1), context, options)
+    return buffers.fill(chunks, purpose, peer_tokens)

@@ -1,4 +1,4 @@
-"""Gives each instance of a model its device. Triton cannot see NPUs, so model.json places them."""
+"""Gives each instance of a model its devices. Triton cannot see NPUs, so model.json places them."""
 
 import json
 
@@ -13,6 +13,10 @@ def place_instance(config: EngineConfig, args: dict[str, str]) -> EngineConfig:
             raise ConfigError(
                 "'device_ids' in model.json needs an instance group of KIND_MODEL, not KIND_GPU"
             )
+        if config.world_size > 1:
+            raise ConfigError(
+                "an engine with several ranks needs an instance group of KIND_MODEL, not KIND_GPU"
+            )
         return config.model_copy(update={"device_ids": (int(args["model_instance_device_id"]),)})
     groups = json.loads(args["model_config"])["instance_group"]
     instances = [
@@ -21,12 +25,14 @@ def place_instance(config: EngineConfig, args: dict[str, str]) -> EngineConfig:
         if group["kind"] != "KIND_GPU"
         for number in range(group["count"])
     ]
-    device_ids = config.device_ids or range(len(instances))
-    if len(device_ids) != len(instances):
+    if config.nnodes > 1 and len(instances) > 1:
+        raise ConfigError("an engine on several hosts needs an instance count of 1 in config.pbtxt")
+    each = config.ranks_per_node
+    device_ids = config.device_ids or tuple(range(len(instances) * each))
+    if len(device_ids) != len(instances) * each:
         raise ConfigError(
             f"model.json: 'device_ids' has {len(device_ids)} entries, "
-            f"but the instance count in config.pbtxt is {len(instances)}; each instance takes one"
+            f"but the instance count in config.pbtxt is {len(instances)}; each instance takes {each}"
         )
-    return config.model_copy(
-        update={"device_ids": (device_ids[instances.index(args["model_instance_name"])],)}
-    )
+    first = instances.index(args["model_instance_name"]) * each
+    return config.model_copy(update={"device_ids": device_ids[first : first + each]})

@@ -16,10 +16,14 @@ logger = logging.getLogger(__name__)
 
 class Service:
     def __init__(self, engine: Engine, metric_labels: dict[str, str]) -> None:
-        self._intake = engine.intake
+        self._intake, self._replicas = engine.intake, engine.replicas
         self._metrics = Metrics(engine, metric_labels)
         self._responder = Responder(self._metrics, cancel=lambda request: self._engine_thread.cancel(request))
         self._engine_thread: EngineThread = EngineThread(engine, self._responder.deliver)
+
+    @property
+    def is_ready(self) -> bool:
+        return not self._engine_thread.is_broken
 
     def accept(self, triton_request: Any) -> None:
         """Validates and queues. Never raises: that would end every request of the same `execute` call."""
@@ -43,3 +47,4 @@ class Service:
         self._engine_thread.stop(DRAIN_SECONDS)
         self._responder.stop()
         self._metrics.close()
+        self._replicas.close()

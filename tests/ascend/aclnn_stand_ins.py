@@ -96,7 +96,8 @@ def scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, cache_
     same_dtype(FLOAT, key, value, key_cache, value_cache)
     same_dtype((torch.int32, torch.int64), slot_mapping)
     expect(
-        key.shape == value.shape == (len(slot_mapping), *key_cache.shape[2:]),
+        (key.shape, value.shape)
+        == tuple((len(slot_mapping), *each.shape[2:]) for each in (key_cache, value_cache)),
         "key and value must be [T, N, D]",
     )
     within(slot_mapping, key_cache.shape[0] * key_cache.shape[1], "a slot")
@@ -113,7 +114,9 @@ def scatter_pa_kv_cache_as_traced(key, value, key_cache, value_cache, slot_mappi
 
 
 @stand_in(torch.ops.air.npu_fused_infer_attention_score.default, A2_A3)
-@stand_in(npu.npu_fused_infer_attention_score.default, A2_A3, contiguous=("key", "value"))
+@stand_in(
+    npu.npu_fused_infer_attention_score.default, A2_A3, contiguous=("key", "value", "query_rope", "key_rope")
+)
 def fused_infer_attention_score(
     query,
     key,
@@ -122,6 +125,8 @@ def fused_infer_attention_score(
     actual_seq_lengths,
     actual_seq_lengths_kv,
     block_table,
+    query_rope,
+    key_rope,
     num_heads,
     scale,
     input_layout,
@@ -129,26 +134,41 @@ def fused_infer_attention_score(
     sparse_mode,
     block_size,
 ):
-    """With a block table only."""
     query_lens, context_lens = _host_list(actual_seq_lengths), _host_list(actual_seq_lengths_kv)
     head_size, kv_heads = query.shape[-1], num_key_value_heads or num_heads
-    queries = _split_queries(query, input_layout, query_lens)
-    several_queries = input_layout == "TND" or query.shape[1] > 1
-
     same_dtype(HALF, query, key, value)
-    same_dtype([torch.int32], block_table)
     expect(query.shape[-2] == num_heads <= 256, "num_heads must match the query, and be at most 256")
-    expect(num_heads % kv_heads == 0 and num_heads // kv_heads <= 64, "at most 64 heads may share a KV head")
     expect(head_size <= 512 and head_size % 8 == 0, "D must be at most 512, and aligned to 16 bytes")
-    expect(key.shape == value.shape == (len(key), block_size, kv_heads * head_size), "caches must be BnBsH")
-    step = 128 if several_queries else 16
-    expect(
-        0 < block_size <= 512 and block_size % step == 0, f"block_size must be a multiple of {step} up to 512"
-    )
-    expect(
-        len(context_lens) == len(block_table) == len(queries) <= 4096,
-        "each sequence needs a length and a row",
-    )
+    if query_rope is None:
+        expect(
+            num_heads % kv_heads == 0 and num_heads // kv_heads <= 64, "at most 64 heads may share a KV head"
+        )
+    else:
+        _check_latent(query, key, query_rope, key_rope, kv_heads)
+    queries = _split_queries(query, input_layout, query_lens)
+    expect(len(context_lens) == len(queries) <= 4096, "each sequence needs a length")
+    parts = [key, value] if key_rope is None else [key, value, key_rope]
+    if block_table is None:
+        contexts = zip(
+            *(_split_queries(part, "TND", context_lens, (64, 128, 192)) for part in parts), strict=True
+        )
+    else:
+        same_dtype([torch.int32], block_table)
+        expect(
+            key.shape == value.shape == (len(key), block_size, kv_heads * head_size), "caches must be BnBsH"
+        )
+        step = 128 if input_layout == "TND" or query.shape[1] > 1 else 16
+        expect(
+            0 < block_size <= 512 and block_size % step == 0,
+            f"block_size must be a multiple of {step} up to 512",
+        )
+        expect(len(block_table) == len(queries), "each sequence needs a row")
+        contexts = [
+            [paged(part, blocks, length).unflatten(1, (kv_heads, -1)) for part in parts]
+            for blocks, length in zip(block_table, context_lens, strict=True)
+        ]
+    if query_rope is not None:
+        queries = _split_queries(torch.cat([query, query_rope], -1), input_layout, query_lens)
     expect(
         sparse_mode == 3 or (sparse_mode == 0 and atten_mask is None),
         "only modes 3, and 0 unmasked, are modelled",
@@ -161,12 +181,20 @@ def fused_infer_attention_score(
         )
 
     outputs = []
-    for own, blocks, length in zip(queries, block_table, context_lens, strict=True):
-        keys, values = (paged(cache, blocks, length).unflatten(1, (kv_heads, -1)) for cache in (key, value))
-        outputs.append(
-            attention(own, keys, values, causal_bias(len(own), length) if sparse_mode else None, scale)
-        )
+    for own, (keys, values, *ropes) in zip(queries, contexts, strict=True):
+        bias = causal_bias(len(own), len(keys)) if sparse_mode else None
+        outputs.append(attention(own, torch.cat([keys, *ropes], -1), values, bias, scale))
     return torch.cat(outputs).view(query.shape), torch.empty(0)
+
+
+def _check_latent(query, key, query_rope, key_rope, kv_heads):
+    same_dtype(HALF, query, query_rope, key_rope)
+    expect(
+        query_rope.shape == (*query.shape[:-1], 64) and key_rope.shape == (*key.shape[:-1], 64),
+        "the rotated parts must be 64 wide, and otherwise shaped as the query and the key",
+    )
+    absorbed = query.shape[-1] == 512 and kv_heads == 1 and query.shape[-2] in (1, 2, 4, 8, 16, 32, 64, 128)
+    expect(absorbed or query.shape[-1] == 128, "MLA takes a D of 128, or of 512 with a power of two of heads")
 
 
 def _host_list(lengths):
@@ -176,12 +204,12 @@ def _host_list(lengths):
     return lengths
 
 
-def _split_queries(query, layout, lengths):
+def _split_queries(query, layout, lengths, sizes=(128, 192)):
     if layout == "BSND":
         expect(query.dim() == 4 and lengths is None, "BSND takes a 4-D query, here with full lengths")
         return list(query)
     expect(layout == "TND" and query.dim() == 3, "only TND and BSND are modelled")
-    expect(query.shape[2] in (128, 192), "TND needs a D of 128 or 192")
+    expect(query.shape[2] in sizes, "TND needs a D of 128 or 192")
     expect(
         lengths and lengths == sorted(lengths) and lengths[-1] == len(query),
         "TND query lengths are cumulative",

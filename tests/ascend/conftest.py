@@ -7,12 +7,36 @@ from tests.ascend.emulated_npu import EmulatedNpu
 from tests.emulator import scenarios
 from tests.support import checkpoints
 
+_HYBRID = {
+    "hidden_size": 96,
+    "head_dim": 256,
+    "num_attention_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "moe_intermediate_size": 48,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+}
+_LATENT = {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "initializer_range": 0.06,
+}
 # Head sizes that take different vendor calls, on architectures that differ in norms, biases and tied heads.
 MODELS = {
     "llama-128": ("llama", {"head_dim": 128, "intermediate_size": 96}),
     "qwen3-64": ("qwen3", {"head_dim": 64}),
     "qwen2-48": ("qwen2", {"head_dim": 48}),
     "llama3-256": ("llama3-rope", {"head_dim": 256, "num_attention_heads": 2}),
+    "granite-moe": ("granite-moe", {"head_dim": 64, "hidden_size": 96, "intermediate_size": 48}),
+    "qwen3-moe": ("qwen3-moe", {"head_dim": 128, "hidden_size": 96, "moe_intermediate_size": 48}),
+    "qwen3.5": ("qwen3.5", _HYBRID),
+    "qwen3.5-moe": ("qwen3.5-moe", _HYBRID),
+    "deepseek-v3": ("deepseek-v3", _LATENT),
+    "deepseek-v3-odd": ("deepseek-v3-plain", {}),
 }
 
 

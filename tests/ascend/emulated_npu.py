@@ -8,7 +8,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 from npu_runtime.platforms.ascend.device import NpuDevice
 from npu_runtime.platforms.ascend.platform import AscendPlatform
-from tests.ascend import aclnn_stand_ins, atb_stand_ins  # noqa: F401
+from tests.ascend import aclnn_stand_ins, atb_stand_ins, delta_stand_ins, moe_stand_ins  # noqa: F401
 from tests.emulator.memory import DEVICE, EmulatedMemory, Tag, expect
 from tests.emulator.runtime import EmulatedDevice, Graph, Runtime
 
@@ -95,6 +95,9 @@ class EmulatedNpu(EmulatedDevice, NpuDevice):
 
     def has_operator(self, name):
         return name not in self._lacks and super().has_operator(name)
+
+    def communicator_name(self, group):
+        return group.name
 
     def empty_nz(self, shape, dtype):
         return self.emulated.tag(torch.full(shape, torch.nan, dtype=dtype, device=DEVICE), Tag.NZ)

@@ -157,6 +157,9 @@ def selftest(folder, **keys):
         ("a2", "llama-128", "npu_fused_infer_attention_score"),
         ("a3", "qwen2-48", "npu_fused_infer_attention_score"),
         ("310p", "qwen3-64", "_npu_paged_attention"),
+        ("a2", "qwen3.5-moe", "npu_fused_infer_attention_score"),
+        pytest.param("a3", "deepseek-v3", "npu_fused_infer_attention_score", marks=pytest.mark.full),
+        pytest.param("310p", "qwen3.5-moe", "_npu_paged_attention", marks=pytest.mark.full),
     ],
 )
 def test_selftest_passes_on_each_chip(emulate, checkpoint, chip, model, attention):

@@ -24,7 +24,8 @@ OLDER_NNAL = ("_npu_flash_attention_v3", "_npu_paged_attention_splitfuse_v2")
 
 def matrix():
     for (c, chip), (m, model), (g, mode) in itertools.product(*map(enumerate, (CHIPS, MODELS, MODES))):
-        yield pytest.param(chip, model, mode, marks=[pytest.mark.full] * ((c + m + g) % 2))
+        if chip != "310p" or "deepseek" not in model:
+            yield pytest.param(chip, model, mode, marks=[pytest.mark.full] * ((c + m + g) % 2))
 
 
 @pytest.mark.parametrize(("chip", "model", "mode"), list(matrix()))
@@ -126,20 +127,55 @@ def test_the_fused_calls_are_the_ones_that_run(emulate, load_emulated, checkpoin
 
 
 @pytest.mark.parametrize(
+    ("chip", "model", "calls"),
+    [
+        (
+            "a2",
+            "qwen3.5-moe",
+            "npu_moe_gating_top_k npu_recurrent_gated_delta_rule npu_chunk_gated_delta_rule",
+        ),
+        ("a3", "deepseek-v3", "npu_moe_gating_top_k npu_fused_infer_attention_score"),
+        ("310p", "qwen3.5-moe", "npu_moe_gating_top_k_softmax _npu_paged_attention"),
+    ],
+)
+def test_experts_and_their_models_run_fused_and_wait_for_the_device_once(
+    emulate, load_emulated, chip, model, calls
+):
+    memory = emulate(chip).emulated
+    llm = load_emulated(model)
+    first, decode = scenarios.count_steps(llm, memory, prompt_len=70, temperature=0)
+    experts = {"npu_moe_init_routing_v2", "npu_grouped_matmul", "npu_moe_token_unpermute"}
+    assert memory.calls.keys() >= {*experts, *calls.split()}
+    assert (first["synchronisations"], decode["synchronisations"], decode["launches"]) == (1, 1, 3)
+
+
+def test_the_310p_routes_more_rows_than_its_call_takes(emulate, load_emulated, checkpoint):
+    emulate("310p")
+    llm = load_emulated("granite-moe", max_num_batched_tokens=1500)
+    prompts = random_prompts(400, 400, 400)
+    completions = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=1, logprobs=5))
+    assert llm.stats.eager_steps == 1
+    share = oracle.TOLERANCES["float16"]
+    oracle.check_greedy_completion(checkpoint("granite-moe"), "float16", share, prompts[2], completions[2])
+
+
+@pytest.mark.parametrize(
     ("chip", "name"),
     [
         pytest.param(
             chip, name, marks=[pytest.mark.full] * (name not in ("linear", "write_kv", "paged_attention"))
         )
         for chip, name in itertools.product(["a2", "310p"], OPERATOR_NAMES)
+        if (chip, name) != ("310p", "latent_attention")
     ],
 )
 def test_any_operator_can_fall_back_inside_the_graph(emulate, load_emulated, checkpoint, chip, name):
     npu = emulate(chip)
-    usual = load_emulated(enforce_eager=True)._engine.runner.platform.ops.calls.get(name, ())
+    model = checkpoints.VARIANT_WITH.get(name, "llama-128")
+    usual = load_emulated(model, enforce_eager=True)._engine.runner.platform.ops.calls.get(name, ())
     npu.emulated.calls.clear()
-    llm = load_emulated(fallback_operators=[name])
-    scenarios.check_crowded_batch(llm, checkpoint("llama-128"))
+    llm = load_emulated(model, fallback_operators=[name])
+    scenarios.check_crowded_batch(llm, checkpoint(model))
     # The masks are cast to NZ too.
     assert not (set(usual) - {"npu_format_cast"}) & npu.emulated.calls.keys()
     assert llm.stats.replayed_steps > 0

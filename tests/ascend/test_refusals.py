@@ -12,7 +12,7 @@ from npu_runtime import ConfigError, EngineConfig, NpuError, SamplingParams
 from npu_runtime.diagnostics.operator_checks import TYPICAL_MODEL
 from npu_runtime.platforms.ascend.chips import chip_for
 from npu_runtime.platforms.ascend.preflight import PreflightError
-from npu_runtime.platforms.operators import CacheShape
+from npu_runtime.platforms.operands import CacheShape
 from tests.ascend.emulated_npu import EmulatedNpu
 from tests.emulator import scenarios
 from tests.emulator.memory import DEVICE
@@ -67,7 +67,7 @@ def test_the_advice_for_an_odd_head_size_works(emulate, load_emulated, tiny, chi
 
 @pytest.mark.parametrize(("head_size", "block_size"), [(64, 128), (128, 128), (192, 64), (256, 64)])
 def test_the_310p_block_size_follows_the_head_size(head_size, block_size):
-    assert start("310p", head_size=head_size).block_size == block_size
+    assert start("310p", head_size=head_size).traits.block_size == block_size
 
 
 def test_a_bfloat16_checkpoint_that_overflows_is_refused_on_the_310p(emulate, load_emulated, tmp_path):
@@ -86,23 +86,23 @@ def test_a_forced_chip_overrides_the_soc_version(caplog):
 
 
 def test_graphs_on_the_310p_wait_for_cann_9(caplog):
-    assert start(EmulatedNpu("310p", cann="8.5.1")).plan_graphs(8).sizes == []
+    assert start(EmulatedNpu("310p", cann="8.5.1")).traits.plan_graphs(8).sizes == []
     assert "need CANN 9.0" in caplog.text
-    assert start(EmulatedNpu("a2", cann="8.5.1")).plan_graphs(8).sizes
+    assert start(EmulatedNpu("a2", cann="8.5.1")).traits.plan_graphs(8).sizes
 
 
 def test_an_environment_that_breaks_capture_is_named(monkeypatch):
     monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
     with pytest.raises(ConfigError, match="TASK_QUEUE_ENABLE=2 breaks graph capture"):
         start("a2")
-    assert not start("a2", {"enforce_eager": True}).captures_graphs
+    assert not start("a2", {"enforce_eager": True}).traits.captures_graphs
 
 
 @pytest.mark.parametrize(
     ("chip", "layers", "streams"), [("a2", 28, 1800), ("a3", 400, 1800), ("310p", 400, 900)]
 )
 def test_graphs_fit_the_stream_budget(chip, layers, streams):
-    sizes, variants = start(chip, layers=layers).plan_graphs(4096)
+    sizes, variants = start(chip, layers=layers).traits.plan_graphs(4096)
     assert sizes[-1] == 4096
     assert len(sizes) * len(variants) * (1 + layers // 8) <= streams
 
@@ -165,7 +165,7 @@ def test_preflight_guards_a_replayed_step_without_a_synchronisation(emulate, loa
     assert scenarios.count_steps(llm, memory)[1] == {"launches": 3, "synchronisations": 1}
     stream = llm.stream([5, 6], SamplingParams(ignore_eos=True))
     next(stream)
-    llm._engine._scheduler.running[-1].blocks[0] = 999
+    llm._engine._schedulers[0].running[-1].blocks[0] = 999
     with pytest.raises(NpuError, match="names a block outside the cache"):
         next(stream)
 

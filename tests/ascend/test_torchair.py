@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+import torch_npu
 from torchair._ge_concrete_graph import compat_ir, fx2ge_converter
 
 from npu_runtime.platforms.ascend.device import NpuDevice
@@ -20,10 +21,16 @@ def torchair(**keys):
     }
 
 
-@pytest.mark.parametrize("model", ["llama-128", pytest.param("qwen3-64", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "model",
+    [
+        "llama-128",
+        *(pytest.param(name, marks=pytest.mark.full) for name in ("qwen3-64", "qwen3.5-moe", "deepseek-v3")),
+    ],
+)
 def test_each_graph_traces_whole_once_and_gives_the_right_tokens(emulate, load_emulated, checkpoint, model):
     npu = emulate("a2")
-    llm = load_emulated(model, dtype="float16", **torchair())
+    llm = load_emulated(model, dtype="bfloat16" if "3.5" in model else "float16", **torchair())
     assert len(npu.traced_graphs) == 4
     scenarios.check_crowded_batch(llm, checkpoint(model))
     scenarios.check_sampling_options(llm)
@@ -43,11 +50,18 @@ class WithRealTorchair(EmulatedNpu):
 
 
 @pytest.mark.parametrize(
-    ("model", "cached"),
-    [("llama-128", False), ("qwen3-64", True), pytest.param("qwen2-48", False, marks=pytest.mark.full)],
+    ("model", "cached", "attention_layers"),
+    [
+        ("llama-128", False, 2),
+        ("qwen3-64", True, 2),
+        ("qwen3.5-moe", False, 1),
+        ("deepseek-v3", False, 3),
+        pytest.param("qwen2-48", False, 2, marks=pytest.mark.full),
+        pytest.param("granite-moe", False, 2, marks=pytest.mark.full),
+    ],
 )
 def test_the_real_torchair_converts_every_operator(
-    emulate, load_emulated, monkeypatch, tmp_path, model, cached
+    emulate, load_emulated, monkeypatch, tmp_path, model, cached, attention_layers
 ):
     converted = {}
     optimise = fx2ge_converter.GeConcreteGraph.optimize_graph_without_runtime
@@ -57,7 +71,8 @@ def test_the_real_torchair_converts_every_operator(
         converted.update({node.name: (node.type, list(node.input)) for node in graph.graph.op})
         raise SystemExit
 
-    # These two call into CANN.
+    # These three call into CANN.
+    monkeypatch.setattr(torch_npu.npu, "get_device_name", lambda: "Ascend910B3")
     monkeypatch.setattr(compat_ir, "is_cann_compat", lambda *args, **kwargs: "")
     monkeypatch.setattr(fx2ge_converter, "initialize_graph_engine", lambda *options: None)
     monkeypatch.setattr(
@@ -68,7 +83,7 @@ def test_the_real_torchair_converts_every_operator(
     with pytest.raises(SystemExit):
         load_emulated(model, **torchair(use_cached_graph=cached))
     counts = Counter(kind for kind, _ in converted.values())
-    assert counts["FusedInferAttentionScore"] == counts["ScatterPaKvCache"] == 2
+    assert counts["FusedInferAttentionScore"] == counts["ScatterPaKvCache"] == attention_layers
     # Each write goes to the graph's own input. Anything between them would copy a whole cache in every step.
     writes = [inputs for kind, inputs in converted.values() if kind == "ScatterPaKvCache"]
     assert {converted[inputs[at].split(":")[0]][0] for inputs in writes for at in (1, 4)} <= {

@@ -114,9 +114,8 @@ class EmulatedMemory:
 
     def _dispatch(self, operator, args, kwargs):
         given = tensors_in((args, kwargs))
-        if not (
-            any(map(self.on_device, given)) or kwargs.get("device") == DEVICE or operator.namespace != "aten"
-        ):
+        for_device = kwargs.get("device") == DEVICE or operator.namespace not in ("aten", "c10d")
+        if not (for_device or any(map(self.on_device, given))):
             return operator(*args, **kwargs)
         if operator.namespace == "aten" and not operator.is_view:
             self._check_torch_operator(operator, args, kwargs, given)

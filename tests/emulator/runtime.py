@@ -24,9 +24,10 @@ class Graph:
     def run(self):
         with self.memory.on_the_device():
             for operator, args, kwargs, output in self.calls:
-                for recorded, fresh in zip(
-                    tensors_in(output), tensors_in(operator(*args, **kwargs)), strict=True
-                ):
+                result = operator(*args, **kwargs)
+                if operator.namespace == "_c10d_functional":
+                    torch.ops._c10d_functional.wait_tensor(result)
+                for recorded, fresh in zip(tensors_in(output), tensors_in(result), strict=True):
                     recorded.copy_(fresh)
 
 
@@ -54,6 +55,9 @@ class Runtime:
     def get_device_name(self, device_name=None):
         return "emulated"
 
+    def get_device_capability(self, device=None):
+        return 9, 0
+
     def empty_cache(self):
         pass
 
@@ -76,6 +80,8 @@ class Runtime:
 
 class EmulatedDevice:
     """Mixed into a real Device class, of which it replaces only what does not go through the runtime."""
+
+    collective_backend = "gloo"
 
     def __init__(self, runtime):
         super().__init__(runtime, DEVICE)

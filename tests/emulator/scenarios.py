@@ -37,7 +37,7 @@ def check_crowded_batch(llm, folder, new_tokens=12):
         for fewer in (0, 2, 0, 7, 1)
     ]
     completions = llm.generate(prompts, params)
-    assert llm.stats.prefix_hit_tokens == 128
+    assert llm.stats.prefix_hit_tokens == (0 if llm._engine.runner.states else 128)
     dtype = dtype_of(llm)
     for prompt, completion in zip(prompts, completions, strict=True):
         oracle.check_greedy_completion(folder, dtype, oracle.TOLERANCES[dtype], prompt, completion)

@@ -43,7 +43,16 @@ def workload():
     return prompts, params
 
 
-@pytest.fixture(scope="module", params=[("llama", "bfloat16"), ("qwen3", "float32")], ids="-".join)
+@pytest.fixture(
+    scope="module",
+    params=[
+        ("llama", "bfloat16"),
+        ("qwen3", "float32"),
+        ("qwen3.5-moe", "float16"),
+        ("deepseek-v3", "bfloat16"),
+    ],
+    ids="-".join,
+)
 def run(request, load):
     def run(settings):
         llm = load(
@@ -51,6 +60,7 @@ def run(request, load):
         )
         return llm.generate(*workload()), llm.stats
 
+    run.is_recurrent = "3.5" in request.param[0]
     return run
 
 
@@ -65,7 +75,7 @@ def alone(run):
 def test_tokens_and_logprobs_are_bit_exact(run, alone, condition):
     settings, counter = CONDITIONS[condition]
     completions, stats = run(settings)
-    assert getattr(stats, counter) > 0
+    assert (getattr(stats, counter) > 0) != (run.is_recurrent and counter == "prefix_hit_tokens")
     assert completions == alone
 
 

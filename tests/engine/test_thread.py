@@ -1,6 +1,7 @@
 """Every request that the engine's thread takes gets exactly one last update."""
 
 import queue
+import threading
 
 import pytest
 
@@ -8,6 +9,7 @@ from npu_runtime import EngineConfig, NpuError, SamplingParams
 from npu_runtime.engine.engine import Engine
 from npu_runtime.engine.thread import EngineThread
 from npu_runtime.errors import UnavailableError
+from npu_runtime.runner.replicas import Replicas
 
 
 class Harness:
@@ -52,6 +54,24 @@ def test_after_a_fault_outside_a_step_requests_are_refused_and_never_hang(harnes
     corrupt.sequence.token_ids = None
     assert isinstance(harness.outcome(corrupt), UnavailableError)
     assert isinstance(harness.outcome(harness.request()), UnavailableError)
+
+
+def test_a_lost_rank_ends_requests_while_a_step_is_stuck(tiny, monkeypatch):
+    """As when a device waits in a collective for a rank that is gone."""
+    listeners, stuck, released = [], threading.Event(), threading.Event()
+    monkeypatch.setattr(Replicas, "on_loss", lambda replicas, action: listeners.append(action))
+    harness = Harness(tiny())
+    step = harness.engine.step
+    monkeypatch.setattr(harness.engine, "step", lambda: stuck.set() or (released.wait() and step()))
+    running, loss = harness.request(), UnavailableError("rank 1 died")
+    harness.thread.submit(running)
+    stuck.wait()
+    listeners[0](loss)
+    assert harness.updates.get(timeout=60) == (running, loss)
+    assert harness.outcome(harness.request()) is loss
+    assert harness.thread.is_broken
+    harness.thread.stop(0)
+    released.set()
 
 
 @pytest.mark.parametrize(("drain_seconds", "all_finish"), [(300, True), (0, False)])

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from npu_runtime.platforms.cpu.library import KernelError
 from npu_runtime.platforms.cpu.operators import CpuOperators
-from npu_runtime.platforms.operators import CacheShape
+from npu_runtime.platforms.operands import CacheShape, LatentProjections
 from tests.support.steps import attention_step, ints
 
 CONTEXTS = [1, 17, 256, 531]
@@ -94,3 +94,20 @@ def test_a_write_checks_its_slots(ops, slot):
     token = torch.zeros(1, 1, 4)
     with pytest.raises(KernelError, match="outside the cache"):
         ops.write_kv(token, token, ops.allocate_kv(CacheShape(2, 16, 1, 4)), ints([slot]))
+
+
+@pytest.mark.parametrize(("heads", "latent_size", "rope_size"), [(1, 5, 2), (7, 41, 12), (50, 64, 16)])
+def test_latent_attention(ops, reference, heads, latent_size, rope_size):
+    shape, table = CacheShape(41, 16, 1, latent_size, rope_size), torch.randperm(40).view(2, 20).tolist()
+    caches = [each.allocate_kv(shape) for each in (ops, reference)]
+    assert caches[0].nbytes == caches[1].nbytes
+    stacks = torch.randn(heads, latent_size, 9) / 3, torch.randn(heads, 11, latent_size)
+    for query_lens, context_lens in (([290, 3], [290, 3]), ([1, 20], [291, 23])):
+        step, tokens = attention_step(query_lens, context_lens, table, 16), sum(query_lens)
+        latent, key_rope = torch.randn(tokens, 1, latent_size + rope_size).split([latent_size, rope_size], -1)
+        queries, outputs = [torch.randn(tokens, heads, size) for size in (9, rope_size)], []
+        for each, cache in zip((ops, reference), caches, strict=True):
+            up = LatentProjections(*(each.pack_heads(stack, heads) for stack in stacks))
+            each.write_kv(latent, key_rope, cache, step.slots)
+            outputs.append(each.latent_attention(*queries, up, cache, step, 0.2))
+        torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)

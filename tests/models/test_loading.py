@@ -30,7 +30,7 @@ def test_a_path_may_hold_spaces_and_start_at_home(folder, monkeypatch):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported; these are: llama"),
+        ({"model_type": "gpt2"}, "'gpt2' is not supported; these are: .*llama"),
         (
             {"intermediate_size": 99},
             r"gate_proj.weight has shape \[101, 72\], but config.json implies \[99, 72\]",

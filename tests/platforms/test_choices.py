@@ -17,7 +17,7 @@ from npu_runtime.platforms.registry import create_platform
 from npu_runtime.step import EVERY_OPTION, SamplingOptions
 from npu_runtime.triton.placement import place_instance
 from tests.server.harness import COMMAND
-from tests.support import oracle
+from tests.support import checkpoints, oracle
 from tests.support.checkpoints import random_prompts
 
 HEALTHY = Stack("2.10.0+cpu", False, "2.10.0.post4", "9.1.0", "9.1.0", "25.5.1", 8, True, "0,1")
@@ -106,6 +106,9 @@ def test_instances_take_the_listed_devices_in_order():
     assert [place_instance(listed, instance(name)).device_ids for name in names] == [(4,), (6,), (7,)]
     assert [place_instance(unlisted, instance(name)).device_ids for name in names] == [(0,), (1,), (2,)]
     assert place_instance(unlisted, instance("llm_0_0", "GPU")).device_ids == (5,)
+    paired = EngineConfig(model="m", tensor_parallel_size=2)
+    assert [place_instance(paired, instance(name)).device_ids for name in names] == [(0, 1), (2, 3), (4, 5)]
+    assert place_instance(paired, instance(names[1])).on_device(1).device_ids == (3,)
     with pytest.raises(ConfigError, match=r"has 3 entries, but the instance count in config\.pbtxt is 1"):
         place_instance(listed, instance("llm_0_0", counts=[1]))
 
@@ -157,9 +160,9 @@ def plan(max_graphs, sizes=()):
     config = EngineConfig(
         model="m", platform="reference", compilation_config={"cudagraph_capture_sizes": sizes}
     )
-    platform = create_platform(config, TYPICAL_MODEL)
-    platform.max_graphs, platform.graph_variants = max_graphs, (SamplingOptions(), EVERY_OPTION)
-    return platform.plan_graphs(8)
+    traits = create_platform(config, TYPICAL_MODEL).traits
+    traits.max_graphs, traits.graph_variants = max_graphs, (SamplingOptions(), EVERY_OPTION)
+    return traits.plan_graphs(8)
 
 
 def test_graphs_stay_within_the_budget():
@@ -173,13 +176,14 @@ def test_graphs_stay_within_the_budget():
 
 @pytest.mark.parametrize("name", OPERATOR_NAMES)
 def test_any_cpu_operator_can_fall_back(tiny, load, name):
-    llm = load("qwen2", platform="cpu", dtype="float16", fallback_operators=name.upper())
+    variant = checkpoints.VARIANT_WITH.get(name, "qwen2")
+    llm = load(variant, platform="cpu", dtype="float16", fallback_operators=name.upper())
     assert name not in llm._engine.runner.platform.ops.calls
     (prompt,) = random_prompts(20)
     (completion,) = llm.generate(
         [prompt], SamplingParams(temperature=0, max_tokens=4, logprobs=3, ignore_eos=True)
     )
-    oracle.check_greedy_completion(tiny("qwen2"), "float16", oracle.CPU_16_BIT_TOLERANCE, prompt, completion)
+    oracle.check_greedy_completion(tiny(variant), "float16", oracle.CPU_16_BIT_TOLERANCE, prompt, completion)
 
 
 def test_doctor_and_selftest_as_commands(tiny, tmp_path):

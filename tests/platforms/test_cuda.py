@@ -12,6 +12,7 @@ from npu_runtime.platforms.registry import PLATFORMS
 from tests.emulator import scenarios
 from tests.emulator.memory import EmulatedMemory
 from tests.emulator.runtime import EmulatedDevice, Runtime
+from tests.support import checkpoints
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 ON_BOTH = pytest.mark.parametrize("platform", ["emulated_cuda", pytest.param("cuda", marks=needs_gpu)])
@@ -32,7 +33,13 @@ def memory(monkeypatch):
 @ON_BOTH
 @pytest.mark.parametrize(
     ("variant", "dtype", "eager"),
-    [("llama", "float32", False), ("qwen3", "bfloat16", False), ("qwen2", "float16", True)],
+    [
+        ("llama", "float32", False),
+        ("qwen3", "bfloat16", False),
+        ("qwen2", "float16", True),
+        ("qwen3.5-moe", "float16", False),
+        ("deepseek-v3", "float32", False),
+    ],
 )
 def test_a_crowded_batch_agrees_with_transformers(tiny, load, platform, variant, dtype, eager):
     llm = load(
@@ -48,15 +55,24 @@ def test_a_crowded_batch_agrees_with_transformers(tiny, load, platform, variant,
 
 
 @ON_BOTH
+def test_experts_in_bfloat16_take_the_grouped_product(load, tmp_path, memory, platform):
+    folder = checkpoints.write(tmp_path, "qwen3-moe", moe_intermediate_size=40)
+    llm = load(folder, platform=platform, dtype="bfloat16", **scenarios.CROWDED, **scenarios.TWO_SIZES)
+    scenarios.check_crowded_batch(llm, folder)
+    assert platform == "cuda" or memory.calls["_grouped_mm"]
+
+
+@ON_BOTH
 def test_sampling_options(load, platform):
     scenarios.check_sampling_options(load(platform=platform, **scenarios.CROWDED, **scenarios.TWO_SIZES))
 
 
 @ON_BOTH
-def test_selftest_passes(tiny, platform):
+@pytest.mark.parametrize("variant", ["qwen3.5-moe", "deepseek-v3"])
+def test_selftest_passes(tiny, platform, variant):
     report = io.StringIO()
     selftest = Selftest(
-        EngineConfig(model=tiny(), platform=platform, max_num_seqs=3, max_num_batched_tokens=64),
+        EngineConfig(model=tiny(variant), platform=platform, max_num_seqs=3, max_num_batched_tokens=64),
         report,
         io.StringIO(),
     )

@@ -2,19 +2,15 @@
 
 import json
 import math
-import queue
 import subprocess
 import sys
 import time
 from collections import defaultdict
-from contextlib import ExitStack
 from pathlib import Path
 
 import grpc
 import pytest
-import tritonclient.grpc as triton
 
-from client_examples.stream_chat import tensor
 from npu_runtime import SamplingParams
 from tests.server.harness import PATIENCE, Server, text_of, write_repository
 
@@ -168,16 +164,9 @@ def test_grpc_error_codes(tiny):
         ({"text_input": "a", "sampling_parameters": '{"n": 2}'}, grpc.StatusCode.UNIMPLEMENTED, "'n'"),
         ({"text_input": "a", "image": "aGk="}, grpc.StatusCode.UNIMPLEMENTED, "images"),
     ]
-    # This header can crash a Triton that has had streams cancelled, so the test has its own server.
-    with Server(tiny()).wait_until_ready() as server, ExitStack() as clients:
+    with Server(tiny()).wait_until_ready() as server:
         for inputs, code, cause in cases:
-            errors = queue.SimpleQueue()
-            client = clients.enter_context(triton.InferenceServerClient(f"127.0.0.1:{server.ports['grpc']}"))
-            client.start_stream(
-                lambda result, error, errors=errors: errors.put(error), headers={"triton_grpc_error": "true"}
-            )
-            client.async_stream_infer("llm", [tensor(*pair) for pair in inputs.items()])
-            error = errors.get(timeout=PATIENCE)
+            error = server.grpc_error(**inputs)
             assert error.status() == str(code)
             assert cause in error.message()
 

@@ -1,11 +1,19 @@
 """Small random checkpoints, written by transformers, at sizes that fit no vector width."""
 
+import copy
 import random
 
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
+
+from tests.support import routers
 
 VOCAB_SIZE = 331
 CONTEXT = 640
@@ -29,6 +37,59 @@ _COMMON = {
 _SCALED = {"rope_theta": 10000.0, "factor": 8.0, "original_max_position_embeddings": CONTEXT // 8}
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_SCALED}
 _YARN_TUNED = {"beta_fast": 8.0, "beta_slow": 2.0, "mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False}
+_GRANITE = {
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "intermediate_size": 37,
+    "embedding_multiplier": 6.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 3.0,
+    "rms_norm_eps": 0.1,
+    "tie_word_embeddings": True,
+}
+_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 37}
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 27,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "num_position_embeddings": 4}
+_DEEPSEEK = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 6,
+    "q_lora_rank": 44,
+    "kv_lora_rank": 41,
+    "qk_nope_head_dim": 19,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 21,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 37,
+    "rope_parameters": {"rope_type": "yarn", **_SCALED, "mscale": 1.0, "mscale_all_dim": 1.0},
+}
+_DEEPSEEK_PLAIN = {
+    "q_lora_rank": None,
+    "rope_interleave": False,
+    "attention_bias": True,
+    "norm_topk_prob": False,
+    "n_shared_experts": 2,
+    "rope_parameters": None,
+}
 
 VARIANTS = {
     "llama": ("llama", {}),
@@ -42,21 +103,45 @@ VARIANTS = {
     "qwen2": ("qwen2", {"num_key_value_heads": 1, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"head_dim": 64}),
     "qwen3-yarn": ("qwen3", {"head_dim": 40, "rope_parameters": {"rope_type": "yarn", **_SCALED}}),
+    "granite-moe": ("granitemoe", _GRANITE),
+    "qwen3-moe": ("qwen3_moe", {**_EXPERTS, "head_dim": 32, "num_hidden_layers": 3, "mlp_only_layers": [1]}),
+    "qwen3.5": ("qwen3_5", {**_HYBRID, "tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe", {**_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 43}),
+    "deepseek-v3": ("deepseek_v3", _DEEPSEEK),
+    "deepseek-v3-plain": ("deepseek_v3", _DEEPSEEK | _DEEPSEEK_PLAIN),
 }
-_SHARDED = {"qwen2", "llama-yarn"}
+# For the operators that a dense model does not use.
+VARIANT_WITH = {
+    **dict.fromkeys(("gate", "add", "causal_conv1d", "gated_delta_rule", "route", "experts"), "qwen3.5-moe"),
+    "latent_attention": "deepseek-v3",
+}
+_SHARDED = {"qwen2", "llama-yarn", "qwen3-moe"}
 
 
-def write(folder, name, **overrides):
+def write(folder, name, router=routers.make_decisive, **overrides):
+    """In the layout of the released checkpoints. Those of Qwen3.5 have a vision tower and fused experts."""
     model_type, keys = VARIANTS[name]
+    keys = copy.deepcopy({**_COMMON, **keys, **overrides})
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(model_type, **{**_COMMON, **keys, **overrides})
-    )
-    for parameter in model.parameters():
+    if nested := model_type.startswith("qwen3_5"):
+        tied = keys.get("tie_word_embeddings", False)
+        config = AutoConfig.for_model(
+            model_type, text_config=keys, vision_config=_VISION, tie_word_embeddings=tied
+        )
+        model = AutoModelForImageTextToText.from_config(config)
+    else:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **keys))
+    for parameter_name, parameter in model.named_parameters():
         # Norms start at one and biases at zero, which would hide a layer that ignores them.
         if parameter.ndim == 1:
             parameter.data += torch.randn_like(parameter) * 0.2
-    model.save_pretrained(folder, max_shard_size="100KB" if name in _SHARDED else "1GB")
+        # Each head would forget within a token, which would hide a wrong state.
+        if parameter_name.endswith("A_log"):
+            parameter.data = torch.linspace(-5, 1, len(parameter))
+    router(model)
+    model.save_pretrained(
+        folder, max_shard_size="100KB" if name in _SHARDED else "1GB", save_original_format=not nested
+    )
     write_byte_level_tokenizer(folder)
     return folder
 

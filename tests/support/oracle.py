@@ -9,6 +9,9 @@ from transformers import AutoModelForCausalLM
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
 # The cpu platform computes in float32 whatever the weights are; only its KV cache is rounded.
 CPU_16_BIT_TOLERANCE = 5e-3
+# Unless that rounding tips a trained router's choice between two experts.
+CPU_16_BIT_ROUTED_TOLERANCE = 2e-2
+_ALWAYS_FLOAT32 = ("A_log", "dt_bias")
 
 
 class MismatchError(AssertionError):
@@ -21,9 +24,13 @@ def tolerance(platform, dtype):
 
 @lru_cache(maxsize=2)
 def _model(folder, dtype):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(getattr(torch, dtype)).float()
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    for name, parameter in model.named_parameters():
+        if not name.endswith(_ALWAYS_FLOAT32):
+            parameter.data = parameter.data.to(getattr(torch, dtype)).float()
     return model
 
 

@@ -4,23 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
-
-
-class Memory(NamedTuple):
-    total: int
-    free: int
-    own: int  # held by this process's tensors
+from npu_runtime.platforms.traits import Memory
 
 
 class Device(ABC):
     """`runtime` is `torch.cuda`, or a module modelled on it."""
+
+    collective_backend: str
 
     def __init__(self, runtime: Any, torch_device: torch.device) -> None:
         self.runtime = runtime
@@ -61,18 +58,14 @@ class Device(ABC):
 
 
 def choose_index(config: EngineConfig, runtime: Any, variable: str) -> int:
-    """The device that this engine runs on, counted among the visible ones."""
-    if len(config.device_ids) > 1:
-        raise ConfigError(
-            f"model.json: 'device_ids' has {len(config.device_ids)} devices, but one engine uses one"
-        )
+    """The device that this rank runs on, counted among the visible ones."""
     visible = runtime.device_count()
     current: int | None = runtime.current_device() if runtime.is_initialized() else None
     index = config.device_ids[0] if config.device_ids else current or 0
     if index >= visible:
         raise ConfigError(
             f"there is no device {index}: this process sees {visible}, numbered from 0 within {variable}; "
-            "change that, 'device_ids' in model.json, or the instance count"
+            "change that, the instance count, or 'device_ids' or the parallel sizes in model.json"
         )
     # torch keeps its streams for graphs once per process, on the first device to use them.
     if current not in (None, index):

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_runtime.config import EngineConfig
 from npu_runtime.platforms.accelerator.device import Device
-from npu_runtime.platforms.platform import Forward, ModelShape, Platform, spaced_sizes
+from npu_runtime.platforms.platform import Forward, Platform
+from npu_runtime.platforms.traits import Memory, Traits, spaced_sizes
 from npu_runtime.step import EVERY_OPTION, SamplingOptions, Step
 
 _DEFAULT_UTILIZATION = 0.9
@@ -17,7 +17,7 @@ _DEFAULT_UTILIZATION = 0.9
 _SPARE_SHARE = 0.03
 
 
-class AcceleratorPlatform(Platform):
+class AcceleratorTraits(Traits):
     # A device cannot skip work by a row's values, and a sort of the vocabulary costs as much as many layers.
     graph_variants: tuple[SamplingOptions, ...] = (
         SamplingOptions(banned=True),
@@ -27,9 +27,21 @@ class AcceleratorPlatform(Platform):
     )
     default_max_num_batched_tokens = 2048
 
-    def __init__(self, config: EngineConfig, model: ModelShape, device: Device) -> None:
-        super().__init__(config, model)
-        self.device = device
+    def cache_budget(self, memory: Memory, step_bytes: int) -> int:
+        total, free, own = memory
+        utilization = self.config.gpu_memory_utilization or _DEFAULT_UTILIZATION
+        usable = min(total * utilization - own, free - total * _SPARE_SHARE)
+        # Graphs keep their intermediate tensors in a pool that eager steps cannot use.
+        return int(usable - step_bytes * (2 if self.captures_graphs else 1))
+
+    def default_graph_sizes(self, max_sequences: int) -> list[int]:
+        return spaced_sizes(max_sequences, per_doubling=2)
+
+
+class AcceleratorPlatform(Platform):
+    def __init__(self, traits: Traits, device: Device) -> None:
+        self.traits, self.device = traits, device
+        self.collective_backend = device.collective_backend
 
     def activate(self) -> AbstractContextManager[object]:
         return self.device.activate()
@@ -42,14 +54,7 @@ class AcceleratorPlatform(Platform):
 
     def cache_budget(self, profile_run: Callable[[], object]) -> int:
         step_bytes = self.device.peak_bytes(profile_run)
-        total, free, own = self.device.memory()
-        utilization = self.config.gpu_memory_utilization or _DEFAULT_UTILIZATION
-        usable = min(total * utilization - own, free - total * _SPARE_SHARE)
-        # Graphs keep their intermediate tensors in a pool that eager steps cannot use.
-        return int(usable - step_bytes * (2 if self.captures_graphs else 1))
-
-    def default_graph_sizes(self, max_sequences: int) -> list[int]:
-        return spaced_sizes(max_sequences, per_doubling=2)
+        return self.traits.cache_budget(self.device.memory(), step_bytes)
 
     def capture(self, forward: Forward, step: Step) -> Forward:
         # Kernels load and allocate on their first call, which a capture does not allow.

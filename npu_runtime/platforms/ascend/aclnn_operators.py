@@ -1,4 +1,4 @@
-"""The A2 and A3: every operator is one fused call of stock torch_npu."""
+"""The A2 and A3: the fused calls of stock torch_npu."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -7,16 +7,22 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from npu_runtime.platforms import recurrence
 from npu_runtime.platforms.ascend import preflight
 from npu_runtime.platforms.ascend.device import NpuDevice
 from npu_runtime.platforms.ascend.operators import MASK_SIZE, AscendOperators, future_mask
-from npu_runtime.platforms.operators import KvCache
-from npu_runtime.platforms.runs import equal_length_runs
+from npu_runtime.platforms.mixture import weigh
+from npu_runtime.platforms.operands import Decay, DeltaHeads, KvCache, LatentProjections, Routing, StateShape
+from npu_runtime.platforms.operators import project_heads
+from npu_runtime.platforms.runs import equal_length_runs, join
 from npu_runtime.step import NARROW_TOP_K, SamplingBatch, Step
 
 # The vendor documents sequences laid end to end (TND) only for these head sizes.
 _TND_HEAD_SIZES = (128, 192)
 _NO_MASK, _CAUSAL_FROM_THE_END = 0, 3
+# Up to this many queries, a sequence's latents are not worth expanding into keys and values.
+_MAX_ABSORBED_QUERIES = 16
+_GROUP_BY_BEST_TWO = 1
 
 
 class AclnnOperators(AscendOperators):
@@ -26,11 +32,21 @@ class AclnnOperators(AscendOperators):
         "write_kv": ("npu_scatter_pa_kv_cache",),
         "paged_attention": ("npu_fused_infer_attention_score",),
         "top_k_top_p": ("npu_top_k_top_p",),
+        "latent_attention": ("npu_fused_infer_attention_score",),
+        "gated_delta_rule": ("npu_recurrent_gated_delta_rule", "npu_chunk_gated_delta_rule"),
+        "route": ("npu_moe_gating_top_k",),
     }
+    shared_layouts = (
+        frozenset({"paged_attention", "latent_attention"}),
+        frozenset({"gated_delta_rule", "allocate_matrices"}),
+    )
 
     def __init__(self, npu: NpuDevice, dtype: torch.dtype) -> None:
         super().__init__(npu, dtype)
         self._mask = future_mask(MASK_SIZE).to(torch.int8).to(self.device)
+
+    def allocate_matrices(self, shape: StateShape) -> Tensor:
+        return self.zeros((shape.slots, shape.value_heads, shape.value_size, shape.key_size), self.dtype)
 
     def rotary(self, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor]:
         head_size = query.shape[2]
@@ -55,29 +71,59 @@ class AclnnOperators(AscendOperators):
     def paged_attention(
         self, query: Tensor, key: Tensor, value: Tensor, cache: KvCache, step: Step, scale: float
     ) -> Tensor:
-        shape = cache.shape
-        layout = (shape.blocks, shape.block_size, shape.kv_heads, shape.head_size)
-        preflight.check_tensors(query, cache, step, layout, self.dtype)
+        preflight.check_tensors(query, cache, step, _cache_layout(cache), self.dtype)
         query = query.contiguous()
-        if shape.head_size in _TND_HEAD_SIZES:
-            return self._attend_rows(query, cache, step, slice(None), scale)
-        outputs = [
-            self._attend_rows(
-                query[run.tokens].unflatten(0, (-1, run.query_len)), cache, step, run.rows, scale
-            ).flatten(0, 1)
-            for run in equal_length_runs(step)
-        ]
-        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        if cache.shape.head_size in _TND_HEAD_SIZES:
+            return self._attend_rows(query, None, cache, step, slice(None), scale)
+        return join(
+            [
+                self._attend_rows(run.rectangle(query), None, cache, step, run.rows, scale).flatten(0, 1)
+                for run in equal_length_runs(step)
+            ]
+        )
 
-    def _attend_rows(self, query: Tensor, cache: KvCache, step: Step, rows: slice, scale: float) -> Tensor:
+    def latent_attention(
+        self,
+        query: Tensor,
+        query_rope: Tensor,
+        up: LatentProjections,
+        cache: KvCache,
+        step: Step,
+        scale: float,
+    ) -> Tensor:
+        outputs, query_rope = [], query_rope.contiguous()
+        for run in equal_length_runs(step):
+            own_rope = run.rectangle(query_rope)
+            if run.query_len > _MAX_ABSORBED_QUERIES:
+                sequences = zip(
+                    run.rectangle(query), own_rope, range(run.rows.start, run.rows.stop), strict=True
+                )
+                outputs += [
+                    self._attend_expanded(own, rope, _expand(up, cache, step, row), scale)
+                    for own, rope, row in sequences
+                ]
+                continue
+            absorbed = project_heads(query[run.tokens], up.query).contiguous()
+            preflight.check_tensors(absorbed, cache, step, _cache_layout(cache), self.dtype)
+            absorbed = absorbed.unflatten(0, (-1, run.query_len))
+            latents = self._attend_rows(absorbed, own_rope, cache, step, run.rows, scale)
+            outputs.append(project_heads(latents.flatten(0, 1), up.value))
+        return join(outputs)
+
+    def _attend_rows(
+        self, query: Tensor, query_rope: Tensor | None, cache: KvCache, step: Step, rows: slice, scale: float
+    ) -> Tensor:
         """The query is [T, H, D] for the whole step, or [B, Q, H, D] for some of its sequences."""
         end_to_end = query.dim() == 3
         masked = end_to_end or query.shape[1] > 1
         attention, query_ends, context_lens = self.attention_call(step)
+        keys, values = cache.keys.flatten(2), cache.values.flatten(2)
         output: Tensor = attention(
             query,
-            cache.keys.flatten(2),
-            cache.values.flatten(2),
+            keys,
+            values if query_rope is None else keys,
+            query_rope=query_rope,
+            key_rope=None if query_rope is None else values,
             input_layout="TND" if end_to_end else "BSND",
             block_table=step.block_table[rows],
             block_size=cache.shape.block_size,
@@ -91,6 +137,27 @@ class AclnnOperators(AscendOperators):
         )[0]
         return output
 
+    def _attend_expanded(
+        self, query: Tensor, query_rope: Tensor, context: tuple[Tensor, Tensor, Tensor], scale: float
+    ) -> Tensor:
+        keys, key_ropes, values = context
+        output: Tensor = torch_npu.npu_fused_infer_attention_score(
+            query.contiguous(),
+            keys,
+            values,
+            query_rope=query_rope,
+            key_rope=key_ropes,
+            input_layout="TND",
+            actual_seq_lengths=[len(query)],
+            actual_seq_lengths_kv=[len(keys)],
+            atten_mask=self._mask,
+            sparse_mode=_CAUSAL_FROM_THE_END,
+            num_heads=query.shape[1],
+            num_key_value_heads=query.shape[1],
+            scale=scale,
+        )[0]
+        return output
+
     def attention_call(self, step: Step) -> tuple[Any, Any, Any]:
         """The fused call, with the step's query ends and context lengths in the form that it takes."""
         return (
@@ -98,6 +165,43 @@ class AclnnOperators(AscendOperators):
             list(step.host_query_ends),
             list(step.host_context_lens),
         )
+
+    def gated_delta_rule(self, heads: DeltaHeads, decay: Decay, matrices: Tensor, step: Step) -> Tensor:
+        inputs, slots = recurrence.prepare(heads, decay), step.state_slots
+        query, key, value = (x.to(self.dtype) for x in inputs[:3])
+        common = {
+            "beta": inputs.beta.to(self.dtype),
+            "g": inputs.log_decay,
+            "scale": key.shape[2] ** -0.5,
+            "actual_seq_lengths": step.query_lens,
+        }
+        output: Tensor
+        if len(query) == len(slots):
+            output = torch_npu.npu_recurrent_gated_delta_rule(
+                query, key, value, matrices, ssm_state_indices=slots, **common
+            )
+            return output
+        output, latest = torch_npu.npu_chunk_gated_delta_rule(
+            query, key, value, initial_state=matrices.index_select(0, slots), **common
+        )
+        self.write_rows(matrices, slots, latest)
+        return output
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        # The call normalises sigmoid scores always, and softmax scores never.
+        if routing.sigmoid and not routing.normalise:
+            return super().route(logits, routing, bias)
+        weights, ids, _ = torch_npu.npu_moe_gating_top_k(
+            logits.float(),
+            routing.top_k,
+            bias=bias,
+            k_group=routing.top_groups,
+            group_count=routing.groups,
+            group_select_mode=_GROUP_BY_BEST_TWO if routing.groups > 1 else 0,
+            norm_type=int(routing.sigmoid),
+            routed_scaling_factor=routing.scale if routing.sigmoid else 1.0,
+        )
+        return weights if routing.sigmoid else weigh(weights, routing), ids
 
     def top_k_top_p(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         options, vocab_size = batch.options, logits.shape[1]
@@ -110,3 +214,21 @@ class AclnnOperators(AscendOperators):
             with_k = torch_npu.npu_top_k_top_p(logits, p=batch.top_p, k=top_k)
             kept = torch.where(batch.top_k[:, None] < vocab_size, with_k, kept)
         return kept
+
+
+def _cache_layout(cache: KvCache) -> tuple[int, ...]:
+    shape = cache.shape
+    return shape.blocks, shape.block_size, shape.kv_heads, shape.head_size
+
+
+def _expand(up: LatentProjections, cache: KvCache, step: Step, row: int) -> tuple[Tensor, Tensor, Tensor]:
+    """One sequence's keys, rotated keys and values, each [context, H, D]."""
+    context = step.host_context_lens[row]
+    blocks = step.block_table[row, : -(-context // cache.shape.block_size)]
+    latents, ropes = (
+        part.index_select(0, blocks).flatten(0, 1)[:context] for part in (cache.keys, cache.values)
+    )
+    keys, values = (
+        (latents[:, 0] @ stack).transpose(0, 1).contiguous() for stack in (up.query.data.mT, up.value.data)
+    )
+    return keys, ropes.expand(-1, keys.shape[1], -1).contiguous(), values

@@ -1,6 +1,6 @@
 """The 310P: float16, NZ weights and cache, and attention from the ATB library."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import ClassVar
@@ -14,7 +14,10 @@ from npu_runtime.platforms.ascend import preflight
 from npu_runtime.platforms.ascend.device import FORMAT_ND, FORMAT_NZ, NpuDevice
 from npu_runtime.platforms.ascend.operators import MASK_SIZE, AscendOperators, future_mask
 from npu_runtime.platforms.ascend.stack import release
-from npu_runtime.platforms.operators import CacheShape, KvCache, Operators, PackedWeight
+from npu_runtime.platforms.mixture import weigh
+from npu_runtime.platforms.operands import CacheShape, KvCache, PackedWeight, Routing
+from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.runs import join
 from npu_runtime.step import Step
 
 TILE = 16
@@ -23,6 +26,7 @@ _FIXED_MASK_CALLS = ("_npu_flash_attention_v3", "_npu_paged_attention_splitfuse_
 _FIXED_MASKS_FROM_CANN = (9, 1)
 _FLASH_FIXED_MASK, _SPLITFUSE_FIXED_MASK = 3, 5
 _SPLITFUSE_HIDDEN = -10000
+_MAX_ROUTED_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -41,10 +45,12 @@ class AtbOperators(AscendOperators):
         "linear": ("npu_format_cast",),
         "write_kv": ("_npu_reshape_and_cache",),
         "paged_attention": ("_npu_paged_attention", "_npu_flash_attention", "_npu_paged_attention_splitfuse"),
+        "route": ("npu_moe_gating_top_k_softmax",),
     }
     shared_layouts = (
         frozenset({"linear", "pack_linear", "pack_tied_head"}),
         frozenset({"write_kv", "paged_attention", "allocate_kv", "read_kv"}),
+        frozenset({"experts", "pack_experts"}),
     )
 
     def __init__(self, npu: NpuDevice, dtype: torch.dtype) -> None:
@@ -65,6 +71,10 @@ class AtbOperators(AscendOperators):
     def pack_tied_head(self, embedding: PackedWeight) -> PackedWeight:
         # A copy, since look-ups need the plain layout.
         return _to_nz(embedding)
+
+    def pack_experts(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
+        stack = super().pack_experts(matrices, count)
+        return replace(stack, data=torch_npu.npu_format_cast(stack.data, FORMAT_NZ))
 
     def allocate_kv(self, shape: CacheShape) -> KvCache:
         keys, values = (self.npu.empty_nz(_cache_layout(shape), self.dtype) for _ in range(2))
@@ -132,6 +142,19 @@ class AtbOperators(AscendOperators):
         else:
             torch_npu._npu_paged_attention_splitfuse(**common, **paged)
         return out
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        if routing.sigmoid or routing.groups > 1 or bias is not None:
+            return super().route(logits, routing, bias)
+        parts = [
+            torch_npu.npu_moe_gating_top_k_softmax(rows, k=routing.top_k)
+            for rows in logits.contiguous().split(_MAX_ROUTED_ROWS)
+        ]
+        return weigh(join([part[0] for part in parts]), routing), join([part[1] for part in parts])
+
+    def group_ends(self, counts: Tensor) -> Tensor:
+        # This chip gives prefix sums, whatever was asked for.
+        return counts.long()
 
     def _prepare(self, step: Step, shape: CacheShape) -> _Prefill:
         if self._prefill is None or self._prefill.step is not step:

@@ -1,11 +1,37 @@
 """What each family of Ascend chips can do. docs/ascend.md shows this table to users."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
 from npu_runtime.errors import ConfigError
+from npu_runtime.platforms.operands import Routing
+from npu_runtime.platforms.traits import UNLIMITED
+
+_MC2_MAX_EXPERTS, _MC2_MAX_TOP_K = 1024, 16
+
+
+@dataclass(frozen=True)
+class Mc2Limits:
+    ranks: Sequence[int]
+    tokens_per_rank: int
+    hidden_sizes: range
+    experts_per_rank: int
+
+    def sizes_for(self, routing: Routing, hidden_size: int) -> list[int]:
+        """The expert-parallel sizes at which MC2 takes this model."""
+        experts = routing.experts
+        if (
+            hidden_size not in self.hidden_sizes
+            or experts > _MC2_MAX_EXPERTS
+            or routing.top_k > _MC2_MAX_TOP_K
+        ):
+            return []
+        return [
+            size for size in self.ranks if experts % size == 0 and experts // size <= self.experts_per_rank
+        ]
 
 
 @dataclass(frozen=True)
@@ -24,9 +50,13 @@ class Chip:
     graphs_from_cann: tuple[int, int]
     # The 310P's operators take large workspaces that the profile run does not see.
     cache_share: float
+    usual_memory: int
+    graphs_with_collectives: int
+    has_all_to_all: bool
+    mc2: Mc2Limits | None
 
 
-def _aclnn_chip(name: str, soc_versions: range) -> Chip:
+def _aclnn_chip(name: str, soc_versions: range, has_all_to_all: bool, mc2: Mc2Limits) -> Chip:
     return Chip(
         name=name,
         soc_versions=soc_versions,
@@ -41,12 +71,21 @@ def _aclnn_chip(name: str, soc_versions: range) -> Chip:
         graph_streams=1800,
         graphs_from_cann=(0, 0),
         cache_share=1,
+        usual_memory=64 << 30,
+        graphs_with_collectives=UNLIMITED,
+        has_all_to_all=has_all_to_all,
+        mc2=mc2,
     )
 
 
 CHIPS = (
-    _aclnn_chip("ascend_a2", range(220, 226)),
-    _aclnn_chip("ascend_a3", range(250, 257)),
+    # Within one server of eight, the A2 gains nothing from MC2.
+    _aclnn_chip(
+        "ascend_a2", range(220, 226), False, Mc2Limits((16, 32, 64, 128, 256), 256, range(32, 7169, 32), 24)
+    ),
+    _aclnn_chip(
+        "ascend_a3", range(250, 257), True, Mc2Limits(range(2, 769), 512, range(1024, 8193), UNLIMITED)
+    ),
     Chip(
         name="ascend_310p",
         soc_versions=range(200, 206),
@@ -61,6 +100,11 @@ CHIPS = (
         graph_streams=900,
         graphs_from_cann=(9, 0),
         cache_share=0.5,
+        usual_memory=48 << 30,
+        # It runs out of event ids.
+        graphs_with_collectives=2,
+        has_all_to_all=False,
+        mc2=None,
     ),
 )
 

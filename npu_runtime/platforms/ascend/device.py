@@ -9,11 +9,14 @@ import torch_npu
 from torch import Tensor
 
 from npu_runtime.platforms.accelerator.device import Device
+from npu_runtime.platforms.group import Group
 
 FORMAT_ND, FORMAT_NZ = 2, 29
 
 
 class NpuDevice(Device):
+    collective_backend = "hccl"
+
     @property
     def soc_version(self) -> int:
         return int(self.runtime.get_soc_version())
@@ -36,6 +39,11 @@ class NpuDevice(Device):
             size=shape, dtype=dtype, device=self.torch_device, acl_format=FORMAT_NZ
         )
         return empty
+
+    def communicator_name(self, group: Group) -> str:
+        """What the fused collectives call this group."""
+        backend = group.process_group._get_backend(self.torch_device)
+        return str(backend.get_hccl_comm_name(group.rank))
 
     def record(self, run: Callable[[], Tensor], refreshable: bool = False) -> tuple[Any, Tensor]:
         """In a refreshable graph, each fused attention call waits for `refresh_lengths` at every replay."""

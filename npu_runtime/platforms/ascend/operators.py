@@ -9,11 +9,13 @@ from torch import Tensor
 
 from npu_runtime.platforms.ascend import preflight
 from npu_runtime.platforms.ascend.device import NpuDevice
-from npu_runtime.platforms.operators import CacheShape, Operators
+from npu_runtime.platforms.operands import CacheShape, Experts
+from npu_runtime.platforms.operators import Operators
 from npu_runtime.step import Step
 
 # The fused attention calls take a mask of this size, whatever the length of the sequences.
 MASK_SIZE = 2048
+_COUNTS, _ONE_OUTPUT, _BY_ROWS = 1, 2, 0
 
 
 def future_mask(size: int) -> Tensor:
@@ -26,6 +28,7 @@ class AscendOperators(Operators):
         "add_rms_norm": ("npu_add_rms_norm",),
         "swiglu": ("npu_swiglu",),
         "rotary": ("npu_apply_rotary_pos_emb",),
+        "experts": ("npu_moe_init_routing_v2", "npu_grouped_matmul", "npu_moe_token_unpermute"),
     }
 
     def __init__(self, npu: NpuDevice, dtype: torch.dtype) -> None:
@@ -59,3 +62,41 @@ class AscendOperators(Operators):
             query.contiguous()[None], key.contiguous()[None], both[:1], both[1:]
         )
         return query[0], key[0]
+
+    def experts(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
+        rows, places, counts, _ = torch_npu.npu_moe_init_routing_v2(
+            x,
+            ids,
+            active_num=ids.numel(),
+            expert_num=experts.total,
+            expert_tokens_num_type=_COUNTS,
+            expert_tokens_num_flag=True,
+            active_expert_range=[experts.held.start, experts.held.stop],
+        )
+        ends = self.group_ends(counts)
+        return self.combine(self.grouped_mlp(rows, ends, experts), places, weights, ends, experts)
+
+    def group_ends(self, counts: Tensor) -> Tensor:
+        return counts.cumsum(0)
+
+    def grouped_mlp(self, rows: Tensor, ends: Tensor, experts: Experts) -> Tensor:
+        """Of rows that are sorted by expert. Those past the last group's end come back unwritten."""
+
+        def multiply(x: Tensor, stack: Tensor) -> Tensor:
+            product: Tensor = torch_npu.npu_grouped_matmul(
+                [x], [stack], group_list=ends, split_item=_ONE_OUTPUT, group_type=_BY_ROWS
+            )[0]
+            return product
+
+        return multiply(self.swiglu(multiply(rows, experts.gate_up.data)), experts.down.data)
+
+    def combine(
+        self, outputs: Tensor, places: Tensor, weights: Tensor, ends: Tensor, experts: Experts
+    ) -> Tensor:
+        if len(experts.held) < experts.total:
+            # A choice that another rank holds has the place -1, and then the last row is unwritten. As a row
+            # of zeros it serves them all, where a weight of zero would not cancel a NaN.
+            outputs[-1:].masked_fill_(ends[-1:, None] < len(outputs), 0)
+            places = places.masked_fill(places < 0, len(outputs) - 1)
+        combined: Tensor = torch_npu.npu_moe_token_unpermute(outputs, places, weights.to(outputs.dtype))
+        return combined

@@ -11,7 +11,7 @@ from torch import Tensor
 from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.accelerator.platform import AcceleratorPlatform
-from npu_runtime.platforms.ascend import requirements
+from npu_runtime.platforms.ascend import mc2
 from npu_runtime.platforms.ascend.aclnn_operators import AclnnOperators
 from npu_runtime.platforms.ascend.atb_operators import AtbOperators
 from npu_runtime.platforms.ascend.chips import Chip, chip_for
@@ -19,68 +19,61 @@ from npu_runtime.platforms.ascend.device import NpuDevice
 from npu_runtime.platforms.ascend.operators import AscendOperators
 from npu_runtime.platforms.ascend.settings import AscendSettings
 from npu_runtime.platforms.ascend.stack import release
+from npu_runtime.platforms.ascend.traits import AscendTraits
 from npu_runtime.platforms.fallback import with_fallbacks
-from npu_runtime.platforms.platform import Forward, ModelShape, spaced_sizes
-from npu_runtime.step import EVERY_OPTION, Step
+from npu_runtime.platforms.platform import Forward, Mc2
+from npu_runtime.platforms.traits import ModelShape
+from npu_runtime.step import Step
 
 logger = logging.getLogger(__name__)
 
 _OPERATORS: dict[str, type[AscendOperators]] = {"aclnn": AclnnOperators, "atb": AtbOperators}
 _BREAKS_CAPTURE = {"TASK_QUEUE_ENABLE": "2", "ASCEND_LAUNCH_BLOCKING": "1"}
-# A graph takes one stream, and more as it grows. The vendor gives no rule, so this errs on the safe side.
-_LAYERS_PER_STREAM = 8
 
 
 class AscendPlatform(AcceleratorPlatform):
-    reads_additional_config = True
+    traits: AscendTraits
     device: NpuDevice
+    ops: AscendOperators
     _awaits_refresh = False
 
     def __init__(
         self, config: EngineConfig, model: ModelShape, device: NpuDevice, forced: Chip | None
     ) -> None:
-        super().__init__(config, model, device)
         self.chip = chip = forced or chip_for(device.soc_version)
         if device.soc_version not in chip.soc_versions:
             logger.warning("running SoC version %d as %s, as 'platform' asks", device.soc_version, chip.name)
-        self._torchair = AscendSettings.model_validate(config.additional_config).torchair_graph_config
-        self._compiles = self._torchair.enabled and self.captures_graphs
-        self.default_max_num_seqs, self.max_context = chip.default_max_num_seqs, chip.max_context
-        self.max_graphs = chip.graph_streams // (1 + model.layers // _LAYERS_PER_STREAM)
-
-        operators = self._choose_operators()
-        if "paged_attention" in operators.calls:
-            requirements.check_attention(chip, config, model)
-            self.block_size = requirements.choose_block_size(chip, config, model)
-        else:
-            self.block_size = config.block_size or chip.block_sizes[0]
+        self._model = model
+        operators = _choose_operators(chip, config)
+        unavailable = _unavailable(operators, device, config, model)
+        if not all(map(device.has_operator, mc2.CALLS)):
+            unavailable.append("mc2")
+        super().__init__(AscendTraits(config, model, chip, unavailable), device)
         with device.activate():
             device.configure()
-            self.ops = operators(device, requirements.choose_dtype(chip, config, self.requested_dtype))
-        self._lengths_on_host = chip.operators == "aclnn" and "paged_attention" in operators.calls
-        self._choose_graphs()
+            self.ops = with_fallbacks(operators, self.traits.fallbacks - {"mc2"})(device, self.traits.dtype)
+        self._lengths_on_host = chip.operators == "aclnn" and self.traits.fuses_attention
+        if self.traits.captures_graphs and not self.traits.compiles:
+            self._check_capture()
 
     def describe(self) -> str:
-        return f"{self.chip.name} ({self.device.name}{', torchair' if self._compiles else ''})"
+        return f"{self.chip.name} ({self.device.name}{', torchair' if self.traits.compiles else ''})"
 
     def survey(self) -> dict[str, str]:
         versions = {"SoC version": str(self.device.soc_version), "CANN in use": self.device.cann_version}
         return super().survey() | versions
 
-    def cache_budget(self, profile_run: Callable[[], object]) -> int:
-        return int(super().cache_budget(profile_run) * self.chip.cache_share)
-
-    def default_graph_sizes(self, max_sequences: int) -> list[int]:
-        if self._compiles:
-            # Each size is a compilation, and not a capture of a moment.
-            return sorted(spaced_sizes(max_sequences, per_doubling=1)[::-2])
-        return super().default_graph_sizes(max_sequences)
+    def open_mc2(self, tokens_per_rank: int) -> Mc2:
+        ranks = self.traits.config.world_size
+        mc2.reserve_buffer(self._model, ranks, tokens_per_rank)
+        # The vendor allows no other collective in this group.
+        return mc2.Mc2Exchange(self.ops, self.form_group([list(range(ranks))]))
 
     def capture(self, forward: Forward, step: Step) -> Forward:
-        if self._compiles:
+        if self.traits.compiles:
             from npu_runtime.platforms.ascend.torchair_graph import compile_step
 
-            return compile_step(self.device, self._torchair, forward, step)
+            return compile_step(self.device, self.traits.settings.torchair_graph_config, forward, step)
         return super().capture(forward, step)
 
     def record(self, run: Callable[[], Tensor]) -> tuple[Any, Tensor]:
@@ -103,50 +96,46 @@ class AscendPlatform(AcceleratorPlatform):
             )
         return super().activate()
 
-    def _choose_operators(self) -> type[AscendOperators]:
-        operators = self._torchair_operators() if self._compiles else _OPERATORS[self.chip.operators]
-        operators = with_fallbacks(operators, self.config.fallback_operators)
-        missing = {
-            name: absent
-            for name, calls in operators.calls.items()
-            if (absent := [call for call in calls if not self.device.has_operator(call)])
-        }
-        for name, absent in missing.items():
-            from_nnal = absent[0].startswith("_npu")
-            remedy = "install NNAL and source its atb/set_env.sh" if from_nnal else "upgrade torch_npu"
-            logger.warning(
-                "%s runs on its slow PyTorch fallback, since %s is missing; %s", name, absent[0], remedy
-            )
-        return with_fallbacks(operators, missing)
-
-    def _torchair_operators(self) -> type[AscendOperators]:
-        if self.chip.operators == "atb":
-            raise ConfigError(
-                f"torchair cannot compile the attention calls of {self.chip.name}; "
-                "remove 'torchair_graph_config' to use ACL graphs"
-            )
-        try:
-            from npu_runtime.platforms.ascend.torchair_graph import TorchairOperators
-        except ImportError as cause:
-            raise ConfigError(f"torchair needs the packages protobuf and packaging: {cause}") from cause
-        return TorchairOperators
-
-    def _choose_graphs(self) -> None:
-        if self._compiles:
-            self.requested_graph_sizes = self._torchair.graph_batch_sizes or self.requested_graph_sizes
-            self.graph_variants = (self.graph_variants[0], EVERY_OPTION)
-            return
-        if "top_k_top_p" in self.ops.calls:
-            # A top-k above the fused call's limit is rare, and would put every batch of its graph on a sort.
-            self.graph_variants = (*self.graph_variants[:-1], EVERY_OPTION._replace(wide_top_k=False))
+    def _check_capture(self) -> None:
         cann = release(self.device.cann_version)
-        if self.captures_graphs and cann and cann < self.chip.graphs_from_cann:
+        if cann and cann < self.chip.graphs_from_cann:
             logger.warning(
                 "decoding eagerly: graphs on this chip need CANN %d.%d", *self.chip.graphs_from_cann
             )
-            self.captures_graphs = False
+            self.traits.captures_graphs = False
+            return
         for variable, value in _BREAKS_CAPTURE.items():
-            if self.captures_graphs and os.environ.get(variable) == value:
+            if os.environ.get(variable) == value:
                 raise ConfigError(
                     f"{variable}={value} breaks graph capture; unset it, or set 'enforce_eager'"
                 )
+
+
+def _choose_operators(chip: Chip, config: EngineConfig) -> type[AscendOperators]:
+    if chip.operators == "atb" or not AscendSettings.model_validate(config.additional_config).compiles(
+        config
+    ):
+        return _OPERATORS[chip.operators]
+    try:
+        from npu_runtime.platforms.ascend.torchair_graph import TorchairOperators
+    except ImportError as cause:
+        raise ConfigError(f"torchair needs the packages protobuf and packaging: {cause}") from cause
+    return TorchairOperators
+
+
+def _unavailable(
+    operators: type[AscendOperators], device: NpuDevice, config: EngineConfig, model: ModelShape
+) -> list[str]:
+    missing = {
+        name: absent
+        for name, calls in with_fallbacks(operators, config.fallback_operators).calls.items()
+        if name in model.operator_names
+        and (absent := [call for call in calls if not device.has_operator(call)])
+    }
+    for name, absent in missing.items():
+        from_nnal = absent[0].startswith("_npu")
+        remedy = "install NNAL and source its atb/set_env.sh" if from_nnal else "upgrade torch_npu"
+        logger.warning(
+            "%s runs on its slow PyTorch fallback, since %s is missing; %s", name, absent[0], remedy
+        )
+    return list(missing)

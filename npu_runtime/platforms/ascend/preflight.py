@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_runtime.platforms.operators import CacheShape, KvCache
+from npu_runtime.platforms.operands import CacheShape, KvCache
 from npu_runtime.step import Step
 
 
@@ -49,7 +49,7 @@ def check_tensors(
         f"make it [tokens, a multiple of {shape.kv_heads}, {shape.head_size}]",
     )
     _expect(
-        cache.keys.shape == layout and cache.values.shape == layout,
+        cache.keys.shape == layout and cache.values.shape == (*layout[:-1], shape.rope_size or layout[-1]),
         f"the cache is {list(cache.keys.shape)}; allocate it as {list(layout)}",
     )
     _expect(

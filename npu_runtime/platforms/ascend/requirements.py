@@ -5,11 +5,42 @@ import torch
 from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.ascend.chips import Chip
-from npu_runtime.platforms.platform import ModelShape
+from npu_runtime.platforms.traits import LatentShape, ModelShape
 
 _HEAD_SIZE_STEP = 16
 _MAX_HEADS, _MAX_HEADS_PER_KV_HEAD = 256, 64
 _MAX_SEQUENCES = 4096
+_LATENT_SIZE, _LATENT_SHAPE = 512, LatentShape(rope_size=64, query_size=128, value_size=128)
+_LATENT_HEADS = (1, 2, 4, 8, 16, 32, 64, 128)
+_MAX_DELTA_HEADS, _MAX_DELTA_HEAD_SIZE = 64, 128
+_MAX_EXPERTS, _GROUP_STEP = 2048, 32
+_TILE = 16
+
+
+def check_architecture(chip: Chip, model: ModelShape) -> None:
+    if model.latent and chip.operators == "atb":
+        raise ConfigError(
+            f"{chip.name} cannot run this model: it has no latent attention (MLA), which needs an A2 or an A3"
+        )
+
+
+def unfit_operators(chip: Chip, model: ModelShape, dtype: torch.dtype) -> list[str]:
+    """Those whose fused calls do not take this model's sizes."""
+    fits = {}
+    if model.latent:
+        sizes = (model.head_size, model.latent)
+        fits["latent_attention"] = sizes == (_LATENT_SIZE, _LATENT_SHAPE) and model.heads in _LATENT_HEADS
+    if recurrent := model.recurrent:
+        fits["gated_delta_rule"] = (
+            dtype == torch.bfloat16
+            and recurrent.value_heads <= _MAX_DELTA_HEADS
+            and max(recurrent.key_size, recurrent.value_size) <= _MAX_DELTA_HEAD_SIZE
+        )
+    if routing := model.routing:
+        group = routing.experts // routing.groups
+        fits["route"] = group > 2 and (group + -group % _GROUP_STEP) * routing.groups <= _MAX_EXPERTS
+        fits["experts"] = chip.operators == "aclnn" or model.hidden_size % _TILE == 0
+    return [name for name, fit in fits.items() if not fit]
 
 
 def choose_dtype(chip: Chip, config: EngineConfig, requested: torch.dtype) -> torch.dtype:
@@ -26,6 +57,8 @@ def choose_dtype(chip: Chip, config: EngineConfig, requested: torch.dtype) -> to
 def check_attention(chip: Chip, config: EngineConfig, model: ModelShape) -> None:
     if (config.max_num_seqs or 0) > _MAX_SEQUENCES:
         raise ConfigError(f"model.json: the largest valid 'max_num_seqs' on {chip.name} is {_MAX_SEQUENCES}")
+    if model.latent:
+        return
     if model.head_size % _HEAD_SIZE_STEP or model.head_size > chip.max_head_size:
         limit = f"head sizes in steps of {_HEAD_SIZE_STEP} up to {chip.max_head_size}, not {model.head_size}"
     elif model.heads > min(_MAX_HEADS, model.kv_heads * _MAX_HEADS_PER_KV_HEAD):

@@ -2,6 +2,7 @@
 
 from pydantic import PositiveInt
 
+from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.validation import Settings
 
@@ -21,3 +22,7 @@ class AscendSettings(Settings):
     error = ConfigError
 
     torchair_graph_config: TorchairSettings = TorchairSettings()
+    enable_mc2: bool = True
+
+    def compiles(self, config: EngineConfig) -> bool:
+        return self.torchair_graph_config.enabled and config.wants_graphs

@@ -11,7 +11,8 @@ from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.accelerator.device import choose_index
 from npu_runtime.platforms.ascend.chips import Chip
 from npu_runtime.platforms.ascend.stack import Stack
-from npu_runtime.platforms.platform import ModelShape, Platform
+from npu_runtime.platforms.platform import Platform
+from npu_runtime.platforms.traits import ModelShape
 
 
 def import_torch_npu() -> Any:

@@ -4,6 +4,7 @@ import hashlib
 import os
 import types
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from npu_runtime.platforms.ascend.device import NpuDevice
 from npu_runtime.platforms.ascend.operators import AscendOperators
 from npu_runtime.platforms.ascend.settings import TorchairSettings
 from npu_runtime.platforms.capture_rules import OperatorInterceptor
+from npu_runtime.platforms.mixture import weighted_sum
+from npu_runtime.platforms.operands import Experts
 from npu_runtime.platforms.operators import Operators
 from npu_runtime.platforms.platform import Forward
 from npu_runtime.step import SamplingBatch, Step
@@ -35,6 +38,20 @@ class TorchairOperators(AclnnOperators):
     def top_k_top_p(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         operators = Operators if torch.compiler.is_compiling() else AclnnOperators
         return operators.top_k_top_p(self, logits, batch)
+
+    def write_rows(self, table: Tensor, rows: Tensor, values: Tensor) -> None:
+        if not torch.compiler.is_compiling():
+            return super().write_rows(table, rows, values)
+        torch_npu.npu_scatter_nd_update_(table, rows[:, None], values.to(table.dtype).contiguous())
+        return None
+
+    def combine(
+        self, outputs: Tensor, places: Tensor, weights: Tensor, ends: Tensor, experts: Experts
+    ) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return super().combine(outputs, places, weights, ends, experts)
+        in_order = outputs.index_select(0, places.masked_fill(places < 0, 0)).unflatten(0, weights.shape)
+        return weighted_sum(in_order, weights, places.view(weights.shape) >= 0)
 
     def attention_call(self, step: Step) -> tuple[Any, Any, Any]:
         if not torch.compiler.is_compiling():
@@ -65,9 +82,9 @@ def compile_step(npu: NpuDevice, settings: TorchairSettings, forward: Forward, s
     options.experimental_config.enable_view_optimize = settings.enable_view_optimize
 
     fingerprint = _fingerprint(npu, settings, forward, step)
-    cache = Path(os.environ.get("TORCHAIR_CACHE_HOME", Path.home() / ".cache" / "triton-npu"), fingerprint)
+    folder = Path(os.environ.get("TORCHAIR_CACHE_HOME", Path.home() / ".cache" / "triton-npu"), fingerprint)
     method = _Traced(forward).fresh_method(f"decode_{fingerprint}")
-    compiled = npu.compile(method, options, cache if settings.use_cached_graph else None)
+    compiled = npu.compile(method, options, folder if settings.use_cached_graph else None)
     compiled(step)
     return compiled
 
@@ -76,8 +93,7 @@ def _fingerprint(npu: NpuDevice, settings: TorchairSettings, forward: Forward, s
     """Names all that a compiled graph depends on, since torchair loads a cached one without any check."""
     versions = (torch.__version__, torch_npu.__version__, npu.cann_version, npu.soc_version)
     digest = hashlib.sha256(repr((versions, settings, step.sampling.options)).encode())
-    for source in sorted(Path(__file__).parents[2].rglob("*.py")):
-        digest.update(source.read_bytes())
+    digest.update(_source_digest())
 
     def note(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         shapes = tree_map_only(Tensor, lambda tensor: (tensor.shape, tensor.dtype), (args, kwargs))
@@ -87,3 +103,9 @@ def _fingerprint(npu: NpuDevice, settings: TorchairSettings, forward: Forward, s
     with OperatorInterceptor(note):
         forward(step)
     return digest.hexdigest()[:24]
+
+
+@cache
+def _source_digest() -> bytes:
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).digest()

@@ -1,5 +1,8 @@
-"""A step as a list of kernel calls at fixed addresses, replayed in one native call."""
+"""A step as a list of kernel calls at fixed addresses, replayed in one native call between collectives."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -7,21 +10,37 @@ from torch._ops import OpOverload
 
 from npu_runtime.platforms.capture_rules import CaptureError, NoHostReads, OperatorInterceptor
 from npu_runtime.platforms.cpu.library import Kernels
+from npu_runtime.platforms.group import Group
 from npu_runtime.platforms.platform import Forward
 from npu_runtime.step import Step
 
 
 class NativeGraph:
     def __init__(self, kernels: Kernels, forward: Forward, step: Step) -> None:
-        self._kernels = kernels
         with kernels.recording() as program, NoHostReads(), OperatorInterceptor(_allow_only_views):
             self._result = forward(step)
-        self._code = bytes(program.code)
+        self._parts = [
+            partial(kernels.run, bytes(part)) if isinstance(part, bytearray) else part
+            for part in program.parts
+        ]
         self._kept_alive = program.tensors
 
     def __call__(self, step: Step) -> Tensor:
-        self._kernels.run(self._code)
+        for part in self._parts:
+            part()
         return self._result
+
+
+@dataclass(frozen=True)
+class RecordableGroup(Group):
+    kernels: Kernels = field(kw_only=True)
+
+    def exchange(self, collective: Callable[[Tensor], Tensor], x: Tensor, shape: tuple[int, ...]) -> Tensor:
+        activations = self.kernels.activations
+        out = activations.empty(shape)
+        source, target = activations.borrow(x), activations.borrow(out)
+        self.kernels.launch_on_host(lambda: target.copy_(collective(source)))
+        return out
 
 
 def _allow_only_views(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -3,7 +3,7 @@
 import ctypes
 import struct
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -26,10 +26,16 @@ class KernelError(RuntimeError):
 
 @dataclass
 class Program:
-    """Recorded kernel calls, with the tensors that they point into."""
+    """Recorded kernel calls, with the tensors that they point into, and the host's calls between them."""
 
-    code: bytearray = field(default_factory=bytearray)
+    parts: list[bytearray | Callable[[], object]] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
+
+    def add(self, code: bytes) -> None:
+        if self.parts and isinstance(self.parts[-1], bytearray):
+            self.parts[-1] += code
+        else:
+            self.parts.append(bytearray(code))
 
 
 @cache
@@ -73,10 +79,17 @@ class Kernels:
         if self._recording is None:
             self.run(code)
             return
-        self._recording.code += code
+        self._recording.add(code)
         self._recording.tensors += [
             value for value in arguments if isinstance(value, Tensor) and not self.activations.holds(value)
         ]
+
+    def launch_on_host(self, call: Callable[[], object]) -> None:
+        """Makes a call of Python's in its place among the kernels."""
+        if self._recording is None:
+            call()
+        else:
+            self._recording.parts.append(call)
 
     def run(self, code: bytes) -> None:
         """One native call, during which ctypes releases the GIL."""

@@ -58,6 +58,13 @@ class ActivationPool:
     def holds(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() in self._buffers
 
+    def borrow(self, tensor: Tensor) -> Tensor:
+        """The same float32 memory, as a tensor that does not keep the pool from handing it out again."""
+        if not self.holds(tensor):
+            return tensor
+        whole = torch.from_numpy(self._buffers[tensor.untyped_storage().data_ptr()].view(np.float32))
+        return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
     def _grow(self, size: int) -> NDArray[np.uint8]:
         padded = np.empty(size + _CACHE_LINE, np.uint8)
         buffer = padded[-padded.ctypes.data % _CACHE_LINE :][:size]

@@ -4,7 +4,8 @@ Weights keep their dtype, and activations are float32.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -14,18 +15,35 @@ from torch import Tensor
 from npu_runtime.platforms.cpu.library import ELEMENT_CODES, Argument, KernelError, Kernels
 from npu_runtime.platforms.cpu.memory import WeightArena
 from npu_runtime.platforms.host import map_zeros
-from npu_runtime.platforms.operators import OPERATOR_NAMES, CacheShape, KvCache, Operators, PackedWeight
+from npu_runtime.platforms.operands import (
+    CacheShape,
+    Decay,
+    DeltaHeads,
+    Experts,
+    KvCache,
+    LatentProjections,
+    PackedWeight,
+    RecurrentState,
+    Routing,
+    StateShape,
+)
+from npu_runtime.platforms.operators import OPERATOR_NAMES, Operators
+from npu_runtime.platforms.recurrence import check_conv_layout
 from npu_runtime.step import TOP_COLUMN, SamplingBatch, Step
 
 LANES = 16
-_PANELS_PER_TILE = 4
+_TILE_COLUMNS = 4 * LANES
 
 
 class CpuOperators(Operators):
     calls: ClassVar[Mapping[str, tuple[str, ...]]] = dict.fromkeys(OPERATOR_NAMES, ("native kernel",))
     shared_layouts = (
         frozenset({"embed", "linear", "pack_embedding", "pack_linear"}),
-        frozenset({"write_kv", "paged_attention", "allocate_kv", "read_kv"}),
+        frozenset(
+            {"write_kv", "paged_attention", "latent_attention", "pack_heads", "allocate_kv", "read_kv"}
+        ),
+        frozenset({"gated_delta_rule", "allocate_matrices"}),
+        frozenset({"experts", "pack_experts"}),
         frozenset({"top_k_top_p", "sample"}),
     )
 
@@ -42,14 +60,26 @@ class CpuOperators(Operators):
         return self._weights.zeros(constant.shape, torch.float32).copy_(constant)
 
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:
-        out_features, in_features = weight.shape
-        if padding := -out_features % (LANES * _PANELS_PER_TILE):
-            weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
+        return replace(self._pack([weight], 1), bias=None if bias is None else self.place(bias))
+
+    def pack_experts(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
+        return self._pack(matrices, count)
+
+    def pack_heads(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
+        return self._pack(matrices, count)
+
+    def _pack(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
         # bfloat16 lanes i and i + 8 become neighbours.
         lanes = (2, LANES // 2) if self.dtype == torch.bfloat16 else (1, LANES)
-        panels = weight.view(-1, *lanes, in_features).permute(0, 3, 2, 1)
-        data = self._weights.zeros(panels.shape, self.dtype).copy_(panels)
-        return PackedWeight(data, None if bias is None else self.place(bias), out_features, in_features)
+        for index, matrix in enumerate(matrices):
+            out_features, in_features = matrix.shape
+            if padding := -out_features % _TILE_COLUMNS:
+                matrix = torch.nn.functional.pad(matrix, (0, 0, 0, padding))
+            panels = matrix.unflatten(0, (-1, *lanes)).permute(0, 3, 2, 1)
+            if index == 0:
+                data = self._weights.zeros((count, *panels.shape), self.dtype)
+            data[index] = panels
+        return PackedWeight(data, None, out_features, in_features)
 
     def pack_embedding(self, weight: Tensor) -> PackedWeight:
         return self.pack_linear(weight, None)
@@ -58,14 +88,29 @@ class CpuOperators(Operators):
         # float16 keeps three more bits than bfloat16, and keys and values do not need the range.
         dtype = torch.float32 if self.dtype == torch.float32 else torch.float16
         outer = (shape.kv_heads, shape.blocks)
-        keys = self.zeros((*outer, shape.block_size // LANES, shape.head_size, LANES), dtype)
+        keys = self.zeros(
+            (*outer, shape.block_size // LANES, shape.head_size + shape.rope_size, LANES), dtype
+        )
+        if shape.rope_size:
+            return KvCache(keys, torch.empty(0, dtype=dtype), shape)
         values = self.zeros((*outer, -(-shape.head_size // LANES), shape.block_size, LANES), dtype)
         return KvCache(keys, values, shape)
 
-    def embed(self, token_ids: Tensor, embedding: PackedWeight) -> Tensor:
+    def allocate_window(self, shape: StateShape) -> Tensor:
+        return self.zeros((shape.slots, shape.taps - 1, shape.channels), torch.float32)
+
+    def allocate_matrices(self, shape: StateShape) -> Tensor:
+        panels = (shape.value_size + -shape.value_size % _TILE_COLUMNS) // LANES
+        return self.zeros((shape.slots, shape.value_heads, panels, shape.key_size, LANES), torch.float32)
+
+    def clear_state(self, state: RecurrentState, slot: int) -> None:
+        # torch would wake its own threads, which then spin on the kernels' cores.
+        state.window.numpy()[slot] = state.matrices.numpy()[slot] = 0
+
+    def embed(self, token_ids: Tensor, embedding: PackedWeight, scale: float = 1) -> Tensor:
         rows = token_ids.shape[0]
         out = self._empty((rows, embedding.in_features))
-        self._launch("embed", out, _indices(token_ids), rows, *_weight_fields(embedding))
+        self._launch("embed", out, _indices(token_ids), rows, float(scale), *_weight_fields(embedding))
         return out
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
@@ -102,6 +147,16 @@ class CpuOperators(Operators):
         self._launch("swiglu", out, _dense(x), *shape)
         return out
 
+    def gate(self, x: Tensor, gate: Tensor, silu: bool) -> Tensor:
+        out = self._empty(x.shape)
+        self._launch("gate", out, _dense(x), gate, *x.shape, _row_stride(gate), gate.shape[1], silu)
+        return out
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        out = self._empty(x.shape)
+        self._launch("add", out, _dense(x), _dense(y), *x.shape)
+        return out
+
     def rotary(self, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor]:
         rows, query_heads, head_size = query.shape
         sizes = (rows, _row_stride(query), _row_stride(key), query_heads, key.shape[1], head_size)
@@ -114,17 +169,74 @@ class CpuOperators(Operators):
 
     def read_kv(self, cache: KvCache, block_table: Tensor) -> tuple[Tensor, Tensor]:
         keys = cache.keys[:, block_table].permute(1, 2, 3, 5, 0, 4).flatten(1, 3)
+        if cache.shape.rope_size:
+            return keys[..., : cache.shape.head_size], keys[..., cache.shape.head_size :]
         values = cache.values[:, block_table].permute(1, 2, 4, 0, 3, 5).flatten(4).flatten(1, 2)
         return keys, values[..., : cache.shape.head_size]
 
     def paged_attention(
         self, query: Tensor, key: Tensor, value: Tensor, cache: KvCache, step: Step, scale: float
     ) -> Tensor:
+        return self._attend(query, None, cache, step, scale)
+
+    def latent_attention(
+        self,
+        query: Tensor,
+        query_rope: Tensor,
+        up: LatentProjections,
+        cache: KvCache,
+        step: Step,
+        scale: float,
+    ) -> Tensor:
+        # Prompts are absorbed too, so that a token's result does not depend on its chunk.
+        latents = self._attend(self._project_heads(query, up.query), query_rope, cache, step, scale)
+        return self._project_heads(latents, up.value)
+
+    def _attend(self, query: Tensor, rope: Tensor | None, cache: KvCache, step: Step, scale: float) -> Tensor:
         rows, heads, _ = query.shape
         out = self._empty(query.shape)
         tables = map(_indices, (step.query_ends, step.context_lens, step.block_table))
-        sizes = (rows, _row_stride(query), heads, *step.block_table.shape)
-        self._launch("paged_attention", out, query, *tables, *sizes, float(scale), *_cache_fields(cache))
+        strides = (_row_stride(query), 0 if rope is None else _row_stride(rope))
+        sizes = (rows, *strides, heads, *step.block_table.shape)
+        self._launch(
+            "paged_attention", out, query, rope, *tables, *sizes, float(scale), *_cache_fields(cache)
+        )
+        return out
+
+    def _project_heads(self, x: Tensor, stack: PackedWeight) -> Tensor:
+        rows, heads, _ = x.shape
+        out = self._empty((rows, heads, stack.out_features))
+        self._launch("head_linear", out, x, rows, _row_stride(x), heads, *_weight_fields(stack))
+        return out
+
+    def causal_conv1d(self, x: Tensor, weight: Tensor, window: Tensor, step: Step) -> Tensor:
+        check_conv_layout(x, weight, window, len(step.positions))
+        out = self._empty(x.shape)
+        sizes = (_row_stride(x), x.shape[1], len(weight))
+        self._launch("causal_conv1d", out, x, _dense(weight), window, *sizes, *_batch_fields(step, window))
+        return out
+
+    def gated_delta_rule(self, heads: DeltaHeads, decay: Decay, matrices: Tensor, step: Step) -> Tensor:
+        out = self._empty(heads.value.shape)
+        tensors = (out, *heads, decay.rate, decay.bias, matrices)
+        sizes = (*map(_row_stride, heads), *heads.key.shape[1:], *heads.value.shape[1:])
+        self._launch("gated_delta_rule", *tensors, *sizes, *_batch_fields(step, matrices))
+        return out
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        shape = (len(logits), routing.top_k)
+        weights, ids = self._empty(shape), self._empty(shape, np.int32)
+        scoring = (routing.experts, routing.top_k, routing.sigmoid, routing.normalise)
+        rules = (*scoring, routing.groups, routing.top_groups, float(routing.scale))
+        self._launch("route", weights, ids, logits, bias, len(logits), _row_stride(logits), *rules)
+        return weights, ids
+
+    def experts(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
+        out = self._empty(x.shape)
+        workspace = self._empty((ids.numel(), x.shape[1] + 3 * experts.down.in_features))
+        tensors = (out, _dense(x), _dense(weights), _indices(ids), workspace)
+        stacks = (*_weight_fields(experts.gate_up), *_weight_fields(experts.down))
+        self._launch("experts", *tensors, *ids.shape, experts.held.start, len(experts.held), *stacks)
         return out
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
@@ -154,7 +266,13 @@ def _weight_fields(weight: PackedWeight) -> tuple[Argument, ...]:
 def _cache_fields(cache: KvCache) -> tuple[Argument, ...]:
     shape = cache.shape
     element = ELEMENT_CODES[cache.keys.dtype]
-    return cache.keys, cache.values, element, shape.kv_heads, shape.blocks, shape.block_size, shape.head_size
+    sizes = (shape.kv_heads, shape.blocks, shape.block_size, shape.head_size, shape.rope_size)
+    return cache.keys, None if shape.rope_size else cache.values, element, *sizes
+
+
+def _batch_fields(step: Step, state: Tensor) -> tuple[Argument, ...]:
+    sizes = (len(step.positions), len(step.query_ends), len(state))
+    return _indices(step.query_ends), _indices(step.state_slots), *sizes
 
 
 def _row_stride(x: Tensor) -> int:

@@ -7,15 +7,22 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
+from npu_runtime.platforms.mixture import weighted_sum
+from npu_runtime.platforms.operands import Experts
 from npu_runtime.platforms.operators import Operators
+
+# `grouped_mm` takes rows that start on 16 bytes.
+_WIDTH_STEP = 8
 
 
 class CudaOperators(Operators):
     calls: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "rms_norm": ("rms_norm",),
         "paged_attention": ("scaled_dot_product_attention",),
+        "latent_attention": ("scaled_dot_product_attention",),
+        "experts": ("grouped_mm",),
     }
-    shared_layouts = (frozenset({"paged_attention", "attend"}),)
+    shared_layouts = (frozenset({"paged_attention", "latent_attention", "attend"}),)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return F.rms_norm(x, weight.shape, weight, epsilon)
@@ -32,3 +39,17 @@ class CudaOperators(Operators):
             grouped, keys.transpose(1, 2), values.transpose(1, 2), visible, scale=scale
         )
         return torch.unflatten(output, 2, (-1, num_queries)).permute(0, 3, 1, 2, 4).flatten(2, 3)
+
+    def experts(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
+        if x.shape[1] % _WIDTH_STEP or experts.down.in_features % _WIDTH_STEP:
+            return super().experts(x, weights, ids, experts)
+        count, local_ids = len(experts.held), ids - experts.held.start
+        held = (local_ids >= 0) & (local_ids < count)
+        # The choices of other ranks' experts sort last, past the end of every group.
+        in_order, order = local_ids.masked_fill(~held, count).flatten().sort()
+        groups = torch.arange(count, dtype=torch.int32, device=x.device)
+        ends = torch.searchsorted(in_order, groups, right=True, out_int32=True)
+        rows = x.index_select(0, order // ids.shape[1])
+        hidden = self.swiglu(F.grouped_mm(rows, experts.gate_up.data, offs=ends))
+        outputs = F.grouped_mm(hidden, experts.down.data, offs=ends).index_select(0, order.argsort())
+        return weighted_sum(outputs.view(*ids.shape, -1), weights, held)

@@ -4,34 +4,50 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.accelerator.device import Device, choose_index
-from npu_runtime.platforms.accelerator.platform import AcceleratorPlatform
+from npu_runtime.platforms.accelerator.platform import AcceleratorPlatform, AcceleratorTraits
 from npu_runtime.platforms.cuda.operators import CudaOperators
 from npu_runtime.platforms.fallback import with_fallbacks
-from npu_runtime.platforms.platform import ModelShape
+from npu_runtime.platforms.traits import ModelShape
 
 
 class CudaDevice(Device):
+    collective_backend = "nccl"
+
+    @property
+    def has_grouped_mm(self) -> bool:
+        """Elsewhere torch lacks the call, or reads the groups' sizes on the host."""
+        return hasattr(F, "grouped_mm") and self.runtime.get_device_capability(self.torch_device)[0] in (
+            9,
+            10,
+        )
+
     def record(self, run: Callable[[], Tensor]) -> tuple[Any, Tensor]:
         graph = self.runtime.CUDAGraph()
         with self.runtime.graph(graph, pool=self.graph_pool):
             return graph, run()
 
 
-class CudaPlatform(AcceleratorPlatform):
+class CudaTraits(AcceleratorTraits):
     # A captured step reads `max_model_len` of cache for every row.
     default_max_num_seqs = 32
 
-    def __init__(self, config: EngineConfig, model: ModelShape, device: CudaDevice) -> None:
-        super().__init__(config, model, device)
+    def __init__(self, config: EngineConfig, model: ModelShape) -> None:
+        super().__init__(config, model)
         self.block_size = config.block_size or 16
-        self.ops = with_fallbacks(CudaOperators, config.fallback_operators)(
-            device.torch_device, self.requested_dtype
-        )
+
+
+class CudaPlatform(AcceleratorPlatform):
+    def __init__(self, config: EngineConfig, model: ModelShape, device: CudaDevice) -> None:
+        super().__init__(CudaTraits(config, model), device)
+        grouped = device.has_grouped_mm and self.traits.dtype == torch.bfloat16
+        fallbacks = [*config.fallback_operators, *([] if grouped else ["experts"])]
+        self.ops = with_fallbacks(CudaOperators, fallbacks)(device.torch_device, self.traits.dtype)
 
     def describe(self) -> str:
         return f"cuda ({self.device.name})"

@@ -21,13 +21,13 @@ class HeadCache {
  public:
   HeadCache(const KvCache& cache, int64_t head)
       : block_size_(cache.block_size),
-        head_size_(cache.head_size),
+        key_size_(cache.head_size + cache.rope_size),
         value_panels_(ceil_div(cache.head_size, kLanes)),
-        keys_(static_cast<T*>(cache.keys) + head * cache.blocks * block_size_ * head_size_),
+        keys_(static_cast<T*>(cache.keys) + head * cache.blocks * block_size_ * key_size_),
         values_(static_cast<T*>(cache.values) + head * cache.blocks * block_size_ * value_panels_ * kLanes) {}
 
   // The panel whose lane `slot % 16` is this slot's key.
-  T* key_panel(int64_t slot) const { return keys_ + slot / kLanes * kLanes * head_size_; }
+  T* key_panel(int64_t slot) const { return keys_ + slot / kLanes * kLanes * key_size_; }
 
   // This slot's row in the first value panel. Later panels follow at `value_panel_stride`.
   T* value_row(int64_t slot) const {
@@ -39,7 +39,7 @@ class HeadCache {
   int64_t value_panel_stride() const { return block_size_ * kLanes; }
 
  private:
-  int64_t block_size_, head_size_, value_panels_;
+  int64_t block_size_, key_size_, value_panels_;
   T *keys_, *values_;
 };
 
@@ -57,9 +57,11 @@ void write(const WriteKv& args, ThreadPool& pool) {
       const float* key = args.key + row * args.key_stride + head * head_size;
       const float* value = args.value + row * args.value_stride + head * head_size;
       T* const key_lane = cache.key_panel(slot) + slot % kLanes;
+      for (int64_t i = 0; i < head_size; ++i) narrow(key[i], key_lane[i * kLanes]);
+      for (int64_t i = 0; i < args.cache.rope_size; ++i) narrow(value[i], key_lane[(head_size + i) * kLanes]);
+      if (args.cache.rope_size) continue;
       T* const value_row = cache.value_row(slot);
       for (int64_t i = 0; i < head_size; ++i) {
-        narrow(key[i], key_lane[i * kLanes]);
         narrow(value[i], value_row[i / kLanes * cache.value_panel_stride() + i % kLanes]);
       }
     }
@@ -83,7 +85,9 @@ class TaskAttention {
         task_(task),
         cache_(args.cache, task.kv_head),
         head_size_(args.cache.head_size),
-        padded_size_(cache_.value_panels() * kLanes),
+        rope_size_(args.cache.rope_size),
+        padded_size_(ceil_div(head_size_ + rope_size_, kLanes) * kLanes),
+        value_panel_stride_(rope_size_ ? kLanes * kLanes : cache_.value_panel_stride()),
         group_(args.query_heads / args.cache.kv_heads),
         scores_(scratch<float>(kMaxTileRows * kSegment + 2 * kRowsPerTask * padded_size_)),
         queries_(scores_ + kMaxTileRows * kSegment),
@@ -116,6 +120,8 @@ class TaskAttention {
       const float* query = args_.query + token * args_.query_stride + head_of(row) * head_size_;
       float* scaled = queries_ + row * padded_size_;
       for (int64_t i = 0; i < head_size_; ++i) scaled[i] = query[i] * scale;
+      const int64_t rope = token * args_.query_rope_stride + head_of(row) * rope_size_;
+      for (int64_t i = 0; i < rope_size_; ++i) scaled[head_size_ + i] = args_.query_rope[rope + i] * scale;
       const int64_t later_tokens = args_.query_ends[task_.sequence] - 1 - token;
       visible_[row] = args_.context_lens[task_.sequence] - later_tokens;
       peaks_[row] = -kInfinity;
@@ -142,7 +148,26 @@ class TaskAttention {
       const int64_t position = std::min(start + i * kLanes, last);
       const int64_t slot = blocks[position / block_size] * block_size + position % block_size;
       key_runs_[i] = cache_.key_panel(slot);
-      value_runs_[i] = cache_.value_row(slot);
+      if (!rope_size_) value_runs_[i] = cache_.value_row(slot);
+    }
+    if (rope_size_) transpose_latents(std::min(last - start + kLanes, kSegment) / kLanes);
+  }
+
+  // A latent cache stores its values once, as keys. Each task lays a segment of them out as values.
+  void transpose_latents(int64_t runs) {
+    struct Panel {
+      T rows[kLanes * kLanes];
+    };
+    const int64_t panels = cache_.value_panels();
+    Panel* const values = scratch<Panel>(runs * panels);
+    for (int64_t run = 0; run < kLocatedRuns; ++run) value_runs_[run] = values[run % runs * panels].rows;
+    for (int64_t run = 0; run < runs; ++run) {
+      for (int64_t i = 0; i < head_size_; ++i) {
+        T* const column = values[run * panels + i / kLanes].rows + i % kLanes;
+        NPU_UNROLL
+        for (int token = 0; token < kLanes; ++token)
+          column[token * kLanes] = key_runs_[run][i * kLanes + token];
+      }
     }
   }
 
@@ -179,7 +204,7 @@ class TaskAttention {
         NPU_UNROLL
         for (int row = 0; row < Rows; ++row) sums[row][i] = splat(0);
       }
-      accumulate(sums, queries_ + first_row * padded_size_, padded_size_, panels, head_size_,
+      accumulate(sums, queries_ + first_row * padded_size_, padded_size_, panels, head_size_ + rope_size_,
                  fetch_instead(panels[0], key_runs_[run + kPanels]));
       NPU_UNROLL
       for (int i = 0; i < kPanels; ++i) {
@@ -226,7 +251,7 @@ class TaskAttention {
       const T* panels[Panels];
       NPU_UNROLL
       for (int i = 0; i < Panels; ++i) {
-        panels[i] = value_runs_[run] + (first_panel + i) * cache_.value_panel_stride();
+        panels[i] = value_runs_[run] + (first_panel + i) * value_panel_stride_;
       }
       accumulate(sums, scores_ + run * kLanes, kSegment, panels,
                  std::min<int64_t>(count - run * kLanes, kLanes),
@@ -246,7 +271,7 @@ class TaskAttention {
   const PagedAttention& args_;
   const Task task_;
   const HeadCache<T> cache_;
-  const int64_t head_size_, padded_size_, group_;
+  const int64_t head_size_, rope_size_, padded_size_, value_panel_stride_, group_;
   float *const scores_, *const queries_, *const outputs_;
   int64_t visible_[kRowsPerTask];
   float peaks_[kRowsPerTask], totals_[kRowsPerTask];

@@ -27,10 +27,19 @@ struct Linear {
   const float* bias;  // may be null
 };
 
+// Head h of each row times matrix h of a stack.
+struct HeadLinear {
+  float* out;
+  const float* x;
+  int64_t rows, x_stride, heads;
+  PackedWeight weights;
+};
+
 struct Embed {
   float* out;
   const int32_t* token_ids;
   int64_t rows;
+  double scale;
   PackedWeight weight;
 };
 
@@ -66,15 +75,73 @@ struct SwiGlu {
   int64_t rows, width;
 };
 
+// x times the sigmoid of the gate, or its SiLU. A gate is as wide as x, or one number for each row.
+struct Gate {
+  float* out;
+  const float *x, *gate;
+  int64_t rows, width, gate_stride, gate_width, silu;
+};
+
+struct Add {
+  float* out;
+  const float *x, *y;
+  int64_t rows, width;
+};
+
+// The fields of operands.Routing follow the logits.
+struct Route {
+  float* weights;
+  int32_t* ids;
+  const float *logits, *bias;  // the bias may be null
+  int64_t rows, logits_stride;
+  int64_t experts, top_k, sigmoid, normalise, groups, top_groups;
+  double scale;
+};
+
+// The weighted sum of each row's experts, of which the stacks hold `count` from `first` on.
+struct Experts {
+  float* out;
+  const float *x, *weights;
+  const int32_t* ids;
+  float* workspace;  // rows * top_k * (hidden + 3 * inner)
+  int64_t rows, top_k, first, count;
+  PackedWeight gate_up, down;
+};
+
+// Sequences that lie end to end, each with a slot of recurrent state.
+struct StatefulBatch {
+  const int32_t *query_ends, *slots;
+  int64_t rows, sequences, num_slots;
+};
+
+struct CausalConv1d {
+  float* out;
+  const float *x, *weight;  // the weight is [taps, channels]
+  float* state;             // [slots, taps - 1, channels]
+  int64_t x_stride, channels, taps;
+  StatefulBatch batch;
+};
+
+struct GatedDeltaRule {
+  float* out;
+  const float *query, *key, *value, *a, *b, *decay_rate, *step_bias;
+  float* state;  // [slots, value_heads, value panels padded to four, key_size, 16]
+  int64_t query_stride, key_stride, value_stride, a_stride, b_stride;
+  int64_t key_heads, key_size, value_heads, value_size;
+  StatefulBatch batch;
+};
+
 // Both are panels, so that attention is two matrix products.
 //   keys:   [kv_heads, blocks, block_size / 16, head_size, 16 tokens]
 //   values: [kv_heads, blocks, ceil(head_size / 16), block_size, 16 features]
+// A latent cache has only keys: `head_size` features that are the values too, then `rope_size` more.
 struct KvCache {
   void *keys, *values;
   Element element;
-  int64_t kv_heads, blocks, block_size, head_size;
+  int64_t kv_heads, blocks, block_size, head_size, rope_size;
 };
 
+// For a latent cache, `value` holds the key's last `rope_size` features.
 struct WriteKv {
   const float *key, *value;
   const int32_t* slots;
@@ -84,9 +151,9 @@ struct WriteKv {
 
 struct PagedAttention {
   float* out;
-  const float* query;
+  const float *query, *query_rope;  // the second is for a latent cache
   const int32_t *query_ends, *context_lens, *block_table;
-  int64_t rows, query_stride, query_heads, sequences, table_width;
+  int64_t rows, query_stride, query_rope_stride, query_heads, sequences, table_width;
   double scale;
   KvCache cache;
 };
@@ -115,11 +182,18 @@ struct Report {
 };
 
 Error run(const Linear&, ThreadPool&);
+Error run(const HeadLinear&, ThreadPool&);
 Error run(const Embed&, ThreadPool&);
 Error run(const SelectRows&, ThreadPool&);
 Error run(const RmsNorm&, ThreadPool&);
 Error run(const Rotary&, ThreadPool&);
 Error run(const SwiGlu&, ThreadPool&);
+Error run(const Gate&, ThreadPool&);
+Error run(const Add&, ThreadPool&);
+Error run(const Route&, ThreadPool&);
+Error run(const Experts&, ThreadPool&);
+Error run(const CausalConv1d&, ThreadPool&);
+Error run(const GatedDeltaRule&, ThreadPool&);
 Error run(const WriteKv&, ThreadPool&);
 Error run(const PagedAttention&, ThreadPool&);
 Error run(const Sample&, ThreadPool&);

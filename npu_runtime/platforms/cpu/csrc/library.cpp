@@ -23,11 +23,23 @@ constexpr Kernel kernel(std::string_view name) {
 }
 
 constexpr Kernel kKernels[] = {
-    kernel<Linear>("linear"),          kernel<Embed>("embed"),
-    kernel<SelectRows>("select_rows"), kernel<RmsNorm>("rms_norm"),
-    kernel<Rotary>("rotary"),          kernel<SwiGlu>("swiglu"),
-    kernel<WriteKv>("write_kv"),       kernel<PagedAttention>("paged_attention"),
-    kernel<Sample>("sample"),          kernel<Report>("report"),
+    kernel<Linear>("linear"),
+    kernel<HeadLinear>("head_linear"),
+    kernel<Embed>("embed"),
+    kernel<SelectRows>("select_rows"),
+    kernel<RmsNorm>("rms_norm"),
+    kernel<Rotary>("rotary"),
+    kernel<SwiGlu>("swiglu"),
+    kernel<Gate>("gate"),
+    kernel<Add>("add"),
+    kernel<Route>("route"),
+    kernel<Experts>("experts"),
+    kernel<CausalConv1d>("causal_conv1d"),
+    kernel<GatedDeltaRule>("gated_delta_rule"),
+    kernel<WriteKv>("write_kv"),
+    kernel<PagedAttention>("paged_attention"),
+    kernel<Sample>("sample"),
+    kernel<Report>("report"),
 };
 
 }  // namespace

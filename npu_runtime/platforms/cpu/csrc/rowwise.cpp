@@ -1,4 +1,4 @@
-// Kernels that treat each token alone: norms, rotary, SwiGLU and row selection.
+// Kernels that treat each token alone: norms, rotary, gates, sums and row selection.
 #include <cmath>
 
 #include "kernels.h"
@@ -12,12 +12,7 @@ void add_in_place(float* sum, const float* x, int64_t width) {
 }
 
 void normalise(float* out, const float* x, const float* weight, int64_t width, float epsilon) {
-  Vec squares = splat(0);
-  for (int64_t i = 0; i < width; i += kLanes) {
-    const Vec values = load_up_to(x + i, width - i);
-    squares = multiply_add(values, values, squares);
-  }
-  const float scale = 1 / std::sqrt(lane_sum(squares) / width + epsilon);
+  const float scale = 1 / std::sqrt(sum_of_squares(x, width) / width + epsilon);
   for (int64_t i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
 }
 
@@ -73,8 +68,28 @@ Error run(const SwiGlu& args, ThreadPool& pool) {
     float* out = args.out + row * width;
     for (int64_t i = 0; i < width; i += kLanes) {
       const Vec gate = load_up_to(x + i, width - i), up = load_up_to(x + width + i, width - i);
-      store_up_to(out + i, width - i, gate / (splat(1) + exp(splat(0) - gate)) * up);
+      store_up_to(out + i, width - i, silu(gate) * up);
     }
+  });
+  return nullptr;
+}
+
+Error run(const Gate& args, ThreadPool& pool) {
+  const int64_t width = args.width;
+  for_each_row(pool, args.rows, 2 * width, [&](int64_t row) {
+    const float* gates = args.gate + row * args.gate_stride;
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Vec gate = args.gate_width == 1 ? splat(*gates) : load_up_to(gates + i, width - i);
+      const Vec x = load_up_to(args.x + row * width + i, width - i);
+      store_up_to(args.out + row * width + i, width - i, x * (args.silu ? silu(gate) : sigmoid(gate)));
+    }
+  });
+  return nullptr;
+}
+
+Error run(const Add& args, ThreadPool& pool) {
+  for_each_row(pool, args.rows, args.width, [&](int64_t row) {
+    for (int64_t i = row * args.width; i < (row + 1) * args.width; ++i) args.out[i] = args.x[i] + args.y[i];
   });
   return nullptr;
 }

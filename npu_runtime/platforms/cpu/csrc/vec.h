@@ -143,4 +143,16 @@ NPU_INLINE Vec exp(const Vec& exponents) {
       exponents);
 }
 
+NPU_INLINE Vec sigmoid(const Vec& x) { return splat(1) / (splat(1) + exp(splat(0) - x)); }
+NPU_INLINE Vec silu(const Vec& x) { return x / (splat(1) + exp(splat(0) - x)); }
+
+NPU_INLINE float sum_of_squares(const float* x, int64_t width) {
+  Vec squares = splat(0);
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Vec values = load_up_to(x + i, width - i);
+    squares = multiply_add(values, values, squares);
+  }
+  return lane_sum(squares);
+}
+
 }  // namespace npu

@@ -1,0 +1,61 @@
+"""`triton-npu plan`: what a model needs on some devices, from its config.json alone."""
+
+import argparse
+import math
+from typing import Any
+
+from npu_runtime.config import EngineConfig, config_for
+from npu_runtime.errors import ConfigError
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser(
+        "plan",
+        help="compute memory, graphs and expert dispatch, without a device",
+        description="Computes how a model would lie on some devices. Reads only its config.json.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a folder, or a model.json")
+    parser.add_argument("--platform", metavar="P", help="such as ascend_a3; default: that of the model.json")
+    parser.add_argument("--devices", type=_count, metavar="N", help="default: that of the model.json, or 1")
+    parser.add_argument(
+        "--tensor-parallel-size", type=_count, metavar="N", help="default: the largest that fits, up to 8"
+    )
+    parser.add_argument(
+        "--device-memory", type=_gibibytes, metavar="GIB", help="default: 64 on an A2 or A3, and 48 on a 310P"
+    )
+    parser.add_argument(
+        "--step-memory", type=_gibibytes, default="2", metavar="GIB", help="of the largest step; default: 2"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    flags = {"platform": arguments.platform, "tensor_parallel_size": arguments.tensor_parallel_size}
+    stored = config_for(arguments.model).model_dump(exclude_unset=True)
+    config = EngineConfig.model_validate(stored | {key: value for key, value in flags.items() if value})
+    if config.platform.strip().lower() == "auto":
+        raise ConfigError("give --platform, such as ascend_a3, since a plan looks at no device")
+    # Imported here, since `serve` has no use for torch.
+    from npu_runtime.diagnostics.plan import Assumptions, plan, spread_over
+    from npu_runtime.models.architecture import Architecture
+    from npu_runtime.models.download import model_folder
+
+    architecture = Architecture(model_folder(config.model, wanted_files=["config.json"]))
+    if arguments.devices:
+        config = spread_over(arguments.devices, config, architecture.spec)
+    facts = plan(config, architecture, Assumptions(arguments.device_memory, arguments.step_memory))
+    width = max(map(len, facts))
+    print("\n".join(f"{name:{width}}  {value}" for name, value in facts.items()))
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _gibibytes(text: str) -> int:
+    if not text.replace(".", "", 1).isdecimal() or not 0 < float(text) * 2**30 < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of GiB")
+    return math.ceil(float(text) * 2**30)

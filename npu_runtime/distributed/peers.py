@@ -1,0 +1,45 @@
+"""What ranks tell each other on the host, over the default process group, which is always gloo."""
+
+import json
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+# A message's first frame holds its length, and for a usual step all the rest too.
+_FRAME_BYTES, _LENGTH_BYTES = 4096, 8
+_FOREVER = timedelta(days=10_000)
+
+
+def largest(values: Sequence[int]) -> list[int]:
+    """Of each value, over all ranks. Waits for all of them."""
+    tensor = torch.tensor(values, dtype=torch.int64)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.tolist()
+
+
+def start_sending(message: Any, ranks: Sequence[int]) -> list[Any]:
+    """Returns the transfers, each of which must be waited for."""
+    text = json.dumps(message, separators=(",", ":")).encode()
+    framed = bytearray(len(text).to_bytes(_LENGTH_BYTES, "little") + text).ljust(_FRAME_BYTES)
+    whole = torch.frombuffer(framed, dtype=torch.uint8)
+    frames = [frame for frame in (whole[:_FRAME_BYTES], whole[_FRAME_BYTES:]) if len(frame)]
+    return [dist.isend(frame, rank) for rank in ranks for frame in frames]
+
+
+def receive(rank: int) -> Any:
+    """Has no time limit, since a worker may be idle for any time. Fails if the sender's process ends."""
+    framed = _receive_bytes(rank, _FRAME_BYTES)
+    end = _LENGTH_BYTES + int.from_bytes(framed[:_LENGTH_BYTES], "little")
+    if end > _FRAME_BYTES:
+        framed += _receive_bytes(rank, end - _FRAME_BYTES)
+    return json.loads(framed[_LENGTH_BYTES:end])
+
+
+def _receive_bytes(rank: int, count: int) -> bytearray:
+    buffer = bytearray(count)
+    transfer: Any = dist.irecv(torch.frombuffer(buffer, dtype=torch.uint8), rank)
+    transfer.wait(_FOREVER)
+    return buffer

@@ -1,0 +1,116 @@
+"""How ranks find each other: a key-value store in rank 0, and then a process group."""
+
+import json
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from typing import NamedTuple
+
+import psutil
+import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
+
+from npu_runtime.config import EngineConfig
+from npu_runtime.errors import ConfigError
+from npu_runtime.platforms.platform import COLLECTIVE_TIMEOUT
+from npu_runtime.validation import quote
+
+LOOPBACK = "127.0.0.1"
+_INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
+_SETTINGS, _FAILURE = "settings", "failure"
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+
+class Rendezvous:
+    def __init__(self, store: TCPStore, address: Address) -> None:
+        self.address = address
+        self._store = store
+
+    @classmethod
+    def open(cls, config: EngineConfig) -> "Rendezvous":
+        """In rank 0. With one host, nothing listens beyond loopback."""
+        wanted = (
+            Address(str(config.master_addr), config.master_port)
+            if config.nnodes > 1
+            else Address(LOOPBACK, 0)
+        )
+        try:
+            # The store's own socket would listen on every interface.
+            listener = socket.create_server(wanted, backlog=config.world_size)
+        except (OSError, TypeError) as cause:
+            raise ConfigError(
+                f"cannot listen on {quote(str(wanted))} ({cause}); in model.json, 'master_addr' must be an "
+                "IPv4 address or name of this host, and 'master_port' a free port"
+            ) from None
+        address = Address(*listener.getsockname())
+        store = TCPStore(
+            *address,
+            is_master=True,
+            timeout=COLLECTIVE_TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        store.set(_SETTINGS, json.dumps([version("triton-npu"), config.model_dump(exclude_defaults=True)]))
+        return cls(store, address)
+
+    @classmethod
+    def find(cls, address: Address) -> "Rendezvous":
+        """In a worker. Waits for rank 0 to open it."""
+        try:
+            return cls(TCPStore(*address, timeout=COLLECTIVE_TIMEOUT), address)
+        except RuntimeError as cause:
+            raise ConfigError(f"no engine answers at {quote(str(address))}: {cause}") from None
+
+    def settings(self) -> EngineConfig:
+        theirs, keys = json.loads(self._store.get(_SETTINGS))
+        if theirs != version("triton-npu"):
+            raise ConfigError(f"rank 0 runs triton-npu {theirs}, and this host {version('triton-npu')}")
+        return EngineConfig.model_validate(keys)
+
+    def announce(self, rank: int) -> None:
+        if self._store.add(f"announced/{rank}", 1) > 1:
+            raise ConfigError(f"another worker is rank {rank} already; start all hosts as one torchrun job")
+
+    def absent(self, world_size: int) -> list[int]:
+        return [rank for rank in range(1, world_size) if not self._store.check([f"announced/{rank}"])]
+
+    def report_failure(self, message: str) -> None:
+        """The first report stays, since the later ones are its consequences."""
+        with suppress(RuntimeError):
+            self._store.compare_set(_FAILURE, "", json.dumps(message))
+
+    def failure(self) -> str | None:
+        return json.loads(self._store.get(_FAILURE)) if self._store.check([_FAILURE]) else None
+
+    def join(self, rank: int, world_size: int) -> None:
+        dist.init_process_group(
+            "gloo", store=self._store, rank=rank, world_size=world_size, timeout=COLLECTIVE_TIMEOUT
+        )
+
+    @contextmanager
+    def on_its_network(self) -> Iterator[None]:
+        """Groups that are formed inside use the interface that leads to rank 0, not that of the host name."""
+        if _INTERFACE_VARIABLE in os.environ:
+            yield
+            return
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            # Connecting a datagram socket looks the route up, and sends nothing.
+            probe.connect(self.address)
+            own = probe.getsockname()[0]
+        interfaces = psutil.net_if_addrs().items()
+        os.environ[_INTERFACE_VARIABLE] = next(
+            name for name, each in interfaces if own in (one.address for one in each)
+        )
+        try:
+            yield
+        finally:
+            del os.environ[_INTERFACE_VARIABLE]

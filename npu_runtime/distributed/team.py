@@ -1,0 +1,135 @@
+"""Rank 0's view of the other ranks: starts those on its host, waits for the rest, and watches them all."""
+
+import logging
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import torch.distributed as dist
+
+from npu_runtime.config import EngineConfig
+from npu_runtime.distributed import peers
+from npu_runtime.distributed.heartbeat import LONGEST_SILENCE, Heartbeat
+from npu_runtime.distributed.rendezvous import Rendezvous
+from npu_runtime.errors import ConfigError, UnavailableError
+from npu_runtime.platforms.platform import COLLECTIVE_TIMEOUT
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+_EXIT_SECONDS = 3
+
+
+class Team:
+    """Once a rank is lost, so is the engine: the others are in the middle of a collective."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        if dist.is_initialized():
+            raise ConfigError("this process already uses torch.distributed; close the other engine first")
+        self.loss: UnavailableError | None = None
+        self.on_loss: Callable[[UnavailableError], None] = lambda error: None
+        self._config = config
+        self._rendezvous = Rendezvous.open(config)
+        self._workers: dict[int, subprocess.Popen[bytes]] = {}
+        self._heartbeat: Heartbeat | None = None
+        self._losing = threading.RLock()
+
+    @contextmanager
+    def assembling(self) -> Iterator[None]:
+        """Inside, the ranks are connected and load their shards. A worker's failure becomes a ConfigError."""
+        try:
+            with self._rendezvous.on_its_network():
+                self._gather_workers()
+                self._rendezvous.join(0, self._config.world_size)
+                self._heartbeat = Heartbeat(self._lose)
+                yield
+            self._heartbeat.mark_loaded()
+        except BaseException as cause:
+            theirs = self._workers_cause()
+            self.loss = UnavailableError("the engine did not start")
+            self.close()
+            if theirs and isinstance(cause, Exception):
+                raise ConfigError(theirs) from cause
+            raise
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        if self.loss:
+            raise self.loss.with_traceback(None)
+        try:
+            yield
+        except BaseException as cause:
+            loss = self._lose(cause)
+            raise (loss if isinstance(cause, Exception) else cause) from cause
+
+    def close(self) -> None:
+        if not self.loss and self._heartbeat:
+            self._heartbeat.stop()
+        if not self.loss:
+            self.loss = UnavailableError("the engine is closed")
+            with suppress(RuntimeError, subprocess.TimeoutExpired):
+                for transfer in peers.start_sending(None, range(1, self._config.world_size)):
+                    transfer.wait(LONGEST_SILENCE)
+                for worker in self._workers.values():
+                    worker.wait(_EXIT_SECONDS)
+        self._kill_workers()
+        self._heartbeat = None
+        if dist.is_initialized():
+            # A group waits for its collectives, and one with a silent host does not end.
+            leaving = threading.Thread(target=dist.destroy_process_group, daemon=True)
+            with suppress(RuntimeError):  # no thread starts while the interpreter exits
+                leaving.start()
+                leaving.join(_EXIT_SECONDS)
+
+    def _gather_workers(self) -> None:
+        config, address = self._config, self._rendezvous.address
+        for rank in range(1, config.ranks_per_node):
+            command = [sys.executable, "-m", "npu_runtime", "worker", str(address), "--rank", str(rank)]
+            # In a session of its own, Ctrl-C reaches only rank 0, which then ends the workers in order.
+            # In the root folder, no file shadows a package.
+            self._workers[rank] = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, cwd="/", start_new_session=True
+            )
+        if config.nnodes > 1:
+            remote = config.world_size - config.ranks_per_node
+            logger.info("waiting for %d workers of other hosts: triton-npu worker %s", remote, address)
+        deadline = time.monotonic() + COLLECTIVE_TIMEOUT.total_seconds()
+        while absent := self._rendezvous.absent(config.world_size):
+            if time.monotonic() > deadline or self._rendezvous.failure() or self._exits():
+                raise ConfigError(f"ranks {absent} did not join at {address}")
+            time.sleep(_POLL_SECONDS)
+
+    def _lose(self, cause: BaseException) -> UnavailableError:
+        with self._losing:
+            if self.loss is None:
+                reason = self._workers_cause() or f"a step failed, or a rank is gone ({cause!r})"
+                self.loss = UnavailableError(f"the engine has stopped: {reason}; reload the model")
+                logger.error("%s", self.loss)
+                self.on_loss(self.loss)
+                self._kill_workers()
+            return self.loss
+
+    def _workers_cause(self) -> str | None:
+        # A process's sockets close a moment before it can be reaped.
+        time.sleep(_POLL_SECONDS)
+        exits = self._exits()
+        # A rank that was killed reports nothing, and its neighbours report only that it is gone.
+        killed = [f"rank {rank} died ({signal.strsignal(-code)})" for rank, code in exits.items() if code < 0]
+        ended = [f"rank {rank} ended with status {code}" for rank, code in exits.items()]
+        return next(filter(None, [*killed, self._rendezvous.failure(), *ended]), None)
+
+    def _exits(self) -> dict[int, int]:
+        return {rank: code for rank, worker in self._workers.items() if (code := worker.poll()) is not None}
+
+    def _kill_workers(self) -> None:
+        workers, self._workers = self._workers, {}
+        for worker in workers.values():
+            worker.kill()
+        for worker in workers.values():
+            # One that is stuck in a driver may take long to go.
+            with suppress(subprocess.TimeoutExpired):
+                worker.wait(_EXIT_SECONDS)

@@ -1,0 +1,69 @@
+"""Gated DeltaNet: linear attention, whose memory of a sequence has a fixed size."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from npu_runtime.layers.mixer import CacheSize, Mixer, Stream
+from npu_runtime.layers.norm import RmsNorm
+from npu_runtime.layers.weights import Outputs, Weights, features_of
+from npu_runtime.platforms.operands import Decay, DeltaHeads, RecurrentState, StateShape
+from npu_runtime.step import Step
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    taps: int
+    key_heads: int
+    key_size: int
+    value_heads: int
+    value_size: int
+
+    def splits_over(self, ranks: int) -> bool:
+        return self.key_heads % ranks == 0
+
+
+class GatedDeltaNet(Mixer[RecurrentState]):
+    def __init__(self, weights: Weights, spec: DeltaNetSpec, stream: Stream) -> None:
+        self._ops = ops = weights.ops
+        self._spec = spec
+        group = weights.groups.tensor
+        heads = group.share(spec.value_heads)
+        keys, values = (
+            features_of(group.share(spec.key_heads), spec.key_size),
+            features_of(heads, spec.value_size),
+        )
+        key_width, value_width = spec.key_heads * spec.key_size, spec.value_heads * spec.value_size
+        channels = [*keys, *(key_width + at for at in keys), *(2 * key_width + at for at in values)]
+        outputs = [
+            Outputs("in_proj_qkv", 2 * key_width + value_width, channels),
+            Outputs("in_proj_z", value_width, values),
+            *(Outputs(name, spec.value_heads, heads) for name in ("in_proj_a", "in_proj_b")),
+        ]
+        self._widths = [len(each.taken) for each in outputs]
+        self._qkv_widths = [len(keys), len(keys), len(values)]
+        self._input = weights.linear(outputs, stream.hidden_size)
+        taps = weights.tensor("conv1d.weight", outputs[0].total, 1, spec.taps, part=(channels,))
+        self._taps = ops.place(taps[:, 0].T.contiguous())
+        log_rate, bias = (
+            weights.exact(name, spec.value_heads, part=(heads,)) for name in ("A_log", "dt_bias")
+        )
+        self._decay = Decay(ops.place_exact(log_rate.exp()), ops.place_exact(bias))
+        self._norm = RmsNorm(weights.under("norm"), spec.value_size, stream.epsilon)
+        self._output = weights.partial_linear("out_proj", (stream.hidden_size, value_width), values)
+
+    def allocate(self, size: CacheSize) -> RecurrentState:
+        spec, (channels, _, heads, _) = self._spec, self._widths
+        return self._ops.allocate_state(
+            StateShape(size.state_slots, spec.taps, channels, heads, spec.key_size, spec.value_size)
+        )
+
+    def __call__(self, x: Tensor, cache: RecurrentState, step: Step) -> Tensor:
+        ops, spec = self._ops, self._spec
+        mixed, gate, a, b = ops.linear(x, self._input).split_with_sizes(self._widths, dim=1)
+        mixed = ops.causal_conv1d(mixed, self._taps, cache.window, step)
+        query, key, value = mixed.split_with_sizes(self._qkv_widths, dim=1)
+        query, key = (each.unflatten(1, (-1, spec.key_size)) for each in (query, key))
+        heads = DeltaHeads(query, key, value.unflatten(1, (-1, spec.value_size)), a, b)
+        recalled = ops.gated_delta_rule(heads, self._decay, cache.matrices, step)
+        return ops.linear(ops.gate(self._norm(recalled).flatten(1), gate, silu=True), self._output)

@@ -1,0 +1,101 @@
+"""Multi-head latent attention (MLA). The cache holds one short latent for each token, shared by all heads."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from npu_runtime.layers.mixer import CacheSize, Mixer, Stream
+from npu_runtime.layers.norm import RmsNorm
+from npu_runtime.layers.weights import Outputs, Weights, features_of
+from npu_runtime.platforms.operands import CacheShape, KvCache, LatentProjections
+from npu_runtime.step import Step
+
+# Of the two inner norms, whatever `rms_norm_eps` is.
+_EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class LatentAttentionSpec:
+    heads: int
+    query_rank: int | None  # None if the queries are not compressed
+    latent_size: int
+    query_size: int  # without the rotated part
+    rope_size: int
+    value_size: int
+    scale: float
+    bias: bool
+    interleaved_rope: bool
+
+    def splits_over(self, ranks: int) -> bool:
+        return self.heads % ranks == 0
+
+    def rope_rows(self, first: int) -> list[int]:
+        """Reordered so that a pair's members lie half a head apart, as `rotary` takes them."""
+        rows = range(first, first + self.rope_size)
+        return [*rows[::2], *rows[1::2]] if self.interleaved_rope else [*rows]
+
+
+class LatentAttention(Mixer[KvCache]):
+    def __init__(self, weights: Weights, spec: LatentAttentionSpec, stream: Stream) -> None:
+        self._ops, self._spec, self._cos_sin = weights.ops, spec, stream.cos_sin
+        heads, hidden_size = weights.groups.tensor.share(spec.heads), stream.hidden_size
+        self._query_widths = [len(heads) * spec.query_size, len(heads) * spec.rope_size]
+        kv_rows = [*range(spec.latent_size), *spec.rope_rows(spec.latent_size)]
+        compressed = Outputs("kv_a_proj_with_mqa", len(kv_rows), kv_rows)
+        self._query_norm: RmsNorm | None = None
+        if spec.query_rank:
+            self._down = weights.linear(
+                [Outputs.all("q_a_proj", spec.query_rank), compressed], hidden_size, spec.bias
+            )
+            self._query_norm = RmsNorm(weights.under("q_a_layernorm"), spec.query_rank, _EPSILON)
+            self._query = weights.linear([_query_outputs("q_b_proj", spec, heads)], spec.query_rank)
+        else:
+            self._down = weights.linear([compressed], hidden_size, spec.bias)
+            self._query = weights.linear([_query_outputs("q_proj", spec, heads)], hidden_size)
+        self._latent_norm = RmsNorm(weights.under("kv_a_layernorm"), spec.latent_size, _EPSILON)
+        self._up = _load_projections(weights, spec, heads)
+        self._output = weights.partial_linear(
+            "o_proj",
+            (hidden_size, spec.heads * spec.value_size),
+            features_of(heads, spec.value_size),
+            spec.bias,
+        )
+
+    def allocate(self, size: CacheSize) -> KvCache:
+        spec = self._spec
+        return self._ops.allocate_kv(
+            CacheShape(size.blocks, size.block_size, 1, spec.latent_size, spec.rope_size)
+        )
+
+    def __call__(self, x: Tensor, cache: KvCache, step: Step) -> Tensor:
+        ops, spec = self._ops, self._spec
+        widths = [spec.query_rank or 0, spec.latent_size, spec.rope_size]
+        compressed_query, latent, key_rope = ops.linear(x, self._down).split_with_sizes(widths, dim=1)
+        queries = ops.linear(self._query_norm(compressed_query) if self._query_norm else x, self._query)
+        query, query_rope = queries.split_with_sizes(self._query_widths, dim=1)
+        query_rope, key_rope = ops.rotary(
+            query_rope.unflatten(1, (-1, spec.rope_size)), key_rope[:, None], step.positions, self._cos_sin
+        )
+        ops.write_kv(self._latent_norm(latent)[:, None], key_rope, cache, step.slots)
+        query = query.unflatten(1, (-1, spec.query_size))
+        attended = ops.latent_attention(query, query_rope, self._up, cache, step, spec.scale)
+        return ops.linear(attended.flatten(1), self._output)
+
+
+def _query_outputs(name: str, spec: LatentAttentionSpec, heads: range) -> Outputs:
+    """The plain parts of all the heads, and then their rotated parts."""
+    size = spec.query_size + spec.rope_size
+    plain = [head * size + feature for head in heads for feature in range(spec.query_size)]
+    rotated = [row for head in heads for row in spec.rope_rows(head * size + spec.query_size)]
+    return Outputs(name, spec.heads * size, plain + rotated)
+
+
+def _load_projections(weights: Weights, spec: LatentAttentionSpec, heads: range) -> LatentProjections:
+    size = spec.query_size + spec.value_size
+    stored = weights.tensor(
+        "kv_b_proj.weight", spec.heads * size, spec.latent_size, part=(features_of(heads, size),)
+    )
+    to_keys, to_values = stored.unflatten(0, (-1, size)).split([spec.query_size, spec.value_size], dim=1)
+    return LatentProjections(
+        *(weights.ops.pack_heads(stack, len(heads)) for stack in (to_keys.mT, to_values))
+    )

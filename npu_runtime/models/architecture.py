@@ -1,0 +1,71 @@
+"""What a checkpoint's config.json says: the model's layers, its dtype and its stop tokens."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from npu_runtime.config import EngineConfig
+from npu_runtime.errors import ConfigError
+from npu_runtime.models import deepseek_v3, granite_moe, llama, qwen2, qwen3, qwen3_5
+from npu_runtime.models.spec import DecoderSpec
+from npu_runtime.platforms.registry import import_device_libraries
+from npu_runtime.platforms.traits import ModelShape
+from npu_runtime.validation import quote, read_json_object
+
+# By `model_type` in config.json.
+_ARCHITECTURES: dict[str, Callable[[Any], DecoderSpec]] = {
+    "deepseek_v3": deepseek_v3.describe,
+    "granitemoe": granite_moe.describe,
+    "llama": llama.describe,
+    "qwen2": qwen2.describe,
+    "qwen3": qwen3.describe,
+    "qwen3_moe": qwen3.describe_moe,
+    "qwen3_5": qwen3_5.describe,
+    "qwen3_5_text": qwen3_5.describe,
+    "qwen3_5_moe": qwen3_5.describe_moe,
+    "qwen3_5_moe_text": qwen3_5.describe_moe,
+}
+
+
+class Architecture:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "config.json"
+        keys = read_json_object(path)
+        model_type = str(keys.pop("model_type", None))
+        if model_type not in _ARCHITECTURES:
+            raise ConfigError(
+                f"model type {quote(model_type)} is not supported; these are: {', '.join(_ARCHITECTURES)}"
+            )
+        self.fp8_block = _fp8_block(keys.pop("quantization_config", None), folder)
+        # transformers imports them too, and would blame config.json for their failure.
+        import_device_libraries()
+        try:
+            outer = AutoConfig.for_model(model_type, **keys)
+        except Exception as cause:  # its validators raise unrelated types
+            raise ConfigError(f"{path} is not valid: {cause}") from cause
+        text = outer.get_text_config()
+        text.tie_word_embeddings = bool(text.tie_word_embeddings or outer.tie_word_embeddings)
+        self.spec = _ARCHITECTURES[model_type](text)
+        dtype = text.dtype or outer.dtype
+        self.dtype = dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
+        self.eos_token_id = text.eos_token_id
+
+    def shape(self, config: EngineConfig) -> ModelShape:
+        """What each rank holds. Refuses a parallel layout that does not fit the model."""
+        self.spec.check_layout(config)
+        return self.spec.shape(self.dtype, config.tensor_parallel_size)
+
+
+def _fp8_block(quantisation: Any, folder: Path) -> tuple[int, int] | None:
+    """The rows and columns that share one scale."""
+    match quantisation:
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if (
+            min(rows, columns) > 0
+        ):
+            return rows, columns
+    if quantisation:
+        raise ConfigError(f"the checkpoint in {folder} is quantised, and only block-wise FP8 is supported")
+    return None

@@ -1,0 +1,129 @@
+"""A model as its config.json describes it, in terms that all architectures share."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from npu_runtime.config import EngineConfig
+from npu_runtime.errors import ConfigError
+from npu_runtime.layers.attention import AttentionSpec
+from npu_runtime.layers.delta_net import DeltaNetSpec
+from npu_runtime.layers.latent_attention import LatentAttentionSpec
+from npu_runtime.layers.mlp import MlpSpec
+from npu_runtime.layers.rotary import Rope, context_length
+from npu_runtime.moe.spec import MoeSpec
+from npu_runtime.platforms.group import Group
+from npu_runtime.platforms.traits import LatentShape, ModelShape, RecurrentShape
+
+_Part = TypeVar("_Part")
+
+
+class LayerSpec(NamedTuple):
+    mixer: AttentionSpec | LatentAttentionSpec | DeltaNetSpec
+    mlp: MlpSpec | MoeSpec
+
+
+@dataclass(frozen=True)
+class DecoderSpec:
+    vocab_size: int
+    hidden_size: int
+    layers: tuple[LayerSpec, ...]
+    epsilon: float
+    tied_head: bool
+    max_context: int
+    rope: Rope
+    rotary_size: int
+    norm_offset: float = 0  # added to the weights of the norms
+    embedding_scale: float = 1
+    logit_scale: float = 1
+
+    def find(self, kind: type[_Part]) -> _Part | None:
+        """The model's mixer or MLP of this kind. All of one kind are alike."""
+        return next((part for layer in self.layers for part in layer if isinstance(part, kind)), None)
+
+    def splits_over(self, ranks: int) -> bool:
+        return all(layer.mixer.splits_over(ranks) for layer in self.layers)
+
+    def check_layout(self, config: EngineConfig) -> None:
+        size, moe = config.tensor_parallel_size, self.find(MoeSpec)
+        if not self.splits_over(size):
+            valid = ", ".join(str(each) for each in range(1, 257) if self.splits_over(each))
+            raise ConfigError(
+                f"model.json: 'tensor_parallel_size' cannot be {size}, which does not divide this model's "
+                f"heads; choose from {valid}"
+            )
+        if config.enable_expert_parallel and not moe:
+            raise ConfigError("model.json: 'enable_expert_parallel' needs a model with experts; remove it")
+        if config.enable_expert_parallel and moe and moe.routing.experts % config.world_size:
+            raise ConfigError(
+                f"model.json: 'enable_expert_parallel' cannot share {moe.routing.experts} experts equally "
+                f"among {config.world_size} ranks; remove it, or change the parallel sizes"
+            )
+
+    def shape(self, dtype: torch.dtype, tp_size: int) -> ModelShape:
+        latent, recurrent, moe = None, None, self.find(MoeSpec)
+        if mla := self.find(LatentAttentionSpec):
+            heads = (mla.heads // tp_size, 1, mla.latent_size)
+            latent = LatentShape(mla.rope_size, mla.query_size, mla.value_size)
+        else:
+            attention = self.find(AttentionSpec)
+            assert attention
+            query_heads, kv_heads = attention.heads_of(Group(tp_size))
+            heads = (len(query_heads), len(kv_heads), attention.head_size)
+        if net := self.find(DeltaNetSpec):
+            recurrent = RecurrentShape(
+                net.taps, net.key_heads // tp_size, net.key_size, net.value_heads // tp_size, net.value_size
+            )
+        routing = moe.routing if moe else None
+        return ModelShape(
+            dtype,
+            len(self.layers),
+            self.hidden_size,
+            *heads,
+            self.vocab_size,
+            routing,
+            latent,
+            recurrent,
+            self.rotary_size,
+        )
+
+
+def attention_spec(config: Any, *, qkv_bias: bool, output_bias: bool, qk_norm: bool) -> AttentionSpec:
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    if heads % kv_heads:
+        raise ConfigError(
+            f"config.json has {heads} attention heads, not a multiple of its {kv_heads} KV heads"
+        )
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return AttentionSpec(heads, kv_heads, head_size, head_size**-0.5, qkv_bias, output_bias, qk_norm)
+
+
+def uniform_spec(config: Any, attention: AttentionSpec, mlp: MlpSpec | MoeSpec) -> DecoderSpec:
+    """For models whose layers are all alike."""
+    return decoder_spec(config, [LayerSpec(attention, mlp)] * config.num_hidden_layers, attention.head_size)
+
+
+def decoder_spec(config: Any, layers: list[LayerSpec], rotary_size: int) -> DecoderSpec:
+    """Reads the keys that the architectures' `transformers` configs have in common."""
+    if config.hidden_act != "silu":
+        raise ConfigError(f"activation {config.hidden_act!r} is not supported; only 'silu' is")
+    if all(isinstance(layer.mixer, DeltaNetSpec) for layer in layers):
+        raise ConfigError("config.json has no layer with full attention, and at least one is needed")
+    rope = dict(config.rope_parameters)
+    if rope["rope_type"] == "yarn" and not rope.get("factor"):
+        rope["factor"] = config.max_position_embeddings / rope["original_max_position_embeddings"]
+    max_context = context_length(rope, config.max_position_embeddings)
+    if "sliding_attention" in getattr(config, "layer_types", ()):
+        # Up to the window's length, sliding attention is full attention.
+        max_context = min(max_context, config.sliding_window)
+    return DecoderSpec(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        layers=tuple(layers),
+        epsilon=config.rms_norm_eps,
+        tied_head=config.tie_word_embeddings,
+        max_context=max_context,
+        rope=rope,
+        rotary_size=rotary_size,
+    )

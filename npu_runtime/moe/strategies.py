@@ -1,0 +1,71 @@
+"""The ways to bring tokens and experts together. None has a capacity at which it would drop a token."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F  # noqa: N812
+from torch import Tensor
+
+from npu_runtime.distributed.groups import Groups
+from npu_runtime.moe.dispatch import DispatchPlan, Strategy
+from npu_runtime.platforms.operands import Experts
+from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.platform import Mc2
+
+# From tokens to their weights and experts.
+Router = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+class Dispatcher:
+    """A replica's tensor-parallel ranks pass the same tokens, and get results that add up to the layer's."""
+
+    def __init__(self, plan: DispatchPlan, ops: Operators, groups: Groups, mc2: Mc2 | None) -> None:
+        self.plan = plan
+        self._ops, self._groups, self._mc2 = ops, groups, mc2
+
+    def __call__(self, x: Tensor, route: Router, experts: Experts, peer_tokens: int) -> Tensor:
+        strategy = self.plan.strategy(peer_tokens)
+        if strategy is Strategy.ALL_GATHER:
+            return self._all_gather(x, route, experts, peer_tokens)
+        if strategy is Strategy.ALL_TO_ALL:
+            return self._send_own_share(x, route, experts, len(x), self._all_to_all)
+        assert self._mc2
+        return self._send_own_share(x, route, experts, peer_tokens, self._mc2)
+
+    def _all_gather(self, x: Tensor, route: Router, experts: Experts, peer_tokens: int) -> Tensor:
+        """Every rank gets every token. Routing them again costs less than gathering their routes too."""
+        replicas = self._groups.data
+        everyones = replicas.gather_rows(_pad_rows(x, 0, peer_tokens - len(x)))
+        return replicas.scatter_sum(self._ops.experts(everyones, *route(everyones), experts))[: len(x)]
+
+    def _send_own_share(
+        self, x: Tensor, route: Router, experts: Experts, tokens: int, exchange: Mc2
+    ) -> Tensor:
+        """Each tensor-parallel rank answers for some of the `tokens`, and leaves zeros for the others."""
+        group = self._groups.tensor
+        share = group.padded_share(tokens)
+        padded = len(share) * group.size
+        own = _pad_rows(x, 0, padded - len(x))[share.start : share.stop]
+        return _pad_rows(exchange(own, *route(own), experts), share.start, padded - share.stop)[: len(x)]
+
+    def _all_to_all(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
+        """Sends a copy of each token to each of its experts, and takes the outputs back."""
+        world, held = self._groups.world, experts.held
+        # As floats, which every device sorts on its fast path.
+        order = ids.flatten().float().argsort()
+        counts = (ids.view(-1, 1) == torch.arange(experts.total, device=x.device)).sum(0, dtype=torch.int32)
+        arriving = world.all_to_all(counts, [len(held)] * world.size, [len(held)] * world.size)
+        both_counts = torch.stack([counts, arriving]).cpu()
+        sent, received = both_counts.view(2, world.size, -1).sum(-1).tolist()
+
+        rows = world.all_to_all(x.index_select(0, order // ids.shape[1]), sent, received)
+        if len(rows):
+            row_ids = torch.tensor([*held] * world.size, dtype=torch.int32).repeat_interleave(both_counts[1])
+            row_ids = row_ids[:, None].to(x.device)
+            rows = self._ops.experts(rows, torch.ones_like(row_ids, dtype=torch.float32), row_ids, experts)
+        outputs = world.all_to_all(rows, received, sent).index_select(0, order.float().argsort())
+        return (outputs.view(*ids.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
+
+
+def _pad_rows(x: Tensor, before: int, after: int) -> Tensor:
+    return F.pad(x, (0, 0, before, after)) if before or after else x

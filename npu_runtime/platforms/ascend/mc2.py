@@ -1,0 +1,50 @@
+"""MC2: the vendor's fused dispatch and combine, which move tokens between ranks with static shapes."""
+
+import os
+
+import torch_npu
+from torch import Tensor
+
+from npu_runtime.errors import ConfigError
+from npu_runtime.platforms.ascend.operators import AscendOperators
+from npu_runtime.platforms.group import Group
+from npu_runtime.platforms.operands import Experts
+from npu_runtime.platforms.traits import ModelShape
+
+CALLS = ("npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2")
+
+_BUFFER_VARIABLE, _DEFAULT_BUFFER_MB = "HCCL_BUFFSIZE", 200
+_PREFIX_SUMS = 0
+
+
+class Mc2Exchange:
+    """Every rank must bring equally many tokens."""
+
+    def __init__(self, ops: AscendOperators, group: Group) -> None:
+        self._ops = ops
+        self._ranks = (ops.npu.communicator_name(group), group.size, group.rank)
+
+    def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
+        rows, _, origins, group_ends, counts, *_ = torch_npu.npu_moe_distribute_dispatch_v2(
+            x, ids, *self._ranks, experts.total, expert_token_nums_type=_PREFIX_SUMS
+        )
+        outputs = self._ops.grouped_mlp(rows, group_ends, experts)
+        combined: Tensor = torch_npu.npu_moe_distribute_combine_v2(
+            outputs, ids, origins, counts, weights, *self._ranks, experts.total
+        )
+        return combined
+
+
+def reserve_buffer(model: ModelShape, ranks: int, tokens_per_rank: int) -> None:
+    """Sizes HCCL's buffer for the case that every token goes to one rank. Call before any collective."""
+    assert model.routing
+    # The A3's formula, with the A2's fixed part, covers both chips.
+    row_bytes = -(-(2 * model.hidden_size + 96) // 512) * 512
+    rows = tokens_per_rank * (model.routing.experts + model.routing.top_k + 1)
+    needed = -(-2 * rows * row_bytes // 2**20) + 4
+    given = os.environ.setdefault(_BUFFER_VARIABLE, str(max(needed, _DEFAULT_BUFFER_MB)))
+    if not given.strip().isdecimal() or int(given) < needed:
+        raise ConfigError(
+            f"{_BUFFER_VARIABLE} must be at least {needed} for {tokens_per_rank} tokens on each of {ranks} "
+            "ranks; unset it, or lower 'max_num_seqs'"
+        )

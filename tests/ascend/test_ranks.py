@@ -1,0 +1,82 @@
+"""Emulated chips in several real processes, each of which counts as a host."""
+
+from contextlib import closing
+
+import pytest
+
+from client_examples.demo import free_ports
+from npu_runtime import ConfigError
+from npu_runtime.platforms.ascend.mc2 import reserve_buffer
+from npu_runtime.platforms.operands import Routing
+from npu_runtime.platforms.traits import ModelShape
+from tests.ascend.conftest import MODELS
+from tests.emulator import scenarios
+from tests.support import checkpoints, oracle, routers
+from tests.support.ranks import layout, record_strategies, torchrun, workload
+
+WIDE = {"hidden_size": 1024, "initializer_range": 0.04, "num_attention_heads": 4, "num_key_value_heads": 4}
+EXTRA_KEYS = {
+    "graph": {},
+    "eager": {"enforce_eager": True},
+    "torchair": {"additional_config": {"torchair_graph_config": {"enabled": True, "graph_batch_sizes": [5]}}},
+}
+MC2, GATHER = {"MC2", "all-to-all"}, {"all-gather"}
+
+
+def case(chip, model, strategies, *, mode="graph", full=True, skewed=False, **sizes):
+    name = "-".join(
+        [chip, model, mode, *(f"{key}{value:d}" for key, value in sizes.items()), *["skewed"] * skewed]
+    )
+    return pytest.param(
+        chip, model, layout(**sizes), mode, skewed, strategies, id=name, marks=[pytest.mark.full] * full
+    )
+
+
+CASES = [
+    case("a3", "deepseek-v3", MC2, tp=2, ep=True, full=False),
+    case("310p", "qwen3.5-moe", GATHER, tp=2, ep=True, full=False),
+    case("a3", "granite-moe", MC2, dp=2, ep=True, skewed=True),
+    case("a3", "granite-moe", MC2, tp=2, dp=2, ep=True, skewed=True, mode="eager"),
+    case("a3", "qwen3-moe", MC2, tp=2, dp=2, ep=True),
+    case("a3", "qwen3-moe", MC2, tp=2, ep=True, mode="torchair"),
+    case("a2", "qwen3-moe", GATHER, dp=2, ep=True, skewed=True),
+    case("a2", "deepseek-v3", GATHER, tp=2, dp=2),
+    case("310p", "qwen3.5-moe", GATHER, tp=2),
+]
+
+
+@pytest.mark.parametrize(("chip", "model", "sizes", "mode", "skewed", "strategies"), CASES)
+def test_ranks_agree_with_transformers(
+    emulate, load_emulated, tmp_path, monkeypatch, chip, model, sizes, mode, skewed, strategies
+):
+    keys = MODELS[model][1] | (WIDE if chip == "a3" else {})
+    folder = checkpoints.write(
+        tmp_path, model, routers.make_skewed if skewed else routers.make_decisive, **keys
+    )
+    ranks = sizes["tensor_parallel_size"] * sizes["data_parallel_size"]
+    port, torchrun_port, _ = free_ports().values()
+    hosts = {"nnodes": ranks, "master_addr": "127.0.0.1", "master_port": port}
+    memory, (prompts, params) = emulate(chip).emulated, workload()
+    worker = ["-m", "tests.ascend.emulated_worker", chip, f"127.0.0.1:{port}"]
+    seen = record_strategies(monkeypatch)
+    settings = {"dtype": "float16", "num_gpu_blocks_override": None, **sizes, **hosts, **EXTRA_KEYS[mode]}
+    with (
+        torchrun(ranks - 1, torchrun_port, *worker) as job,
+        closing(load_emulated(folder, **settings)) as llm,
+    ):
+        completions = llm.generate(prompts, params)
+        assert (llm.stats.replayed_steps > 0) == (mode != "eager")
+        assert seen == strategies
+        assert (memory.calls["npu_moe_distribute_combine_v2"] > 0) == ("MC2" in strategies)
+        assert scenarios.count_steps(llm, memory, temperature=0)[1]["synchronisations"] == 1
+    assert job.returncode == 0
+    for prompt, completion in zip(prompts, completions, strict=True):
+        oracle.check_greedy_completion(folder, "float16", oracle.TOLERANCES["float16"], prompt, completion)
+
+
+def test_the_mc2_buffer_is_sized_for_the_worst_routing(monkeypatch):
+    model = ModelShape(None, 61, 7168, 16, 1, 512, 129280, Routing(experts=256, top_k=8))
+    monkeypatch.setenv("HCCL_BUFFSIZE", "200")
+    reserve_buffer(model, ranks=32, tokens_per_rank=16)
+    with pytest.raises(ConfigError, match="HCCL_BUFFSIZE must be at least 245 for 32 tokens"):
+        reserve_buffer(model, ranks=32, tokens_per_rank=32)

@@ -1,0 +1,160 @@
+"""The choice of a strategy, MC2's capacity, the profile's routing, and the command that shows them."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from npu_runtime import ConfigError, EngineConfig, SamplingParams
+from npu_runtime.diagnostics.plan import Assumptions, plan
+from npu_runtime.models.architecture import Architecture
+from npu_runtime.moe.dispatch import Strategy, choose_strategy, mc2_capacity, plan_dispatch
+from npu_runtime.platforms.operands import Routing
+from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.registry import create_traits
+from npu_runtime.platforms.traits import ModelShape
+from tests.server.harness import COMMAND
+from tests.support import checkpoints, routers
+from tests.support.ranks import layout, write_settings
+
+# transformers' defaults are the sizes of these two models.
+RELEASED = {
+    "deepseek-ai/DeepSeek-V3": {
+        "model_type": "deepseek_v3",
+        "dtype": "bfloat16",
+        "max_position_embeddings": 163840,
+    },
+    "Qwen/Qwen3.5-35B-A3B": {
+        "model_type": "qwen3_5_moe",
+        "text_config": {"dtype": "bfloat16", "max_position_embeddings": 262144},
+    },
+}
+
+
+def traits_of(platform, experts=256, hidden_size=7168, **keys):
+    model = ModelShape(torch.float16, 61, hidden_size, 16, 2, 128, 1000, Routing(experts, top_k=8))
+    return create_traits(EngineConfig(model="m", platform=platform, **keys), model)
+
+
+@pytest.mark.parametrize(
+    ("platform", "ep_size", "keys", "within", "beyond"),
+    [
+        ("ascend_a3", 1, {}, "all-gather", "all-gather"),
+        ("ascend_a3", 2, {}, "MC2", "all-to-all"),
+        ("ascend_a3", 32, {"hidden_size": 512}, "all-gather", "all-to-all"),
+        ("ascend_a3", 32, {"additional_config": {"enable_mc2": "false"}}, "all-gather", "all-to-all"),
+        ("ascend_a3", 32, {"fallback_operators": "experts"}, "all-gather", "all-to-all"),
+        ("ascend_a2", 8, {"experts": 64}, "all-gather", "all-gather"),
+        ("ascend_a2", 16, {}, "MC2", "all-gather"),
+        ("ascend_a2", 16, {"experts": 512}, "all-gather", "all-gather"),
+        ("ascend_310p", 16, {}, "all-gather", "all-gather"),
+        ("cuda", 4, {}, "all-gather", "all-gather"),
+        ("cuda", 8, {}, "all-gather", "all-to-all"),
+    ],
+)
+def test_the_strategy_by_chip(platform, ep_size, keys, within, beyond):
+    rules = traits_of(platform, **keys).dispatch
+    assert [choose_strategy(rules, ep_size, tokens, 64).value for tokens in (1, 64, 65)] == [
+        within,
+        within,
+        beyond,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("sequences", "query_len", "capacity"), [(16, 3, 48), (5, 3, 16), (1, 1, 4), (4096, 2, 2048)]
+)
+def test_capacity(sequences, query_len, capacity):
+    assert mc2_capacity(sequences, query_len, tp_size=4, tokens_per_rank=512) == capacity
+
+
+@given(
+    platform=st.sampled_from(["ascend_a2", "ascend_a3", "ascend_310p", "cuda", "cpu"]),
+    tp=st.sampled_from([1, 2, 4, 8]),
+    dp=st.sampled_from([2, 4, 16]),
+    sequences=st.integers(1, 4096),
+    query_len=st.integers(1, 8),
+    requested=st.lists(st.integers(1, 5000), max_size=2),
+)
+def test_no_graph_exceeds_the_capacity(platform, tp, dp, sequences, query_len, requested):
+    traits = traits_of(
+        platform, compilation_config={"cudagraph_capture_sizes": requested}, **layout(tp, dp, True)
+    )
+    dispatch = plan_dispatch(traits.config, traits.dispatch, sequences, query_len)
+    assert dispatch.capacity % tp == 0
+    assert dispatch.capacity < sequences * query_len + tp
+    if dispatch.uses_mc2:
+        assert dispatch.capacity // tp <= (256 if platform == "ascend_a2" else 512)
+    sizes = traits.plan_graphs(dispatch.largest_graph).sizes
+    assert 0 < sizes[-1] * query_len <= dispatch.capacity
+    assert dispatch.strategy(sizes[-1] * query_len) is not Strategy.ALL_TO_ALL
+    assert platform != "ascend_310p" or len(sizes) <= 2
+
+
+def test_only_the_profile_run_balances_the_routing(load, tmp_path, monkeypatch):
+    counts, experts = [], Operators.experts
+
+    def counting(ops, x, weights, ids, held):
+        counts.append(ids.flatten().bincount(minlength=held.total).tolist())
+        return experts(ops, x, weights, ids, held)
+
+    monkeypatch.setattr(Operators, "experts", counting)
+    folder = checkpoints.write(tmp_path, "granite-moe", routers.make_skewed)
+    llm = load(folder, platform="reference", max_num_batched_tokens=64, enforce_eager=True)
+    assert counts == [[16] * 8] * 2
+    llm.generate([list(range(64))], SamplingParams(max_tokens=1))
+    assert counts[2:] == [[64, 64, *[0] * 6]] * 2
+
+
+@pytest.mark.parametrize(
+    ("variant", "keys", "cause"),
+    [
+        ("llama", layout(tp=3), "'tensor_parallel_size' cannot be 3.* choose from 1, 2, 6"),
+        ("qwen3.5", layout(tp=6), "choose from 1, 2$"),
+        ("llama", layout(dp=2, ep=True), "needs a model with experts"),
+        ("granite-moe", layout(dp=3, ep=True), "cannot share 8 experts equally among 3"),
+        ("llama", {"device_ids": [0], **layout(tp=2)}, "has 1 devices, but this engine uses 2"),
+        ("llama", {"nnodes": 2, **layout(dp=3)}, r"'nnodes' \(2\) must divide"),
+        ("llama", {"nnodes": 2, **layout(dp=2)}, "needs 'master_addr'"),
+        ("llama", layout(tp=1024, dp=2), "the most is 1024"),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused(load, variant, keys, cause):
+    with pytest.raises(ConfigError, match=cause):
+        load(variant, **keys)
+
+
+@pytest.mark.parametrize("variant", ["qwen3.5", "deepseek-v3", "granite-moe"])
+def test_the_plan_is_what_the_engine_loads(tiny, load, monkeypatch, variant):
+    placed, place = [], Operators.place
+    monkeypatch.setattr(Operators, "place", lambda ops, x: placed.append(x.numel() * 4) or place(ops, x))
+    monkeypatch.setattr("npu_runtime.diagnostics.plan._size", str)
+    runner = load(variant, platform="reference")._engine.runner
+    weight_bytes = sum(placed)
+    facts = plan(runner.platform.traits.config, Architecture(tiny(variant)), Assumptions(1 << 30, 1))
+    assert facts["weights per rank"] == str(weight_bytes)
+    assert facts.get("state per rank", "0").split()[0] == str(sum(state.nbytes for state in runner.states))
+    assert facts["tokens that fit"].startswith(f"{runner.num_blocks * runner.limits.block_size:,};")
+    assert facts["graph sizes"] == ", ".join(str(graph.size) for graph in runner.graphs)
+
+
+def run_plan(folder, name, *flags):
+    write_settings(folder / "config.json", **RELEASED[name])
+    return subprocess.run([COMMAND, "plan", folder, *flags], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_the_plans_in_the_docs_are_true(tmp_path, name):
+    docs = (Path(__file__).parents[2] / "docs" / "parallel.md").read_text()
+    flags, _, rest = docs.split(f"$ triton-npu plan {name} ")[1].partition("\n")
+    assert run_plan(tmp_path, name, *flags.split()).stdout == rest.split("```")[0]
+
+
+def test_the_310p_refuses_latent_attention(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(RELEASED["deepseek-ai/DeepSeek-V3"]))
+    with pytest.raises(ConfigError, match=r"ascend_310p .* no latent attention"):
+        plan(EngineConfig(model="m", platform="ascend_310p"), Architecture(tmp_path), Assumptions(None, 1))

@@ -1,0 +1,80 @@
+"""Every way to spread a model over real processes gives the result of one process."""
+
+from contextlib import closing
+
+import pytest
+
+from npu_runtime import SamplingParams
+from tests.support import checkpoints, oracle, routers
+from tests.support.ranks import FOR_FOUR, layout, record_strategies, workers_under, workload
+
+GATHER, BOTH = {"all-gather"}, {"all-gather", "all-to-all"}
+SMALL = {
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 50,
+    "max_model_len": 160,
+    "compilation_config": {"cudagraph_capture_sizes": [1, 4]},
+}
+SAMPLED = SamplingParams(
+    seed=3, top_p=0.9, repetition_penalty=1.3, min_tokens=3, stop_token_ids=[5], max_tokens=12
+)
+
+
+def case(variant, platform, strategies, *, full=False, skewed=False, **sizes):
+    name = "-".join(
+        [variant, platform, *(f"{key}{value:d}" for key, value in sizes.items()), *["skewed"] * skewed]
+    )
+    return pytest.param(
+        variant, platform, layout(**sizes), skewed, strategies, id=name, marks=[pytest.mark.full] * full
+    )
+
+
+CASES = [
+    case("qwen3.5-moe", "cpu", GATHER, tp=2),
+    case("granite-moe", "cpu", BOTH, dp=2, ep=True, skewed=True),
+    case("deepseek-v3", "reference", BOTH, tp=2, dp=2, ep=True),
+    case("llama-biased", "cpu", set(), tp=2, dp=2, full=True),
+    case("qwen2", "reference", set(), tp=4, full=True),
+    case("qwen3.5", "cpu", set(), tp=4, full=True),
+    case("llama", "cpu", set(), dp=2, full=True),
+    case("granite-moe", "cpu", BOTH, tp=2, ep=True, full=True),
+    case("granite-moe", "cpu", BOTH, tp=4, ep=True, skewed=True, full=True),
+    case("granite-moe", "reference", GATHER, dp=2, full=True),
+    case("granite-moe", "cpu", BOTH, tp=2, dp=2, ep=True, skewed=True, full=True),
+    case("qwen3-moe", "cpu", GATHER, tp=2, dp=2, full=True),
+    case("qwen3-moe", "cpu", GATHER, dp=2, ep=True, skewed=True, full=True),
+    case("qwen3-moe", "cpu", GATHER, dp=4, full=True),
+    case("qwen3.5-moe", "cpu", BOTH, dp=4, ep=True, full=True),
+    case("deepseek-v3", "cpu", GATHER, tp=4, full=True),
+    case("deepseek-v3-plain", "cpu", BOTH, tp=4, ep=True, full=True),
+]
+
+
+@pytest.mark.parametrize(("variant", "platform", "sizes", "skewed", "strategies"), CASES)
+def test_ranks_give_the_result_of_one_process(
+    load, tmp_path, monkeypatch, variant, platform, sizes, skewed, strategies
+):
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8} if "deepseek" in variant else FOR_FOUR
+    folder = checkpoints.write(
+        tmp_path, variant, routers.make_skewed if skewed else routers.make_random, **heads
+    )
+    prompts, params = workload()
+    # So few blocks that requests are preempted, and come back to other seats. Or else a profile run.
+    keys = {"platform": platform, "num_gpu_blocks_override": None if skewed else 10, **SMALL}
+    alone = load(folder, **keys)
+    expected, expected_samples = alone.generate(prompts, params), alone.generate(prompts, SAMPLED)
+
+    seen = record_strategies(monkeypatch)
+    with closing(load(folder, **keys, **sizes)) as llm:
+        completions, samples = llm.generate(prompts, params), llm.generate(prompts, SAMPLED)
+        # With one request, every other replica is idle throughout.
+        (single,) = llm.generate(prompts[:1], params[0])
+        assert llm.stats.replayed_steps > 0
+    assert seen == strategies
+    assert samples == expected_samples
+    for prompt, ours, theirs in zip(
+        prompts[:1] + prompts, [single, *completions], expected[:1] + expected, strict=True
+    ):
+        assert ours.token_ids == theirs.token_ids
+        oracle.check_greedy_completion(folder, "float32", oracle.TOLERANCES["float32"], prompt, ours)
+    assert not workers_under()

@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+from npu_runtime.platforms.cpu.operators import CpuOperators
+from npu_runtime.platforms.operands import Experts, Routing
+
+ROUTINGS = [
+    Routing(8, 2),
+    Routing(37, 5, normalise=False),
+    Routing(3, 3),
+    Routing(256, 8, sigmoid=True, groups=8, top_groups=4, scale=2.5),
+    Routing(18, 2, sigmoid=True, normalise=False, groups=9, top_groups=1),
+]
+
+
+def by_expert(weights, ids, count):
+    return torch.zeros(len(ids), count).scatter(1, ids.long(), weights)
+
+
+@pytest.mark.parametrize("routing", ROUTINGS, ids=lambda routing: str(routing.experts))
+def test_routing(ops, reference, routing):
+    logits = torch.randn(45, routing.experts + 3)[:, : routing.experts]
+    bias = torch.rand(routing.experts) if routing.sigmoid else None
+    ours, theirs = (
+        by_expert(*each.route(logits, routing, bias), routing.experts) for each in (ops, reference)
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("routing", ROUTINGS, ids=lambda routing: str(routing.experts))
+def test_scores_that_are_not_finite_still_choose_distinct_experts(ops, routing):
+    logits = torch.tensor([torch.nan, torch.inf, -torch.inf, 0])[:, None].repeat(1, routing.experts)
+    for row in ops.route(logits, routing, None)[1].tolist():
+        assert len(set(row) & set(range(routing.experts))) == routing.top_k
+
+
+def problem(tokens, held, dtype=torch.float32):
+    x, weights = torch.randn(tokens, 70), torch.rand(tokens, 3)
+    ids = torch.rand(tokens, 12).topk(3).indices.int()
+    stacks = [(torch.randn(len(held), *shape) / 8).to(dtype) for shape in ((2 * 21, 70), (70, 21))]
+
+    def run(ops, rows=slice(None)):
+        experts = Experts(*(ops.pack_experts(stack.to(ops.dtype), len(held)) for stack in stacks), held, 12)
+        return ops.experts(x[rows], weights[rows], ids[rows], experts).clone()
+
+    expected = torch.zeros_like(x)
+    for token, choice in torch.isin(ids, torch.tensor(held)).nonzero():
+        gate_up, down = (stack[ids[token, choice] - held.start].float() for stack in stacks)
+        gate, up = (gate_up @ x[token]).chunk(2)
+        expected[token] += weights[token, choice] * (down @ (gate * gate.sigmoid() * up))
+    return x, run, expected
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("tokens", "held"), [(1, range(12)), (1, range(11, 12)), (9, range(4, 8)), (450, range(12))]
+)
+def test_experts(kernels, reference, dtype, tokens, held):
+    _, run, expected = problem(tokens, held, dtype)
+    for ops in (CpuOperators(kernels, dtype), reference):
+        torch.testing.assert_close(run(ops), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_a_row_does_not_depend_on_the_others(ops, reference):
+    x, run, _ = problem(60, range(2, 12))
+    x[0] = torch.nan
+    assert torch.equal(run(ops)[1:], torch.cat([run(ops, slice(1, 2)), run(ops, slice(2, None))]))
+    assert run(reference)[1:].isfinite().all()
+
+
+@pytest.mark.parametrize(("gate_width", "silu"), [(37, True), (37, False), (1, False)])
+def test_gates_and_sums(ops, reference, gate_width, silu):
+    x, gate = torch.randn(300, 37), (torch.randn(300, 50) * 30)[:, 5 : 5 + gate_width]
+    torch.testing.assert_close(ops.add(ops.gate(x, gate, silu), x), reference.gate(x, gate, silu) + x)

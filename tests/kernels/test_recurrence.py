@@ -1,0 +1,79 @@
+"""The kernels run token by token, and the reference in chunks, so each checks the other."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from npu_runtime.platforms.cpu.library import KernelError
+from npu_runtime.platforms.operands import Decay, DeltaHeads, StateShape
+from tests.support.steps import attention_step, ints
+
+# Each step's query lengths and slots. Slot 3 is the padding's, and its results are not compared.
+STEPS = [([150, 1, 2], [2, 0, 1]), ([1, 1, 1, 1], [0, 2, 3, 3]), ([64, 64, 3], [1, 0, 2])]
+
+
+def step_of(query_lens, slots):
+    step = attention_step(query_lens, query_lens, [[0]] * len(slots), block_size=1024)
+    return replace(step, state_slots=ints(slots))
+
+
+def compare(ops, reference, shape, make_inputs, run):
+    states = [each.allocate_state(shape) for each in (ops, reference)]
+    for query_lens, slots in STEPS:
+        inputs, step = make_inputs(sum(query_lens)), step_of(query_lens, slots)
+        ours, theirs = (
+            run(each, inputs, state, step) for each, state in zip((ops, reference), states, strict=True)
+        )
+        real = sum(query_lens) - slots.count(3)
+        torch.testing.assert_close(ours[:real], theirs[:real], atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("taps", "channels"), [(4, 1), (4, 153), (2, 4), (4, 1100)])
+def test_convolution(ops, reference, taps, channels):
+    """With 153 and 4 channels, some steps have as many tokens."""
+    weight = torch.randn(taps, channels)
+    compare(
+        ops,
+        reference,
+        StateShape(4, taps, channels, 1, 1, 1),
+        lambda tokens: torch.randn(tokens, channels + 2)[:, :channels],
+        lambda each, x, state, step: each.causal_conv1d(x, weight, state.window, step),
+    )
+
+
+@pytest.mark.parametrize(
+    ("x", "weight"), [((6, 5), (4, 6)), ((1, 5, 6), (4, 6)), ((5, 6), (6, 4)), ((5, 6), (6, 1, 4))]
+)
+def test_convolution_refuses_every_other_layout(ops, reference, x, weight):
+    for each in (ops, reference):
+        window = each.allocate_window(StateShape(1, 4, 6, 1, 1, 1))
+        with pytest.raises(ValueError, match=r"takes \[tokens, channels\] and \[taps, channels\]"):
+            each.causal_conv1d(torch.zeros(x), torch.zeros(weight), window, step_of([5], [0]))
+
+
+@pytest.mark.parametrize("repeating", [False, True])
+@pytest.mark.parametrize(("key_size", "value_size"), [(5, 3), (20, 77), (128, 128)])
+def test_delta_rule(ops, reference, key_size, value_size, repeating):
+    """Repeating keys with full updates are what makes a chunk's triangular system hard."""
+    decay = Decay(torch.tensor([1e-3, 0.1, 1, 16]), torch.randn(4))
+
+    def make_inputs(tokens):
+        shapes = ((2, key_size), (2, key_size), (4, value_size), (4,), (4,))
+        heads = DeltaHeads(*(torch.randn(tokens, *shape) for shape in shapes))
+        return heads._replace(key=heads.key[:1].repeat(tokens, 1, 1), b=heads.b + 9) if repeating else heads
+
+    compare(
+        ops,
+        reference,
+        StateShape(4, 2, 1, 4, key_size, value_size),
+        make_inputs,
+        lambda each, heads, state, step: each.gated_delta_rule(heads, decay, state.matrices, step),
+    )
+
+
+@pytest.mark.parametrize("slot", [-1, 2])
+def test_a_slot_outside_the_state_is_refused(ops, slot):
+    window = ops.allocate_window(StateShape(2, 4, 6, 1, 1, 1))
+    with pytest.raises(KernelError, match="a slot is outside the state"):
+        ops.causal_conv1d(torch.zeros(1, 6), torch.zeros(4, 6), window, step_of([1], [slot]))

@@ -1,0 +1,61 @@
+"""The real Granite 3.1 1B-A400M."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from npu_runtime import Completion, Logprob, SamplingParams
+from npu_runtime.engine.tokenizer import Tokenizer
+from tests.server.harness import Server, write_repository
+from tests.support import oracle
+
+pytestmark = pytest.mark.full
+
+QUESTIONS = ["Why is the sky blue?", "Write a Python function that reverses a string.", "Nenne drei Flüsse."]
+PARAMS = {"temperature": 0, "max_tokens": 24, "logprobs": 5}
+
+
+@pytest.fixture(scope="module")
+def prompts(granite):
+    tokenizer = Tokenizer(granite)
+    texts = [tokenizer.chat_prompt([{"role": "user", "content": question}]) for question in QUESTIONS]
+    return {text: tokenizer.encode(text) for text in texts}
+
+
+def test_float32_agrees_with_transformers(granite, load, prompts):
+    completions = load(granite, dtype="float32", max_model_len=256).generate(
+        list(prompts), SamplingParams(**PARAMS)
+    )
+    for prompt, completion in zip(prompts.values(), completions, strict=True):
+        oracle.check_greedy_completion(granite, "float32", oracle.TOLERANCES["float32"], prompt, completion)
+
+
+def test_through_triton_it_agrees_with_transformers(granite, prompts, tmp_path):
+    repository = write_repository(tmp_path, llm={"model": granite, "max_model_len": 256, "max_num_seqs": 4})
+    with Server("--model-repository", repository).wait_until_ready() as server, server.grpc() as stream:
+        answers = [stream.ask(text, sampling_parameters=PARAMS, return_logprobs=True)[0] for text in prompts]
+    for prompt, answer in zip(prompts.values(), answers, strict=True):
+        logprobs = [
+            {int(token): Logprob(**entry) for token, entry in top.items()}
+            for top in json.loads(answer.outputs["logprobs"])
+        ]
+        completion = Completion(
+            len(prompt), token_ids=[next(iter(top)) for top in logprobs], logprobs=logprobs
+        )
+        # The checkpoint is in bfloat16, so float32 holds the same weights.
+        oracle.check_greedy_completion(
+            granite, "float32", oracle.CPU_16_BIT_ROUTED_TOLERANCE, prompt, completion
+        )
+
+
+def test_loading_peaks_below_one_and_a_half_times_the_weights(granite):
+    program = "import sys, npu_runtime; npu_runtime.LLM(sys.argv[1]); print(open('/proc/self/status').read())"
+    status = subprocess.run(
+        [sys.executable, "-c", program, granite], capture_output=True, text=True, check=True
+    )
+    peak = int(status.stdout.split("VmHWM:")[1].split()[0]) * 1024
+    ratio = peak / (granite / "model.safetensors").stat().st_size
+    print(f"the peak is {ratio:.2f} times the weights")
+    assert ratio < 1.5
