@@ -29,7 +29,7 @@ class Dispatcher:
             return self._all_gather(x, route, experts, peer_tokens)
         if strategy is Strategy.ALL_TO_ALL:
             return self._send_own_share(x, route, experts, len(x), self._all_to_all)
-        assert self._mc2
+        assert self._mc2 is not None
         return self._send_own_share(x, route, experts, peer_tokens, self._mc2)
 
     def _all_gather(self, x: Tensor, route: Router, experts: Experts, peer_tokens: int) -> Tensor:

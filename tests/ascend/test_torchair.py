@@ -85,11 +85,10 @@ def test_the_real_torchair_converts_every_operator(
     counts = Counter(kind for kind, _ in converted.values())
     assert counts["FusedInferAttentionScore"] == counts["ScatterPaKvCache"] == attention_layers
     # Each write goes to the graph's own input. Anything between them would copy a whole cache in every step.
-    writes = [inputs for kind, inputs in converted.values() if kind == "ScatterPaKvCache"]
-    assert {converted[inputs[at].split(":")[0]][0] for inputs in writes for at in (1, 4)} <= {
-        "Data",
-        "RefData",
-    }
+    written = {"ScatterPaKvCache": (1, 4), "RecurrentGatedDeltaRule": (4,)}
+    targets = [inputs[at] for kind, inputs in converted.values() for at in written.get(kind, ())]
+    assert {converted[target.split(":")[0]][0] for target in targets} <= {"Data", "RefData"}
+    assert counts["RecurrentGatedDeltaRule"] == 2 * ("3.5" in model)
 
 
 def test_the_cache_folder_changes_with_whatever_the_graph_depends_on(

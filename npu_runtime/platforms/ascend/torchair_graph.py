@@ -4,6 +4,7 @@ import hashlib
 import os
 import types
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from npu_runtime.platforms.mixture import weighted_sum
 from npu_runtime.platforms.operands import Experts
 from npu_runtime.platforms.operators import Operators
 from npu_runtime.platforms.platform import Forward
-from npu_runtime.step import SamplingBatch, Step
+from npu_runtime.step import Purpose, SamplingBatch, Step
 
 
 class TorchairOperators(AclnnOperators):
@@ -77,6 +78,8 @@ class _Traced(torch.nn.Module):
 
 
 def compile_step(npu: NpuDevice, settings: TorchairSettings, forward: Forward, step: Step) -> Forward:
+    # A trace holds for one purpose only.
+    step = replace(step, purpose=Purpose.SERVE)
     options = torchair.CompilerConfig()
     options.experimental_config.tiling_schedule_optimize = True
     options.experimental_config.enable_view_optimize = settings.enable_view_optimize
