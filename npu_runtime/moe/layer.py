@@ -55,12 +55,13 @@ def _load_experts(weights: Weights, spec: MoeSpec, hidden_size: int, by_expert: 
     world, count, inner, names = weights.groups.world, spec.routing.experts, spec.inner_size, spec.names
     held, own = (world.share(count), range(inner)) if by_expert else (range(count), world.share(inner))
     fused = weights.has(names.gate_up) or not weights.has("experts.0.gate_proj.weight")
+    gate_up_rows = range(2 * inner) if len(own) == inner else [*own, *(inner + row for row in own)]
 
     def gate_up(expert: int) -> Tensor:
         if not fused:
             halves = (f"experts.{expert}.{half}_proj.weight" for half in ("gate", "up"))
             return torch.cat([weights.tensor(name, inner, hidden_size, part=(own,)) for name in halves])
-        part = (range(expert, expert + 1), [*own, *(inner + row for row in own)])
+        part = (range(expert, expert + 1), gate_up_rows)
         return weights.tensor(names.gate_up, count, 2 * inner, hidden_size, part=part)[0]
 
     def down(expert: int) -> Tensor:

@@ -14,6 +14,9 @@ from npu_runtime.platforms.group import Group
 from npu_runtime.platforms.platform import Forward
 from npu_runtime.step import Step
 
+# For a small tensor, gloo's all-gather takes less than half the time of its all-reduce.
+_MOST_GATHERED_BYTES = 256 << 10
+
 
 class NativeGraph:
     def __init__(self, kernels: Kernels, forward: Forward, step: Step) -> None:
@@ -34,6 +37,11 @@ class NativeGraph:
 @dataclass(frozen=True)
 class RecordableGroup(Group):
     kernels: Kernels = field(kw_only=True)
+
+    def sum(self, x: Tensor) -> Tensor:
+        if self.size == 1 or x.nbytes * self.size > _MOST_GATHERED_BYTES:
+            return super().sum(x)
+        return self.exchange(lambda x: self._gather(x).view(self.size, *x.shape).sum(0), x, x.shape)
 
     def exchange(self, collective: Callable[[Tensor], Tensor], x: Tensor, shape: tuple[int, ...]) -> Tensor:
         activations = self.kernels.activations

@@ -69,16 +69,13 @@ class CpuOperators(Operators):
         return self._pack(matrices, count)
 
     def _pack(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
-        # bfloat16 lanes i and i + 8 become neighbours.
-        lanes = (2, LANES // 2) if self.dtype == torch.bfloat16 else (1, LANES)
         for index, matrix in enumerate(matrices):
             out_features, in_features = matrix.shape
-            if padding := -out_features % _TILE_COLUMNS:
-                matrix = torch.nn.functional.pad(matrix, (0, 0, 0, padding))
-            panels = matrix.unflatten(0, (-1, *lanes)).permute(0, 3, 2, 1)
             if index == 0:
-                data = self._weights.zeros((count, *panels.shape), self.dtype)
-            data[index] = panels
+                padded = out_features + -out_features % _TILE_COLUMNS
+                data = self._weights.zeros((count, padded // LANES, in_features, LANES), self.dtype)
+            plain = matrix.to(self.dtype).contiguous()
+            self._launch("pack", data[index], plain, ELEMENT_CODES[self.dtype], out_features, in_features)
         return PackedWeight(data, None, out_features, in_features)
 
     def pack_embedding(self, weight: Tensor) -> PackedWeight:

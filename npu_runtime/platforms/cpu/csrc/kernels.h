@@ -19,6 +19,14 @@ struct PackedWeight {
   int64_t out_features, in_features;
 };
 
+// Fills zeroed panels from a plain matrix of the same element type.
+struct Pack {
+  void* panels;
+  const void* matrix;
+  Element element;
+  int64_t out_features, in_features;
+};
+
 struct Linear {
   float* out;
   const float* x;
@@ -181,6 +189,7 @@ struct Report {
   int64_t rows, vocab_size, max_logprobs;
 };
 
+Error run(const Pack&, ThreadPool&);
 Error run(const Linear&, ThreadPool&);
 Error run(const HeadLinear&, ThreadPool&);
 Error run(const Embed&, ThreadPool&);

@@ -23,6 +23,7 @@ constexpr Kernel kernel(std::string_view name) {
 }
 
 constexpr Kernel kKernels[] = {
+    kernel<Pack>("pack"),
     kernel<Linear>("linear"),
     kernel<HeadLinear>("head_linear"),
     kernel<Embed>("embed"),

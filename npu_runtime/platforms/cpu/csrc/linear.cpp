@@ -1,17 +1,46 @@
-// Dense projections, and embedding look-ups in the same packing.
+// Packing, dense projections, and embedding look-ups in the same packing.
 #include "product.h"
 #include "vec.h"
 
 namespace npu {
 namespace {
 
-float read_lane(const float* row, int lane) { return row[lane]; }
-float read_lane(const Half* row, int lane) { return isa::to_float(row[lane]); }
-float read_lane(const BFloat16* row, int lane) {
-  return bit_cast<float>(uint32_t{row[lane % 8 * 2 + lane / 8].bits} << 16);
+// Where a panel's row keeps this lane. In bfloat16, lanes i and i + 8 are neighbours.
+template <class T>
+constexpr int place_of(int lane) {
+  return std::is_same_v<T, BFloat16> ? lane % 8 * 2 + lane / 8 : lane;
+}
+
+float to_float(float value) { return value; }
+float to_float(Half value) { return isa::to_float(value); }
+float to_float(BFloat16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
+
+template <class T>
+void pack_panel(const Pack& args, int64_t panel) {
+  constexpr int64_t kDepthAtOnce = 256;
+  const int64_t width = args.in_features,
+                lanes = std::min<int64_t>(args.out_features - panel * kLanes, kLanes);
+  const T* const from = static_cast<const T*>(args.matrix) + panel * kLanes * width;
+  T* const to = static_cast<T*>(args.panels) + panel * kLanes * width;
+  for (int64_t begin = 0; begin < width; begin += kDepthAtOnce) {
+    const int64_t end = std::min(begin + kDepthAtOnce, width);
+    for (int lane = 0; lane < lanes; ++lane) {
+      for (int64_t k = begin; k < end; ++k) {
+        to[k * kLanes + place_of<T>(lane)] = read_unaligned<T>(from + lane * width + k);
+      }
+    }
+  }
 }
 
 }  // namespace
+
+Error run(const Pack& args, ThreadPool& pool) {
+  with_element_type(args.element, [&](auto element) {
+    pool.parallel_for(ceil_div(args.out_features, kLanes),
+                      [&](int64_t panel) { pack_panel<decltype(element)>(args, panel); });
+  });
+  return nullptr;
+}
 
 Error run(const Linear& args, ThreadPool& pool) {
   const int64_t width = args.weight.out_features;
@@ -42,13 +71,14 @@ Error run(const Embed& args, ThreadPool& pool) {
   }
   const int64_t width = args.weight.in_features;
   const auto scale = static_cast<float>(args.scale);
-  with_weight_type(args.weight, [&](auto element) {
+  with_element_type(args.weight.element, [&](auto element) {
     const auto* panels = static_cast<const decltype(element)*>(args.weight.panels);
     for_each_row(pool, args.rows, width, [&](int64_t row) {
       const int32_t token = args.token_ids[row];
       const auto* panel = panels + token / kLanes * width * kLanes;
       for (int64_t k = 0; k < width; ++k) {
-        args.out[row * width + k] = read_lane(panel + k * kLanes, token % kLanes) * scale;
+        args.out[row * width + k] =
+            to_float(panel[k * kLanes + place_of<decltype(element)>(token % kLanes)]) * scale;
       }
     });
   });

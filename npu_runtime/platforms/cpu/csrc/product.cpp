@@ -122,7 +122,7 @@ void multiply(const Product* products, int64_t count, ThreadPool& pool) {
     const auto begun = [task](const Split& each) { return each.first_task <= task; };
     const Split* own = std::partition_point(splits, splits + count, begun) - 1;
     const Product& product = products[own - splits];
-    with_weight_type(product.weight, [&](auto element) {
+    with_element_type(product.weight.element, [&](auto element) {
       run_task<decltype(element)>(product, *own, task - own->first_task);
     });
   });
@@ -132,7 +132,7 @@ PackedWeight matrix_of(const PackedWeight& stack, int64_t index) {
   constexpr int64_t kPaddedTo = tile_panels(1) * kLanes;
   const int64_t elements = ceil_div(stack.out_features, kPaddedTo) * kPaddedTo * stack.in_features;
   PackedWeight matrix = stack;
-  with_weight_type(stack, [&](auto element) {
+  with_element_type(stack.element, [&](auto element) {
     matrix.panels = static_cast<const decltype(element)*>(stack.panels) + index * elements;
   });
   return matrix;

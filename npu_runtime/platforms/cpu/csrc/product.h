@@ -20,8 +20,8 @@ void multiply(const Product* products, int64_t count, ThreadPool& pool);
 PackedWeight matrix_of(const PackedWeight& stack, int64_t index);
 
 template <class Body>
-void with_weight_type(const PackedWeight& weight, Body body) {
-  switch (weight.element) {
+void with_element_type(Element element, Body body) {
+  switch (element) {
     case Element::kFloat:
       return body(float{});
     case Element::kHalf:
