@@ -23,7 +23,7 @@ from npu_runtime.platforms.operators import Operators
 from npu_runtime.platforms.registry import create_traits
 from npu_runtime.platforms.traits import Memory, Traits
 from npu_runtime.runner.limits import Limits, resolve_limits
-from npu_runtime.runner.profile import CacheCost, shared_caches
+from npu_runtime.runner.profile import CacheCost, fit_context, shared_caches
 
 # The ranks of one server, between which a sum in every layer is cheap.
 _LARGEST_DEFAULT_TP = 8
@@ -90,7 +90,7 @@ def spread_over(devices: int, config: EngineConfig, spec: DecoderSpec) -> Engine
 
 def plan(config: EngineConfig, architecture: Architecture, assumed: Assumptions) -> dict[str, str]:
     spec, shape = architecture.spec, architecture.shape(config)
-    traits = create_traits(config, shape)
+    traits = create_traits(config.on_device(0), shape)
     device_bytes = assumed.device_bytes or traits.usual_memory
     if not device_bytes:
         raise ConfigError(f"give --device-memory, since {config.platform} has no usual size")
@@ -105,6 +105,8 @@ def plan(config: EngineConfig, architecture: Architecture, assumed: Assumptions)
     memory = Memory(device_bytes, device_bytes - ops.placed_bytes, ops.placed_bytes)
     budget = traits.cache_budget(memory, assumed.step_bytes)
     blocks = config.num_gpu_blocks_override or cost.affordable_blocks(budget, limits)
+    if blocks:
+        limits = fit_context(limits, blocks, config, spec)
 
     facts = {
         "layout": describe_layout(config, dispatch) if config.world_size > 1 else "1 rank",
@@ -128,7 +130,7 @@ def _describe_fit(tokens: int, limits: Limits, replicas: int) -> str:
     if not tokens:
         return "none: the model does not fit"
     where = f" in each of {replicas} replicas" if replicas > 1 else ""
-    return f"{tokens:,}{where}; a request may have {min(tokens, limits.max_model_len):,}"
+    return f"{tokens:,}{where}; a request may have {limits.max_model_len:,}"
 
 
 def _describe_strategies(dispatch: DispatchPlan, most_tokens: int) -> str:

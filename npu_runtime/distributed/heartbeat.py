@@ -46,3 +46,5 @@ class Heartbeat:
                 beat.wait(self._patience)
         except Exception as cause:  # torch raises several types, by what went first
             self._on_loss(cause)
+        finally:
+            del self._group

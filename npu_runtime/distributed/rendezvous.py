@@ -1,10 +1,12 @@
 """How ranks find each other: a key-value store in rank 0, and then a process group."""
 
+import ipaddress
 import json
 import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from importlib.metadata import version
 from typing import NamedTuple
 
@@ -19,6 +21,7 @@ from npu_runtime.validation import quote
 
 LOOPBACK = "127.0.0.1"
 _INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
+_LOCAL_PATIENCE = timedelta(seconds=10)
 _SETTINGS, _FAILURE = "settings", "failure"
 
 
@@ -52,6 +55,13 @@ class Rendezvous:
                 "IPv4 address or name of this host, and 'master_port' a free port"
             ) from None
         address = Address(*listener.getsockname())
+        bound = ipaddress.ip_address(address.host)
+        if bound.is_unspecified or (bound.is_loopback and address.host != wanted.host):
+            listener.close()
+            raise ConfigError(
+                f"model.json: 'master_addr' cannot be {quote(wanted.host)}, which stands for {bound}; "
+                "give the address at which the other hosts reach this one"
+            )
         store = TCPStore(
             *address,
             is_master=True,
@@ -63,12 +73,18 @@ class Rendezvous:
         return cls(store, address)
 
     @classmethod
-    def find(cls, address: Address) -> "Rendezvous":
-        """In a worker. Waits for rank 0 to open it."""
+    def find(cls, address: Address, is_open: bool) -> "Rendezvous":
+        """In a worker. Waits for rank 0 to open it, unless that has happened: then rank 0 is gone."""
         try:
-            return cls(TCPStore(*address, timeout=COLLECTIVE_TIMEOUT), address)
+            store = TCPStore(*address, timeout=_LOCAL_PATIENCE if is_open else COLLECTIVE_TIMEOUT)
         except RuntimeError as cause:
             raise ConfigError(f"no engine answers at {quote(str(address))}: {cause}") from None
+        store.set_timeout(COLLECTIVE_TIMEOUT)
+        return cls(store, address)
+
+    def close(self) -> None:
+        """Frees the port, once no process group uses the store either."""
+        del self._store
 
     def settings(self) -> EngineConfig:
         theirs, keys = json.loads(self._store.get(_SETTINGS))

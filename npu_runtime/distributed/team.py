@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from copy import copy
 
 import torch.distributed as dist
 
@@ -59,12 +60,15 @@ class Team:
     @contextmanager
     def stepping(self) -> Iterator[None]:
         if self.loss:
-            raise self.loss.with_traceback(None)
+            raise copy(self.loss)
         try:
             yield
         except BaseException as cause:
-            loss = self._lose(cause)
-            raise (loss if isinstance(cause, Exception) else cause) from cause
+            # A copy, since a traceback that was kept would keep the process groups and their ports.
+            loss = copy(self._lose(cause))
+            if isinstance(cause, Exception):
+                raise loss from cause
+            raise
 
     def close(self) -> None:
         if not self.loss and self._heartbeat:
@@ -78,6 +82,7 @@ class Team:
                     worker.wait(_EXIT_SECONDS)
         self._kill_workers()
         self._heartbeat = None
+        self._rendezvous.close()
         if dist.is_initialized():
             # A group waits for its collectives, and one with a silent host does not end.
             leaving = threading.Thread(target=dist.destroy_process_group, daemon=True)
@@ -107,7 +112,9 @@ class Team:
         with self._losing:
             if self.loss is None:
                 reason = self._workers_cause() or f"a step failed, or a rank is gone ({cause!r})"
-                self.loss = UnavailableError(f"the engine has stopped: {reason}; reload the model")
+                self.loss = UnavailableError(
+                    f"the engine has stopped: {reason}; unload the model, and load it again"
+                )
                 logger.error("%s", self.loss)
                 self.on_loss(self.loss)
                 self._kill_workers()

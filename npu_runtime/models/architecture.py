@@ -56,7 +56,7 @@ class Architecture:
     def shape(self, config: EngineConfig) -> ModelShape:
         """What each rank holds. Refuses a parallel layout that does not fit the model."""
         self.spec.check_layout(config)
-        return self.spec.shape(self.dtype, config.tensor_parallel_size)
+        return self.spec.shape(self.dtype, config)
 
 
 def _fp8_block(quantisation: Any, folder: Path) -> tuple[int, int] | None:

@@ -61,7 +61,11 @@ class DecoderSpec:
                 f"among {config.world_size} ranks; remove it, or change the parallel sizes"
             )
 
-    def shape(self, dtype: torch.dtype, tp_size: int) -> ModelShape:
+    def shape(self, dtype: torch.dtype, config: EngineConfig) -> ModelShape:
+        tp_size, slices = (
+            config.tensor_parallel_size,
+            1 if config.enable_expert_parallel else config.world_size,
+        )
         latent, recurrent, moe = None, None, self.find(MoeSpec)
         if mla := self.find(LatentAttentionSpec):
             heads = (mla.heads // tp_size, 1, mla.latent_size)
@@ -75,7 +79,9 @@ class DecoderSpec:
             recurrent = RecurrentShape(
                 net.taps, net.key_heads // tp_size, net.key_size, net.value_heads // tp_size, net.value_size
             )
-        routing = moe.routing if moe else None
+        routing, expert_size = (moe.routing, moe.inner_size) if moe else (None, 0)
+        # Uneven slices differ by one.
+        expert_size = 1 if expert_size % slices else expert_size // slices
         return ModelShape(
             dtype,
             len(self.layers),
@@ -86,6 +92,7 @@ class DecoderSpec:
             latent,
             recurrent,
             self.rotary_size,
+            expert_size,
         )
 
 

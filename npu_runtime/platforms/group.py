@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +16,6 @@ class Group:
     size: int = 1
     rank: int = 0
     name: str = ""  # of the process group
-    process_group: Any = None
 
     def share(self, total: int) -> range:
         """This rank's part of `total` things, when all parts are as equal as they can be."""

@@ -54,7 +54,7 @@ class Platform(ABC):
         if len(partition[0]) == 1:
             return Group()
         own, _ = dist.new_subgroups_by_enumeration(partition, COLLECTIVE_TIMEOUT, self.collective_backend)
-        return Group(own.size(), own.rank(), own.group_name, own)
+        return Group(own.size(), own.rank(), own.group_name)
 
     def open_mc2(self, tokens_per_rank: int) -> Mc2:
         """Connects all ranks for the vendor's fused dispatch, where `traits.dispatch` offers it."""

@@ -51,6 +51,7 @@ class ModelShape:
     latent: LatentShape | None = None
     recurrent: RecurrentShape | None = None
     rotary_size: int | None = None  # None for whole heads
+    expert_size: int = 0  # divides the inner size of each expert on every rank
 
     @property
     def operator_names(self) -> list[str]:

@@ -36,7 +36,7 @@ class TorchrunPlace(NamedTuple):
 
 def work(address: Address, place: int | TorchrunPlace, model: str | None) -> NoReturn:
     """Ends the process without unwinding, since a device may still be waiting in a collective."""
-    rendezvous = Rendezvous.find(address)
+    rendezvous = Rendezvous.find(address, is_open=isinstance(place, int))
     name = "a worker"
     try:
         config = rendezvous.settings()

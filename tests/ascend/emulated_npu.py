@@ -1,11 +1,13 @@
 """An Ascend chip for tests: the real platform and the real torch_npu wheel, on emulated memory."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
 
+from npu_runtime.platforms.ascend.chips import CHIPS
 from npu_runtime.platforms.ascend.device import NpuDevice
 from npu_runtime.platforms.ascend.platform import AscendPlatform
 from tests.ascend import aclnn_stand_ins, atb_stand_ins, delta_stand_ins, moe_stand_ins  # noqa: F401
@@ -14,6 +16,8 @@ from tests.emulator.runtime import EmulatedDevice, Graph, Runtime
 
 SOC_VERSIONS = {"a2": 223, "a3": 253, "310p": 202}
 FUSED_ATTENTION = torch.ops.npu.npu_fused_infer_attention_score.default
+# The A2's calls take few ranks too, though the engine does not use them so.
+_A2_WITH_SMALL_MC2 = replace(CHIPS[0], mc2=replace(CHIPS[0].mc2, ranks=(2, 4)))
 
 
 class NpuMemory(EmulatedMemory):
@@ -85,13 +89,14 @@ class NpuRuntime(Runtime):
 
 class EmulatedNpu(EmulatedDevice, NpuDevice):
     def __init__(self, chip, cann="9.1.0", lacks=()):
-        super().__init__(NpuRuntime(chip, cann))
+        self._forced = _A2_WITH_SMALL_MC2 if chip == "a2+mc2" else None
+        super().__init__(NpuRuntime(chip.removesuffix("+mc2"), cann))
         self.emulated = self.runtime.memory
         self.traced_graphs, self.caches = [], []
         self._lacks = lacks
 
     def start(self, config, model, forced=None):
-        return AscendPlatform(config, model, self, forced)
+        return AscendPlatform(config, model, self, forced or self._forced)
 
     def has_operator(self, name):
         return name not in self._lacks and super().has_operator(name)

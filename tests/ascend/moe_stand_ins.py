@@ -56,6 +56,8 @@ def init_routing(
     expect(expert_tokens_num_flag and expert_tokens_num_type in (0, 1), "only sums and counts are modelled")
     expect(0 <= first < end <= expert_num, "the active range is outside the experts")
     expect(not on_310p or x.shape[1] % 16 == 0, "H must be a multiple of 16")
+    # There the range never reaches the kernel, and only sizes the tensor that it writes its sums to.
+    expect(not on_310p or (first, end) == (0, expert_num), "the range must hold every expert")
     by_expert = [(expert_idx.flatten() == expert).nonzero()[:, 0] for expert in range(first, end)]
     choices, counts = torch.cat(by_expert), torch.tensor([len(each) for each in by_expert])
     rows = x.new_full((active_num, x.shape[1]), torch.nan)
@@ -77,6 +79,7 @@ def grouped_matmul(x, weight, group_list, split_item, group_type):
     expect(
         stack.dim() == 3 and len(stack) == len(group_list) <= 1024, "each of up to 1024 groups needs a weight"
     )
+    expect(memory.chip != "310p" or stack.shape[2] % 16 == 0, "N must be a multiple of 16")
     ends = [0, *group_list.tolist()]
     expect(ends == sorted(ends) and ends[-1] <= len(rows), "group_list must hold prefix sums within the rows")
     output = rows.new_full((len(rows), stack.shape[2]), torch.nan)
@@ -105,14 +108,20 @@ def _everyones(tensor, group_name):
     return torch.cat(parts)
 
 
-def _check_mc2(x, expert_ids, ep_world_size, moe_expert_num):
-    """The A3's limits. An A2 needs more ranks than a test can start."""
+def _check_mc2(x, expert_ids, ep_world_size, moe_expert_num, scales, algorithm):
+    on_a2 = EmulatedMemory.current().chip == "a2"
+    expect(algorithm == ("fullmesh" if on_a2 else ""), "only the full mesh is modelled")
+    expect((scales is not None) == on_a2, "the A2 needs the scales, and the A3 does not take them")
     (tokens, top_k), hidden_size = expert_ids.shape, x.shape[1]
     same_dtype(HALF, x)
     same_dtype([torch.int32], expert_ids)
     within(expert_ids, moe_expert_num, "an expert")
     expect(all(len(set(row)) == top_k for row in expert_ids.tolist()), "a token's experts must differ")
-    expect(0 < tokens <= 512 and top_k <= 16 and 1024 <= hidden_size <= 8192, "a size is outside the limits")
+    most_tokens, hidden_sizes = (256, range(32, 7169, 32)) if on_a2 else (512, range(1024, 8193))
+    expect(
+        0 < tokens <= most_tokens and top_k <= 16 and hidden_size in hidden_sizes,
+        "a size is outside the limits",
+    )
     expect(
         ep_world_size >= 2 and moe_expert_num % ep_world_size == 0, "the ranks must share the experts equally"
     )
@@ -123,9 +132,20 @@ def _check_mc2(x, expert_ids, ep_world_size, moe_expert_num):
     expect(int(os.environ.get("HCCL_BUFFSIZE", 200)) << 20 >= needed, "HCCL_BUFFSIZE is too small")
 
 
-@stand_in(npu.npu_moe_distribute_dispatch_v2.default, {"a3"})
-def dispatch(x, expert_ids, group_ep, ep_world_size, ep_rank_id, moe_expert_num, expert_token_nums_type):
-    _check_mc2(x, expert_ids, ep_world_size, moe_expert_num)
+# Given the scales, the Meta kernel asks the device for its version.
+@stand_in(npu.npu_moe_distribute_dispatch_v2.default, A2_A3, meta_refuses=("expert_scales",))
+def dispatch(
+    x,
+    expert_ids,
+    group_ep,
+    ep_world_size,
+    ep_rank_id,
+    moe_expert_num,
+    expert_scales,
+    expert_token_nums_type,
+    comm_alg,
+):
+    _check_mc2(x, expert_ids, ep_world_size, moe_expert_num, expert_scales, comm_alg)
     tokens, ids = _everyones(x, group_ep), _everyones(expert_ids, group_ep)
     held = moe_expert_num // ep_world_size
     by_expert = [(ids.flatten() == ep_rank_id * held + own).nonzero()[:, 0] for own in range(held)]
@@ -137,10 +157,18 @@ def dispatch(x, expert_ids, group_ep, ep_world_size, ep_rank_id, moe_expert_num,
     origins[: len(choices)] = choices
     received = torch.full((moe_expert_num,), len(choices), dtype=torch.int32)
     token_nums = counts if expert_token_nums_type else counts.cumsum(0)
-    return rows, torch.empty(room), origins, token_nums, received, received.new_empty(0), torch.empty(0)
+    return (
+        rows,
+        torch.empty(room),
+        origins,
+        token_nums,
+        received,
+        received.new_empty(0),
+        torch.empty(0 if expert_scales is None else room),
+    )
 
 
-@stand_in(npu.npu_moe_distribute_combine_v2.default, {"a3"}, contiguous=("expert_scales",))
+@stand_in(npu.npu_moe_distribute_combine_v2.default, A2_A3, contiguous=("expert_scales",))
 def combine(
     expand_x,
     expert_ids,
@@ -151,8 +179,10 @@ def combine(
     ep_world_size,
     ep_rank_id,
     moe_expert_num,
+    expand_scales,
+    comm_alg,
 ):
-    _check_mc2(expand_x, expert_ids, ep_world_size, moe_expert_num)
+    _check_mc2(expand_x, expert_ids, ep_world_size, moe_expert_num, expand_scales, comm_alg)
     same_dtype([torch.float32], expert_scales)
     count = ep_send_counts[-1]
     by_choice = torch.zeros(ep_world_size * expert_ids.numel(), expand_x.shape[1])

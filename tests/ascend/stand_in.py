@@ -17,7 +17,9 @@ _ALIASES = {"self": "x", "input": "x"}
 _libraries = {name: torch.library.Library(name, "IMPL") for name in ("npu", "atb", "air")}
 
 
-def stand_in(operator, chips, on_host=(), in_nz=(), any_format=(), contiguous=(), meta_needs=()):
+def stand_in(
+    operator, chips, on_host=(), in_nz=(), any_format=(), contiguous=(), meta_needs=(), meta_refuses=()
+):
     """The function gets, by name, the schema's arguments that it lists. No other may be given."""
 
     def register(function):
@@ -41,7 +43,9 @@ def stand_in(operator, chips, on_host=(), in_nz=(), any_format=(), contiguous=()
                 output = function(**defaults | given)
             except EmulationError as error:
                 raise EmulationError(f"{operator}: {error}") from None
-            if all(given.get(name) is not None for name in meta_needs):
+            if all(given.get(name) is not None for name in meta_needs) and given.keys().isdisjoint(
+                meta_refuses
+            ):
                 _compare_with_meta(operator, args, kwargs, output)
             return output
 

@@ -40,6 +40,8 @@ CASES = [
     case("a3", "qwen3-moe", MC2, tp=2, dp=2, ep=True),
     case("a3", "qwen3-moe", MC2, tp=2, ep=True, mode="torchair"),
     case("a2", "qwen3-moe", GATHER, dp=2, ep=True, skewed=True),
+    case("a2+mc2", "qwen3-moe", {"MC2", "all-gather"}, tp=2, ep=True),
+    case("310p", "granite-moe", GATHER, dp=2, ep=True, skewed=True),
     case("a2", "deepseek-v3", GATHER, tp=2, dp=2),
     case("310p", "qwen3.5-moe", GATHER, tp=2),
 ]

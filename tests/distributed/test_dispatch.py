@@ -120,6 +120,7 @@ def test_only_the_profile_run_balances_the_routing(load, tmp_path, monkeypatch):
         ("llama", {"device_ids": [0], **layout(tp=2)}, "has 1 devices, but this engine uses 2"),
         ("llama", {"nnodes": 2, **layout(dp=3)}, r"'nnodes' \(2\) must divide"),
         ("llama", {"nnodes": 2, **layout(dp=2)}, "needs 'master_addr'"),
+        ("llama", {"nnodes": 2, "master_addr": "localhost", **layout(dp=2)}, "which stands for 127.0.0.1"),
         ("llama", layout(tp=1024, dp=2), "the most is 1024"),
     ],
 )

@@ -1,5 +1,6 @@
 """A rank that fails, at any time, gives an error that names it, and leaves no process behind."""
 
+import gc
 import subprocess
 import sys
 import threading
@@ -19,6 +20,10 @@ LONG = {"max_tokens": 600, "ignore_eos": True}
 SMALL = {"max_num_seqs": 2, "num_gpu_blocks_override": 80}
 
 
+def listening_ports():
+    return {each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN}
+
+
 @pytest.mark.parametrize(
     ("stop", "message"),
     [
@@ -28,7 +33,10 @@ SMALL = {"max_num_seqs": 2, "num_gpu_blocks_override": 80}
     ids=["killed", "frozen"],
 )
 def test_a_lost_rank_fails_running_and_later_requests(load, stop, message):
+    before = listening_ports()
     with closing(load("granite-moe", **SMALL, **layout(tp=2))) as llm:
+        port = llm._engine.replicas._team._rendezvous.address.port
+        assert {address.ip for address in listening_ports() - before} == {"127.0.0.1"}
         with pytest.raises(ConfigError, match="close the other engine first"):
             load(**layout(tp=2))
         stream = llm.stream("the", SamplingParams(**LONG))
@@ -39,6 +47,8 @@ def test_a_lost_rank_fails_running_and_later_requests(load, stop, message):
         with pytest.raises(UnavailableError, match=message):
             llm.generate("the")
     assert not workers_under()
+    gc.collect()
+    assert port not in {address.port for address in listening_ports()}
 
 
 def test_a_rank_reads_only_its_own_experts(load, tmp_path):
@@ -79,10 +89,21 @@ def test_workers_end_with_their_engine(tiny, ending):
 
 
 @pytest.mark.full
+def test_a_worker_ends_if_its_engine_dies_before_it_joins(tiny):
+    program = "import sys, npu_runtime as n; n.LLM(n.EngineConfig(model=sys.argv[1], tensor_parallel_size=2))"
+    with subprocess.Popen([sys.executable, "-c", program, tiny()]) as process:
+        wait_for(lambda: workers_under(process.pid))
+        (worker,) = workers_under(process.pid)
+        process.kill()
+    wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+
+
+@pytest.mark.full
 def test_an_idle_engine_outlives_the_longest_silence(load):
     with closing(load(**SMALL, **layout(dp=2))) as llm:
         time.sleep(LONGEST_SILENCE.total_seconds() + 2)
         assert all(each.finish_reason for each in llm.generate(["the", "a"]))
+    assert not listening_ports()
 
 
 def test_triton_serves_two_ranks_and_answers_unavailable_once_one_dies(tiny, load, tmp_path):

@@ -34,7 +34,10 @@ def test_float32_agrees_with_transformers(granite, load, prompts):
 
 def test_through_triton_it_agrees_with_transformers(granite, prompts, tmp_path):
     repository = write_repository(tmp_path, llm={"model": granite, "max_model_len": 256, "max_num_seqs": 4})
-    with Server("--model-repository", repository).wait_until_ready() as server, server.grpc() as stream:
+    with (
+        Server("--model-repository", repository, memory_cap=16 << 30).wait_until_ready() as server,
+        server.grpc() as stream,
+    ):
         answers = [stream.ask(text, sampling_parameters=PARAMS, return_logprobs=True)[0] for text in prompts]
     for prompt, answer in zip(prompts.values(), answers, strict=True):
         logprobs = [

@@ -23,8 +23,8 @@ from client_examples.demo import free_ports
 
 COMMAND = str(Path(sys.executable).with_name("triton-npu"))
 PATIENCE = 120
-# Counts the untouched KV cache too, which is why the tests keep that small.
-MEMORY_CAP = ["prlimit", f"--data={8 << 30}"]
+# Counts the untouched KV cache and each mapping of a checkpoint too, which is why the tests keep those small.
+MEMORY_CAP = 8 << 30
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -44,7 +44,7 @@ def wait_for(condition):
 
 
 class Server:
-    def __init__(self, *arguments, command=COMMAND):
+    def __init__(self, *arguments, command=COMMAND, memory_cap=MEMORY_CAP):
         self.ports = free_ports()
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name, "log")
@@ -53,7 +53,7 @@ class Server:
         flags = [f"--{service}-port={port}" for service, port in self.ports.items()]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*MEMORY_CAP, command, "serve", *flags, *map(str, arguments)],
+                ["prlimit", f"--data={memory_cap}", command, "serve", *flags, *map(str, arguments)],
                 cwd=self._scratch.name,
                 env=os.environ | {"TMPDIR": str(self.temporary_folder)},
                 stdout=log,

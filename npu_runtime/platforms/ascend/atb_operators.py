@@ -12,7 +12,7 @@ from torch import Tensor
 
 from npu_runtime.platforms.ascend import preflight
 from npu_runtime.platforms.ascend.device import FORMAT_ND, FORMAT_NZ, NpuDevice
-from npu_runtime.platforms.ascend.operators import MASK_SIZE, AscendOperators, future_mask
+from npu_runtime.platforms.ascend.operators import MASK_SIZE, AscendOperators, future_mask, init_routing
 from npu_runtime.platforms.ascend.stack import release
 from npu_runtime.platforms.mixture import weigh
 from npu_runtime.platforms.operands import CacheShape, KvCache, PackedWeight, Routing
@@ -152,9 +152,18 @@ class AtbOperators(AscendOperators):
         ]
         return weigh(join([part[0] for part in parts]), routing), join([part[1] for part in parts])
 
-    def group_ends(self, counts: Tensor) -> Tensor:
-        # This chip gives prefix sums, whatever was asked for.
-        return counts.long()
+    def sort_by_expert(
+        self, x: Tensor, ids: Tensor, held: range, total: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        # On this chip the call ignores the range of experts, and gives prefix sums in place of counts.
+        if len(held) == total:
+            rows, places, ends = init_routing(x, ids, held, total)
+            return rows, places, ends.long()
+        # So the choices of other ranks' experts go to one more expert, whose rows are left out.
+        count, elsewhere = len(held), (ids < held.start) | (ids >= held.stop)
+        local_ids = (ids - held.start).masked_fill(elsewhere, count)
+        rows, places, ends = init_routing(x, local_ids, range(count + 1), count + 1)
+        return rows, places.masked_fill(elsewhere.flatten(), -1), ends[:count].long()
 
     def _prepare(self, step: Step, shape: CacheShape) -> _Prefill:
         if self._prefill is None or self._prefill.step is not step:

@@ -19,6 +19,9 @@ class Mc2Limits:
     tokens_per_rank: int
     hidden_sizes: range
     experts_per_rank: int
+    # Left empty on the A2, two environment variables could choose one with other limits.
+    algorithm: str = ""
+    sends_weights: bool = False
 
     def sizes_for(self, routing: Routing, hidden_size: int) -> list[int]:
         """The expert-parallel sizes at which MC2 takes this model."""
@@ -81,7 +84,10 @@ def _aclnn_chip(name: str, soc_versions: range, has_all_to_all: bool, mc2: Mc2Li
 CHIPS = (
     # Within one server of eight, the A2 gains nothing from MC2.
     _aclnn_chip(
-        "ascend_a2", range(220, 226), False, Mc2Limits((16, 32, 64, 128, 256), 256, range(32, 7169, 32), 24)
+        "ascend_a2",
+        range(220, 226),
+        False,
+        Mc2Limits((16, 32, 64, 128, 256), 256, range(32, 7169, 32), 24, "fullmesh", sends_weights=True),
     ),
     _aclnn_chip(
         "ascend_a3", range(250, 257), True, Mc2Limits(range(2, 769), 512, range(1024, 8193), UNLIMITED)

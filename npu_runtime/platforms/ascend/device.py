@@ -42,7 +42,8 @@ class NpuDevice(Device):
 
     def communicator_name(self, group: Group) -> str:
         """What the fused collectives call this group."""
-        backend = group.process_group._get_backend(self.torch_device)
+        groups: Any = torch._C._distributed_c10d
+        backend = groups._resolve_process_group(group.name)._get_backend(self.torch_device)
         return str(backend.get_hccl_comm_name(group.rank))
 
     def record(self, run: Callable[[], Tensor], refreshable: bool = False) -> tuple[Any, Tensor]:

@@ -6,6 +6,7 @@ import torch_npu
 from torch import Tensor
 
 from npu_runtime.errors import ConfigError
+from npu_runtime.platforms.ascend.chips import Mc2Limits
 from npu_runtime.platforms.ascend.operators import AscendOperators
 from npu_runtime.platforms.group import Group
 from npu_runtime.platforms.operands import Experts
@@ -20,17 +21,34 @@ _PREFIX_SUMS = 0
 class Mc2Exchange:
     """Every rank must bring equally many tokens."""
 
-    def __init__(self, ops: AscendOperators, group: Group) -> None:
-        self._ops = ops
+    def __init__(self, ops: AscendOperators, group: Group, limits: Mc2Limits) -> None:
+        self._ops, self._limits = ops, limits
         self._ranks = (ops.npu.communicator_name(group), group.size, group.rank)
 
     def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
-        rows, _, origins, group_ends, counts, *_ = torch_npu.npu_moe_distribute_dispatch_v2(
-            x, ids, *self._ranks, experts.total, expert_token_nums_type=_PREFIX_SUMS
+        ranks, algorithm, sends_weights = (
+            (*self._ranks, experts.total),
+            self._limits.algorithm,
+            self._limits.sends_weights,
+        )
+        rows, _, origins, group_ends, counts, _, sent_weights = torch_npu.npu_moe_distribute_dispatch_v2(
+            x,
+            ids,
+            *ranks,
+            expert_scales=weights if sends_weights else None,
+            expert_token_nums_type=_PREFIX_SUMS,
+            comm_alg=algorithm,
         )
         outputs = self._ops.grouped_mlp(rows, group_ends, experts)
         combined: Tensor = torch_npu.npu_moe_distribute_combine_v2(
-            outputs, ids, origins, counts, weights, *self._ranks, experts.total
+            outputs,
+            ids,
+            origins,
+            counts,
+            weights,
+            *ranks,
+            expand_scales=sent_weights if sends_weights else None,
+            comm_alg=algorithm,
         )
         return combined
 
@@ -46,5 +64,5 @@ def reserve_buffer(model: ModelShape, ranks: int, tokens_per_rank: int) -> None:
     if not given.strip().isdecimal() or int(given) < needed:
         raise ConfigError(
             f"{_BUFFER_VARIABLE} must be at least {needed} for {tokens_per_rank} tokens on each of {ranks} "
-            "ranks; unset it, or lower 'max_num_seqs'"
+            "ranks; unset it in a new process, or lower 'max_num_seqs'"
         )

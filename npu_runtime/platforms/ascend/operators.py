@@ -64,20 +64,15 @@ class AscendOperators(Operators):
         return query[0], key[0]
 
     def experts(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
-        rows, places, counts, _ = torch_npu.npu_moe_init_routing_v2(
-            x,
-            ids,
-            active_num=ids.numel(),
-            expert_num=experts.total,
-            expert_tokens_num_type=_COUNTS,
-            expert_tokens_num_flag=True,
-            active_expert_range=[experts.held.start, experts.held.stop],
-        )
-        ends = self.group_ends(counts)
+        rows, places, ends = self.sort_by_expert(x, ids, experts.held, experts.total)
         return self.combine(self.grouped_mlp(rows, ends, experts), places, weights, ends, experts)
 
-    def group_ends(self, counts: Tensor) -> Tensor:
-        return counts.cumsum(0)
+    def sort_by_expert(
+        self, x: Tensor, ids: Tensor, held: range, total: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """A row for each choice, each choice's place among them or -1, and the end of each expert's rows."""
+        rows, places, counts = init_routing(x, ids, held, total)
+        return rows, places, counts.cumsum(0)
 
     def grouped_mlp(self, rows: Tensor, ends: Tensor, experts: Experts) -> Tensor:
         """Of rows that are sorted by expert. Those past the last group's end come back unwritten."""
@@ -100,3 +95,16 @@ class AscendOperators(Operators):
             places = places.masked_fill(places < 0, len(outputs) - 1)
         combined: Tensor = torch_npu.npu_moe_token_unpermute(outputs, places, weights.to(outputs.dtype))
         return combined
+
+
+def init_routing(x: Tensor, ids: Tensor, held: range, total: int) -> tuple[Tensor, Tensor, Tensor]:
+    rows, places, counts, _ = torch_npu.npu_moe_init_routing_v2(
+        x,
+        ids,
+        active_num=ids.numel(),
+        expert_num=total,
+        expert_tokens_num_type=_COUNTS,
+        expert_tokens_num_flag=True,
+        active_expert_range=[held.start, held.stop],
+    )
+    return rows, places, counts

@@ -64,10 +64,11 @@ class AscendPlatform(AcceleratorPlatform):
         return super().survey() | versions
 
     def open_mc2(self, tokens_per_rank: int) -> Mc2:
+        assert self.chip.mc2
         ranks = self.traits.config.world_size
         mc2.reserve_buffer(self._model, ranks, tokens_per_rank)
         # The vendor allows no other collective in this group.
-        return mc2.Mc2Exchange(self.ops, self.form_group([list(range(ranks))]))
+        return mc2.Mc2Exchange(self.ops, self.form_group([list(range(ranks))]), self.chip.mc2)
 
     def capture(self, forward: Forward, step: Step) -> Forward:
         if self.traits.compiles:

@@ -39,7 +39,8 @@ def unfit_operators(chip: Chip, model: ModelShape, dtype: torch.dtype) -> list[s
     if routing := model.routing:
         group = routing.experts // routing.groups
         fits["route"] = group > 2 and (group + -group % _GROUP_STEP) * routing.groups <= _MAX_EXPERTS
-        fits["experts"] = chip.operators == "aclnn" or model.hidden_size % _TILE == 0
+        widths = (model.hidden_size, 2 * model.expert_size)
+        fits["experts"] = chip.operators == "aclnn" or all(width % _TILE == 0 for width in widths)
     return [name for name, fit in fits.items() if not fit]
 
 

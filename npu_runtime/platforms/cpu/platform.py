@@ -63,4 +63,4 @@ class CpuPlatform(Platform):
 
     def form_group(self, partition: list[list[int]]) -> Group:
         group = super().form_group(partition)
-        return RecordableGroup(group.size, group.rank, group.name, group.process_group, kernels=self._kernels)
+        return RecordableGroup(group.size, group.rank, group.name, kernels=self._kernels)
