@@ -11,7 +11,7 @@ option(NPU_KERNEL_HOST "Also build the programs that run kernels under qemu and 
 set(kernel_dir ${PROJECT_SOURCE_DIR}/npu_runtime/platforms/cpu/csrc)
 set(kernel_sources
   attention.cpp library.cpp linear.cpp mixture.cpp product.cpp recurrence.cpp rowwise.cpp sampling.cpp
-  thread_pool.cpp)
+  speculation.cpp thread_pool.cpp)
 list(TRANSFORM kernel_sources PREPEND ${kernel_dir}/)
 
 # One library per instruction set, so that the linker cannot mix their inline functions.

@@ -1,6 +1,7 @@
 """model.json as one typed, validated object. docs/configuration.md describes each key."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,6 +23,8 @@ _DTYPE_SPELLINGS = {
 }
 _GRAPH_MODES = ("FULL_DECODE_ONLY", "NONE")
 _MOST_RANKS = 1024
+_METHODS = ("mtp", "eagle", "eagle3", "ngram", "suffix")
+MAX_DEPTH = 15
 
 
 class CompilationConfig(Settings):
@@ -37,6 +40,50 @@ class CompilationConfig(Settings):
         if mode.strip().upper() not in _GRAPH_MODES:
             raise ValueError(choose_from(mode, _GRAPH_MODES))
         return mode.strip().upper()
+
+
+class SpeculativeConfig(Settings):
+    subject = "model.json, in 'speculative_config'"
+    error = ConfigError
+
+    method: str
+    num_speculative_tokens: int | None = Field(default=None, ge=1, le=MAX_DEPTH)
+    model: str | None = Field(default=None, min_length=1)
+    adaptive_depth: bool = True
+    prompt_lookup_min: int = Field(default=2, ge=1, le=64)
+    prompt_lookup_max: int = Field(default=16, ge=1, le=64)
+    suffix_decoding_max_tree_depth: int = Field(default=24, ge=2, le=64)
+    suffix_decoding_max_cached_requests: int = Field(default=10000, ge=0)
+    suffix_decoding_max_spec_factor: float = Field(default=2, gt=0, le=64)
+    suffix_decoding_min_token_prob: float = Field(default=0.1, ge=0, le=1)
+
+    @property
+    def has_head(self) -> bool:
+        return self.method not in ("ngram", "suffix")
+
+    @field_validator("method")
+    @classmethod
+    def _spell_method(cls, method: str) -> str:
+        # vLLM also names MTP after the model, as in "deepseek_mtp".
+        spelling = "mtp" if method.strip().lower().endswith("_mtp") else method.strip().lower()
+        if spelling not in _METHODS:
+            raise ValueError(choose_from(spelling, _METHODS))
+        return spelling
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _accept_paths(cls, model: Any) -> Any:
+        return os.fspath(model) if isinstance(model, os.PathLike) else model
+
+    @model_validator(mode="after")
+    def _check_method(self) -> "SpeculativeConfig":
+        if self.method.startswith("eagle") and not self.model:
+            raise ValueError(f"method {self.method!r} needs 'model', the head's folder or Hugging Face id")
+        if self.model and not self.has_head:
+            raise ValueError(f"method {self.method!r} takes no 'model'")
+        if self.prompt_lookup_min > self.prompt_lookup_max:
+            raise ValueError("'prompt_lookup_min' must not exceed 'prompt_lookup_max'")
+        return self
 
 
 class EngineConfig(Settings):
@@ -66,6 +113,7 @@ class EngineConfig(Settings):
     master_port: int = Field(default=29501, ge=1, le=65535)
     device_ids: tuple[NonNegativeInt, ...] = ()
     compilation_config: CompilationConfig = CompilationConfig()
+    speculative_config: SpeculativeConfig | None = None
     fallback_operators: tuple[str, ...] = ()
     # The platform validates it.
     additional_config: dict[str, Any] = Field(default_factory=dict)
@@ -81,6 +129,13 @@ class EngineConfig(Settings):
     @property
     def ranks_per_node(self) -> int:
         return self.world_size // self.nnodes
+
+    def with_folders(self, locate: Callable[[str], str]) -> "EngineConfig":
+        """With the model's name, and that of its draft head, passed through `locate`."""
+        speculation = self.speculative_config
+        if speculation and speculation.model:
+            speculation = speculation.model_copy(update={"model": locate(speculation.model)})
+        return self.model_copy(update={"model": locate(self.model), "speculative_config": speculation})
 
     def on_device(self, local_rank: int) -> "EngineConfig":
         """The settings of one of this host's ranks, with its own device as the only one."""
@@ -153,9 +208,12 @@ def system_path(text: str) -> str:
 
 def read_config(path: Path) -> EngineConfig:
     """Reads a model.json. A relative `model` is first looked for beside the file."""
-    config = EngineConfig.model_validate(read_json_object(path))
-    beside = path.parent / system_path(config.model)
-    return config.model_copy(update={"model": str(beside)}) if os.path.isdir(beside) else config  # noqa: PTH112
+
+    def locate(model: str) -> str:
+        beside = path.parent / system_path(model)
+        return str(beside) if os.path.isdir(beside) else model  # noqa: PTH112
+
+    return EngineConfig.model_validate(read_json_object(path)).with_folders(locate)
 
 
 def config_for(model: str) -> EngineConfig:

@@ -1,6 +1,7 @@
 """The description of one step. The model gets the same object in eager mode and in a graph.
 
-Shapes: T tokens, B sequences, V vocabulary size. Integer tensors are int32 and the others float32.
+Shapes: T tokens, B sequences, R sampled rows, V vocabulary size. R is B, or T in a step with drafts.
+Integer tensors are int32 and the others float32.
 """
 
 from dataclasses import dataclass
@@ -16,8 +17,10 @@ PADDING_BLOCK = 0
 
 # Sampled for a row whose logits are not finite.
 NO_TOKEN = -1
+# In place of a token that was sampled after a wrong draft.
+REJECTED = -2
 
-# A step's result is one float32 row per sequence, which holds token ids exactly. After these three columns
+# A step's result is one float32 row per sampled row, which holds token ids exactly. After these three columns
 # come `max_logprobs` ids, likeliest first, and then their logprobs. Unless the step is `scored`, only the
 # first column need be there.
 TOKEN_COLUMN, LOGPROB_COLUMN, RANK_COLUMN, TOP_COLUMN = range(4)
@@ -52,7 +55,7 @@ class Purpose(Enum):
 
 @dataclass(frozen=True)
 class SamplingBatch:
-    """How to choose each sequence's next token. Tensors are [B] unless noted.
+    """How to choose each sampled row's next token. Tensors are [R] unless noted.
 
     A running request has a seat: its row in the tables that stay on the device between steps.
     """
@@ -70,7 +73,7 @@ class SamplingBatch:
     presence: Tensor
     frequency: Tensor
     uniform: Tensor  # the row's random number, in [0, 1)
-    history: Tensor  # [seats, max_model_len] token ids; complete only for requests with penalties
+    history: Tensor  # [seats, positions] token ids; complete only for requests with penalties
     banned: Tensor  # [seats, V] bool
     max_logprobs: int
     options: SamplingOptions
@@ -81,15 +84,19 @@ class Step:
     """Sequences lie end to end along T. Each attends to its cached context and to its own new tokens."""
 
     purpose: Purpose
-    token_ids: Tensor  # [T]
+    depth: int  # above zero, each sequence has its last token and this many drafts
+    token_ids: Tensor  # [T] without the drafts that the step makes itself
+    next_token_ids: Tensor  # [T] for a draft head: the token after each, or -1 - r for that of sampled row r
     positions: Tensor  # [T]
     slots: Tensor  # [T] block * block_size + offset, where each token's key and value go
     query_ends: Tensor  # [B] cumulative token counts
     query_lens: Tensor  # [B]
-    last_rows: Tensor  # [B] the rows whose logits are sampled
+    last_rows: Tensor  # [R] the rows whose logits are sampled
     context_lens: Tensor  # [B] including the new tokens
     block_table: Tensor  # [B, width] padded with PADDING_BLOCK
     state_slots: Tensor  # [B] where each sequence's recurrent state is. Padding rows share a spare slot
+    row_slots: Tensor  # [R] where the state after each sampled row goes. A sequence's first is its own slot
+    history_places: Tensor  # [R] with drafts, each token's index in the flattened history
     sampling: SamplingBatch
     peer_tokens: int  # the largest T among the replicas that share their experts with this one
     # For operators that take lengths on the host. The query ends are fixed in a graph, but the context
@@ -97,3 +104,5 @@ class Step:
     host_query_ends: tuple[int, ...]
     host_context_lens: tuple[int, ...]
     host_block_table: NDArray[np.int32]
+    # A draft head's one-token steps, which come before the model's. Only their attention fields are valid.
+    draft_passes: tuple["Step", ...]

@@ -4,6 +4,7 @@ import argparse
 import math
 from typing import Any
 
+from npu_runtime.cli.arguments import positive_count, positive_number
 from npu_runtime.config import EngineConfig, config_for
 from npu_runtime.errors import ConfigError
 
@@ -17,9 +18,14 @@ def register(commands: Any) -> None:
     )
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a folder, or a model.json")
     parser.add_argument("--platform", metavar="P", help="such as ascend_a3; default: that of the model.json")
-    parser.add_argument("--devices", type=_count, metavar="N", help="default: that of the model.json, or 1")
     parser.add_argument(
-        "--tensor-parallel-size", type=_count, metavar="N", help="default: the largest that fits, up to 8"
+        "--devices", type=positive_count, metavar="N", help="default: that of the model.json, or 1"
+    )
+    parser.add_argument(
+        "--tensor-parallel-size",
+        type=positive_count,
+        metavar="N",
+        help="default: the largest that fits, up to 8",
     )
     parser.add_argument(
         "--device-memory", type=_gibibytes, metavar="GIB", help="default: 64 on an A2 or A3, and 48 on a 310P"
@@ -49,13 +55,5 @@ def run(arguments: argparse.Namespace) -> None:
     print("\n".join(f"{name:{width}}  {value}" for name, value in facts.items()))
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
-    return int(text)
-
-
 def _gibibytes(text: str) -> int:
-    if not text.replace(".", "", 1).isdecimal() or not 0 < float(text) * 2**30 < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of GiB")
-    return math.ceil(float(text) * 2**30)
+    return math.ceil(positive_number(text) * 2**30)

@@ -13,6 +13,7 @@ from npu_runtime.errors import ConfigError
 from npu_runtime.layers.weights import Part, Weights
 from npu_runtime.models.architecture import Architecture
 from npu_runtime.models.decoder import Decoder
+from npu_runtime.models.download import model_folder
 from npu_runtime.models.spec import DecoderSpec
 from npu_runtime.moe.dispatch import DispatchPlan, describe_layout, plan_dispatch
 from npu_runtime.moe.spec import MoeSpec
@@ -22,8 +23,10 @@ from npu_runtime.platforms.operands import PackedWeight, StateShape
 from npu_runtime.platforms.operators import Operators
 from npu_runtime.platforms.registry import create_traits
 from npu_runtime.platforms.traits import Memory, Traits
+from npu_runtime.runner.graph_plan import plan_depths, plan_graph_shapes
 from npu_runtime.runner.limits import Limits, resolve_limits
 from npu_runtime.runner.profile import CacheCost, fit_context, shared_caches
+from npu_runtime.speculation.loading import load_proposer
 
 # The ranks of one server, between which a sum in every layer is cheap.
 _LARGEST_DEFAULT_TP = 8
@@ -42,7 +45,7 @@ class _AbsentTensors:
     dtype: torch.dtype
 
     def has(self, name: str) -> bool:
-        return name == "model.embed_tokens.weight"
+        return name == "model.embed_tokens.weight" or name.endswith(("mtp.fc.weight", "eh_proj.weight"))
 
     def read(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
         return torch.empty(*map(len, part), *shape[len(part) :], dtype=self.dtype, device="meta")
@@ -95,13 +98,20 @@ def plan(config: EngineConfig, architecture: Architecture, assumed: Assumptions)
     if not device_bytes:
         raise ConfigError(f"give --device-memory, since {config.platform} has no usual size")
     limits = resolve_limits(config, spec, traits)
-    dispatch = plan_dispatch(config, traits.dispatch, limits.max_num_seqs)
+    dispatch = plan_dispatch(config, traits.dispatch, limits.max_num_seqs, 1 + limits.max_depth)
 
     ops = _CountingOperators(traits)
     groups = form_groups(config, lambda partition: Group(len(partition[0])))
     weights = Weights(_AbsentTensors(traits.dtype), ops, groups)
-    model = Decoder(weights, spec, limits.max_model_len, Dispatcher(dispatch, ops, groups, None))
-    cost = CacheCost.of(shared_caches(model, limits.cache_size(1)))
+    model = Decoder(weights, spec, limits.max_positions, Dispatcher(dispatch, ops, groups, None))
+    proposer = load_proposer(
+        config.speculative_config,
+        weights,
+        model,
+        lambda name: (model_folder(name, ["config.json"]), weights.source),
+    )
+    size = limits.cache_size(1)
+    cost = CacheCost.of(shared_caches(model, size) + proposer.allocate(size))
     memory = Memory(device_bytes, device_bytes - ops.placed_bytes, ops.placed_bytes)
     budget = traits.cache_budget(memory, assumed.step_bytes)
     blocks = config.num_gpu_blocks_override or cost.affordable_blocks(budget, limits)
@@ -119,7 +129,10 @@ def plan(config: EngineConfig, architecture: Architecture, assumed: Assumptions)
     per_token = cost.bytes_per_block / limits.block_size / 1024
     facts["KV cache per rank"] = f"{_size(blocks * cost.bytes_per_block)}, at {per_token:.1f} KiB a token"
     facts["tokens that fit"] = _describe_fit(blocks * limits.block_size, limits, config.data_parallel_size)
-    facts["graph sizes"] = ", ".join(map(str, traits.plan_graphs(dispatch.largest_graph).sizes)) or "none"
+    graphs = plan_graph_shapes(traits, limits, dispatch)
+    for depth in plan_depths(traits, limits):
+        sizes = sorted({graph.size for graph in graphs if graph.depth == depth})
+        facts[f"sizes at depth {depth}" if depth else "graph sizes"] = ", ".join(map(str, sizes)) or "none"
     if shape.routing:
         facts["MC2 capacity"] = f"{dispatch.capacity} tokens" if dispatch.uses_mc2 else "MC2 is not used"
         facts["dispatch"] = _describe_strategies(dispatch, limits.max_num_batched_tokens)

@@ -134,7 +134,9 @@ def _compare_graph_with_eager(engine: Engine) -> tuple[bool, str]:
             runner.platform.ops.write_rows(table, step.state_slots, rows)
         same = (replayed - runner.forward(step).cpu()).abs() <= _LOGPROB_TOLERANCE
         scored = (step.sampling.num_logprobs.cpu() >= 0).tolist()
-        for row in (row for row, context in enumerate(step.host_context_lens) if context > 1):
+        # Of each sequence that is no padding, the first row, which no draft can change.
+        width = 1 + step.depth
+        for row in (row * width for row, context in enumerate(step.host_context_lens) if context > width):
             columns = (LOGPROB_COLUMN if scored[row] else TOKEN_COLUMN) + 1
             agreements[step.sampling.options].append(bool(same[row, :columns].all()))
         return replayed

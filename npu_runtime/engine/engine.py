@@ -9,13 +9,14 @@ from npu_runtime.config import EngineConfig
 from npu_runtime.engine.block_pool import BlockPool
 from npu_runtime.engine.intake import Intake
 from npu_runtime.engine.request import Request
-from npu_runtime.engine.scheduler import Scheduler
+from npu_runtime.engine.scheduler import Drafts, Scheduler
+from npu_runtime.engine.speculator import Speculator
 from npu_runtime.engine.tokenizer import Tokenizer
 from npu_runtime.errors import NpuError, UnavailableError
 from npu_runtime.models.checkpoint import Checkpoint
 from npu_runtime.models.download import model_folder
 from npu_runtime.moe.dispatch import describe_layout
-from npu_runtime.runner.batch import Sample, Sequence
+from npu_runtime.runner.batch import Chunk, Sample, Sequence
 from npu_runtime.runner.replicas import Replicas
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,13 @@ class Stats:
     eager_steps: int
     preemptions: int
     prefix_hit_tokens: int
+    drafted_tokens: int = 0
+    accepted_by_position: tuple[int, ...] = ()
+    depth: int = 0
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(self.accepted_by_position)
 
 
 class Engine:
@@ -52,9 +60,11 @@ class Engine:
                 limits.max_num_seqs,
                 limits.max_num_batched_tokens,
                 prefix_caching,
+                Drafts(limits.max_depth, limits.has_draft_head),
             )
             for _ in range(config.data_parallel_size)
         ]
+        self._speculator = Speculator(config.speculative_config, runner)
         self._requests: dict[Sequence, Request] = {}
         self._scheduler_of: dict[Sequence, Scheduler] = {}
         if config.world_size > 1:
@@ -80,6 +90,9 @@ class Engine:
             self.runner.eager_steps,
             sum(scheduler.preemptions for scheduler in self._schedulers),
             sum(scheduler.prefix_hit_tokens for scheduler in self._schedulers),
+            self._speculator.drafted_tokens,
+            tuple(self._speculator.accepted_by_position),
+            self._speculator.depth,
         )
 
     def add(self, request: Request) -> None:
@@ -90,32 +103,41 @@ class Engine:
 
     def remove(self, request: Request) -> None:
         """Frees what the request holds. Does nothing if it has ended."""
-        if self._requests.pop(request.sequence, None):
-            self._scheduler_of.pop(request.sequence).remove(request.sequence)
+        sequence = request.sequence
+        if self._requests.pop(sequence, None):
+            self._scheduler_of.pop(sequence).remove(sequence)
+            self.runner.proposer.finish(sequence, sequence.token_ids[sequence.prompt_len :])
 
     def step(self) -> list[Request]:
         """Runs one batch on each replica. Returns the requests that have new output or have failed."""
         batches = [scheduler.schedule() for scheduler in self._schedulers]
         chunks = list(chain(*batches))
         try:
-            samples = chain(*self.replicas.run(batches))
+            samples = self.replicas.run(batches, self._speculator.prepare(batches))
         except UnavailableError as loss:
             return [self._fail(request, loss) for request in list(self._requests.values())]
         except Exception as cause:
             logger.exception("a step failed")
             error = NpuError(f"the engine failed in a step of this request: {cause}")
             return [self._fail(self._requests[chunk.sequence], error) for chunk in chunks]
+        self._speculator.record(samples)
         advanced = []
-        for chunk, sample in zip(chunks, samples, strict=True):
-            self._scheduler_of[chunk.sequence].mark_computed(chunk)
+        for chunk, own in zip(chunks, samples, strict=True):
             if chunk.samples:
-                advanced.append(self._advance(self._requests[chunk.sequence], sample))
+                advanced.append(self._advance(chunk, own))
+            else:
+                self._scheduler_of[chunk.sequence].mark_computed(chunk)
         return advanced
 
-    def _advance(self, request: Request, sample: Sample) -> Request:
-        if sample.token_id is None:
-            return self._fail(request, NpuError("the model's logits for this request are not finite"))
-        request.append(sample.token_id, sample.scores)
+    def _advance(self, chunk: Chunk, samples: list[Sample]) -> Request:
+        sequence, request = chunk.sequence, self._requests[chunk.sequence]
+        for token_id, scores in samples:
+            if token_id is None:
+                return self._fail(request, NpuError("the model's logits for this request are not finite"))
+            request.append(token_id, scores)
+            if request.ended:
+                break
+        self._scheduler_of[sequence].mark_computed(chunk._replace(end=len(sequence.token_ids) - 1))
         if request.ended:
             self.remove(request)
         return request

@@ -6,15 +6,34 @@ recomputation after preemption differ only in where `num_computed` stands.
 """
 
 from collections import OrderedDict
+from typing import NamedTuple
 
 from npu_runtime.engine.block_pool import BlockPool, block_digest
 from npu_runtime.runner.batch import NO_SEAT, Chunk, Sequence
 
 
+class Drafts(NamedTuple):
+    """What speculation asks of the blocks."""
+
+    most: int = 0
+    # A head's cache entry depends on the token after it, so a prefix's last block does not fit every sequel.
+    by_head: bool = False
+
+
+NO_DRAFTS = Drafts()
+
+
 class Scheduler:
     def __init__(
-        self, pool: BlockPool, block_size: int, max_sequences: int, max_tokens: int, prefix_caching: bool
+        self,
+        pool: BlockPool,
+        block_size: int,
+        max_sequences: int,
+        max_tokens: int,
+        prefix_caching: bool,
+        drafts: Drafts = NO_DRAFTS,
     ) -> None:
+        self._drafts = drafts
         self.running: list[Sequence] = []
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.preemptions = self.prefix_hit_tokens = 0
@@ -66,6 +85,7 @@ class Scheduler:
         # The last token is always computed, since its logits are needed.
         reusable = (len(sequence.token_ids) - 1) // self._block_size if self._prefix_caching else 0
         cached = self._pool.cached_prefix(self._digest(sequence, index) for index in range(reusable))
+        cached = cached[:-1] if self._drafts.by_head else cached
         blocks = self._pool.acquire(cached, self._blocks_needed(sequence) - len(cached))
         if blocks is None:
             return False
@@ -98,7 +118,7 @@ class Scheduler:
         sequence.blocks, sequence.seat, sequence.num_computed = [], NO_SEAT, 0
 
     def _blocks_needed(self, sequence: Sequence) -> int:
-        return -(-len(sequence.token_ids) // self._block_size)
+        return -(-(len(sequence.token_ids) + self._drafts.most) // self._block_size)
 
     def _digest(self, sequence: Sequence, index: int) -> bytes:
         digests = sequence.block_digests

@@ -34,7 +34,7 @@ class AttentionSpec:
 
 
 class Attention(Mixer[KvCache]):
-    def __init__(self, weights: Weights, spec: AttentionSpec, stream: Stream) -> None:
+    def __init__(self, weights: Weights, spec: AttentionSpec, stream: Stream, input_size: int) -> None:
         self._ops, self._spec, self._cos_sin = weights.ops, spec, stream.cos_sin
         size = spec.head_size
         heads, kv_heads = spec.heads_of(weights.groups.tensor)
@@ -44,7 +44,7 @@ class Attention(Mixer[KvCache]):
         ]
         outputs = [queries, *kv, *gates]
         self._head_counts = [len(each.taken) // size for each in outputs]
-        self._qkv = weights.linear(outputs, stream.hidden_size, spec.qkv_bias)
+        self._qkv = weights.linear(outputs, input_size, spec.qkv_bias)
         self._output = weights.partial_linear(
             "o_proj", (stream.hidden_size, spec.heads * size), features_of(heads, size), spec.output_bias
         )
@@ -60,16 +60,24 @@ class Attention(Mixer[KvCache]):
 
     def __call__(self, x: Tensor, cache: KvCache, step: Step) -> Tensor:
         ops = self._ops
+        query, key, value, *gates = self._project_and_store(x, cache, step)
+        attended = ops.paged_attention(query, key, value, cache, step, self._spec.scale).flatten(1)
+        if gates:
+            attended = ops.gate(attended, gates[0].flatten(1), silu=False)
+        return ops.linear(attended, self._output)
+
+    def remember(self, x: Tensor, cache: KvCache, step: Step) -> None:
+        self._project_and_store(x, cache, step)
+
+    def _project_and_store(self, x: Tensor, cache: KvCache, step: Step) -> list[Tensor]:
+        ops = self._ops
         heads = ops.linear(x, self._qkv).view(x.shape[0], -1, self._spec.head_size)
         query, key, value, *gates = heads.split_with_sizes(self._head_counts, dim=1)
         if self._qk_norms:
             query, key = self._qk_norms[0](query), self._qk_norms[1](key)
         query, key = ops.rotary(query, key, step.positions, self._cos_sin)
         ops.write_kv(key, value, cache, step.slots)
-        attended = ops.paged_attention(query, key, value, cache, step, self._spec.scale).flatten(1)
-        if gates:
-            attended = ops.gate(attended, gates[0].flatten(1), silu=False)
-        return ops.linear(attended, self._output)
+        return [query, key, value, *gates]
 
 
 def _query_outputs(spec: AttentionSpec, heads: range) -> list[Outputs]:

@@ -68,6 +68,14 @@ class LatentAttention(Mixer[KvCache]):
         )
 
     def __call__(self, x: Tensor, cache: KvCache, step: Step) -> Tensor:
+        query, query_rope = self._project_and_store(x, cache, step)
+        attended = self._ops.latent_attention(query, query_rope, self._up, cache, step, self._spec.scale)
+        return self._ops.linear(attended.flatten(1), self._output)
+
+    def remember(self, x: Tensor, cache: KvCache, step: Step) -> None:
+        self._project_and_store(x, cache, step)
+
+    def _project_and_store(self, x: Tensor, cache: KvCache, step: Step) -> tuple[Tensor, Tensor]:
         ops, spec = self._ops, self._spec
         widths = [spec.query_rank or 0, spec.latent_size, spec.rope_size]
         compressed_query, latent, key_rope = ops.linear(x, self._down).split_with_sizes(widths, dim=1)
@@ -77,9 +85,7 @@ class LatentAttention(Mixer[KvCache]):
             query_rope.unflatten(1, (-1, spec.rope_size)), key_rope[:, None], step.positions, self._cos_sin
         )
         ops.write_kv(self._latent_norm(latent)[:, None], key_rope, cache, step.slots)
-        query = query.unflatten(1, (-1, spec.query_size))
-        attended = ops.latent_attention(query, query_rope, self._up, cache, step, spec.scale)
-        return ops.linear(attended.flatten(1), self._output)
+        return query.unflatten(1, (-1, spec.query_size)), query_rope
 
 
 def _query_outputs(name: str, spec: LatentAttentionSpec, heads: range) -> Outputs:

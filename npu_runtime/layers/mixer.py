@@ -35,3 +35,7 @@ class Mixer(ABC, Generic[_Cache]):
 
     @abstractmethod
     def __call__(self, x: Tensor, cache: _Cache, step: Step) -> Tensor: ...
+
+    def remember(self, x: Tensor, cache: _Cache, step: Step) -> None:
+        """Only updates the cache."""
+        self(x, cache, step)

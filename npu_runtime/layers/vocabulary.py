@@ -1,43 +1,76 @@
-"""The model's two ends: from token ids to vectors, and from vectors to logits."""
+"""The model's two ends: from token ids to vectors, and from vectors to logits.
+
+Tensor-parallel ranks split the embedding by feature and the head by token, so both end in a gather.
+"""
+
+from dataclasses import dataclass
 
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
 from npu_runtime.layers.weights import Weights
+from npu_runtime.platforms.group import Group
+from npu_runtime.platforms.operands import PackedWeight
+from npu_runtime.platforms.operators import Operators
 
-_HEAD = "lm_head.weight"
+# The vocabulary size and the hidden size.
+Shape = tuple[int, int]
 
 
-class Vocabulary:
-    """Tensor-parallel ranks split the embedding by feature and the head by token, so both end in a gather."""
+@dataclass(frozen=True)
+class Embedding:
+    ops: Operators
+    group: Group
+    table: PackedWeight
+    hidden_size: int
+    scale: float
 
-    def __init__(self, weights: Weights, embedding_name: str, shape: tuple[int, int], tied: bool) -> None:
-        self._ops = ops = weights.ops
-        self._group = weights.groups.tensor
-        self._shape = shape
-        names = [embedding_name, _HEAD]
-        if tied:
-            names = [name for name in names if weights.has(name)] or names
-        embedding = self._read_share(weights, names[0], dimension=1)
-        self._embedding = ops.pack_embedding(embedding)
-        if self._group.size == 1 and len(names) == 1:
-            self._head = ops.pack_tied_head(self._embedding)
-            return
-        head = self._read_share(weights, names[-1], dimension=0)
-        # As in transformers, two stored tensors that differ are never tied.
-        same = self._group.size == 1 and tied and head.equal(embedding)
-        self._head = ops.pack_tied_head(self._embedding) if same else ops.pack_linear(head, None)
+    @classmethod
+    def load(cls, weights: Weights, name: str, shape: Shape, scale: float = 1) -> "Embedding":
+        table = weights.ops.pack_embedding(_read_share(weights, name, shape, dimension=1))
+        return cls(weights.ops, weights.groups.tensor, table, shape[1], scale)
 
-    def embed(self, token_ids: Tensor, scale: float) -> Tensor:
-        return self._group.gather_columns(self._ops.embed(token_ids, self._embedding, scale), self._shape[1])
+    def __call__(self, token_ids: Tensor) -> Tensor:
+        return self.group.gather_columns(self.ops.embed(token_ids, self.table, self.scale), self.hidden_size)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._group.gather_columns(self._ops.linear(hidden, self._head), self._shape[0])
 
-    def _read_share(self, weights: Weights, name: str, dimension: int) -> Tensor:
-        part = [range(size) for size in self._shape]
-        share = self._group.padded_share(self._shape[dimension])
-        part[dimension] = part[dimension][share.start : share.stop]
-        tensor = weights.tensor(name, *self._shape, part=tuple(part))
-        padding = len(share) - len(part[dimension])
-        return F.pad(tensor, (0, padding * dimension, 0, padding * (1 - dimension))) if padding else tensor
+@dataclass(frozen=True)
+class LogitHead:
+    ops: Operators
+    group: Group
+    weight: PackedWeight
+    vocab_size: int
+
+    @classmethod
+    def load(cls, weights: Weights, name: str, shape: Shape) -> "LogitHead":
+        weight = weights.ops.pack_linear(_read_share(weights, name, shape, dimension=0), None)
+        return cls(weights.ops, weights.groups.tensor, weight, shape[0])
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self.group.gather_columns(self.ops.linear(hidden, self.weight), self.vocab_size)
+
+
+def load_ends(
+    weights: Weights, embedding_name: str, shape: Shape, tied: bool, scale: float
+) -> tuple[Embedding, LogitHead]:
+    names = [embedding_name, "lm_head.weight"]
+    if tied:
+        names = [name for name in names if weights.has(name)] or names
+    embedding, group = Embedding.load(weights, names[0], shape, scale), weights.groups.tensor
+    # As in transformers, two stored tensors that differ are never tied.
+    if (
+        tied
+        and group.size == 1
+        and (len(names) == 1 or Tensor.equal(*(weights.tensor(name, *shape) for name in names)))
+    ):
+        return embedding, LogitHead(weights.ops, group, weights.ops.pack_tied_head(embedding.table), shape[0])
+    return embedding, LogitHead.load(weights, names[-1], shape)
+
+
+def _read_share(weights: Weights, name: str, shape: Shape, dimension: int) -> Tensor:
+    part = [range(size) for size in shape]
+    share = weights.groups.tensor.padded_share(shape[dimension])
+    part[dimension] = part[dimension][share.start : share.stop]
+    tensor = weights.tensor(name, *shape, part=tuple(part))
+    padding = len(share) - len(part[dimension])
+    return F.pad(tensor, (0, padding * dimension, 0, padding * (1 - dimension))) if padding else tensor

@@ -1,7 +1,7 @@
 """The pre-norm transformer that all architectures share."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from npu_runtime.layers.mixer import Cache, Mixer, Stream
 from npu_runtime.layers.mlp import GatedMlp, MlpSpec
 from npu_runtime.layers.norm import RmsNorm
 from npu_runtime.layers.rotary import rotary_table
-from npu_runtime.layers.vocabulary import Vocabulary
+from npu_runtime.layers.vocabulary import load_ends
 from npu_runtime.layers.weights import Weights
 from npu_runtime.models.spec import DecoderSpec, LayerSpec
 from npu_runtime.moe.layer import MixtureOfExperts
@@ -20,32 +20,38 @@ from npu_runtime.moe.strategies import Dispatcher
 from npu_runtime.step import Step
 
 
-class DecoderLayer:
-    def __init__(self, weights: Weights, spec: LayerSpec, stream: Stream, dispatcher: Dispatcher) -> None:
-        self._group = weights.groups.tensor
-        self._mixer_norm, self._mlp_norm = (
-            RmsNorm(weights.under(name), stream.hidden_size, stream.epsilon, stream.norm_offset)
-            for name in ("input_layernorm", "post_attention_layernorm")
+class States(NamedTuple):
+    """Of every token."""
+
+    hidden: Tensor  # after the final norm
+    tapped: list[Tensor]  # the residual stream where it enters some layers
+
+
+class Block:
+    """A decoder layer without its first norm, in which draft heads differ."""
+
+    def __init__(
+        self, weights: Weights, spec: LayerSpec, stream: Stream, dispatcher: Dispatcher, input_size: int
+    ) -> None:
+        self._group, width = weights.groups.tensor, stream.hidden_size
+        self.mixer = _load_mixer(weights, spec, stream, input_size)
+        self._mlp_norm = RmsNorm(
+            weights.under("post_attention_layernorm"), width, stream.epsilon, stream.norm_offset
         )
-        self.mixer = _load_mixer(weights, spec, stream)
         self._mlp = (
-            GatedMlp(weights.under("mlp"), spec.mlp, stream.hidden_size)
+            GatedMlp(weights.under("mlp"), spec.mlp, width)
             if isinstance(spec.mlp, MlpSpec)
-            else MixtureOfExperts(
-                weights.under(spec.mlp.names.block), spec.mlp, stream.hidden_size, dispatcher
-            )
+            else MixtureOfExperts(weights.under(spec.mlp.names.block), spec.mlp, width, dispatcher)
         )
 
-    def __call__(self, x: Tensor, residual: Tensor | None, cache: Cache, step: Step) -> tuple[Tensor, Tensor]:
-        x, residual = self._mixer_norm.add(x, residual)
-        x = self._group.sum(self.mixer(x, cache, step))
-        x, residual = self._mlp_norm.add(x, residual)
+    def __call__(self, x: Tensor, residual: Tensor, cache: Cache, step: Step) -> tuple[Tensor, Tensor]:
+        x, residual = self._mlp_norm.add(self._group.sum(self.mixer(x, cache, step)), residual)
         return self._group.sum(self._mlp(x, step)), residual
 
 
-def _load_mixer(weights: Weights, spec: LayerSpec, stream: Stream) -> Mixer[Any]:
+def _load_mixer(weights: Weights, spec: LayerSpec, stream: Stream, input_size: int) -> Mixer[Any]:
     if isinstance(spec.mixer, AttentionSpec):
-        return Attention(weights.under("self_attn"), spec.mixer, stream)
+        return Attention(weights.under("self_attn"), spec.mixer, stream, input_size)
     if isinstance(spec.mixer, LatentAttentionSpec):
         return LatentAttention(weights.under("self_attn"), spec.mixer, stream)
     return GatedDeltaNet(weights.under("linear_attn"), spec.mixer, stream)
@@ -55,33 +61,39 @@ class Decoder:
     def __init__(
         self, weights: Weights, spec: DecoderSpec, max_positions: int, dispatcher: Dispatcher
     ) -> None:
-        self.spec = spec
+        self.spec, self.dispatcher, self._ops = spec, dispatcher, weights.ops
         # A checkpoint with a vision tower keeps its text model one level down.
         nested = weights.under("model.language_model")
         body = nested if nested.has("norm.weight") else weights.under("model")
         cos_sin = weights.ops.place(rotary_table(spec.rope, spec.rotary_size, max_positions))
-        stream = Stream(spec.hidden_size, spec.epsilon, spec.norm_offset, cos_sin)
-        self._vocabulary = Vocabulary(
-            weights, f"{body.prefix}embed_tokens.weight", (spec.vocab_size, spec.hidden_size), spec.tied_head
+        width = spec.hidden_size
+        self.stream = Stream(width, spec.epsilon, spec.norm_offset, cos_sin)
+        self.embedding, self.logits = load_ends(
+            weights,
+            f"{body.prefix}embed_tokens.weight",
+            (spec.vocab_size, width),
+            spec.tied_head,
+            spec.embedding_scale,
         )
-        self._layers = [
-            DecoderLayer(body.under(f"layers.{index}"), layer, stream, dispatcher)
-            for index, layer in enumerate(spec.layers)
-        ]
-        self._norm = RmsNorm(
-            body.under("norm"), spec.hidden_size, spec.epsilon, spec.norm_offset, spec.logit_scale
-        )
+        self._layers = []
+        for index, layer in enumerate(spec.layers):
+            own = body.under(f"layers.{index}")
+            norm = RmsNorm(own.under("input_layernorm"), width, spec.epsilon, spec.norm_offset)
+            self._layers.append((norm, Block(own, layer, self.stream, dispatcher, width)))
+        self._norm = RmsNorm(body.under("norm"), width, spec.epsilon, spec.norm_offset, spec.logit_scale)
 
     @property
     def mixers(self) -> list[Mixer[Any]]:
-        return [layer.mixer for layer in self._layers]
+        return [block.mixer for _, block in self._layers]
 
-    def forward(self, step: Step, caches: Sequence[Cache]) -> Tensor:
-        """Every token's hidden state after the final norm."""
-        x, residual = self._vocabulary.embed(step.token_ids, self.spec.embedding_scale), None
-        for layer, cache in zip(self._layers, caches, strict=True):
-            x, residual = layer(x, residual, cache, step)
-        return self._norm.add(x, residual)[0]
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._vocabulary.logits(hidden)
+    def forward(
+        self, token_ids: Tensor, step: Step, caches: Sequence[Cache], taps: Sequence[int] = ()
+    ) -> States:
+        x, residual, tapped = self.embedding(token_ids), None, {}
+        for index, ((norm, block), cache) in enumerate(zip(self._layers, caches, strict=True)):
+            x, residual = norm.add(x, residual)
+            if index in taps:
+                # A copy, since later layers may add to the stream in place.
+                tapped[index] = self._ops.concat([residual])
+            x, residual = block(x, residual, cache, step)
+        return States(self._norm.add(x, residual)[0], [tapped[index] for index in taps])

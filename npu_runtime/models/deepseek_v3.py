@@ -1,11 +1,12 @@
 """DeepSeek-V3 and R1: latent attention, and experts after the first few layers."""
 
+from dataclasses import replace
 from typing import Any
 
 from npu_runtime.layers.latent_attention import LatentAttentionSpec
 from npu_runtime.layers.mlp import MlpSpec
 from npu_runtime.layers.rotary import yarn_sharpening
-from npu_runtime.models.spec import DecoderSpec, LayerSpec, decoder_spec
+from npu_runtime.models.spec import DecoderSpec, LayerSpec, MtpNames, MtpSpec, decoder_spec
 from npu_runtime.moe.spec import MoeSpec, SharedExpert
 from npu_runtime.platforms.operands import Routing
 
@@ -16,7 +17,14 @@ def describe(config: Any) -> DecoderSpec:
         LayerSpec(attention, dense if index < config.first_k_dense_replace else moe)
         for index in range(config.num_hidden_layers)
     ]
-    return decoder_spec(config, layers, attention.rope_size)
+    # The head is stored as one more layer.
+    block = f"model.layers.{len(layers)}"
+    names = MtpNames(
+        f"{block}.enorm", f"{block}.hnorm", f"{block}.eh_proj", block, f"{block}.shared_head.norm"
+    )
+    return replace(
+        decoder_spec(config, layers, attention.rope_size), mtp=MtpSpec(LayerSpec(attention, moe), names)
+    )
 
 
 def _attention(config: Any) -> LatentAttentionSpec:

@@ -7,9 +7,11 @@ from npu_runtime.errors import ConfigError
 from npu_runtime.layers.delta_net import DeltaNetSpec
 from npu_runtime.layers.mlp import MlpSpec
 from npu_runtime.models.qwen3 import normed_attention
-from npu_runtime.models.spec import DecoderSpec, LayerSpec, decoder_spec
+from npu_runtime.models.spec import DecoderSpec, LayerSpec, MtpNames, MtpSpec, decoder_spec
 from npu_runtime.moe.spec import MoeSpec, SharedExpert
 from npu_runtime.platforms.operands import Routing
+
+_MTP = MtpNames("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.layers.0", "mtp.norm")
 
 
 def describe(config: Any) -> DecoderSpec:
@@ -38,4 +40,6 @@ def _describe(config: Any, mlp: MlpSpec | MoeSpec) -> DecoderSpec:
     ]
     # Text has the same position on each axis of the multimodal RoPE, which makes it an ordinary one.
     rotary_size = int(attention.head_size * config.rope_parameters.get("partial_rotary_factor", 1))
-    return replace(decoder_spec(config, layers, rotary_size), norm_offset=1)
+    return replace(
+        decoder_spec(config, layers, rotary_size), norm_offset=1, mtp=MtpSpec(LayerSpec(attention, mlp), _MTP)
+    )

@@ -24,6 +24,21 @@ class LayerSpec(NamedTuple):
     mlp: MlpSpec | MoeSpec
 
 
+class MtpNames(NamedTuple):
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    block: str
+    norm: str
+
+
+class MtpSpec(NamedTuple):
+    """The multi-token prediction head that a checkpoint of this architecture may hold."""
+
+    layer: LayerSpec
+    names: MtpNames
+
+
 @dataclass(frozen=True)
 class DecoderSpec:
     vocab_size: int
@@ -37,6 +52,7 @@ class DecoderSpec:
     norm_offset: float = 0  # added to the weights of the norms
     embedding_scale: float = 1
     logit_scale: float = 1
+    mtp: MtpSpec | None = None
 
     def find(self, kind: type[_Part]) -> _Part | None:
         """The model's mixer or MLP of this kind. All of one kind are alike."""

@@ -33,8 +33,6 @@ class DispatchPlan:
     rules: DispatchRules
     ep_size: int
     capacity: int
-    # The most sequences that a graph may have.
-    largest_graph: int
 
     @property
     def uses_mc2(self) -> bool:
@@ -50,7 +48,7 @@ def plan_dispatch(
     ep_size = config.world_size if config.enable_expert_parallel else 1
     per_rank = rules.mc2_tokens_per_rank if ep_size in rules.mc2_sizes else max_num_seqs * query_len
     capacity = mc2_capacity(max_num_seqs, query_len, config.tensor_parallel_size, per_rank)
-    return DispatchPlan(rules, ep_size, capacity, min(max_num_seqs, capacity // query_len))
+    return DispatchPlan(rules, ep_size, capacity)
 
 
 def describe_layout(config: EngineConfig, plan: DispatchPlan) -> str:

@@ -5,7 +5,7 @@ and overrides what it has something faster for. Shapes: T tokens, B sequences, H
 V vocabulary size. Activations may be views whose rows are strided.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
 import torch
@@ -26,7 +26,7 @@ from npu_runtime.platforms.operands import (
     StateShape,
 )
 from npu_runtime.platforms.runs import equal_length_runs, join
-from npu_runtime.step import NO_TOKEN, SamplingBatch, Step
+from npu_runtime.step import NO_TOKEN, REJECTED, SamplingBatch, Step
 
 OPERATOR_NAMES = (
     "embed",
@@ -107,10 +107,12 @@ class Operators:
         return KvCache(keys, values, shape)
 
     def allocate_state(self, shape: StateShape) -> RecurrentState:
-        return RecurrentState(self.allocate_window(shape), self.allocate_matrices(shape))
+        window = self.allocate_rows(shape.slots, shape.taps - 1, shape.channels)
+        return RecurrentState(window, self.allocate_matrices(shape))
 
-    def allocate_window(self, shape: StateShape) -> Tensor:
-        return self.zeros((shape.slots, shape.taps - 1, shape.channels), self.dtype)
+    def allocate_rows(self, *shape: int) -> Tensor:
+        """For activations that outlast a step."""
+        return self.zeros(shape, self.dtype)
 
     def allocate_matrices(self, shape: StateShape) -> Tensor:
         return self.zeros((shape.slots, shape.value_heads, shape.value_size, shape.key_size), torch.float32)
@@ -235,8 +237,10 @@ class Operators:
         outputs = []
         for run in equal_length_runs(step):
             slots, inputs = step.state_slots[run.rows], run.rectangle(x)
-            output, latest = recurrence.convolve(inputs, weight, window.index_select(0, slots))
-            self.write_rows(window, slots, latest)
+            output, seen = recurrence.convolve(inputs, weight, window.index_select(0, slots))
+            ends = range(1, run.query_len + 1) if step.depth else [run.query_len]
+            windows = torch.stack([seen[:, end : end + window.shape[1]] for end in ends], dim=1)
+            self.write_rows(window, step.row_slots if step.depth else slots, windows.flatten(0, 1))
             outputs.append(output.flatten(0, 1))
         return join(outputs)
 
@@ -246,8 +250,10 @@ class Operators:
         for run in equal_length_runs(step):
             slots = step.state_slots[run.rows]
             own = recurrence.DeltaInputs(*map(run.rectangle, inputs))
-            output, latest = recurrence.delta_rule(own, matrices.index_select(0, slots))
-            self.write_rows(matrices, slots, latest)
+            output, latest = recurrence.delta_rule(
+                own, matrices.index_select(0, slots), by_token=step.depth > 0
+            )
+            self.write_rows(matrices, step.row_slots if step.depth else slots, latest)
             outputs.append(output.flatten(0, 1).contiguous().to(heads.value.dtype))
         return join(outputs)
 
@@ -261,6 +267,28 @@ class Operators:
     def experts(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
         """The weighted sum of each token's experts. Those that this rank does not hold add nothing."""
         return mixture.run_experts(x, weights, ids, experts, self.swiglu)
+
+    # Speculation. These are plain PyTorch on every device.
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        """[T, width] tensors side by side, in new memory."""
+        return torch.cat(list(parts), dim=1)
+
+    def likeliest(self, logits: Tensor, token_ids: Tensor | None) -> Tensor:
+        """Each row's best token. `token_ids` names the columns of a reduced vocabulary."""
+        best = logits.argmax(-1)
+        return best.int() if token_ids is None else token_ids.index_select(0, best)
+
+    def accept(self, token_ids: Tensor, sampled: Tensor, depth: int) -> Tensor:
+        """Keeps a row's sampled token if every draft up to that row is what was sampled before it."""
+        drafts, tokens = token_ids.view(-1, 1 + depth)[:, 1:], sampled.view(-1, 1 + depth)
+        rejected = (drafts != tokens[:, :-1]).int().cumsum(1) > 0
+        return torch.cat([tokens[:, :1], tokens[:, 1:].masked_fill(rejected, REJECTED)], dim=1).flatten()
+
+    def fill_in(self, token_ids: Tensor, sampled: Tensor) -> Tensor:
+        """Puts the token of sampled row r, or any valid one if it has none, where -1 - r stands."""
+        from_rows = sampled.clamp(min=0).index_select(0, (-token_ids - 1).clamp(min=0))
+        return torch.where(token_ids < 0, from_rows, token_ids)
 
     # Sampling.
 

@@ -36,13 +36,13 @@ def check_conv_layout(x: Tensor, weight: Tensor, window: Tensor, tokens: int) ->
 
 
 def convolve(x: Tensor, weight: Tensor, window: Tensor) -> tuple[Tensor, Tensor]:
-    """[B, L, channels] inputs after their [B, taps - 1, channels] past. Returns outputs and the new past."""
+    """[B, L, channels] inputs after their [B, taps - 1, channels] past. Returns outputs and both joined."""
     length, inputs = x.shape[1], torch.cat([window, x], dim=1)
     wide = inputs.float()
     total = wide[:, :length] * weight[0]
     for tap in range(1, len(weight)):
         total = total + wide[:, tap : tap + length] * weight[tap]
-    return F.silu(total).to(x.dtype), inputs[:, length:]
+    return F.silu(total).to(x.dtype), inputs
 
 
 def prepare(heads: DeltaHeads, decay: Decay) -> DeltaInputs:
@@ -52,14 +52,26 @@ def prepare(heads: DeltaHeads, decay: Decay) -> DeltaInputs:
     return DeltaInputs(_unit(query), _unit(key), value.float(), log_decay, b.float().sigmoid())
 
 
-def delta_rule(inputs: DeltaInputs, state: Tensor) -> tuple[Tensor, Tensor]:
-    """From [B, L, ...] inputs and a [B, H, V, K] state, the [B, L, H, V] outputs and the new state."""
+def delta_rule(inputs: DeltaInputs, state: Tensor, by_token: bool) -> tuple[Tensor, Tensor]:
+    """From [B, L, ...] inputs and a [B, H, V, K] state, the [B, L, H, V] outputs and the new state.
+
+    With `by_token`, that is the state after each of the B * L tokens.
+    """
     heads, key_size = state.shape[1], state.shape[3]
     query, key = (
         x[:, :, :, None].expand(-1, -1, -1, heads // x.shape[2], -1).flatten(2, 3) for x in inputs[:2]
     )
     inputs = inputs._replace(query=query * key_size**-0.5, key=key)
-    return _one_token(inputs, state) if query.shape[1] == 1 else _in_chunks(inputs, state)
+    if query.shape[1] == 1:
+        return _one_token(inputs, state, 0)
+    if not by_token:
+        return _in_chunks(inputs, state)
+    outputs, states = [], [state]
+    for token in range(query.shape[1]):
+        output, state = _one_token(inputs, states[-1], token)
+        outputs.append(output)
+        states.append(state)
+    return torch.cat(outputs, dim=1), torch.stack(states[1:], dim=1).flatten(0, 1)
 
 
 def _unit(x: Tensor) -> Tensor:
@@ -67,8 +79,8 @@ def _unit(x: Tensor) -> Tensor:
     return wide * torch.rsqrt((wide * wide).sum(-1, keepdim=True) + _NORM_EPSILON)
 
 
-def _one_token(inputs: DeltaInputs, state: Tensor) -> tuple[Tensor, Tensor]:
-    query, key, value, log_decay, beta = (x[:, 0] for x in inputs)
+def _one_token(inputs: DeltaInputs, state: Tensor, token: int) -> tuple[Tensor, Tensor]:
+    query, key, value, log_decay, beta = (x[:, token] for x in inputs)
     key = key[:, :, None]
     state = state * log_decay.exp()[..., None, None]
     change = beta[..., None] * (value - (state * key).sum(-1))

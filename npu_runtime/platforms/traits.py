@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from npu_runtime.config import EngineConfig
+from npu_runtime.config import MAX_DEPTH, EngineConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.operands import Routing
 from npu_runtime.platforms.operators import OPERATOR_NAMES
@@ -97,6 +97,10 @@ class Traits(ABC):
     max_graphs = UNLIMITED
     # A batch replays the first variant that has all its sampling options, and runs eagerly if none has.
     graph_variants: tuple[SamplingOptions, ...] = (EVERY_OPTION,)
+    # Whether a graph takes minutes to make, and not a moment.
+    compiles = False
+    max_depth = MAX_DEPTH
+    most_useful_verified_tokens = UNLIMITED
     state_dtype = torch.float32
     usual_memory: int | None = None
     copies_tied_head = False
@@ -119,19 +123,21 @@ class Traits(ABC):
     @abstractmethod
     def default_graph_sizes(self, max_sequences: int) -> list[int]: ...
 
-    def plan_graphs(self, max_sequences: int) -> GraphPlan:
+    def plan_graphs(self, max_sequences: int, depths: int = 1) -> GraphPlan:
+        """For one of `depths` depths of speculation, which share the room for graphs."""
+        room = max(self.max_graphs // depths, 1)
         if not self.captures_graphs:
             return GraphPlan([], ())
         requested = sorted({min(size, max_sequences) for size in self.requested_graph_sizes})
-        if len(requested) > self.max_graphs:
+        if len(requested) > room:
             raise ConfigError(
                 f"model.json asks for {len(requested)} graph sizes, but this device has room for "
-                f"{self.max_graphs} graphs of this model; list fewer"
+                f"{room} graphs of this model; list fewer"
             )
         sizes, variants = requested or self.default_graph_sizes(max_sequences), self.graph_variants
-        if len(sizes) * len(variants) > self.max_graphs:
+        if len(sizes) * len(variants) > room:
             variants = variants[-1:]
-        keep_every = -(-len(sizes) // self.max_graphs)
+        keep_every = -(-len(sizes) // room)
         return GraphPlan(sorted(sizes[::-keep_every]), variants)
 
 

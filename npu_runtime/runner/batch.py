@@ -19,6 +19,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     block_digests: list[bytes] = field(default_factory=list)
     seat: int = NO_SEAT
+    drafts: list[int] = field(default_factory=list)  # the host's guess at what follows
     admissions: int = 0  # each gives it other blocks, and maybe another seat
 
     @property
@@ -37,6 +38,11 @@ class Chunk(NamedTuple):
     def samples(self) -> bool:
         """Whether the step yields a token for it. Ask before that token is appended."""
         return self.end == len(self.sequence.token_ids)
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it is just the token that the step before yielded."""
+        return self.samples and self.begin == self.end - 1 and self.sequence.num_generated > 0
 
 
 class ScoredToken(NamedTuple):

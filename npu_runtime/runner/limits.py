@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
-from npu_runtime.config import EngineConfig
+from npu_runtime.config import EngineConfig, SpeculativeConfig
 from npu_runtime.errors import ConfigError
+from npu_runtime.layers.delta_net import DeltaNetSpec
 from npu_runtime.layers.mixer import CacheSize
 from npu_runtime.models.spec import DecoderSpec
 from npu_runtime.platforms.traits import Traits
+
+_USUAL_DEPTH, _USUAL_COSTLY_DEPTH = 11, 3
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,13 @@ class Limits:
     max_logprobs: int
     block_size: int
     vocab_size: int
+    max_depth: int = 0  # of speculation
+    has_draft_head: bool = False
+
+    @property
+    def max_positions(self) -> int:
+        """Drafts may reach past the longest sequence."""
+        return self.max_model_len + self.max_depth
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
@@ -24,11 +34,11 @@ class Limits:
     @property
     def padding_blocks(self) -> int:
         """The first blocks of the cache, which give each padding row a slot of its own."""
-        return self.blocks_for(self.max_num_seqs)
+        return self.blocks_for(self.max_num_seqs * (1 + self.max_depth))
 
     def cache_size(self, blocks: int) -> CacheSize:
-        """With a slot of recurrent state for each seat, and one for the padding rows."""
-        return CacheSize(blocks, self.block_size, self.max_num_seqs + 1)
+        """With a ring of state slots for each seat, and one for the padding rows."""
+        return CacheSize(blocks, self.block_size, (self.max_num_seqs + 1) * (1 + self.max_depth))
 
 
 def resolve_limits(config: EngineConfig, spec: DecoderSpec, traits: Traits) -> Limits:
@@ -50,4 +60,20 @@ def resolve_limits(config: EngineConfig, spec: DecoderSpec, traits: Traits) -> L
         else min(config.max_logprobs, spec.vocab_size),
         block_size=traits.block_size,
         vocab_size=spec.vocab_size,
+        max_depth=_resolve_depth(config.speculative_config, min(traits.max_depth, tokens - 1), spec),
+        has_draft_head=bool(config.speculative_config and config.speculative_config.has_head),
     )
+
+
+def _resolve_depth(settings: SpeculativeConfig | None, deepest: int, spec: DecoderSpec) -> int:
+    if settings is None:
+        return 0
+    # Each further draft costs a head one more pass, and a recurrent model one more copy of its state.
+    usual = _USUAL_COSTLY_DEPTH if settings.has_head or spec.find(DeltaNetSpec) is not None else _USUAL_DEPTH
+    depth = settings.num_speculative_tokens or max(min(usual, deepest), 1)
+    if depth > deepest:
+        raise ConfigError(
+            f"model.json: 'num_speculative_tokens' cannot be {depth}: the largest valid value for this "
+            f"model, platform and 'max_num_batched_tokens' is {deepest}"
+        )
+    return depth

@@ -38,6 +38,7 @@ class BatchWriter:
             end,
             sequence.token_ids[sent.tokens :],
             sequence.blocks[sent.blocks :],
+            sequence.drafts,
             start,
         ]
 
@@ -48,7 +49,7 @@ class BatchReader:
 
     def read(self, message: list[Any]) -> list[Chunk]:
         chunks = []
-        for seat, begin, end, token_ids, blocks, start in message:
+        for seat, begin, end, token_ids, blocks, drafts, start in message:
             if start:
                 prompt_len, params, seed, stops = start
                 self._seated[seat] = Sequence(
@@ -62,12 +63,14 @@ class BatchReader:
             sequence = self._seated[seat]
             sequence.token_ids += token_ids
             sequence.blocks += blocks
+            sequence.drafts = drafts
             chunks.append(Chunk(sequence, begin, end))
         return chunks
 
 
-def read_samples_message(message: list[Any]) -> list[Sample]:
+def read_samples_message(message: list[Any]) -> list[list[Sample]]:
     """Samples are tuples, so they are written as they are."""
     return [
-        Sample(token_id, scores and [ScoredToken(*each) for each in scores]) for token_id, scores in message
+        [Sample(token_id, scores and [ScoredToken(*each) for each in scores]) for token_id, scores in own]
+        for own in message
     ]

@@ -34,7 +34,7 @@ class CacheCost(NamedTuple):
         )
 
     def affordable_blocks(self, budget: int, limits: Limits) -> int:
-        most_ever_used = limits.max_num_seqs * limits.blocks_for(limits.max_model_len)
+        most_ever_used = limits.max_num_seqs * limits.blocks_for(limits.max_positions)
         blocks = (budget - self.state_bytes) // self.bytes_per_block - limits.padding_blocks
         return max(min(blocks, most_ever_used), 0)
 
@@ -56,8 +56,19 @@ def largest_batch(limits: Limits) -> list[Chunk]:
         tokens = 1 + min(spare_tokens, longest - 1)
         spare_tokens -= tokens - 1
         end = tokens if chunks else longest
-        chunks.append(Chunk(_dummy(end, seat, islice(blocks, limits.blocks_for(end))), end - tokens, end))
+        chunks.append(
+            Chunk(
+                _dummy(end, seat, islice(blocks, limits.blocks_for(end + limits.max_depth))),
+                end - tokens,
+                end,
+            )
+        )
     return chunks
+
+
+def largest_decode(batch: list[Chunk], tokens: int, depth: int) -> list[Chunk]:
+    """The last token of as many of its chunks as fit into `tokens` with their drafts."""
+    return [Chunk(chunk.sequence, chunk.end - 1, chunk.end) for chunk in batch[: tokens // (1 + depth)]]
 
 
 def _dummy(computed: int, seat: int, blocks: Iterator[int]) -> Sequence:
@@ -69,7 +80,7 @@ def _dummy(computed: int, seat: int, blocks: Iterator[int]) -> Sequence:
 
 def fit_context(limits: Limits, num_blocks: int, config: EngineConfig, spec: DecoderSpec) -> Limits:
     """One request must fit in the cache by itself, or preemption could never make room for it."""
-    capacity, wanted = num_blocks * limits.block_size, limits.max_model_len
+    capacity, wanted = num_blocks * limits.block_size - limits.max_depth, limits.max_model_len
     if capacity >= wanted:
         return limits
     knob = "num_gpu_blocks_override" if config.num_gpu_blocks_override else "gpu_memory_utilization"

@@ -5,22 +5,29 @@ from torch import Tensor
 from npu_runtime.runner.batch import Chunk, Sample, ScoredToken
 from npu_runtime.runner.limits import Limits
 from npu_runtime.runner.seats import count_logprobs
-from npu_runtime.step import LOGPROB_COLUMN, NO_TOKEN, RANK_COLUMN, TOKEN_COLUMN, TOP_COLUMN
+from npu_runtime.step import LOGPROB_COLUMN, NO_TOKEN, RANK_COLUMN, REJECTED, TOKEN_COLUMN, TOP_COLUMN
 
 
-def read_samples(result: Tensor, chunks: list[Chunk], limits: Limits) -> list[Sample]:
+def read_samples(result: Tensor, chunks: list[Chunk], depth: int, limits: Limits) -> list[list[Sample]]:
+    """For each chunk, one sample and one more for each accepted draft."""
     # The step's one read-back, and its only wait for the device.
-    rows = result.cpu().numpy()
-    token_ids = rows[:, TOKEN_COLUMN].astype(int).tolist()
+    rows = result.cpu().numpy().reshape(-1, 1 + depth, result.shape[1])
+    token_ids = rows[..., TOKEN_COLUMN].astype(int).tolist()
     samples = []
-    for chunk, token_id, row in zip(chunks, token_ids, rows, strict=False):
-        count = count_logprobs(chunk.sequence.params, limits)
-        if token_id == NO_TOKEN:
-            samples.append(Sample(None))
-        elif count < 0 or not chunk.samples:
-            samples.append(Sample(token_id))
-        else:
-            samples.append(Sample(token_id, _read_scores(row.tolist(), count, limits.max_logprobs)))
+    for chunk, own_ids, own_rows in zip(chunks, token_ids, rows, strict=False):
+        count = count_logprobs(chunk.sequence.params, limits) if chunk.samples else -1
+        samples.append(
+            [
+                Sample(None)
+                if token_id == NO_TOKEN
+                else Sample(
+                    token_id,
+                    None if count < 0 else _read_scores(own_rows[row].tolist(), count, limits.max_logprobs),
+                )
+                for row, token_id in enumerate(own_ids)
+                if token_id != REJECTED
+            ]
+        )
     return samples
 
 

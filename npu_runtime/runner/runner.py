@@ -1,7 +1,6 @@
 """Runs batches on one rank's model: decode batches by graph replay, and the rest eagerly."""
 
 from dataclasses import dataclass
-from itertools import product
 
 from torch import Tensor
 
@@ -13,23 +12,27 @@ from npu_runtime.layers.mixer import Cache
 from npu_runtime.layers.weights import Weights
 from npu_runtime.models.checkpoint import Checkpoint
 from npu_runtime.models.decoder import Decoder
+from npu_runtime.models.tensor_files import find_head
 from npu_runtime.moe.dispatch import plan_dispatch
 from npu_runtime.moe.strategies import Dispatcher
 from npu_runtime.platforms.operands import KvCache, RecurrentState
 from npu_runtime.platforms.platform import Forward
 from npu_runtime.platforms.registry import create_platform
 from npu_runtime.runner.batch import Chunk, Sample
-from npu_runtime.runner.buffers import StepBuffers, describe_step
+from npu_runtime.runner.buffers import StepBuffers, StepShape, describe_step
+from npu_runtime.runner.graph_plan import plan_depths, plan_graph_shapes
 from npu_runtime.runner.limits import resolve_limits
-from npu_runtime.runner.profile import CacheCost, fit_context, largest_batch, shared_caches
+from npu_runtime.runner.profile import CacheCost, fit_context, largest_batch, largest_decode, shared_caches
 from npu_runtime.runner.results import read_samples
 from npu_runtime.runner.seats import Seats
+from npu_runtime.speculation.loading import load_proposer
 from npu_runtime.step import EVERY_OPTION, Purpose, SamplingOptions, Step
 
 
 @dataclass(frozen=True)
 class Graph:
     size: int
+    depth: int
     options: SamplingOptions
     buffers: StepBuffers
     replay: Forward
@@ -43,7 +46,10 @@ class Runner:
         self._config = config
         self.platform = create_platform(config, shape)
         self.limits = resolve_limits(config, checkpoint.architecture.spec, self.platform.traits)
-        self.dispatch = plan_dispatch(config, self.platform.traits.dispatch, self.limits.max_num_seqs)
+        self.dispatch = plan_dispatch(
+            config, self.platform.traits.dispatch, self.limits.max_num_seqs, 1 + self.limits.max_depth
+        )
+        self._depths = plan_depths(self.platform.traits, self.limits)
         self.in_lockstep = config.data_parallel_size > 1 and shape.routing is not None
         self.replayed_steps = self.eager_steps = 0
         self._ops = self.platform.ops
@@ -58,19 +64,19 @@ class Runner:
                 "Unless memory ran out, `triton-npu selftest` finds the operator or the graph at fault"
             ) from cause
 
-    def run(self, chunks: list[Chunk]) -> list[Sample]:
-        """Computes the chunks. A chunk's sample means something only if the chunk ends its sequence."""
+    def run(self, chunks: list[Chunk], depth: int = 0) -> list[list[Sample]]:
+        """Computes the chunks with `depth` drafts each. Only one that ends its sequence has real samples."""
         with self.platform.activate():
             tokens, options = sum(chunk.end - chunk.begin for chunk in chunks), self._seats.options_of(chunks)
             prefills = tokens > len(chunks)
             if self.in_lockstep:
                 tokens, any_prefills, *asked = peers.largest([tokens, prefills, *options])
                 prefills, options = bool(any_prefills), SamplingOptions(*map(bool, asked))
-            graph = None if prefills else self._graph_for(tokens, options)
+            graph = None if prefills else self._graph_for(tokens, depth, options)
             step = (
                 graph.buffers.fill(chunks, Purpose.SERVE)
                 if graph
-                else describe_step(self._seats, chunks, Purpose.SERVE, options, peer_tokens=tokens)
+                else describe_step(self._seats, chunks, Purpose.SERVE, options, depth, tokens * (1 + depth))
             )
             self._ops.check_step(step, self._cache_shape)
             self._clear_new_states(chunks)
@@ -80,26 +86,44 @@ class Runner:
             else:
                 result = self.forward(step)
                 self.eager_steps += 1
-            return read_samples(result, chunks, self.limits)
+            return read_samples(result, chunks, depth, self.limits)
 
     def forward(self, step: Step) -> Tensor:
-        """The whole step, from token ids to sampled tokens. Every mode of execution runs this."""
-        hidden = self.model.forward(step, self.caches)
-        logits = self.model.logits(self._ops.select_rows(hidden, step.last_rows))
-        return self._ops.report(logits, self._ops.sample(logits, step.sampling), step.sampling)
-
-    def describe(self, chunks: list[Chunk], purpose: Purpose) -> Step:
-        return describe_step(self._seats, chunks, purpose, EVERY_OPTION)
-
-    def _graph_for(self, size: int, options: SamplingOptions) -> Graph | None:
-        return next(
-            (graph for graph in self.graphs if graph.size >= size and graph.options.covers(options)), None
+        """The whole step: draft, compute, sample and accept. Every mode of execution runs this."""
+        ops, sampling = self._ops, step.sampling
+        token_ids = self.proposer.draft(step) if step.depth else step.token_ids
+        if step.depth and sampling.options.penalised:
+            ops.write_rows(sampling.history.view(-1, 1), step.history_places, token_ids[:, None])
+        states = self.model.forward(token_ids, step, self.caches, self.proposer.taps)
+        logits = self.model.logits(
+            states.hidden if step.depth else ops.select_rows(states.hidden, step.last_rows)
         )
+        sampled = ops.sample(logits, sampling)
+        self.proposer.observe(step, states, sampled)
+        return ops.report(
+            logits, ops.accept(token_ids, sampled, step.depth) if step.depth else sampled, sampling
+        )
+
+    def describe(self, chunks: list[Chunk], purpose: Purpose, depth: int = 0) -> Step:
+        return describe_step(self._seats, chunks, purpose, EVERY_OPTION, depth)
+
+    def depths_for(self, size: int) -> list[int]:
+        """Those at which a decode batch may run, from zero up."""
+        depths = [depth for depth in self._depths if size * (1 + depth) <= self.limits.max_num_batched_tokens]
+        settings = self._config.speculative_config
+        # A choice by speed would never leave a graph for an eager step.
+        if settings and settings.adaptive_depth and self._largest_graphs.get(0, 0) >= size:
+            return [depth for depth in depths if self._largest_graphs.get(depth, 0) >= size]
+        return depths
+
+    def _graph_for(self, size: int, depth: int, options: SamplingOptions) -> Graph | None:
+        fitting = (graph for graph in self.graphs if graph.depth == depth and graph.size >= size)
+        return next((graph for graph in fitting if graph.options.covers(options)), None)
 
     def _clear_new_states(self, chunks: list[Chunk]) -> None:
         for seat in (chunk.sequence.seat for chunk in chunks if chunk.begin == 0):
             for state in self.states:
-                self._ops.clear_state(state, seat)
+                self._ops.clear_state(state, self._seats.ring.first_slot(seat))
 
     def _load_model(self, checkpoint: Checkpoint) -> None:
         config, platform, dispatch = self._config, self.platform, self.dispatch
@@ -108,12 +132,12 @@ class Runner:
             platform.open_mc2(dispatch.capacity // config.tensor_parallel_size) if dispatch.uses_mc2 else None
         )
         groups = form_groups(config, platform.form_group)
-        self.model = Decoder(
-            Weights(checkpoint, self._ops, groups),
-            checkpoint.architecture.spec,
-            self.limits.max_model_len,
+        weights, dispatcher = (
+            Weights(checkpoint.tensors, self._ops, groups),
             Dispatcher(dispatch, self._ops, groups, mc2),
         )
+        self.model = Decoder(weights, checkpoint.architecture.spec, self.limits.max_positions, dispatcher)
+        self.proposer = load_proposer(config.speculative_config, weights, self.model, find_head)
         self._wait_for_peers()
 
     def _allocate_caches(self) -> None:
@@ -127,32 +151,47 @@ class Runner:
             self._seats = Seats(self.platform, self.limits)
         size = self.limits.cache_size(self.limits.padding_blocks + self.num_blocks)
         self.caches: list[Cache] = [mixer.allocate(size) for mixer in self.model.mixers]
+        self.proposer.allocate(size)
         self.states = [cache for cache in self.caches if isinstance(cache, RecurrentState)]
         self._cache_shape = next(cache.shape for cache in self.caches if isinstance(cache, KvCache))
 
     def _count_affordable_blocks(self) -> int:
-        chunks = largest_batch(self.limits)
-        self.caches = shared_caches(self.model, self.limits.cache_size(chunks[-1].sequence.blocks[-1] + 1))
+        limits, chunks = self.limits, largest_batch(self.limits)
+        size, depth = limits.cache_size(chunks[-1].sequence.blocks[-1] + 1), limits.max_depth
+        self.caches = shared_caches(self.model, size)
+        cost = CacheCost.of(self.caches + self.proposer.allocate(size))
+        # Drafts add rows of logits. MC2 allocates for the worst routing, however few the tokens.
+        decode_tokens = {limits.max_num_batched_tokens} if depth else set()
+        decode_tokens |= (
+            {min(self.dispatch.capacity, limits.max_num_batched_tokens)} if self.dispatch.uses_mc2 else set()
+        )
         steps = [self.describe(chunks, Purpose.PROFILE)]
-        if self.dispatch.uses_mc2:
-            # MC2 allocates for the worst routing, which can be more than a longer, balanced step takes.
-            decodes = [Chunk(chunk.sequence, 0, 1) for chunk in chunks[: self.dispatch.largest_graph]]
-            steps.append(self.describe(decodes, Purpose.PROFILE))
+        steps += [
+            self.describe(largest_decode(chunks, each, depth), Purpose.PROFILE, depth)
+            for each in sorted(decode_tokens)
+        ]
         budget = self.platform.cache_budget(lambda: [self.forward(step) for step in steps])
-        cost, self.caches = CacheCost.of(self.caches), []
-        return cost.affordable_blocks(budget, self.limits)
+        self.caches = []
+        return cost.affordable_blocks(budget, limits)
 
     def _capture_graphs(self) -> None:
-        # Largest first, so that the smaller graphs fit into the memory that it leaves in the shared pool.
-        wanted = list(product(*self.platform.traits.plan_graphs(self.dispatch.largest_graph)))
+        shapes = plan_graph_shapes(self.platform.traits, self.limits, self.dispatch)
+        self._largest_graphs = {shape.depth: shape.size for shape in shapes}
         self._wait_for_peers()
-        self.graphs = [self._capture(size, options) for size, options in reversed(wanted)][::-1]
+        # Largest first, so that the smaller graphs fit into the memory that it leaves in the shared pool.
+        shapes.sort(key=lambda shape: shape.size * (1 + shape.depth))
+        self.graphs = [self._capture(*shape) for shape in reversed(shapes)][::-1]
         self._wait_for_peers()
 
-    def _capture(self, size: int, options: SamplingOptions) -> Graph:
-        buffers = StepBuffers(self._seats, size, size, self.limits.max_model_len, options)
+    def _capture(self, size: int, depth: int, options: SamplingOptions) -> Graph:
+        shape = StepShape(size * (1 + depth), size, self.limits.max_positions, depth)
+        buffers = StepBuffers(self._seats, shape, options)
         return Graph(
-            size, options, buffers, self.platform.capture(self.forward, buffers.fill([], Purpose.CAPTURE))
+            size,
+            depth,
+            options,
+            buffers,
+            self.platform.capture(self.forward, buffers.fill([], Purpose.CAPTURE)),
         )
 
     def _wait_for_peers(self) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from npu_runtime.platforms.platform import Platform
 from npu_runtime.runner.batch import Chunk, Sequence
 from npu_runtime.runner.limits import Limits
+from npu_runtime.runner.state_ring import StateRing
 from npu_runtime.sampling.params import SamplingParams
 from npu_runtime.sampling.randomness import stream_key
 from npu_runtime.step import NARROW_TOP_K, SamplingOptions
@@ -27,8 +28,9 @@ class Seats:
         self.floats = np.zeros((len(FLOAT_SETTINGS), count), np.float32)
         self.random_keys = np.zeros(count, np.uint64)
         self._options = np.zeros((count, len(SamplingOptions._fields)), np.bool_)
-        self.history = platform.ops.zeros((count, limits.max_model_len), torch.int32)
+        self.history = platform.ops.zeros((count, limits.max_positions), torch.int32)
         self.banned = platform.ops.zeros((count, limits.vocab_size), torch.bool)
+        self.ring = StateRing(limits.max_depth)
         self._occupants: list[Sequence | None] = [None] * count
         self._write(self.spare, Sequence([], 0, SamplingParams(temperature=0), 0, frozenset()))
 

@@ -60,7 +60,8 @@ def work(address: Address, place: int | TorchrunPlace, model: str | None) -> NoR
 def _run_batches(runner: Runner, answers: bool) -> None:
     reader = BatchReader()
     while (message := peers.receive(0)) is not None:
-        samples = runner.run(reader.read(message))
+        batch, depth = message
+        samples = runner.run(reader.read(batch), depth)
         for transfer in peers.start_sending(samples, [0]) if answers else ():
             transfer.wait()
 

@@ -17,6 +17,8 @@ from npu_runtime.platforms.operands import Routing
 from npu_runtime.platforms.operators import Operators
 from npu_runtime.platforms.registry import create_traits
 from npu_runtime.platforms.traits import ModelShape
+from npu_runtime.runner.graph_plan import plan_graph_shapes
+from npu_runtime.runner.limits import Limits
 from tests.server.harness import COMMAND
 from tests.support import checkpoints, routers
 from tests.support.ranks import layout, write_settings
@@ -78,7 +80,7 @@ def test_capacity(sequences, query_len, capacity):
     dp=st.sampled_from([2, 4, 16]),
     sequences=st.integers(1, 4096),
     query_len=st.integers(1, 8),
-    requested=st.lists(st.integers(1, 5000), max_size=2),
+    requested=st.lists(st.integers(1, 5000), max_size=1),
 )
 def test_no_graph_exceeds_the_capacity(platform, tp, dp, sequences, query_len, requested):
     traits = traits_of(
@@ -89,7 +91,10 @@ def test_no_graph_exceeds_the_capacity(platform, tp, dp, sequences, query_len, r
     assert dispatch.capacity < sequences * query_len + tp
     if dispatch.uses_mc2:
         assert dispatch.capacity // tp <= (256 if platform == "ascend_a2" else 512)
-    sizes = traits.plan_graphs(dispatch.largest_graph).sizes
+    limits = Limits(100, sequences, 1 << 20, 0, 128, 1000, max_depth=query_len - 1)
+    sizes = [
+        shape.size for shape in plan_graph_shapes(traits, limits, dispatch) if shape.depth == query_len - 1
+    ]
     assert 0 < sizes[-1] * query_len <= dispatch.capacity
     assert dispatch.strategy(sizes[-1] * query_len) is not Strategy.ALL_TO_ALL
     assert platform != "ascend_310p" or len(sizes) <= 2

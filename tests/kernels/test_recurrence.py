@@ -10,7 +10,8 @@ from npu_runtime.platforms.operands import Decay, DeltaHeads, StateShape
 from tests.support.steps import attention_step, ints
 
 # Each step's query lengths and slots. Slot 3 is the padding's, and its results are not compared.
-STEPS = [([150, 1, 2], [2, 0, 1]), ([1, 1, 1, 1], [0, 2, 3, 3]), ([64, 64, 3], [1, 0, 2])]
+# The step of two tokens has a draft, whose state goes to slot 0.
+STEPS = [([150, 1, 2], [2, 0, 1]), ([1, 1, 1, 1], [0, 2, 3, 3]), ([2], [2]), ([64, 64, 3], [1, 0, 2])]
 
 
 def step_of(query_lens, slots):
@@ -22,6 +23,8 @@ def compare(ops, reference, shape, make_inputs, run):
     states = [each.allocate_state(shape) for each in (ops, reference)]
     for query_lens, slots in STEPS:
         inputs, step = make_inputs(sum(query_lens)), step_of(query_lens, slots)
+        if query_lens == [2]:
+            step = replace(step, depth=1, row_slots=ints([2, 0]))
         ours, theirs = (
             run(each, inputs, state, step) for each, state in zip((ops, reference), states, strict=True)
         )
@@ -47,7 +50,7 @@ def test_convolution(ops, reference, taps, channels):
 )
 def test_convolution_refuses_every_other_layout(ops, reference, x, weight):
     for each in (ops, reference):
-        window = each.allocate_window(StateShape(1, 4, 6, 1, 1, 1))
+        window = each.allocate_rows(1, 3, 6)
         with pytest.raises(ValueError, match=r"takes \[tokens, channels\] and \[taps, channels\]"):
             each.causal_conv1d(torch.zeros(x), torch.zeros(weight), window, step_of([5], [0]))
 
@@ -74,6 +77,6 @@ def test_delta_rule(ops, reference, key_size, value_size, repeating):
 
 @pytest.mark.parametrize("slot", [-1, 2])
 def test_a_slot_outside_the_state_is_refused(ops, slot):
-    window = ops.allocate_window(StateShape(2, 4, 6, 1, 1, 1))
+    window = ops.allocate_rows(2, 3, 6)
     with pytest.raises(KernelError, match="a slot is outside the state"):
         ops.causal_conv1d(torch.zeros(1, 6), torch.zeros(4, 6), window, step_of([1], [slot]))

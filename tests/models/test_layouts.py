@@ -103,7 +103,7 @@ def test_block_fp8_is_dequantised(load, quantised, dtype):
 
 def test_a_shard_of_an_fp8_tensor_may_start_inside_a_block(quantised):
     shard = ("model.layers.0.mlp.down_proj.weight", (72, 101), ([70, 3, 40], range(50, 101)))
-    assert torch.equal(*(Checkpoint(folder).read(*shard) for folder in quantised))
+    assert torch.equal(*(Checkpoint(folder).tensors.read(*shard) for folder in quantised))
 
 
 def test_fp8_without_its_config_is_refused(load, quantised, tmp_path):

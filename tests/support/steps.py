@@ -21,7 +21,9 @@ def attention_step(query_lens, context_lens, block_table, block_size):
     ends = tuple(accumulate(query_lens))
     return Step(
         purpose=Purpose.SERVE,
+        depth=0,
         token_ids=ints([0] * ends[-1]),
+        next_token_ids=None,
         positions=ints([at for span in spans for at in span]),
         slots=ints(slots),
         query_ends=ints(ends),
@@ -30,6 +32,9 @@ def attention_step(query_lens, context_lens, block_table, block_size):
         context_lens=ints(context_lens),
         block_table=ints(block_table),
         state_slots=ints(range(len(ends))),
+        row_slots=ints(range(len(ends))),
+        history_places=None,
+        draft_passes=(),
         sampling=None,
         peer_tokens=ends[-1],
         host_query_ends=ends,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -58,8 +59,9 @@ class AcceleratorPlatform(Platform):
 
     def capture(self, forward: Forward, step: Step) -> Forward:
         # Kernels load and allocate on their first call, which a capture does not allow.
-        forward(step)
-        graph, result = self.record(lambda: forward(step))
+        # It gets a copy, so that nothing which operators keep for a step is made outside the graph.
+        forward(replace(step))
+        graph, result = self.record(forward, step)
 
         def replay(step: Step) -> Tensor:
             self.launch(graph, step)
@@ -67,8 +69,8 @@ class AcceleratorPlatform(Platform):
 
         return replay
 
-    def record(self, run: Callable[[], Tensor]) -> tuple[Any, Tensor]:
-        return self.device.record(run)
+    def record(self, forward: Forward, step: Step) -> tuple[Any, Tensor]:
+        return self.device.record(lambda: forward(step))
 
     def launch(self, graph: Any, step: Step) -> None:
         graph.replay()

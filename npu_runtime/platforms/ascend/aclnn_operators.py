@@ -160,6 +160,8 @@ class AclnnOperators(AscendOperators):
 
     def attention_call(self, step: Step) -> tuple[Any, Any, Any]:
         """The fused call, with the step's query ends and context lengths in the form that it takes."""
+        if self._attended is not None:
+            self._attended.append(step)
         return (
             torch_npu.npu_fused_infer_attention_score,
             list(step.host_query_ends),
@@ -176,9 +178,9 @@ class AclnnOperators(AscendOperators):
             "actual_seq_lengths": step.query_lens,
         }
         output: Tensor
-        if len(query) == len(slots):
+        if len(query) == len(step.row_slots):
             output = torch_npu.npu_recurrent_gated_delta_rule(
-                query, key, value, matrices, ssm_state_indices=slots, **common
+                query, key, value, matrices, ssm_state_indices=step.row_slots, **common
             )
             return output
         output, latest = torch_npu.npu_chunk_gated_delta_rule(

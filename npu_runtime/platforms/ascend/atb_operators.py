@@ -168,7 +168,8 @@ class AtbOperators(AscendOperators):
     def _prepare(self, step: Step, shape: CacheShape) -> _Prefill:
         if self._prefill is None or self._prefill.step is not step:
             query_lens = tuple(end - begin for begin, end in pairwise((0, *step.host_query_ends)))
-            nothing_cached = query_lens == step.host_context_lens
+            # A graph is captured on padding, which has nothing cached either.
+            nothing_cached = query_lens == step.host_context_lens and not step.depth
             mask = self._mask(step, shape, nothing_cached)
             self._prefill = _Prefill(step, torch.tensor(query_lens, dtype=torch.int32), nothing_cached, mask)
         return self._prefill
@@ -177,7 +178,7 @@ class AtbOperators(AscendOperators):
         if self._has_fixed_masks:
             return self._flash_mask if nothing_cached else self._splitfuse_mask
         # Older stacks take a row per query. Sized by this step, a mask never reaches `max_model_len` squared.
-        longest = max(step.host_context_lens)
+        longest = step.block_table.shape[1] * shape.block_size if step.depth else max(step.host_context_lens)
         columns = torch.arange(longest + -longest % shape.block_size, dtype=torch.int32, device=self.device)
         rows = columns if nothing_cached else step.positions
         return _tiled_mask(columns > rows[:, None])

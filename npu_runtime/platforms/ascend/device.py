@@ -52,8 +52,9 @@ class NpuDevice(Device):
         with self.runtime.graph(graph, pool=self.graph_pool, auto_dispatch_capture=refreshable):
             return graph, run()
 
-    def refresh_lengths(self, graph: Any, context_lens: tuple[int, ...]) -> None:
-        graph.update(cpu_update_input=[{"actual_seq_lengths_kv": list(context_lens)}])
+    def refresh_lengths(self, graph: Any, context_lens: list[tuple[int, ...]]) -> None:
+        """Those of each recorded call, in order."""
+        graph.update(cpu_update_input=[{"actual_seq_lengths_kv": list(lengths)} for lengths in context_lens])
 
     def compile(
         self, method: Callable[..., Tensor], options: Any, cache: Path | None

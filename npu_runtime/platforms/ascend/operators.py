@@ -1,6 +1,7 @@
 """The torch_npu calls that every Ascend chip has."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import ClassVar
 
 import torch
@@ -34,6 +35,16 @@ class AscendOperators(Operators):
     def __init__(self, npu: NpuDevice, dtype: torch.dtype) -> None:
         super().__init__(npu.torch_device, dtype)
         self.npu = npu
+        self._attended: list[Step] | None = None
+
+    @contextmanager
+    def noting_attention(self) -> Iterator[list[Step]]:
+        """Lists the step of each call that takes its lengths from the host."""
+        self._attended = []
+        try:
+            yield self._attended
+        finally:
+            self._attended = None
 
     def check_step(self, step: Step, cache: CacheShape) -> None:
         preflight.check_tables(step, cache)

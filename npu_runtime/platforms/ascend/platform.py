@@ -2,9 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -29,6 +28,12 @@ logger = logging.getLogger(__name__)
 
 _OPERATORS: dict[str, type[AscendOperators]] = {"aclnn": AclnnOperators, "atb": AtbOperators}
 _BREAKS_CAPTURE = {"TASK_QUEUE_ENABLE": "2", "ASCEND_LAUNCH_BLOCKING": "1"}
+
+
+class _AclGraph(NamedTuple):
+    recorded: Any
+    # For each call that takes its lengths from the host: 0 if it is the model's, or its draft pass from 1.
+    attention_parts: list[int]
 
 
 class AscendPlatform(AcceleratorPlatform):
@@ -77,16 +82,20 @@ class AscendPlatform(AcceleratorPlatform):
             return compile_step(self.device, self.traits.settings.torchair_graph_config, forward, step)
         return super().capture(forward, step)
 
-    def record(self, run: Callable[[], Tensor]) -> tuple[Any, Tensor]:
-        return self.device.record(run, refreshable=self._lengths_on_host)
+    def record(self, forward: Forward, step: Step) -> tuple[Any, Tensor]:
+        with self.ops.noting_attention() as attended:
+            graph, result = self.device.record(lambda: forward(step), refreshable=self._lengths_on_host)
+        places = {id(part): place for place, part in enumerate((step, *step.draft_passes))}
+        return _AclGraph(graph, [places[id(part)] for part in attended]), result
 
-    def launch(self, graph: Any, step: Step) -> None:
-        graph.replay()
+    def launch(self, graph: _AclGraph, step: Step) -> None:
+        graph.recorded.replay()
         # After the launch, so that the device runs a layer while the host refreshes the next. The last
         # step's read-back has ended its replay, so these lengths cannot reach that one.
-        if self._lengths_on_host:
+        if graph.attention_parts:
             self._awaits_refresh = True
-            self.device.refresh_lengths(graph, step.host_context_lens)
+            lengths = [part.host_context_lens for part in (step, *step.draft_passes)]
+            self.device.refresh_lengths(graph.recorded, [lengths[place] for place in graph.attention_parts])
             self._awaits_refresh = False
 
     def activate(self) -> AbstractContextManager[object]:

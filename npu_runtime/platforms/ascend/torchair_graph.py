@@ -79,7 +79,8 @@ class _Traced(torch.nn.Module):
 
 def compile_step(npu: NpuDevice, settings: TorchairSettings, forward: Forward, step: Step) -> Forward:
     # A trace holds for one purpose only.
-    step = replace(step, purpose=Purpose.SERVE)
+    passes = tuple(replace(each, purpose=Purpose.SERVE) for each in step.draft_passes)
+    step = replace(step, purpose=Purpose.SERVE, draft_passes=passes)
     options = torchair.CompilerConfig()
     options.experimental_config.tiling_schedule_optimize = True
     options.experimental_config.enable_view_optimize = settings.enable_view_optimize

@@ -16,6 +16,7 @@ from npu_runtime.step import EVERY_OPTION
 # A graph takes one stream, and more as it grows. The vendor gives no rule, so this errs on the safe side.
 _LAYERS_PER_STREAM = 8
 _STREAMS_PER_GROUP = 2
+_MAX_RECURRENT_TOKENS = 8
 
 
 class AscendTraits(AcceleratorTraits):
@@ -37,6 +38,7 @@ class AscendTraits(AcceleratorTraits):
         self.fallbacks = {*config.fallback_operators, *unavailable, *unfit}
         if chip.operators == "aclnn" and "gated_delta_rule" not in self.fallbacks:
             self.state_dtype = torch.bfloat16
+            self.max_depth = _MAX_RECURRENT_TOKENS - 1 if model.recurrent else self.max_depth
         self.block_size = config.block_size or chip.block_sizes[0]
         if self.fuses_attention:
             requirements.check_attention(chip, config, model)

@@ -4,7 +4,7 @@ Weights keep their dtype, and activations are float32.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -93,8 +93,8 @@ class CpuOperators(Operators):
         values = self.zeros((*outer, -(-shape.head_size // LANES), shape.block_size, LANES), dtype)
         return KvCache(keys, values, shape)
 
-    def allocate_window(self, shape: StateShape) -> Tensor:
-        return self.zeros((shape.slots, shape.taps - 1, shape.channels), torch.float32)
+    def allocate_rows(self, *shape: int) -> Tensor:
+        return self.zeros(shape, torch.float32)
 
     def allocate_matrices(self, shape: StateShape) -> Tensor:
         panels = (shape.value_size + -shape.value_size % _TILE_COLUMNS) // LANES
@@ -236,6 +236,36 @@ class CpuOperators(Operators):
         self._launch("experts", *tensors, *ids.shape, experts.held.start, len(experts.held), *stacks)
         return out
 
+    def write_rows(self, table: Tensor, rows: Tensor, values: Tensor) -> None:
+        self._copy_rows(table.view(len(table), -1), values.contiguous().view(len(rows), -1), _indices(rows))
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        widths = [part.shape[1] for part in parts]
+        out = self._empty(
+            (len(parts[0]), sum(widths)), np.int32 if parts[0].dtype == torch.int32 else np.float32
+        )
+        for columns, part in zip(out.split_with_sizes(widths, dim=1), parts, strict=True):
+            self._copy_rows(columns, _dense(part, out.dtype), None)
+        return out
+
+    def _copy_rows(self, out: Tensor, x: Tensor, targets: Tensor | None) -> None:
+        self._launch("copy_rows", out, x, targets, *x.shape, len(out), out.stride(0), x.stride(0))
+
+    def likeliest(self, logits: Tensor, token_ids: Tensor | None) -> Tensor:
+        out = self._empty(logits.shape[:1], np.int32)
+        self._launch("likeliest", out, _dense(logits), token_ids, *logits.shape)
+        return out
+
+    def accept(self, token_ids: Tensor, sampled: Tensor, depth: int) -> Tensor:
+        out = self._empty(sampled.shape, np.int32)
+        self._launch("accept", out, _indices(token_ids), _indices(sampled), len(out), depth)
+        return out
+
+    def fill_in(self, token_ids: Tensor, sampled: Tensor) -> Tensor:
+        out = self._empty(token_ids.shape, np.int32)
+        self._launch("fill_in", out, _indices(token_ids), _indices(sampled), len(out), len(sampled))
+        return out
+
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         tokens = self._empty(logits.shape[:1], np.int32)
         integers = map(
@@ -269,7 +299,12 @@ def _cache_fields(cache: KvCache) -> tuple[Argument, ...]:
 
 def _batch_fields(step: Step, state: Tensor) -> tuple[Argument, ...]:
     sizes = (len(step.positions), len(step.query_ends), len(state))
-    return _indices(step.query_ends), _indices(step.state_slots), *sizes
+    return (
+        _indices(step.query_ends),
+        _indices(step.state_slots),
+        _indices(step.row_slots) if step.depth else None,
+        *sizes,
+    )
 
 
 def _row_stride(x: Tensor) -> int:

@@ -12,6 +12,9 @@ namespace npu {
 // Null on success, else a message with static lifetime.
 using Error = const char*;
 
+// As in step.py.
+constexpr int32_t kNoToken = -1, kRejected = -2;
+
 // [panels, in_features, 16], zero-padded to a multiple of four panels.
 struct PackedWeight {
   const void* panels;
@@ -119,6 +122,8 @@ struct Experts {
 // Sequences that lie end to end, each with a slot of recurrent state.
 struct StatefulBatch {
   const int32_t *query_ends, *slots;
+  // If not null, the state after each token goes to that token's slot. A sequence's first is its own.
+  const int32_t* token_slots;
   int64_t rows, sequences, num_slots;
 };
 
@@ -189,6 +194,33 @@ struct Report {
   int64_t rows, vocab_size, max_logprobs;
 };
 
+// Of any four-byte type. Row i goes to row `targets[i]`, or to row i if that is null.
+struct CopyRows {
+  uint32_t* out;
+  const uint32_t* x;
+  const int32_t* targets;
+  int64_t rows, width, out_rows, out_stride, x_stride;
+};
+
+struct Likeliest {
+  int32_t* out;
+  const float* logits;
+  const int32_t* token_ids;  // may be null
+  int64_t rows, width;
+};
+
+struct Accept {
+  int32_t* out;
+  const int32_t *token_ids, *sampled;
+  int64_t rows, depth;
+};
+
+struct FillIn {
+  int32_t* out;
+  const int32_t *token_ids, *sampled;
+  int64_t rows, sampled_rows;
+};
+
 Error run(const Pack&, ThreadPool&);
 Error run(const Linear&, ThreadPool&);
 Error run(const HeadLinear&, ThreadPool&);
@@ -207,6 +239,10 @@ Error run(const WriteKv&, ThreadPool&);
 Error run(const PagedAttention&, ThreadPool&);
 Error run(const Sample&, ThreadPool&);
 Error run(const Report&, ThreadPool&);
+Error run(const CopyRows&, ThreadPool&);
+Error run(const Likeliest&, ThreadPool&);
+Error run(const Accept&, ThreadPool&);
+Error run(const FillIn&, ThreadPool&);
 
 inline bool all_within(const int32_t* values, int64_t count, int64_t low, int64_t end) {
   bool within = true;

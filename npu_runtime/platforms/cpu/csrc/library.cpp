@@ -41,6 +41,10 @@ constexpr Kernel kKernels[] = {
     kernel<PagedAttention>("paged_attention"),
     kernel<Sample>("sample"),
     kernel<Report>("report"),
+    kernel<CopyRows>("copy_rows"),
+    kernel<Likeliest>("likeliest"),
+    kernel<Accept>("accept"),
+    kernel<FillIn>("fill_in"),
 };
 
 }  // namespace

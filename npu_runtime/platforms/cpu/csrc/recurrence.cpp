@@ -24,9 +24,9 @@ Error check(const StatefulBatch& batch) {
       return "recurrence: the query lengths do not match the tokens";
     }
   }
-  return all_within(batch.slots, batch.sequences, 0, batch.num_slots)
-             ? nullptr
-             : "recurrence: a slot is outside the state";
+  const bool inside = all_within(batch.slots, batch.sequences, 0, batch.num_slots) &&
+                      (!batch.token_slots || all_within(batch.token_slots, batch.rows, 0, batch.num_slots));
+  return inside ? nullptr : "recurrence: a slot is outside the state";
 }
 
 // Calls `body(sequence, part)`. Padding rows share a slot, so threads split the parts and not the sequences.
@@ -55,8 +55,15 @@ void convolve(const CausalConv1d& args, int64_t sequence, int64_t part) {
       store_up_to(args.out + row * args.channels + i, end - i, silu(sum));
     }
   }
-  for (int64_t i = 0; i < kept; ++i) {
-    std::copy_n(input(last - kept + i) + begin, end - begin, state + i * args.channels + begin);
+  const auto save_window = [&](int64_t end_row, float* window) {
+    for (int64_t i = 0; i < kept; ++i) {
+      std::copy_n(input(end_row - kept + i) + begin, end - begin, window + i * args.channels + begin);
+    }
+  };
+  if (!args.batch.token_slots) return save_window(last, state);
+  // Backwards, since the first token's window takes the place of the one that the others read.
+  for (int64_t row = last - 1; row >= first; --row) {
+    save_window(row + 1, args.state + args.batch.token_slots[row] * kept * args.channels);
   }
 }
 
@@ -73,8 +80,8 @@ struct Token {
 };
 
 // One token's step on four panels of a head's state, which hold `width` of its value's features.
-void advance(float* state, int64_t key_size, const Token& token, const float* value, float* out,
-             int64_t width) {
+void advance(const float* state, float* next_state, int64_t key_size, const Token& token, const float* value,
+             float* out, int64_t width) {
   const float* panels[kPanels];
   Vec recalled[1][kPanels], changes[kPanels], outputs[kPanels];
   NPU_UNROLL
@@ -96,9 +103,10 @@ void advance(float* state, int64_t key_size, const Token& token, const float* va
     for (int64_t k = 0; k < key_size; ++k) {
       NPU_UNROLL
       for (int i = pair; i < pair + 2; ++i) {
-        float* const row = state + (i * key_size + k) * kLanes;
-        const Vec updated = multiply_add(splat(token.key[k]), changes[i], splat(token.decay) * load(row));
-        store(row, updated);
+        const int64_t at = (i * key_size + k) * kLanes;
+        const Vec updated =
+            multiply_add(splat(token.key[k]), changes[i], splat(token.decay) * load(state + at));
+        store(next_state + at, updated);
         outputs[i] = multiply_add(splat(token.query[k]), updated, outputs[i]);
       }
     }
@@ -115,7 +123,10 @@ void recur(const GatedDeltaRule& args, int64_t sequence, int64_t head) {
   const int64_t key_size = args.key_size, value_size = args.value_size;
   const int64_t key_offset = head / (args.value_heads / args.key_heads) * key_size;
   const int64_t state_size = ceil_div(value_size, kColumns) * kColumns * key_size;
-  float* const state = args.state + (args.batch.slots[sequence] * args.value_heads + head) * state_size;
+  const auto state_in = [&](int64_t slot) {
+    return args.state + (slot * args.value_heads + head) * state_size;
+  };
+  float* state = state_in(args.batch.slots[sequence]);
   float* const query = scratch<float>(2 * key_size);
   float* const key = query + key_size;
   for (int64_t row = first_row(args.batch, sequence); row < args.batch.query_ends[sequence]; ++row) {
@@ -127,9 +138,12 @@ void recur(const GatedDeltaRule& args, int64_t sequence, int64_t head) {
                       sigmoid(splat(args.b[row * args.b_stride + head])).part[0][0]};
     const float* const value = args.value + row * args.value_stride + head * value_size;
     float* const out = args.out + (row * args.value_heads + head) * value_size;
+    float* const next_state = args.batch.token_slots ? state_in(args.batch.token_slots[row]) : state;
     for (int64_t column = 0; column < value_size; column += kColumns) {
-      advance(state + column * key_size, key_size, token, value + column, out + column, value_size - column);
+      advance(state + column * key_size, next_state + column * key_size, key_size, token, value + column,
+              out + column, value_size - column);
     }
+    state = next_state;
   }
 }
 

@@ -12,8 +12,6 @@
 namespace npu {
 namespace {
 
-constexpr int32_t kNoToken = -1;
-
 // The largest logit, or NaN if any logit is NaN.
 float peak_of(const float* logits, int64_t size) {
   Vec peaks = splat(-kInfinity), nans = splat(0);
@@ -186,7 +184,7 @@ Error run(const Sample& args, ThreadPool& pool) {
 }
 
 Error run(const Report& args, ThreadPool& pool) {
-  if (!all_within(args.tokens, args.rows, kNoToken, args.vocab_size) ||
+  if (!all_within(args.tokens, args.rows, kRejected, args.vocab_size) ||
       !all_within(args.num_logprobs, args.rows, -1, std::min(args.max_logprobs, args.vocab_size) + 1)) {
     return "report: a token or a count of logprobs is out of range";
   }
@@ -194,7 +192,7 @@ Error run(const Report& args, ThreadPool& pool) {
   pool.parallel_for(args.rows, [&](int64_t row) {
     float* out = args.out + row * width;
     out[0] = args.tokens[row];
-    if (args.tokens[row] == kNoToken || args.num_logprobs[row] < 0) return;
+    if (args.tokens[row] < 0 || args.num_logprobs[row] < 0) return;
     score(out, args.logits + row * args.vocab_size, args.tokens[row], args.num_logprobs[row], args);
   });
   return nullptr;

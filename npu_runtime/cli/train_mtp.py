@@ -1,0 +1,65 @@
+"""`triton-npu train-mtp`: makes a draft head for a model that ships without one."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from npu_runtime.cli.arguments import positive_count, positive_number
+from npu_runtime.config import config_for
+from npu_runtime.errors import ConfigError
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser(
+        "train-mtp",
+        help="train a draft head from the model's own text",
+        description="Trains an MTP head by self-distillation. Run it again to resume, or for more minutes.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a folder, or a model.json")
+    parser.add_argument("out", metavar="OUT", type=Path, help="the head's folder")
+    parser.add_argument("--minutes", type=positive_number, default=60, help="over all runs; default: 60")
+    parser.add_argument(
+        "--draft-vocab-size", type=positive_count, default=8192, metavar="N", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--prompts", type=Path, metavar="FILE", help="one on each line; default: the model writes its own"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config, seconds, folder = config_for(arguments.model), arguments.minutes * 60, arguments.out.expanduser()
+    prompts = _read_prompts(arguments.prompts) if arguments.prompts else []
+    # Imported here, since `serve` has no use for torch.
+    from npu_runtime.training.train import Training
+
+    columns = (TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=Console(stderr=True)) as bar:
+        task = bar.add_task("loading", total=seconds)
+
+        def report(spent: float, activity: str) -> None:
+            bar.update(task, completed=spent, description=activity)
+
+        outcome = Training(config, folder, seconds, arguments.draft_vocab_size, prompts, report).run()
+        report(seconds, "done")
+    setting = json.dumps({"method": "mtp", "model": str(folder.absolute())})
+    print(
+        f"The head learnt from {outcome.tokens:,} tokens. On held-out text, {outcome.agreement:.0%} of its "
+        "first drafts are the likeliest token. To use it, add to model.json:\n\n"
+        f'  "speculative_config": {setting}'
+    )
+
+
+def _read_prompts(path: Path) -> list[str]:
+    try:
+        prompts = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+    except (OSError, UnicodeDecodeError) as cause:
+        raise ConfigError(f"cannot read {path} as UTF-8 text: {cause}") from None
+    if not prompts:
+        raise ConfigError(f"{path} holds no prompt")
+    return prompts

@@ -1,0 +1,63 @@
+"""Before a step, gathers drafts and chooses the depth. After it, counts what was accepted."""
+
+import time
+from itertools import chain, takewhile
+
+from npu_runtime.config import SpeculativeConfig
+from npu_runtime.runner.batch import Chunk, Sample
+from npu_runtime.runner.runner import Runner
+from npu_runtime.speculation.policy import DepthPolicy
+from npu_runtime.speculation.proposer import Suggestion
+
+
+class Speculator:
+    def __init__(self, settings: SpeculativeConfig | None, runner: Runner) -> None:
+        self.depth = self.drafted_tokens = 0
+        self.accepted_by_position = [0] * runner.limits.max_depth
+        self._runner = runner
+        self._policy = DepthPolicy() if settings and settings.adaptive_depth else None
+        self._suggestions: list[Suggestion] = []
+        self._started = 0.0
+
+    def prepare(self, batches: list[list[Chunk]]) -> int:
+        """Gives each sequence its drafts, and returns the step's depth."""
+        self.depth, self._suggestions = 0, []
+        deepest, chunks = self._runner.limits.max_depth, list(chain(*batches))
+        if not deepest or not chunks or not all(chunk.decodes for chunk in chunks):
+            return 0
+        for sequence, _, _ in chunks:
+            self._suggestions.append(self._runner.proposer.suggest(sequence, sequence.token_ids, deepest))
+            sequence.drafts = list(self._suggestions[-1].token_ids)
+        depths = self._runner.depths_for(max(map(len, batches)))
+        kinds = [suggestion.kinds for suggestion in self._suggestions]
+        if self._policy:
+            self.depth = self._policy.choose(depths, kinds)
+        elif any(kinds):
+            self.depth = depths[-1]
+        self._started = time.perf_counter()
+        return self.depth
+
+    def record(self, samples: list[list[Sample]]) -> None:
+        if not self._suggestions:
+            return
+        if self._policy:
+            self._policy.record_time(len(samples), self.depth, time.perf_counter() - self._started)
+        for (kinds, drafts), own in zip(self._suggestions, samples, strict=True):
+            verified = min(len(kinds), self.depth)
+            right = min(len(own) - 1, verified)
+            self.drafted_tokens += verified
+            for position in range(right):
+                self.accepted_by_position[position] += 1
+            if drafts:
+                # A draft on the host is also judged by the token after the verified ones, even at depth zero.
+                verified = len(own)
+                right = len(
+                    list(
+                        takewhile(
+                            bool,
+                            (sample.token_id == draft for sample, draft in zip(own, drafts, strict=False)),
+                        )
+                    )
+                )
+            if self._policy:
+                self._policy.record_drafts(kinds[:verified], right)

@@ -1,0 +1,55 @@
+"""The config.json of a head that `triton-npu train-mtp` writes. docs/speculation.md describes the format."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import PositiveFloat, PositiveInt
+
+from npu_runtime.errors import ConfigError
+from npu_runtime.layers.attention import AttentionSpec
+from npu_runtime.layers.mlp import MlpSpec
+from npu_runtime.models.spec import LayerSpec, MtpNames
+from npu_runtime.validation import Settings, quote, read_json_object
+
+NAMES = MtpNames("embedding_norm", "hidden_norm", "fc", "layer", "norm")
+
+
+class HeadConfig(Settings):
+    subject = "the draft head's config.json"
+    error = ConfigError
+
+    format: Literal["triton-npu-mtp"]
+    version: Literal[1]
+    trained_for: str
+    vocab_size: PositiveInt
+    draft_vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    inner_size: PositiveInt
+    heads: PositiveInt
+    kv_heads: PositiveInt
+    head_size: PositiveInt
+    rope_theta: PositiveFloat
+    epsilon: PositiveFloat
+
+    @classmethod
+    def read(cls, folder: Path) -> "HeadConfig":
+        keys = read_json_object(folder / "config.json")
+        if keys.get("format") != "triton-npu-mtp":
+            raise ConfigError(
+                f"{folder} is not a head from `triton-npu train-mtp`. For a head inside the model's own "
+                "checkpoint, leave 'model' out of 'speculative_config'"
+            )
+        if keys.get("version") != 1:
+            raise ConfigError(
+                f"the head in {folder} has format version {quote(keys.get('version'))}; upgrade triton-npu"
+            )
+        return cls.model_validate(keys)
+
+    @property
+    def layer(self) -> LayerSpec:
+        attention = AttentionSpec(self.heads, self.kv_heads, self.head_size, self.head_size**-0.5)
+        return LayerSpec(attention, MlpSpec(self.inner_size))
+
+    @property
+    def rope(self) -> dict[str, object]:
+        return {"rope_type": "default", "rope_theta": self.rope_theta}

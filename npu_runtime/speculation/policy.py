@@ -1,0 +1,98 @@
+"""Chooses each step's depth: the one with the most expected tokens for its measured time."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate, takewhile
+
+# A kind's chance follows about this many of its latest drafts.
+_MEMORY = 50
+_FIRST_GUESS = 0.5
+# The share of time that may be lost in trying a neighbouring depth, whose figures would otherwise go stale.
+_PROBING_SHARE = 0.007
+_LEAST_PROBE_COST = 0.1
+
+
+def _follow(estimate: float, measured: float) -> float:
+    """Disturbances only ever add time, so a shorter time is believed sooner."""
+    if measured < estimate:
+        return (estimate + measured) / 2
+    return estimate + (min(measured, 1.5 * estimate) - estimate) / 4
+
+
+class _Costs:
+    """The step times of one batch size: a ratio for each depth, times a common scale that takes the drift."""
+
+    def __init__(self) -> None:
+        self.ratios: dict[int, float] = {}
+        self.measured_at: dict[int, int] = {}
+        self._scale = 0.0
+        self._steps = 0
+
+    def record(self, depth: int, seconds: float) -> None:
+        self._scale = self._scale or seconds
+        if depth not in self.ratios:
+            self.ratios[depth] = seconds / self._scale
+        elif self.measured_at[depth] == self._steps:
+            self._scale = _follow(self._scale, seconds / self.ratios[depth])
+        else:
+            self.ratios[depth] = _follow(self.ratios[depth], seconds / self._scale)
+        self._steps += 1
+        self.measured_at[depth] = self._steps
+
+    def estimates(self, depths: Sequence[int]) -> dict[int, float]:
+        """Up to the first depth that was never run, which is hoped to cost no more than the one before."""
+        measured = list(takewhile(self.ratios.__contains__, depths))
+        # Fewer rows never take longer, whatever a disturbed measurement says.
+        costs = list(accumulate((self.ratios[depth] for depth in reversed(measured)), min))[::-1]
+        return dict(zip(depths, [*costs, costs[-1] if costs else 1], strict=False))
+
+
+class DepthPolicy:
+    def __init__(self) -> None:
+        # The decayed counts of each kind's hits and trials.
+        self._counts: defaultdict[int, tuple[float, float]] = defaultdict(lambda: (2 * _FIRST_GUESS, 2))
+        self._costs: defaultdict[int, _Costs] = defaultdict(_Costs)
+        self._credit = 0.0
+
+    def choose(self, depths: Sequence[int], kinds: list[Sequence[int]]) -> int:
+        """`depths` ascend from zero, and `kinds` has those of each sequence's drafts."""
+        measured = self._costs_of(len(kinds))
+        costs = measured.estimates(depths)
+        tokens = self._expected_tokens(kinds, max(costs))
+        best = max(costs, key=lambda depth: tokens[depth] / costs[depth])
+
+        self._credit = min(self._credit + _PROBING_SHARE, len(depths))
+        place = depths.index(best)
+        neighbours = [
+            depth for depth in depths[max(place - 1, 0) : place + 2] if depth != best and depth in costs
+        ]
+        probe = min(neighbours, key=lambda depth: measured.measured_at.get(depth, 0), default=best)
+        loss = max(costs[probe] / costs[best] - tokens[probe] / tokens[best], _LEAST_PROBE_COST)
+        if self._credit < loss:
+            return best
+        self._credit -= loss
+        return probe
+
+    def record_time(self, sequences: int, depth: int, seconds: float) -> None:
+        self._costs_of(sequences).record(depth, seconds)
+
+    def record_drafts(self, checked_kinds: Sequence[int], right: int) -> None:
+        """The first `right` were right. Nothing is learnt from those after the first wrong one."""
+        for position, kind in enumerate(checked_kinds[: right + 1]):
+            hits, trials = (count * (1 - 1 / _MEMORY) for count in self._counts[kind])
+            self._counts[kind] = hits + (position < right), trials + 1
+
+    def _costs_of(self, sequences: int) -> _Costs:
+        return self._costs[round(3 * math.log2(sequences))]
+
+    def _expected_tokens(self, kinds: list[Sequence[int]], deepest: int) -> list[float]:
+        """By depth, over the whole batch."""
+        gains = [float(len(kinds))] + [0.0] * deepest
+        for own in kinds:
+            chance = 1.0
+            for depth, kind in enumerate(own[:deepest], start=1):
+                hits, trials = self._counts[kind]
+                chance *= hits / trials
+                gains[depth] += chance
+        return list(accumulate(gains))

@@ -1,0 +1,69 @@
+"""The MTP head as a trainable module. Its parameters have the names that the engine loads."""
+
+import torch
+import torch.nn.functional as F  # noqa: N812
+from torch import Tensor, nn
+
+from npu_runtime.layers.rotary import rotary_table
+from npu_runtime.speculation.head_format import HeadConfig
+
+
+def _linears(**shapes: tuple[int, int]) -> nn.ModuleDict:
+    return nn.ModuleDict({name: nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
+
+
+class _Layer(nn.Module):
+    def __init__(self, config: HeadConfig) -> None:
+        super().__init__()
+        self._config, width, inner = config, config.hidden_size, config.inner_size
+        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+        self.input_layernorm = nn.RMSNorm(width, config.epsilon)
+        self.self_attn = _linears(
+            q_proj=(width, queries), k_proj=(width, keys), v_proj=(width, keys), o_proj=(queries, width)
+        )
+        self.post_attention_layernorm = nn.RMSNorm(width, config.epsilon)
+        self.mlp = _linears(gate_proj=(width, inner), up_proj=(width, inner), down_proj=(inner, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self._attend(self.input_layernorm(x))
+        normed = self.post_attention_layernorm(x)
+        output: Tensor = x + self.mlp["down_proj"](
+            F.silu(self.mlp["gate_proj"](normed)) * self.mlp["up_proj"](normed)
+        )
+        return output
+
+    def _attend(self, x: Tensor) -> Tensor:
+        size = self._config.head_size
+        cos, sin = rotary_table(self._config.rope, size, x.shape[1]).to(x.device).chunk(2, dim=-1)
+
+        def rotate(heads: Tensor) -> Tensor:
+            first, second = heads.chunk(2, dim=-1)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+        query, key, value = (
+            self.self_attn[f"{name}_proj"](x).unflatten(2, (-1, size)).transpose(1, 2) for name in "qkv"
+        )
+        attended = F.scaled_dot_product_attention(
+            rotate(query), rotate(key), value, is_causal=True, enable_gqa=True
+        )
+        output: Tensor = self.self_attn["o_proj"](attended.transpose(1, 2).flatten(2))
+        return output
+
+
+class TrainableHead(nn.Module):
+    def __init__(self, config: HeadConfig) -> None:
+        super().__init__()
+        width = config.hidden_size
+        self.embedding_norm, self.hidden_norm = (
+            nn.RMSNorm(width, config.epsilon),
+            nn.RMSNorm(width, config.epsilon),
+        )
+        self.fc = nn.Linear(2 * width, width, bias=False)
+        self.layer = _Layer(config)
+        self.norm = nn.RMSNorm(width, config.epsilon)
+
+    def forward(self, next_embeddings: Tensor, hidden: Tensor) -> Tensor:
+        """From [B, L, width] inputs, its guess at the model's hidden state one position on."""
+        both = torch.cat([self.embedding_norm(next_embeddings), self.hidden_norm(hidden)], dim=-1)
+        guess: Tensor = self.norm(self.layer(self.fc(both)))
+        return guess

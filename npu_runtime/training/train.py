@@ -1,0 +1,168 @@
+"""Gives a model an MTP head within a time budget: it writes texts, and the head learns from them."""
+
+import random
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain, count
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from npu_runtime.config import EngineConfig
+from npu_runtime.engine.engine import Engine
+from npu_runtime.errors import ConfigError
+from npu_runtime.layers.attention import AttentionSpec
+from npu_runtime.models.spec import DecoderSpec
+from npu_runtime.runner.runner import Runner
+from npu_runtime.speculation.head_format import HeadConfig
+from npu_runtime.training.distillation import Distiller, batches
+from npu_runtime.training.generation import LONGEST_TEXT, Text, Writer
+from npu_runtime.training.head import TrainableHead
+from npu_runtime.training.workspace import Workspace
+
+_WRITING_SHARE = 0.6
+_SAVE_SECONDS = 60
+_MOST_TEXT_BYTES = 8 << 30
+_HELD_OUT_EVERY, _MOST_HELD_OUT = 20, 64
+_STREAMS = 48
+_LARGEST_HEAD_SIZE = 128
+_ROWS_AT_ONCE = 1024
+
+# Takes the seconds spent in all, and a few words.
+Progress = Callable[[float, str], None]
+
+
+class Outcome(NamedTuple):
+    tokens: int
+    agreement: float
+
+
+@dataclass(frozen=True)
+class Training:
+    config: EngineConfig
+    folder: Path
+    seconds: float
+    draft_vocab_size: int
+    prompts: list[str]
+    report: Progress
+
+    def run(self) -> Outcome:
+        if self.config.world_size > 1:
+            raise ConfigError("a head is trained on one device; remove the parallel sizes from model.json")
+        workspace = Workspace(self.folder, self.config.model)
+        engine = Engine(self._engine_config())
+        self._write_texts(engine, workspace)
+        texts = workspace.texts()
+        if len(texts) < 2:
+            raise ConfigError(
+                "the model wrote too little in this time; run the command again with more minutes"
+            )
+        with engine.runner.platform.activate():
+            return self._learn(engine.runner, workspace, texts)
+
+    def _engine_config(self) -> EngineConfig:
+        eager = {"enforce_eager": True, "enable_prefix_caching": False, "speculative_config": None}
+        return self.config.model_copy(
+            update={
+                **eager,
+                "max_model_len": min(self.config.max_model_len or LONGEST_TEXT, LONGEST_TEXT),
+                "max_num_seqs": self.config.max_num_seqs or _STREAMS,
+            }
+        )
+
+    def _write_texts(self, engine: Engine, workspace: Workspace) -> None:
+        writer = Writer(engine, self.prompts, seed=workspace.text_bytes())
+        while (
+            left := self.seconds * _WRITING_SHARE - workspace.spent.writing_seconds
+        ) > 0 and workspace.text_bytes() < _MOST_TEXT_BYTES:
+            texts: list[Text] = []
+            for elapsed in _for_seconds(min(left, _SAVE_SECONDS)):
+                texts += writer.step()
+                self._show(workspace, elapsed, "writing texts")
+            workspace.add_texts(texts)
+            workspace.add_time(writing=min(left, _SAVE_SECONDS))
+        workspace.add_texts(list(writer.finish()))
+
+    def _learn(self, runner: Runner, workspace: Workspace, texts: list[Text]) -> Outcome:
+        held_out = texts[::_HELD_OUT_EVERY][:_MOST_HELD_OUT]
+        lessons = [text for text in texts if not any(text is each for each in held_out)]
+        config = _head_config(runner.model.spec, self.config.model, self.draft_vocab_size)
+        embedding, logit_head = _read_ends(runner)
+        draft_ids = _commonest_tokens(lessons, config)
+        vocabulary = {
+            "lm_head.weight": logit_head.cpu()[draft_ids],
+            "d2t": draft_ids - torch.arange(len(draft_ids)),
+        }
+        head = _start_head(config, workspace, lessons).to(embedding.device)
+        distiller = Distiller(head, embedding, logit_head, draft_ids.to(embedding.device))
+
+        budget, source = self.seconds * (1 - _WRITING_SHARE), random.Random(workspace.spent.learning_seconds)
+        endless = chain.from_iterable(batches(lessons, source) for _ in count())
+        while (left := budget - workspace.spent.learning_seconds) > 0:
+            for elapsed in _for_seconds(min(left, _SAVE_SECONDS)):
+                loss = distiller.learn(next(endless), (workspace.spent.learning_seconds + elapsed) / budget)
+                self._show(workspace, elapsed, f"learning, loss {loss:.2f}")
+            workspace.save_head(config, head.state_dict(), vocabulary)
+            workspace.add_time(learning=min(left, _SAVE_SECONDS))
+        workspace.save_head(config, head.state_dict(), vocabulary)
+        return Outcome(sum(len(text.token_ids) for text in lessons), distiller.agreement(held_out))
+
+    def _show(self, workspace: Workspace, elapsed: float, activity: str) -> None:
+        self.report(workspace.spent.writing_seconds + workspace.spent.learning_seconds + elapsed, activity)
+
+
+def _for_seconds(seconds: float) -> Iterator[float]:
+    started = time.monotonic()
+    while (elapsed := time.monotonic() - started) < seconds:
+        yield elapsed
+
+
+def _head_config(spec: DecoderSpec, model: str, draft_vocab_size: int) -> HeadConfig:
+    """With the model's own head counts, so that it splits over the same ranks."""
+    width, attention = spec.hidden_size, spec.find(AttentionSpec)
+    heads = attention.heads if attention else 1 << max(width // _LARGEST_HEAD_SIZE, 1).bit_length() - 1
+    return HeadConfig(
+        format="triton-npu-mtp",
+        version=1,
+        trained_for=model,
+        vocab_size=spec.vocab_size,
+        draft_vocab_size=min(draft_vocab_size, spec.vocab_size),
+        hidden_size=width,
+        inner_size=-(-width // 32) * 64,
+        heads=heads,
+        kv_heads=attention.kv_heads if attention else 1,
+        head_size=min(attention.head_size, _LARGEST_HEAD_SIZE) if attention else _LARGEST_HEAD_SIZE,
+        rope_theta=10000,
+        epsilon=1e-6,
+    )
+
+
+def _read_ends(runner: Runner) -> tuple[Tensor, Tensor]:
+    """The embedding and the logit head as [vocabulary, width], through the model, whatever their layout."""
+    model, ops = runner.model, runner.platform.ops
+    token_ids = torch.arange(model.spec.vocab_size, dtype=torch.int32, device=ops.device)
+    identity = ops.place(torch.eye(model.spec.hidden_size))
+    embedding = torch.cat([model.embedding(rows).float().clone() for rows in token_ids.split(_ROWS_AT_ONCE)])
+    return embedding, model.logits(identity).float().T.contiguous()
+
+
+def _commonest_tokens(texts: list[Text], config: HeadConfig) -> Tensor:
+    """Among tokens that never came up, the lower ids are the commoner ones in most tokenizers."""
+    counts = torch.cat([text.token_ids for text in texts]).bincount(minlength=config.vocab_size)
+    return counts.argsort(descending=True, stable=True)[: config.draft_vocab_size].sort().values
+
+
+def _start_head(config: HeadConfig, workspace: Workspace, texts: list[Text]) -> TrainableHead:
+    torch.manual_seed(0)
+    head = TrainableHead(config)
+    if parameters := workspace.parameters():
+        head.load_state_dict(parameters)
+    else:
+        # Its output then has the scale of the model's states, feature by feature.
+        head.norm.weight.data = (
+            torch.cat([text.hidden for text in texts[:_MOST_HELD_OUT]]).float().square().mean(0).sqrt()
+        )
+    return head

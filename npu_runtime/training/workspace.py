@@ -1,0 +1,85 @@
+"""A head's folder while it is made. Files are replaced whole, so a run may be stopped at any moment."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from npu_runtime.errors import ConfigError
+from npu_runtime.speculation.head_format import HeadConfig
+from npu_runtime.training.generation import Text
+from npu_runtime.validation import Settings, quote, read_json_object
+
+
+class Spent(Settings):
+    subject = "the head's progress.json"
+    error = ConfigError
+
+    model: str
+    writing_seconds: float = 0
+    learning_seconds: float = 0
+
+
+class Workspace:
+    def __init__(self, folder: Path, model: str) -> None:
+        self._folder, self._work = folder, folder / "training"
+        self.spent = Spent(model=model)
+        if (self._work / "progress.json").exists():
+            self.spent = Spent.model_validate(read_json_object(self._work / "progress.json"))
+        elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise ConfigError(f"{folder} is neither empty nor a training run that can be resumed")
+        if self.spent.model != model:
+            raise ConfigError(f"{folder} holds a run for the model {quote(self.spent.model)}")
+        self.add_time()
+
+    def add_time(self, writing: float = 0, learning: float = 0) -> None:
+        spent = self.spent
+        self.spent = Spent(
+            model=spent.model,
+            writing_seconds=spent.writing_seconds + writing,
+            learning_seconds=spent.learning_seconds + learning,
+        )
+        _write(self._work / "progress.json", json.dumps(self.spent.model_dump()).encode())
+
+    def texts(self) -> list[Text]:
+        texts: list[Text] = []
+        for shard in map(load_file, self._shards()):
+            lengths = shard["lengths"].tolist()
+            texts += map(Text, shard["token_ids"].split(lengths), shard["hidden"].split(lengths))
+        return texts
+
+    def text_bytes(self) -> int:
+        return sum(shard.stat().st_size for shard in self._shards())
+
+    def add_texts(self, texts: list[Text]) -> None:
+        if texts:
+            token_ids, hidden = (torch.cat(part) for part in zip(*texts, strict=True))
+            lengths = torch.tensor([len(text.token_ids) for text in texts])
+            shard = save({"token_ids": token_ids, "hidden": hidden, "lengths": lengths})
+            _write(self._work / f"texts-{len(self._shards()):05}.safetensors", shard)
+
+    def parameters(self) -> dict[str, Tensor] | None:
+        path = self._work / "parameters.safetensors"
+        return load_file(path) if path.exists() else None
+
+    def save_head(
+        self, config: HeadConfig, parameters: dict[str, Tensor], vocabulary: dict[str, Tensor]
+    ) -> None:
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in parameters.items()}
+        _write(self._work / "parameters.safetensors", save(tensors))
+        _write(self._folder / "model.safetensors", save(tensors | vocabulary))
+        _write(self._folder / "config.json", json.dumps(config.model_dump(), indent=2).encode())
+
+    def _shards(self) -> list[Path]:
+        return sorted(self._work.glob("texts-*.safetensors"))
+
+
+def _write(path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.with_suffix(".partial").write_bytes(content)
+        path.with_suffix(".partial").replace(path)
+    except OSError as cause:
+        raise ConfigError(f"cannot write {path}: {cause.strerror}") from None

@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from npu_runtime.platforms.cpu.library import KernelError
+from npu_runtime.step import NO_TOKEN, REJECTED
+from tests.support.steps import ints
+
+
+def test_acceptance_ends_at_the_first_wrong_draft(ops, reference):
+    token_ids, sampled = ints([9, 1, 2, 9, 0, 2, 9, 1, 0]), ints([1, 2, 3] * 3)
+    for each in (ops, reference):
+        assert each.accept(token_ids, sampled, 2).tolist() == [1, 2, 3, 1, REJECTED, REJECTED, 1, 2, REJECTED]
+
+
+def test_sampled_tokens_are_filled_in(ops, reference):
+    for each in (ops, reference):
+        assert each.fill_in(ints([7, -2, 0, -1]), ints([NO_TOKEN, 5])).tolist() == [7, 5, 0, 0]
+    with pytest.raises(KernelError, match="outside the sampled tokens"):
+        ops.fill_in(ints([-3]), ints([1, 2]))
+
+
+@pytest.mark.parametrize("width", [1, 37, 5000])
+def test_the_likeliest_token(ops, reference, width):
+    logits, names = torch.randn(9, width), torch.randperm(width).int()
+    for token_ids in (None, names):
+        assert torch.equal(ops.likeliest(logits, token_ids), reference.likeliest(logits, token_ids))
+    assert 0 <= ops.likeliest(torch.full((1, width), torch.nan), None) < width
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_copies(ops, dtype):
+    parts = [(torch.randn(300, width) * 99).to(dtype) for width in (1, 37, 2)]
+    assert torch.equal(ops.concat(parts), torch.cat(parts, 1))
+    table, rows = torch.zeros(400, 37, dtype=dtype), torch.randperm(400)[:300].int()
+    ops.write_rows(table, rows, parts[1])
+    assert torch.equal(table, torch.zeros_like(table).index_put((rows,), parts[1]))
+    with pytest.raises(KernelError, match="outside the table"):
+        ops.write_rows(table, ints([400]), parts[1][:1])

@@ -1,0 +1,21 @@
+from functools import cache
+
+import pytest
+
+from tests.support import checkpoints, heads, routers
+
+
+@pytest.fixture(scope="session")
+def speculating(tmp_path_factory):
+    """Returns a checkpoint, the oracle of its head if it has one, and its `speculative_config`."""
+
+    @cache
+    def make(variant, method):
+        keys = {"num_hidden_layers": 5} if method == "eagle3" else {}
+        source = checkpoints.write(tmp_path_factory.mktemp(variant), variant, routers.make_random, **keys)
+        if method in ("ngram", "suffix"):
+            return source, None, {"method": method}
+        folder = tmp_path_factory.mktemp(method) / "model"
+        return folder, *heads.add_head(source, folder, method)
+
+    return make

@@ -1,0 +1,187 @@
+"""A mistake in drafting only lowers acceptance, so the drafts themselves are compared."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from npu_runtime import ConfigError, SamplingParams
+from npu_runtime.platforms.operators import Operators
+from npu_runtime.speculation.proposer import Proposer
+from npu_runtime.step import Purpose
+from tests.speculation.test_lossless import CROWDED, WITH_HEADS
+from tests.support import drafts, oracle
+from tests.support.checkpoints import random_prompts
+
+FIXED = {"num_speculative_tokens": 3, "adaptive_depth": False}
+PARAMS = SamplingParams(temperature=0, max_tokens=7, ignore_eos=True)
+
+
+def prompts():
+    shared, short, single = random_prompts(50, 14, 1)
+    return [shared, short, single, shared[:49] + short]
+
+
+def logged_drafts(load, monkeypatch, folder, settings, **keys):
+    with monkeypatch.context() as patch:
+        log = drafts.DraftLog(patch)
+        llm = load(
+            folder, speculative_config=settings | FIXED, **CROWDED | {"num_gpu_blocks_override": 30} | keys
+        )
+        entries = log.follow(llm, patch)
+        llm.generate(prompts(), PARAMS)
+    return entries
+
+
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("reference", marks=pytest.mark.full)])
+@pytest.mark.parametrize(("variant", "method"), WITH_HEADS)
+def test_draft_logits_are_those_of_transformers_layers(
+    speculating, load, monkeypatch, variant, method, platform
+):
+    folder, head, settings = speculating(variant, method)
+    entries = logged_drafts(load, monkeypatch, folder, settings, platform=platform)
+    assert len(entries) > 12
+    for token_ids, drafted, logits in entries[::2]:
+        expected = head.draft_logits(token_ids, drafted)
+        assert (logits - expected).abs().max() <= oracle.TOLERANCES["float32"] * expected.abs().max()
+        best = logits.argmax(-1)
+        assert drafted == (best + head.d2t[best] if method == "eagle3" else best).tolist()
+
+
+@pytest.mark.parametrize(("variant", "method"), WITH_HEADS)
+def test_replayed_drafts_equal_eager_ones_at_every_position(speculating, load, monkeypatch, variant, method):
+    folder, _, settings = speculating(variant, method)
+    replayed, eager = (
+        logged_drafts(load, monkeypatch, folder, settings, enforce_eager=eager) for eager in (False, True)
+    )
+    for ours, theirs in zip(replayed, eager, strict=True):
+        assert ours[:2] == theirs[:2]
+        assert torch.equal(ours[2], theirs[2])
+
+
+def test_a_head_drafts_as_well_after_accepted_runs_and_steps_without_drafts(speculating, load, monkeypatch):
+    folder, head, settings = speculating("deepseek-v3", "mtp")
+    params = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
+    expected = load(folder).generate(prompts()[:2], params)
+    log = drafts.DraftLog(monkeypatch)
+    drafts.let_scripts_overrule_heads(monkeypatch)
+    llm = load(folder, speculative_config=settings)
+    drafts.script(llm, monkeypatch, prompts()[:2], expected, 0.8)
+    depths = iter([3, 0, 0, 1, 2] * 20)
+    monkeypatch.setattr(llm._engine._speculator._policy, "choose", lambda *_: next(depths))
+    entries = log.follow(llm, monkeypatch)
+    llm.generate(prompts()[:2], params)
+    assert llm.stats.accepted_by_position[2] > 0
+    for token_ids, drafted, logits in entries:
+        torch.testing.assert_close(logits, head.draft_logits(token_ids, drafted), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("variant", "method"), [*WITH_HEADS, ("llama", "ngram"), ("llama", "suffix")])
+def test_every_proposer_gets_each_kind_of_step(speculating, load, monkeypatch, variant, method):
+    folder, _, settings = speculating(variant, method)
+    seen = set()
+    for kind in (Proposer, *Proposer.__subclasses__()):
+        for name in {"draft", "observe"} & vars(kind).keys():
+            original = vars(kind)[name]
+
+            def noting(proposer, step, *rest, name=name, call=original):
+                seen.add((name, step.purpose, step.depth))
+                return call(proposer, step, *rest)
+
+            monkeypatch.setattr(kind, name, noting)
+    llm = load(
+        folder,
+        speculative_config=settings | FIXED,
+        max_num_seqs=3,
+        compilation_config={"cudagraph_capture_sizes": [2]},
+    )
+    # More requests than the largest graph takes.
+    llm.generate([[5, 6] * 20] * 3, SamplingParams(temperature=0, max_tokens=40, ignore_eos=True))
+    calls = (("draft", 3), ("observe", 3), ("observe", 0))
+    assert seen == {(name, purpose, depth) for name, depth in calls for purpose in Purpose}
+
+
+def test_the_profile_run_balances_the_heads_experts_too(speculating, load, monkeypatch):
+    folder, _, settings = speculating("deepseek-v3", "mtp")
+    spreads, experts = [], Operators.experts
+
+    def counting(ops, x, weights, ids, held):
+        counts = ids.flatten().bincount(minlength=held.total)
+        spreads.append((counts.max() - counts.min()).item())
+        return experts(ops, x, weights, ids, held)
+
+    monkeypatch.setattr(Operators, "experts", counting)
+    load(folder, platform="reference", speculative_config=settings, enforce_eager=True)
+    # The model's two layers of experts in both profiled steps, and the head's in three passes.
+    assert len(spreads) == 2 * 2 + 3
+    assert max(spreads) <= 1
+
+
+def test_a_steady_step_runs_nothing_outside_its_replay(speculating, load, monkeypatch):
+    folder, _, settings = speculating("qwen3.5-moe", "mtp")
+    llm = load(folder, speculative_config=settings | FIXED)
+    stream = llm.stream([5, 6, 7], SamplingParams(seed=0, presence_penalty=1, logprobs=1, ignore_eos=True))
+    next(stream)
+    kernels, calls = llm._engine.runner.platform._kernels, []
+    run = kernels._library.npu_run
+    monkeypatch.setattr(kernels._library, "npu_run", lambda *arguments: calls.append(1) or run(*arguments))
+    with torch.profiler.profile() as profile:
+        next(stream)
+    assert (len(calls), llm.stats.depth) == (1, 3)
+    assert {event.name for event in profile.events()} <= {
+        "aten::to",
+        "aten::detach",
+        "detach",
+        "aten::resolve_conj",
+        "aten::resolve_neg",
+    }
+
+
+def test_the_whole_step_traces_as_one_graph(speculating, load, monkeypatch):
+    folder, _, settings = speculating("deepseek-v3", "mtp")
+    keys = {"platform": "reference", "compilation_config": {"cudagraph_capture_sizes": [2]}}
+    params = SamplingParams(seed=0, max_tokens=9, repetition_penalty=1.2, ignore_eos=True)
+    llm = load(folder, speculative_config=settings | FIXED, **keys)
+    expected, runner = llm.generate(prompts()[:2], params), llm._engine.runner
+    traced = torch.compile(runner.forward, backend="aot_eager", fullgraph=True, dynamic=False)
+    runner.graphs = [replace(graph, replay=traced) if graph.depth else graph for graph in runner.graphs]
+    assert llm.generate(prompts()[:2], params) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "keys", "cause"),
+    [
+        ({"method": "mtp"}, {}, "has no MTP head; make one with `triton-npu train-mtp`"),
+        ({"method": "eagle"}, {}, "needs 'model'"),
+        ({"method": "ngram", "model": "m"}, {}, "takes no 'model'"),
+        ({"method": "n-gram"}, {}, "the nearest valid value is 'ngram'"),
+        ({"num_speculative_tokens": 2}, {}, "'method' is required"),
+        ({"method": "ngram", "num_speculative_tokens": 16}, {}, "less than or equal to 15"),
+        (
+            {"method": "ngram", "num_speculative_tokens": 8},
+            {"max_num_batched_tokens": 8},
+            "largest valid value .* is 7",
+        ),
+        ({"method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 3}, {}, "must not exceed"),
+    ],
+)
+def test_settings_that_cannot_work_are_named(load, settings, keys, cause):
+    with pytest.raises(ConfigError, match=cause):
+        load(speculative_config=settings, **keys)
+
+
+def test_a_head_that_does_not_fit_is_named(speculating, load, tmp_path):
+    _, _, settings = speculating("qwen3", "eagle3")
+    with pytest.raises(ConfigError, match=r"reads the layers \[2, 1, -1\], but the model has 2"):
+        load(speculative_config=settings)
+    with pytest.raises(ConfigError, match="is not a head from `triton-npu train-mtp`"):
+        load(speculative_config=settings | {"method": "mtp"})
+    config = json.loads((settings["model"] / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"hidden_size": 64}))
+    torch.save({}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ConfigError, match="is for a model of width 64"):
+        load(speculative_config={"method": "eagle", "model": tmp_path})
+    torch.save({"code": print}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ConfigError, match="holds more than tensors"):
+        load(speculative_config={"method": "eagle", "model": tmp_path})

@@ -1,0 +1,114 @@
+"""Proposers that search text, and the choice of depth."""
+
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from npu_runtime.config import SpeculativeConfig
+from npu_runtime.speculation import suffix
+from npu_runtime.speculation.ngram import NgramProposer
+from npu_runtime.speculation.policy import DepthPolicy
+from npu_runtime.speculation.suffix import SuffixProposer
+
+DEPTHS = [0, 1, 2, 3, 5, 7, 11]
+# Among them an id that is a surrogate as a character, and a large one.
+TOKENS = st.lists(st.sampled_from([0, 1, 0xD800, 248_000]), min_size=1, max_size=40)
+
+
+def plain_lookup(tokens, shortest, longest, count):
+    for length in range(longest, shortest - 1, -1):
+        for end in range(len(tokens) - 1, length - 1, -1):
+            if tokens[end - length : end] == tokens[-length:]:
+                return (tokens[end:] * count)[:count]
+    return []
+
+
+@given(tokens=TOKENS, shortest=st.integers(1, 3), extra=st.integers(0, 5))
+def test_ngram_continues_the_latest_longest_match(tokens, shortest, extra):
+    settings = SpeculativeConfig(
+        method="ngram", prompt_lookup_min=shortest, prompt_lookup_max=shortest + extra
+    )
+    proposer = NgramProposer(settings)
+    for end in range(1, len(tokens) + 1, 3):
+        suggestion = proposer.suggest("request", tokens[:end], 4)
+        assert list(suggestion.token_ids) == plain_lookup(tokens[:end], shortest, shortest + extra, 4)
+
+
+def suffix_proposer(*outputs, **keys):
+    proposer = SuffixProposer(SpeculativeConfig(method="suffix", **keys))
+    for output in outputs:
+        proposer.finish(object(), output)
+    return proposer
+
+
+def test_suffix_takes_the_longest_match_and_then_the_commonest_sequel():
+    proposer = suffix_proposer([9, 1, 2, 3, 4], [9, 1, 2, 3, 5], [9, 1, 2, 3, 5], [1, 2, 6], [8, 1, 2, 7])
+    assert proposer.suggest("a", [9, 1, 2], 5).token_ids == [3, 5]
+    assert proposer.suggest("b", [8, 1, 2], 5).token_ids == [7]
+    assert proposer.suggest("c", [7, 7, 9, 1, 2, 0, 7, 7, 9, 1, 2], 1).token_ids == [0]
+
+
+def test_a_suffix_draft_is_as_long_as_its_confidence_allows():
+    proposer = suffix_proposer(list(range(100)))
+    assert [len(proposer.suggest(known, list(range(known)), 11).token_ids) for known in (1, 2, 4, 9)] == [
+        0,
+        4,
+        8,
+        11,
+    ]
+    disputed = suffix_proposer([1, 2, 3], [1, 2, 4], [1, 2, 5], suffix_decoding_min_token_prob=0.5)
+    assert disputed.suggest("a", [1, 2], 5).token_ids == []
+
+
+@given(outputs=st.lists(TOKENS, max_size=12), most_outputs=st.integers(0, 5))
+def test_suffix_keeps_only_the_latest_outputs(outputs, most_outputs):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(suffix, "MOST_STORED_TOKENS", 60)
+        stored = suffix_proposer(*outputs, suffix_decoding_max_cached_requests=most_outputs).outputs
+    assert stored.num_tokens <= 60
+    assert len(stored._texts) <= most_outputs
+    assert all(
+        any(text is kept for kept in stored._texts) for places in stored.places.values() for text, _ in places
+    )
+
+
+def simulate(policy, sequences, cost_of, chance, steps, source):
+    """Returns the tokens in a unit of time, and the depths chosen."""
+    tokens, seconds, chosen = 0, 0, Counter()
+    for _ in range(steps):
+        depth = policy.choose(DEPTHS, [range(11)] * sequences)
+        # Noise, and now and then a step that is held up.
+        took = cost_of(depth) * source.uniform(0.9, 1.1)
+        policy.record_time(sequences, depth, took * (3 if source.random() < 0.02 else 1))
+        for _ in range(sequences):
+            right = next((at for at in range(depth) if source.random() >= chance), depth)
+            policy.record_drafts(range(depth), right)
+            tokens += 1 + right
+        seconds += took
+        chosen[depth] += 1
+    return tokens / sequences / seconds, chosen
+
+
+@pytest.mark.parametrize(
+    ("sequences", "cost_of", "chance"),
+    [
+        (1, lambda depth: 1 + 0.1 * depth, 0),
+        (1, lambda depth: 1 + 0.1 * depth, 0.6),
+        (1, lambda depth: 1 + 0.1 * depth, 0.95),
+        (16, lambda depth: 1 + 0.9 * depth, 0.5),
+    ],
+)
+def test_the_policy_comes_close_to_the_best_fixed_depth(sequences, cost_of, chance):
+    best = max(sum(chance**at for at in range(depth + 1)) / cost_of(depth) for depth in DEPTHS)
+    rate, chosen = simulate(DepthPolicy(), sequences, cost_of, chance, 4000, random.Random(0))
+    assert rate > (0.97 if best == 1 else 0.93) * best, chosen
+
+
+def test_the_policy_returns_from_depth_zero_when_drafts_improve():
+    policy, source = DepthPolicy(), random.Random(0)
+    for chance, deep in ((0, False), (0.9, True), (0, False)):
+        _, chosen = simulate(policy, 1, lambda depth: 1 + 0.2 * depth, chance, 1500, source)
+        assert (chosen.most_common(1)[0][0] > 0) == deep

@@ -1,0 +1,113 @@
+"""`triton-npu train-mtp`, on a random model."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from npu_runtime import ConfigError, EngineConfig, SamplingParams
+from npu_runtime.speculation.head_format import HeadConfig
+from npu_runtime.training.head import TrainableHead
+from npu_runtime.training.train import Training
+from npu_runtime.training.workspace import Workspace
+from tests.server.harness import COMMAND, Server, text_of, write_repository
+from tests.speculation.test_drafts import logged_drafts
+from tests.support import heads
+
+
+class Trained(heads.Head):
+    def __init__(self, target, folder):
+        super().__init__()
+        tensors = load_file(folder / "model.safetensors")
+        self.target, self.lm_head, self.d2t = (
+            [heads._load(target)],
+            tensors.pop("lm_head.weight"),
+            tensors.pop("d2t"),
+        )
+        self.module = TrainableHead(HeadConfig.read(folder))
+        self.module.load_state_dict(tensors)
+
+    def forward(self, token_ids, hidden):
+        states = self.module(self.target[0].model.embed_tokens(token_ids), hidden)
+        return states @ self.lm_head.T, states
+
+
+@pytest.fixture(scope="module")
+def trained(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained") / "my head"
+    command = [COMMAND, "train-mtp", tiny(), folder, "--minutes=0.1", "--draft-vocab-size=200"]
+    assert (
+        '"speculative_config"' in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    )
+    return folder
+
+
+def test_the_engine_computes_what_was_trained(tiny, load, monkeypatch, trained):
+    head = Trained(tiny(), trained)
+    draft_ids = torch.arange(200) + head.d2t
+    torch.testing.assert_close(head.lm_head, head.target[0].lm_head.weight[draft_ids])
+    for token_ids, drafted, logits in logged_drafts(
+        load, monkeypatch, tiny(), {"method": "mtp", "model": trained}
+    ):
+        torch.testing.assert_close(logits, head.draft_logits(token_ids, drafted), atol=1e-3, rtol=0)
+
+
+def test_the_recorded_states_are_the_models(tiny, trained):
+    model = heads._load(tiny())
+    texts = Workspace(trained, str(tiny())).texts()
+    for text in (texts[0], texts[len(texts) // 2], texts[-1]):
+        expected = model.model(text.token_ids[None].long()).last_hidden_state[0]
+        torch.testing.assert_close(text.hidden.float(), expected, atol=1e-2, rtol=0)
+
+
+def test_an_interrupted_run_resumes(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("npu_runtime.training.train._SAVE_SECONDS", 0.5)
+    config, spent = EngineConfig(model=tiny("qwen3.5-moe"), max_num_seqs=4, max_model_len=64), []
+
+    def interrupt(seconds, activity):
+        if seconds > 3.6:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Training(config, tmp_path, 5, 100, ["the fox"], interrupt).run()
+    before = Workspace(tmp_path, config.model).text_bytes()
+    Training(config, tmp_path, 5, 100, [], lambda seconds, activity: spent.append(seconds)).run()
+    assert 3.5 <= spent[0] < spent[-1] <= 5
+    assert Workspace(tmp_path, config.model).text_bytes() == before
+
+
+def test_other_folders_and_later_formats_are_refused(tiny, load, trained, tmp_path):
+    with pytest.raises(ConfigError, match="neither empty nor a training run"):
+        Workspace(tiny(), "m")
+    with pytest.raises(ConfigError, match="holds a run for the model"):
+        Workspace(trained, "another")
+    (tmp_path / "config.json").write_text(json.dumps({"format": "triton-npu-mtp", "version": 2}))
+    (tmp_path / "model.safetensors").symlink_to(trained / "model.safetensors")
+    with pytest.raises(ConfigError, match="format version 2; upgrade"):
+        load(speculative_config={"method": "mtp", "model": tmp_path})
+
+
+def test_through_triton_with_two_ranks_and_metrics(tiny, load, trained, tmp_path):
+    params = {"temperature": 0, "max_tokens": 200, "ignore_eos": True}
+    speculation = {
+        "method": "MTP",
+        "model": trained,
+        "num_speculative_tokens": "2",
+        "adaptive_depth": "false",
+    }
+    settings = {
+        "model": tiny(),
+        "max_num_seqs": 2,
+        "tensor_parallel_size": 2,
+        "speculative_config": speculation,
+    }
+    (expected,) = load().generate("the lazy dog", SamplingParams(**params))
+    repository = write_repository(tmp_path, llm=settings)
+    with Server("--model-repository", repository).wait_until_ready() as server, server.grpc() as stream:
+        assert text_of(stream.ask("the lazy dog", stream=True, sampling_parameters=params)) == expected.text
+        steps, accepted = server.settled_steps(), server.counter("accepted_tokens")
+        assert server.counter("drafted_tokens") == 2 * (steps - 1)
+        assert server.counter("accepted_by_position") == accepted
+        assert 200 <= steps + accepted <= 202

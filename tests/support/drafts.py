@@ -1,0 +1,76 @@
+"""Drafts of a chosen quality, and a look at those that a step makes."""
+
+import random
+
+import torch
+
+from npu_runtime.speculation.drafter import Drafter
+from npu_runtime.speculation.proposer import Suggestion
+from tests.support.checkpoints import VOCAB_SIZE
+
+
+def script(llm, monkeypatch, prompts, completions, chance_right):
+    """Makes each draft the expected token with this chance. A head still runs, but the script has the say."""
+    runner, source = llm._engine.runner, random.Random(0)
+    texts = {
+        tuple(prompt): prompt + each.token_ids for prompt, each in zip(prompts, completions, strict=True)
+    }
+
+    def suggest(sequence, token_ids, depth):
+        following = texts[tuple(token_ids[: sequence.prompt_len])][len(token_ids) :][:depth]
+        drafts = [
+            token if source.random() < chance_right else (token + 1) % VOCAB_SIZE for token in following
+        ]
+        return Suggestion(range(len(drafts)), drafts)
+
+    monkeypatch.setattr(runner.proposer, "suggest", suggest)
+
+
+def let_scripts_overrule_heads(monkeypatch):
+    """Call before loading, so that graphs capture it."""
+    draft = Drafter.draft
+    monkeypatch.setattr(Drafter, "draft", lambda drafter, step: (draft(drafter, step), step.token_ids)[1])
+
+
+class DraftLog:
+    """Makes heads leave their logits in tables, as part of the step and its graph. Create it first."""
+
+    def __init__(self, monkeypatch):
+        self._tables, self._rows = {}, None
+        allocate, draft = Drafter.allocate, Drafter.draft
+
+        def allocate_tables(drafter, size):
+            ops, head = drafter._ops, drafter._head
+            self._tables = [ops.allocate_rows(size.state_slots, head.logits.vocab_size) for _ in range(15)]
+            self._drafts = ops.zeros((size.state_slots, 1), torch.int32)
+            return allocate(drafter, size)
+
+        def draft_and_log(drafter, step):
+            ops, head, tables = drafter._ops, drafter._head, iter(self._tables)
+            logits = head.logits
+            head.logits = lambda x: (out := logits(x), ops.write_rows(next(tables), step.state_slots, out))[0]
+            token_ids = draft(drafter, step)
+            head.logits = logits
+            ops.write_rows(self._drafts, step.row_slots, token_ids[:, None])
+            return token_ids
+
+        monkeypatch.setattr(Drafter, "allocate", allocate_tables)
+        monkeypatch.setattr(Drafter, "draft", draft_and_log)
+
+    def follow(self, llm, monkeypatch):
+        """Returns a list that gains (tokens so far, drafts, their logits) for each sequence of each step."""
+        runner, entries = llm._engine.runner, []
+        run = runner.run
+
+        def run_and_read(chunks, depth):
+            samples, ring = run(chunks, depth), runner._seats.ring
+            for sequence in (chunk.sequence for chunk in chunks if depth):
+                slot = ring._last[sequence.seat][0]
+                with runner.platform.activate():
+                    drafts = [self._drafts.cpu()[ring.after(slot, 1 + at), 0].item() for at in range(depth)]
+                    logits = torch.stack([table.cpu()[slot].float() for table in self._tables[:depth]])
+                entries.append((list(sequence.token_ids), drafts, logits))
+            return samples
+
+        monkeypatch.setattr(runner, "run", run_and_read)
+        return entries
