@@ -17,6 +17,7 @@ from tests.support.ranks import layout, record_strategies, torchrun, workload
 WIDE = {"hidden_size": 1024, "initializer_range": 0.04, "num_attention_heads": 4, "num_key_value_heads": 4}
 EXTRA_KEYS = {
     "graph": {},
+    "ngram": {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1, **scenarios.FIXED_DEPTH}},
     "eager": {"enforce_eager": True},
     "torchair": {"additional_config": {"torchair_graph_config": {"enabled": True, "graph_batch_sizes": [5]}}},
 }
@@ -40,6 +41,7 @@ CASES = [
     case("a3", "qwen3-moe", MC2, tp=2, dp=2, ep=True),
     case("a3", "qwen3-moe", MC2, tp=2, ep=True, mode="torchair"),
     case("a2", "qwen3-moe", GATHER, dp=2, ep=True, skewed=True),
+    case("a3", "granite-moe", MC2, tp=2, ep=True, mode="ngram"),
     case("a2+mc2", "qwen3-moe", {"MC2", "all-gather"}, tp=2, ep=True),
     case("310p", "granite-moe", GATHER, dp=2, ep=True, skewed=True),
     case("a2", "deepseek-v3", GATHER, tp=2, dp=2),

@@ -10,7 +10,7 @@ from npu_runtime.platforms.ascend.device import NpuDevice
 from tests.ascend.conftest import MODELS
 from tests.ascend.emulated_npu import EmulatedNpu
 from tests.emulator import scenarios
-from tests.support import checkpoints
+from tests.support import checkpoints, heads
 
 
 def torchair(**keys):
@@ -49,20 +49,9 @@ class WithRealTorchair(EmulatedNpu):
         return launch
 
 
-@pytest.mark.parametrize(
-    ("model", "cached", "attention_layers"),
-    [
-        ("llama-128", False, 2),
-        ("qwen3-64", True, 2),
-        ("qwen3.5-moe", False, 1),
-        ("deepseek-v3", False, 3),
-        pytest.param("qwen2-48", False, 2, marks=pytest.mark.full),
-        pytest.param("granite-moe", False, 2, marks=pytest.mark.full),
-    ],
-)
-def test_the_real_torchair_converts_every_operator(
-    emulate, load_emulated, monkeypatch, tmp_path, model, cached, attention_layers
-):
+@pytest.fixture
+def convert(emulate, load_emulated, monkeypatch, tmp_path):
+    """Returns the nodes of the largest graph: each one's type and inputs, by its name."""
     converted = {}
     optimise = fx2ge_converter.GeConcreteGraph.optimize_graph_without_runtime
 
@@ -80,8 +69,38 @@ def test_the_real_torchair_converts_every_operator(
     )
     monkeypatch.setenv("TORCHAIR_CACHE_HOME", str(tmp_path))
     emulate(WithRealTorchair("a2"))
-    with pytest.raises(SystemExit):
-        load_emulated(model, **torchair(use_cached_graph=cached))
+
+    def convert(model, **keys):
+        with pytest.raises(SystemExit):
+            load_emulated(model, **keys)
+        return converted
+
+    return convert
+
+
+@pytest.mark.parametrize(
+    ("model", "attention_layers"),
+    [("deepseek-v3", 3), pytest.param("qwen3.5-moe", 1, marks=pytest.mark.full)],
+)
+def test_it_converts_a_step_with_mtp(convert, checkpoint, tmp_path, model, attention_layers):
+    _, settings = heads.add_head(checkpoint(model), tmp_path / "model", "mtp")
+    converted = convert(tmp_path / "model", speculative_config=settings, **torchair())
+    assert Counter(kind for kind, _ in converted.values())["FusedInferAttentionScore"] == attention_layers + 3
+
+
+@pytest.mark.parametrize(
+    ("model", "cached", "attention_layers"),
+    [
+        ("llama-128", False, 2),
+        ("qwen3-64", True, 2),
+        ("qwen3.5-moe", False, 1),
+        ("deepseek-v3", False, 3),
+        pytest.param("qwen2-48", False, 2, marks=pytest.mark.full),
+        pytest.param("granite-moe", False, 2, marks=pytest.mark.full),
+    ],
+)
+def test_the_real_torchair_converts_every_operator(convert, model, cached, attention_layers):
+    converted = convert(model, **torchair(use_cached_graph=cached))
     counts = Counter(kind for kind, _ in converted.values())
     assert counts["FusedInferAttentionScore"] == counts["ScatterPaKvCache"] == attention_layers
     # Each write goes to the graph's own input. Anything between them would copy a whole cache in every step.

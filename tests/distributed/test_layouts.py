@@ -5,7 +5,8 @@ from contextlib import closing
 import pytest
 
 from npu_runtime import SamplingParams
-from tests.support import checkpoints, oracle, routers
+from tests.emulator.scenarios import FIXED_DEPTH
+from tests.support import checkpoints, heads, oracle, routers
 from tests.support.ranks import FOR_FOUR, layout, record_strategies, workers_under, workload
 
 GATHER, BOTH = {"all-gather"}, {"all-gather", "all-to-all"}
@@ -54,9 +55,9 @@ CASES = [
 def test_ranks_give_the_result_of_one_process(
     load, tmp_path, monkeypatch, variant, platform, sizes, skewed, strategies
 ):
-    heads = {"num_attention_heads": 8, "num_key_value_heads": 8} if "deepseek" in variant else FOR_FOUR
+    counts = {"num_attention_heads": 8, "num_key_value_heads": 8} if "deepseek" in variant else FOR_FOUR
     folder = checkpoints.write(
-        tmp_path, variant, routers.make_skewed if skewed else routers.make_random, **heads
+        tmp_path, variant, routers.make_skewed if skewed else routers.make_random, **counts
     )
     prompts, params = workload()
     # So few blocks that requests are preempted, and come back to other seats. Or else a profile run.
@@ -78,3 +79,29 @@ def test_ranks_give_the_result_of_one_process(
         assert ours.token_ids == theirs.token_ids
         oracle.check_greedy_completion(folder, "float32", oracle.TOLERANCES["float32"], prompt, ours)
     assert not workers_under()
+
+
+@pytest.mark.parametrize(
+    ("variant", "method", "sizes"),
+    [
+        ("qwen3.5-moe", "suffix", layout(dp=2, ep=True)),
+        pytest.param("deepseek-v3", "mtp", layout(tp=2, dp=2, ep=True), marks=pytest.mark.full),
+        pytest.param("qwen3.5-moe", "mtp", layout(tp=2), marks=pytest.mark.full),
+        pytest.param("deepseek-v3", "eagle3", layout(tp=2), marks=pytest.mark.full),
+    ],
+)
+def test_ranks_speculate_as_one_process_does(tiny, load, tmp_path, variant, method, sizes):
+    folder, settings = tiny(variant), {"method": method}
+    if method != "suffix":
+        folder = tmp_path / "model"
+        _, settings = heads.add_head(tiny(variant), folder, method)
+    keys, (prompts, params) = {**SMALL, "speculative_config": settings | FIXED_DEPTH}, workload()
+
+    def twice(llm):
+        """The second time, suffix decoding knows the answers."""
+        return [each.token_ids for _ in range(2) for each in llm.generate(prompts, params)]
+
+    with closing(load(folder, **keys, **sizes)) as llm:
+        assert twice(llm) == twice(load(folder, **SMALL))
+    assert llm.stats.drafted_tokens > 0
+    assert method != "suffix" or min(llm.stats.accepted_by_position) > 0

@@ -2,8 +2,10 @@
 
 from collections import Counter
 
+import torch
+
 from npu_runtime import SamplingParams
-from tests.support import oracle
+from tests.support import drafts, oracle
 from tests.support.checkpoints import random_prompts
 
 ALL_OPTIONS = {
@@ -21,6 +23,7 @@ CROWDED = {
     "max_model_len": 512,
     "num_gpu_blocks_override": 40,
 }
+FIXED_DEPTH = {"num_speculative_tokens": 3, "adaptive_depth": False}
 TWO_SIZES = {"compilation_config": {"cudagraph_capture_sizes": [2, 5]}}
 
 
@@ -65,6 +68,46 @@ def check_sampling_options(llm):
     for banned in (together[2], *llm.generate([prompt], banning)):
         assert greedy[0] not in banned.token_ids
     assert len(set(together[3].token_ids) - set(prompt)) == 10
+
+
+def check_speculation(load, folder, settings, monkeypatch, **keys):
+    """Right and wrong drafts, in a batch that shrinks, with a request that decodes into a new block."""
+    prompts = random_prompts(120, 7, 1)
+    params = [
+        SamplingParams(temperature=0, max_tokens=count, logprobs=5, ignore_eos=True) for count in (16, 9, 13)
+    ]
+    expected = load(dtype=keys.get("dtype"), enforce_eager=True).generate(prompts, params)
+    drafts.let_scripts_overrule_heads(monkeypatch)
+    llm = load(speculative_config=settings | FIXED_DEPTH, **keys)
+    with monkeypatch.context() as patch:
+        drafts.script(llm, patch, prompts, expected, chance_right=0.75)
+        completions = llm.generate(prompts, params)
+    assert 0 < llm.stats.accepted_by_position[2] < llm.stats.drafted_tokens / 3
+    dtype = dtype_of(llm)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        oracle.check_greedy_completion(folder, dtype, oracle.TOLERANCES[dtype], prompt, completion)
+    return llm
+
+
+def check_draft_logits(load, head, settings, monkeypatch):
+    def logged(eager):
+        with monkeypatch.context() as patch:
+            log = drafts.DraftLog(patch)
+            llm = load(speculative_config=settings | FIXED_DEPTH, dtype="float16", enforce_eager=eager)
+            entries = log.follow(llm, patch)
+            llm.generate(
+                random_prompts(2, 9, 5), SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+            )
+        assert (llm.stats.replayed_steps == 0) == eager
+        return entries
+
+    replayed = logged(eager=False)
+    assert [entry[:2] for entry in replayed] == [entry[:2] for entry in logged(eager=True)]
+    head.round_to(torch.float16)
+    for token_ids, drafted, logits in replayed:
+        expected = head.draft_logits(token_ids, drafted)
+        errors = (logits - expected).abs().amax(1) / expected.abs().max()
+        assert errors.max() <= oracle.TOLERANCES["float16"], errors
 
 
 def count_steps(llm, memory, prompt_len=5, **keys):

@@ -1,6 +1,7 @@
 """The CUDA platform on emulated memory, and on a real GPU where there is one."""
 
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from npu_runtime.platforms.registry import PLATFORMS
 from tests.emulator import scenarios
 from tests.emulator.memory import EmulatedMemory
 from tests.emulator.runtime import EmulatedDevice, Runtime
-from tests.support import checkpoints
+from tests.support import checkpoints, heads
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 ON_BOTH = pytest.mark.parametrize("platform", ["emulated_cuda", pytest.param("cuda", marks=needs_gpu)])
@@ -60,6 +61,16 @@ def test_experts_in_bfloat16_take_the_grouped_product(load, tmp_path, memory, pl
     llm = load(folder, platform=platform, dtype="bfloat16", **scenarios.CROWDED, **scenarios.TWO_SIZES)
     scenarios.check_crowded_batch(llm, folder)
     assert platform == "cuda" or memory.calls["_grouped_mm"]
+
+
+@ON_BOTH
+def test_speculation(tiny, load, tmp_path, monkeypatch, platform):
+    folder = tmp_path / "model"
+    head, settings = heads.add_head(tiny("qwen3.5"), folder, "mtp")
+    load_it = partial(load, folder, platform=platform, **scenarios.CROWDED, **scenarios.TWO_SIZES)
+    with monkeypatch.context() as patch:
+        scenarios.check_speculation(load_it, folder, settings, patch)
+    scenarios.check_draft_logits(load_it, head, settings, monkeypatch)
 
 
 @ON_BOTH

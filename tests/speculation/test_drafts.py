@@ -10,11 +10,11 @@ from npu_runtime import ConfigError, SamplingParams
 from npu_runtime.platforms.operators import Operators
 from npu_runtime.speculation.proposer import Proposer
 from npu_runtime.step import Purpose
+from tests.emulator.scenarios import FIXED_DEPTH
 from tests.speculation.test_lossless import CROWDED, WITH_HEADS
 from tests.support import drafts, oracle
 from tests.support.checkpoints import random_prompts
 
-FIXED = {"num_speculative_tokens": 3, "adaptive_depth": False}
 PARAMS = SamplingParams(temperature=0, max_tokens=7, ignore_eos=True)
 
 
@@ -27,7 +27,9 @@ def logged_drafts(load, monkeypatch, folder, settings, **keys):
     with monkeypatch.context() as patch:
         log = drafts.DraftLog(patch)
         llm = load(
-            folder, speculative_config=settings | FIXED, **CROWDED | {"num_gpu_blocks_override": 30} | keys
+            folder,
+            speculative_config=settings | FIXED_DEPTH,
+            **CROWDED | {"num_gpu_blocks_override": 30} | keys,
         )
         entries = log.follow(llm, patch)
         llm.generate(prompts(), PARAMS)
@@ -92,7 +94,7 @@ def test_every_proposer_gets_each_kind_of_step(speculating, load, monkeypatch, v
             monkeypatch.setattr(kind, name, noting)
     llm = load(
         folder,
-        speculative_config=settings | FIXED,
+        speculative_config=settings | FIXED_DEPTH,
         max_num_seqs=3,
         compilation_config={"cudagraph_capture_sizes": [2]},
     )
@@ -120,7 +122,7 @@ def test_the_profile_run_balances_the_heads_experts_too(speculating, load, monke
 
 def test_a_steady_step_runs_nothing_outside_its_replay(speculating, load, monkeypatch):
     folder, _, settings = speculating("qwen3.5-moe", "mtp")
-    llm = load(folder, speculative_config=settings | FIXED)
+    llm = load(folder, speculative_config=settings | FIXED_DEPTH)
     stream = llm.stream([5, 6, 7], SamplingParams(seed=0, presence_penalty=1, logprobs=1, ignore_eos=True))
     next(stream)
     kernels, calls = llm._engine.runner.platform._kernels, []
@@ -142,7 +144,7 @@ def test_the_whole_step_traces_as_one_graph(speculating, load, monkeypatch):
     folder, _, settings = speculating("deepseek-v3", "mtp")
     keys = {"platform": "reference", "compilation_config": {"cudagraph_capture_sizes": [2]}}
     params = SamplingParams(seed=0, max_tokens=9, repetition_penalty=1.2, ignore_eos=True)
-    llm = load(folder, speculative_config=settings | FIXED, **keys)
+    llm = load(folder, speculative_config=settings | FIXED_DEPTH, **keys)
     expected, runner = llm.generate(prompts()[:2], params), llm._engine.runner
     traced = torch.compile(runner.forward, backend="aot_eager", fullgraph=True, dynamic=False)
     runner.graphs = [replace(graph, replay=traced) if graph.depth else graph for graph in runner.graphs]

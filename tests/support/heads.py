@@ -14,11 +14,11 @@ from transformers.models.llama import modeling_llama as llama
 from tests.support import checkpoints
 
 
-def _randomise(module):
+def _randomise(module, norm_weight=1):
     torch.manual_seed(1)
     for name, tensor in module.state_dict().items():
         if tensor.is_floating_point() and not name.endswith("inv_freq"):
-            tensor.copy_(torch.randn_like(tensor) * 0.15 + (tensor.dim() == 1))
+            tensor.copy_(torch.randn_like(tensor) * 0.15 + norm_weight * (tensor.dim() == 1))
     return module.eval()
 
 
@@ -33,6 +33,11 @@ def _causal(length):
 
 class Head(nn.Module):
     """`forward` takes next tokens and hidden states from position 0 on, and gives logits and next states."""
+
+    def round_to(self, dtype):
+        """Its weights and the model's, as the engine holds them."""
+        for parameter in (*self.parameters(), *self.target[0].parameters()):
+            parameter.data = parameter.data.to(dtype).float()
 
     def condition(self, outputs):
         return outputs.hidden_states[-1]
@@ -91,7 +96,7 @@ class QwenMtp(Head):
         self.layers = nn.ModuleList(
             [copy.deepcopy(body.layers[target.config.layer_types.index("full_attention")])]
         )
-        _randomise(self)
+        _randomise(self, norm_weight=0)
 
     def forward(self, token_ids, hidden):
         body, length = self.target[0].model, hidden.shape[1]

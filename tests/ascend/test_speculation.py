@@ -1,0 +1,70 @@
+"""Speculation on each emulated chip."""
+
+import pytest
+
+from npu_runtime import ConfigError
+from tests.ascend.test_engine import OLDER_NNAL
+from tests.ascend.test_torchair import torchair
+from tests.emulator import scenarios
+from tests.support import heads
+
+FULL = pytest.mark.full
+
+
+@pytest.mark.parametrize(
+    ("chip", "model", "method", "lacks", "keys"),
+    [
+        ("a2", "qwen3.5", "mtp", (), {}),
+        ("310p", "qwen3.5-moe", "mtp", (), {}),
+        pytest.param("a3", "deepseek-v3", "mtp", (), {"dtype": "float16"}, marks=FULL),
+        pytest.param("a2", "llama-128", "eagle", (), {"enforce_eager": True}, marks=FULL),
+        pytest.param("a2", "llama-128", "suffix", (), {}, marks=FULL),
+        pytest.param("310p", "qwen3-64", "ngram", OLDER_NNAL, {}, marks=FULL),
+        pytest.param(
+            "a3",
+            "deepseek-v3",
+            "mtp",
+            (),
+            {"dtype": "float16", **torchair(graph_batch_sizes=[5])},
+            marks=FULL,
+        ),
+    ],
+)
+def test_mixed_drafts_leave_the_output_right(
+    emulate, load_emulated, checkpoint, tmp_path, monkeypatch, chip, model, method, lacks, keys
+):
+    npu, folder, settings = emulate(chip, lacks=lacks), checkpoint(model), {"method": method}
+    if method in ("mtp", "eagle"):
+        folder = tmp_path / "model"
+        _, settings = heads.add_head(checkpoint(model), folder, method)
+    llm = scenarios.check_speculation(
+        lambda **own: load_emulated(folder, **own), folder, settings, monkeypatch, **keys
+    )
+    if "enforce_eager" not in keys and settings["method"] == "mtp":
+        decode = scenarios.count_steps(llm, npu.emulated, **scenarios.ALL_OPTIONS)[1]
+        assert (llm.stats.depth, decode["launches"], decode["synchronisations"]) == (3, 3, 1)
+
+
+@pytest.mark.parametrize(
+    ("chip", "model", "method"),
+    [
+        ("a2", "llama-128", "eagle"),
+        pytest.param("a3", "qwen3.5", "mtp", marks=FULL),
+        pytest.param("310p", "qwen3.5", "mtp", marks=FULL),
+    ],
+)
+def test_replayed_drafts_are_right_at_every_position(
+    emulate, load_emulated, checkpoint, tmp_path, monkeypatch, chip, model, method
+):
+    """Each pass of the head needs lengths of its own."""
+    emulate(chip)
+    head, settings = heads.add_head(checkpoint(model), tmp_path / "model", method)
+    scenarios.check_draft_logits(
+        lambda **own: load_emulated(tmp_path / "model", **own), head, settings, monkeypatch
+    )
+
+
+def test_the_fused_delta_rule_limits_the_depth(emulate, load_emulated):
+    emulate("a2")
+    with pytest.raises(ConfigError, match=r"largest valid value .* is 7"):
+        load_emulated("qwen3.5", speculative_config={"method": "ngram", "num_speculative_tokens": 8})
