@@ -18,7 +18,11 @@ def _randomise(module, norm_weight=1):
     torch.manual_seed(1)
     for name, tensor in module.state_dict().items():
         if tensor.is_floating_point() and not name.endswith("inv_freq"):
-            tensor.copy_(torch.randn_like(tensor) * 0.15 + norm_weight * (tensor.dim() == 1))
+            # Matrices keep their input's scale. EAGLE has no norm, so a gain would compound with each pass.
+            noise = torch.randn_like(tensor)
+            tensor.copy_(
+                noise * 0.15 + norm_weight if tensor.dim() == 1 else noise * tensor.shape[-1] ** -0.5
+            )
     return module.eval()
 
 
