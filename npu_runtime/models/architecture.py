@@ -34,6 +34,9 @@ class Architecture:
     def __init__(self, folder: Path) -> None:
         path = folder / "config.json"
         keys = read_json_object(path)
+        # Draft heads in the layout of the `speculators` library keep their layer's keys one level down.
+        if isinstance(keys.get("transformer_layer_config"), dict):
+            keys = keys["transformer_layer_config"]
         model_type = str(keys.pop("model_type", None))
         if model_type not in _ARCHITECTURES:
             raise ConfigError(

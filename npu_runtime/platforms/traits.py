@@ -18,6 +18,7 @@ from npu_runtime.step import EVERY_OPTION, SamplingOptions
 logger = logging.getLogger(__name__)
 
 UNLIMITED = sys.maxsize
+_LEAST_SIZES = 4
 
 
 class LatentShape(NamedTuple):
@@ -100,7 +101,8 @@ class Traits(ABC):
     # Whether a graph takes minutes to make, and not a moment.
     compiles = False
     max_depth = MAX_DEPTH
-    most_useful_verified_tokens = UNLIMITED
+    # Beyond this, arithmetic bounds a step, so a draft costs as much as a token. Each has its logits too.
+    most_useful_verified_tokens = 512
     state_dtype = torch.float32
     usual_memory: int | None = None
     copies_tied_head = False
@@ -123,21 +125,23 @@ class Traits(ABC):
     @abstractmethod
     def default_graph_sizes(self, max_sequences: int) -> list[int]: ...
 
-    def plan_graphs(self, max_sequences: int, depths: int = 1) -> GraphPlan:
-        """For one of `depths` depths of speculation, which share the room for graphs."""
-        room = max(self.max_graphs // depths, 1)
+    def plan_graphs(self, max_sequences: int, room: int = UNLIMITED) -> GraphPlan:
+        """Of at most `room` graphs, where several plans share the device."""
         if not self.captures_graphs:
             return GraphPlan([], ())
         requested = sorted({min(size, max_sequences) for size in self.requested_graph_sizes})
-        if len(requested) > room:
+        if len(requested) > self.max_graphs:
             raise ConfigError(
                 f"model.json asks for {len(requested)} graph sizes, but this device has room for "
-                f"{room} graphs of this model; list fewer"
+                f"{self.max_graphs} graphs of this model; list fewer"
             )
         sizes, variants = requested or self.default_graph_sizes(max_sequences), self.graph_variants
+        room = min(room, self.max_graphs)
         if len(sizes) * len(variants) > room:
-            variants = variants[-1:]
-        keep_every = -(-len(sizes) // room)
+            # Without the first, a greedy step would pay for every sampling option.
+            keeps_first = len(variants) > 2 and room >= 2 * (len(requested) or _LEAST_SIZES)
+            variants = (variants[0], variants[-1]) if keeps_first else variants[-1:]
+        keep_every = -(-len(sizes) // (room // len(variants)))
         return GraphPlan(sorted(sizes[::-keep_every]), variants)
 
 

@@ -10,7 +10,7 @@ from npu_runtime.step import SamplingOptions
 
 _DEPTHS = (0, 1, 2, 3, 5, 7, 11, 15)
 # With less room than this for each depth, only zero and the deepest are used.
-_LEAST_GRAPHS_PER_DEPTH = 4
+_LEAST_GRAPHS_PER_DEPTH = 8
 
 
 class GraphShape(NamedTuple):
@@ -23,18 +23,22 @@ def plan_depths(traits: Traits, limits: Limits) -> list[int]:
     """Ascending from zero."""
     settings, deepest = traits.config.speculative_config, limits.max_depth
     depths = [*(depth for depth in _DEPTHS if depth < deepest), deepest]
-    has_room = traits.max_graphs >= len(depths) * _LEAST_GRAPHS_PER_DEPTH and not traits.compiles
+    has_room = traits.max_graphs // 2 >= (len(depths) - 1) * _LEAST_GRAPHS_PER_DEPTH and not traits.compiles
     return depths if settings and settings.adaptive_depth and has_room else sorted({0, deepest})
 
 
 def plan_graph_shapes(traits: Traits, limits: Limits, dispatch: DispatchPlan) -> list[GraphShape]:
     """Each depth's in ascending order of size and variant."""
-    settings, depths, shapes = traits.config.speculative_config, plan_depths(traits, limits), []
-    for depth in depths:
-        tokens = min(dispatch.capacity, limits.max_num_batched_tokens)
-        if depth and settings and settings.adaptive_depth:
-            tokens = min(tokens, traits.most_useful_verified_tokens)
+    depths = plan_depths(traits, limits)
+    shapes: list[GraphShape] = []
+    for place, depth in enumerate(depths):
+        tokens = min(dispatch.capacity, limits.max_verified_tokens if depth else limits.max_num_seqs)
+        # Plain decoding comes first, with up to half of the room. The others share what it leaves.
+        sharers = len(depths) - place if depth else min(len(depths), 2)
+        room = max((traits.max_graphs - len(shapes)) // sharers, 1)
         if largest := min(limits.max_num_seqs, tokens // (depth + 1)):
-            plan = traits.plan_graphs(largest, len(depths))
-            shapes += [GraphShape(size, depth, options) for size, options in product(*plan)]
+            shapes += [
+                GraphShape(size, depth, options)
+                for size, options in product(*traits.plan_graphs(largest, room))
+            ]
     return shapes

@@ -21,6 +21,7 @@ class Limits:
     block_size: int
     vocab_size: int
     max_depth: int = 0  # of speculation
+    max_verified_tokens: int = 0  # in a step with drafts
     has_draft_head: bool = False
 
     @property
@@ -51,6 +52,8 @@ def resolve_limits(config: EngineConfig, spec: DecoderSpec, traits: Traits) -> L
     tokens = config.max_num_batched_tokens or max(
         traits.default_max_num_batched_tokens, config.max_num_seqs or 1
     )
+    speculation = config.speculative_config
+    useful = traits.most_useful_verified_tokens if speculation and speculation.adaptive_depth else tokens
     return Limits(
         max_model_len=config.max_model_len or longest,
         max_num_seqs=config.max_num_seqs or min(traits.default_max_num_seqs, tokens),
@@ -60,8 +63,9 @@ def resolve_limits(config: EngineConfig, spec: DecoderSpec, traits: Traits) -> L
         else min(config.max_logprobs, spec.vocab_size),
         block_size=traits.block_size,
         vocab_size=spec.vocab_size,
-        max_depth=_resolve_depth(config.speculative_config, min(traits.max_depth, tokens - 1), spec),
-        has_draft_head=bool(config.speculative_config and config.speculative_config.has_head),
+        max_depth=_resolve_depth(speculation, min(traits.max_depth, tokens - 1), spec),
+        max_verified_tokens=min(tokens, useful),
+        has_draft_head=bool(speculation and speculation.has_head),
     )
 
 

@@ -109,7 +109,11 @@ class Runner:
 
     def depths_for(self, size: int) -> list[int]:
         """Those at which a decode batch may run, from zero up."""
-        depths = [depth for depth in self._depths if size * (1 + depth) <= self.limits.max_num_batched_tokens]
+        depths = [
+            depth
+            for depth in self._depths
+            if not depth or size * (1 + depth) <= self.limits.max_verified_tokens
+        ]
         settings = self._config.speculative_config
         # A choice by speed would never leave a graph for an eager step.
         if settings and settings.adaptive_depth and self._largest_graphs.get(0, 0) >= size:
@@ -160,15 +164,13 @@ class Runner:
         size, depth = limits.cache_size(chunks[-1].sequence.blocks[-1] + 1), limits.max_depth
         self.caches = shared_caches(self.model, size)
         cost = CacheCost.of(self.caches + self.proposer.allocate(size))
-        # Drafts add rows of logits. MC2 allocates for the worst routing, however few the tokens.
-        decode_tokens = {limits.max_num_batched_tokens} if depth else set()
-        decode_tokens |= (
-            {min(self.dispatch.capacity, limits.max_num_batched_tokens)} if self.dispatch.uses_mc2 else set()
-        )
+        decodes = [limits.max_verified_tokens] if depth else []
+        if self.dispatch.uses_mc2:
+            # It allocates for the worst routing, however few the tokens.
+            decodes.append(min(self.dispatch.capacity, limits.max_verified_tokens))
         steps = [self.describe(chunks, Purpose.PROFILE)]
         steps += [
-            self.describe(largest_decode(chunks, each, depth), Purpose.PROFILE, depth)
-            for each in sorted(decode_tokens)
+            self.describe(largest_decode(chunks, tokens, depth), Purpose.PROFILE, depth) for tokens in decodes
         ]
         budget = self.platform.cache_budget(lambda: [self.forward(step) for step in steps])
         self.caches = []

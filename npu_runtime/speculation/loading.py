@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from npu_runtime.config import SpeculativeConfig
 from npu_runtime.errors import ConfigError
@@ -50,6 +51,16 @@ def _load_own_head(weights: Weights, target: Decoder) -> DraftHead:
     return MtpHead(HeadSource(weights, mtp.layer, target.stream, target), mtp.names)
 
 
+def _named_taps(keys: dict[str, Any]) -> Any:
+    match keys:
+        # SpecForge names the layers whose outputs it reads, and vLLM those whose inputs.
+        case {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [*before]}} if all(
+            isinstance(each, int) for each in before
+        ):
+            return [layer + 1 for layer in before]
+    return keys.get("eagle_aux_hidden_state_layer_ids")
+
+
 @dataclass(frozen=True)
 class _HeadLoader:
     folder: Path
@@ -67,7 +78,7 @@ class _HeadLoader:
 
     def eagle3(self) -> DraftHead:
         keys, layers = read_json_object(self.folder / "config.json"), len(self.target.spec.layers)
-        taps = keys.get("eagle_aux_hidden_state_layer_ids") or [2, layers // 2, layers - 3]
+        taps = _named_taps(keys) or [2, layers // 2, layers - 3]
         if not (isinstance(taps, list) and all(tap in range(layers) for tap in taps)):
             raise ConfigError(f"the EAGLE-3 head reads the layers {quote(taps)}, but the model has {layers}")
         vocab_size = keys.get("draft_vocab_size") or self.target.spec.vocab_size

@@ -10,7 +10,8 @@ _MEMORY = 50
 _FIRST_GUESS = 0.5
 # The share of time that may be lost in trying a neighbouring depth, whose figures would otherwise go stale.
 _PROBING_SHARE = 0.007
-_LEAST_PROBE_COST = 0.1
+# In steps. A probe that costs more than the most is still made, on a debt.
+_LEAST_PROBE_COST, _MOST_CREDIT = 0.1, 2
 
 
 def _follow(estimate: float, measured: float) -> float:
@@ -32,7 +33,8 @@ class _Costs:
     def record(self, depth: int, seconds: float) -> None:
         self._scale = self._scale or seconds
         if depth not in self.ratios:
-            self.ratios[depth] = seconds / self._scale
+            # A first run may be cold, but its rows cannot cost more than as many plain steps.
+            self.ratios[depth] = min(seconds / self._scale, (1 + depth) * self.ratios.get(0, math.inf))
         elif self.measured_at[depth] == self._steps:
             self._scale = _follow(self._scale, seconds / self.ratios[depth])
         else:
@@ -62,14 +64,14 @@ class DepthPolicy:
         tokens = self._expected_tokens(kinds, max(costs))
         best = max(costs, key=lambda depth: tokens[depth] / costs[depth])
 
-        self._credit = min(self._credit + _PROBING_SHARE, len(depths))
+        self._credit = min(self._credit + _PROBING_SHARE, _MOST_CREDIT)
         place = depths.index(best)
         neighbours = [
             depth for depth in depths[max(place - 1, 0) : place + 2] if depth != best and depth in costs
         ]
         probe = min(neighbours, key=lambda depth: measured.measured_at.get(depth, 0), default=best)
         loss = max(costs[probe] / costs[best] - tokens[probe] / tokens[best], _LEAST_PROBE_COST)
-        if self._credit < loss:
+        if self._credit < min(loss, _MOST_CREDIT):
             return best
         self._credit -= loss
         return probe

@@ -15,6 +15,8 @@ from npu_runtime.config import EngineConfig
 from npu_runtime.engine.engine import Engine
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.attention import AttentionSpec
+from npu_runtime.models.architecture import Architecture
+from npu_runtime.models.download import model_folder
 from npu_runtime.models.spec import DecoderSpec
 from npu_runtime.runner.runner import Runner
 from npu_runtime.speculation.head_format import HeadConfig
@@ -52,8 +54,12 @@ class Training:
     def run(self) -> Outcome:
         if self.config.world_size > 1:
             raise ConfigError("a head is trained on one device; remove the parallel sizes from model.json")
-        workspace = Workspace(self.folder, self.config.model)
-        engine = Engine(self._engine_config())
+        folder = model_folder(self.config.model)
+        workspace = Workspace(
+            self.folder, str(folder.resolve()) if Path(self.config.model).is_dir() else self.config.model
+        )
+        engine = Engine(self._engine_config(Architecture(folder).spec.max_context))
+        workspace.add_time()
         self._write_texts(engine, workspace)
         texts = workspace.texts()
         if len(texts) < 2:
@@ -63,12 +69,12 @@ class Training:
         with engine.runner.platform.activate():
             return self._learn(engine.runner, workspace, texts)
 
-    def _engine_config(self) -> EngineConfig:
+    def _engine_config(self, max_context: int) -> EngineConfig:
         eager = {"enforce_eager": True, "enable_prefix_caching": False, "speculative_config": None}
         return self.config.model_copy(
             update={
                 **eager,
-                "max_model_len": min(self.config.max_model_len or LONGEST_TEXT, LONGEST_TEXT),
+                "max_model_len": min(self.config.max_model_len or max_context, LONGEST_TEXT),
                 "max_num_seqs": self.config.max_num_seqs or _STREAMS,
             }
         )

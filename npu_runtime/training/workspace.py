@@ -32,7 +32,6 @@ class Workspace:
             raise ConfigError(f"{folder} is neither empty nor a training run that can be resumed")
         if self.spent.model != model:
             raise ConfigError(f"{folder} holds a run for the model {quote(self.spent.model)}")
-        self.add_time()
 
     def add_time(self, writing: float = 0, learning: float = 0) -> None:
         spent = self.spent

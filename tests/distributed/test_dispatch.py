@@ -18,7 +18,7 @@ from npu_runtime.platforms.operators import Operators
 from npu_runtime.platforms.registry import create_traits
 from npu_runtime.platforms.traits import ModelShape
 from npu_runtime.runner.graph_plan import plan_graph_shapes
-from npu_runtime.runner.limits import Limits
+from npu_runtime.runner.limits import Limits, resolve_limits
 from tests.server.harness import COMMAND
 from tests.support import checkpoints, routers
 from tests.support.ranks import layout, write_settings
@@ -91,7 +91,9 @@ def test_no_graph_exceeds_the_capacity(platform, tp, dp, sequences, query_len, r
     assert dispatch.capacity < sequences * query_len + tp
     if dispatch.uses_mc2:
         assert dispatch.capacity // tp <= (256 if platform == "ascend_a2" else 512)
-    limits = Limits(100, sequences, 1 << 20, 0, 128, 1000, max_depth=query_len - 1)
+    limits = Limits(
+        100, sequences, 1 << 20, 0, 128, 1000, max_depth=query_len - 1, max_verified_tokens=1 << 20
+    )
     sizes = [
         shape.size for shape in plan_graph_shapes(traits, limits, dispatch) if shape.depth == query_len - 1
     ]
@@ -164,3 +166,21 @@ def test_the_310p_refuses_latent_attention(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(RELEASED["deepseek-ai/DeepSeek-V3"]))
     with pytest.raises(ConfigError, match=r"ascend_310p .* no latent attention"):
         plan(EngineConfig(model="m", platform="ascend_310p"), Architecture(tmp_path), Assumptions(None, 1))
+
+
+@pytest.mark.parametrize("method", ["ngram", "mtp"])
+def test_speculation_leaves_greedy_decoding_its_own_graphs(tmp_path, method):
+    write_settings(tmp_path / "config.json", model_type="qwen3", num_hidden_layers=64)
+    config = EngineConfig(
+        model="m", platform="ascend_a2", speculative_config={"method": method}, **layout(tp=4)
+    )
+    architecture = Architecture(tmp_path)
+    traits = create_traits(config, architecture.shape(config))
+    limits = resolve_limits(config, architecture.spec, traits)
+    shapes = plan_graph_shapes(
+        traits, limits, plan_dispatch(config, traits.dispatch, 256, 1 + limits.max_depth)
+    )
+    greedy = [shape for shape in shapes if not shape.options.random]
+    assert len(shapes) <= traits.max_graphs
+    assert [shape.size for shape in greedy if shape.depth == 0] == traits.default_graph_sizes(256)
+    assert {shape.depth for shape in greedy} >= {0, limits.max_depth}

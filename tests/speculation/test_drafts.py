@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from npu_runtime import ConfigError, SamplingParams
 from npu_runtime.platforms.operators import Operators
@@ -187,3 +188,20 @@ def test_a_head_that_does_not_fit_is_named(speculating, load, tmp_path):
     torch.save({"code": print}, tmp_path / "pytorch_model.bin")
     with pytest.raises(ConfigError, match="holds more than tensors"):
         load(speculative_config={"method": "eagle", "model": tmp_path})
+
+
+def test_eagle3_in_its_other_published_layouts(speculating, load, monkeypatch, tmp_path):
+    folder, head, settings = speculating("qwen3", "eagle3")
+    tensors = {name.replace("midlayer", "layers.0"): tensor for name, tensor in head.state_dict().items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    layer, ids = head.config.to_dict(), "eagle_aux_hidden_state_layer_ids"
+    monkeypatch.setattr(head, "taps", [1, 2, 4])
+    for config in (
+        {"transformer_layer_config": layer, "draft_vocab_size": head.DRAFT_VOCAB_SIZE, ids: [1, 2, 4]},
+        layer | {"eagle_config": {ids: [0, 1, 3]}},
+    ):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        token_ids, drafted, logits = logged_drafts(load, monkeypatch, folder, settings | {"model": tmp_path})[
+            0
+        ]
+        torch.testing.assert_close(logits, head.draft_logits(token_ids, drafted), atol=1e-3, rtol=0)

@@ -112,3 +112,12 @@ def test_the_policy_returns_from_depth_zero_when_drafts_improve():
     for chance, deep in ((0, False), (0.9, True), (0, False)):
         _, chosen = simulate(policy, 1, lambda depth: 1 + 0.2 * depth, chance, 1500, source)
         assert (chosen.most_common(1)[0][0] > 0) == deep
+
+
+@pytest.mark.parametrize("stalled_depth", [0, 1])
+def test_a_stall_in_a_depths_first_step_is_forgotten(stalled_depth):
+    policy = DepthPolicy()
+    for depth in range(stalled_depth + 1):
+        policy.record_time(1, depth, 100 if depth == stalled_depth else 1)
+    rate, _ = simulate(policy, 1, lambda depth: 1 + 0.1 * depth, 0.8, 2000, random.Random(0))
+    assert rate > 2

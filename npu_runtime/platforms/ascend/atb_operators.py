@@ -56,6 +56,7 @@ class AtbOperators(AscendOperators):
     def __init__(self, npu: NpuDevice, dtype: torch.dtype) -> None:
         super().__init__(npu, dtype)
         self._prefill: _Prefill | None = None
+        self._lasting_lens: dict[tuple[int, ...], Tensor] = {}
         self._has_fixed_masks = (
             all(map(npu.has_operator, _FIXED_MASK_CALLS))
             and release(npu.cann_version) >= _FIXED_MASKS_FROM_CANN
@@ -171,8 +172,19 @@ class AtbOperators(AscendOperators):
             # A graph is captured on padding, which has nothing cached either.
             nothing_cached = query_lens == step.host_context_lens and not step.depth
             mask = self._mask(step, shape, nothing_cached)
-            self._prefill = _Prefill(step, torch.tensor(query_lens, dtype=torch.int32), nothing_cached, mask)
+            self._prefill = _Prefill(
+                step, self._on_host(query_lens, lasting=step.depth > 0), nothing_cached, mask
+            )
         return self._prefill
+
+    def _on_host(self, query_lens: tuple[int, ...], lasting: bool) -> Tensor:
+        """A graph keeps only the address, so the lengths of a step that can be captured are never freed."""
+        if not lasting:
+            return torch.tensor(query_lens, dtype=torch.int32)
+        if query_lens not in self._lasting_lens:
+            self._lasting_lens[query_lens] = pinned = self.npu.pinned_zeros(len(query_lens), torch.int32)
+            pinned.numpy()[:] = query_lens
+        return self._lasting_lens[query_lens]
 
     def _mask(self, step: Step, shape: CacheShape, nothing_cached: bool) -> Tensor:
         if self._has_fixed_masks:

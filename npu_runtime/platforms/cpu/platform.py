@@ -19,7 +19,6 @@ logger = logging.getLogger(__name__)
 
 
 class CpuTraits(host.HostTraits):
-    # Beyond this, arithmetic bounds a step, and a draft costs as much as a token.
     most_useful_verified_tokens = 48
 
     def __init__(self, config: EngineConfig, model: ModelShape) -> None:
