@@ -28,12 +28,13 @@ class Speculator:
         for sequence, _, _ in chunks:
             self._suggestions.append(self._runner.proposer.suggest(sequence, sequence.token_ids, deepest))
             sequence.drafts = list(self._suggestions[-1].token_ids)
-        depths = self._runner.depths_for(max(map(len, batches)))
         kinds = [suggestion.kinds for suggestion in self._suggestions]
-        if self._policy:
-            self.depth = self._policy.choose(depths, kinds)
-        elif any(kinds):
-            self.depth = depths[-1]
+        # Even this much Python shows, after a step has emptied the processor's caches.
+        if not any(kinds):
+            self._suggestions = []
+            return 0
+        depths = self._runner.depths_for(max(map(len, batches)))
+        self.depth = self._policy.choose(depths, kinds) if self._policy else depths[-1]
         self._started = time.perf_counter()
         return self.depth
 

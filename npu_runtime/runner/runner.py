@@ -136,10 +136,8 @@ class Runner:
             platform.open_mc2(dispatch.capacity // config.tensor_parallel_size) if dispatch.uses_mc2 else None
         )
         groups = form_groups(config, platform.form_group)
-        weights, dispatcher = (
-            Weights(checkpoint.tensors, self._ops, groups),
-            Dispatcher(dispatch, self._ops, groups, mc2),
-        )
+        weights = Weights(checkpoint.tensors, self._ops, groups)
+        dispatcher = Dispatcher(dispatch, self._ops, groups, mc2)
         self.model = Decoder(weights, checkpoint.architecture.spec, self.limits.max_positions, dispatcher)
         self.proposer = load_proposer(config.speculative_config, weights, self.model, find_head)
         self._wait_for_peers()

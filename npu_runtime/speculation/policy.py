@@ -9,7 +9,7 @@ from itertools import accumulate, takewhile
 _MEMORY = 50
 _FIRST_GUESS = 0.5
 # The share of time that may be lost in trying a neighbouring depth, whose figures would otherwise go stale.
-_PROBING_SHARE = 0.007
+_PROBING_SHARE = 0.005
 # In steps. A probe that costs more than the most is still made, on a debt.
 _LEAST_PROBE_COST, _MOST_CREDIT = 0.1, 2
 
