@@ -47,8 +47,8 @@ def test_a_lost_rank_fails_running_and_later_requests(load, stop, message):
         with pytest.raises(UnavailableError, match=message):
             llm.generate("the")
     assert not workers_under()
-    gc.collect()
-    assert port not in {address.port for address in listening_ports()}
+    # The heartbeat's thread may hold its group a little longer.
+    wait_for(lambda: gc.collect() >= 0 and port not in {address.port for address in listening_ports()})
 
 
 def test_a_rank_reads_only_its_own_experts(load, tmp_path):

@@ -120,11 +120,11 @@ def chi_square_of_second_tokens(load, folder, monkeypatch):
     monkeypatch.setattr(
         llm._engine.runner.proposer, "suggest", lambda *_: Suggestion([0], [top.indices[0].item()])
     )
-    completions = llm.generate(
-        [prompt] * count,
-        [SamplingParams(seed=seed, top_k=6, max_tokens=3, ignore_eos=True) for seed in range(count)],
-    )
-    assert llm.stats.accepted_tokens > 0
+    params = [SamplingParams(seed=seed, top_k=6, max_tokens=2, ignore_eos=True) for seed in range(count)]
+    # In waves, since a step that has a prompt in it has no drafts.
+    waves = (llm.generate([prompt] * 200, params[start : start + 200]) for start in range(0, count, 200))
+    completions = [each for wave in waves for each in wave]
+    assert llm.stats.drafted_tokens == count
     seconds = Counter(each.token_ids[1] for each in completions if each.token_ids[0] == first)
     observed = torch.tensor([seconds[token] for token in top.indices.tolist()])
     expected = top.values.softmax(0) * seconds.total()

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from npu_runtime import ConfigError, EngineConfig, SamplingParams
 from npu_runtime.speculation.head_format import HeadConfig
@@ -52,6 +52,41 @@ def test_the_engine_computes_what_was_trained(tiny, load, monkeypatch, trained):
         load, monkeypatch, tiny(), {"method": "mtp", "model": trained}
     ):
         torch.testing.assert_close(logits, head.draft_logits(token_ids, drafted), atol=1e-3, rtol=0)
+
+
+def test_a_head_of_format_version_1_opens(load, tmp_path):
+    """Spelt out as docs/speculation.md has it, so that no change of the trainer can carry this test along."""
+    sizes = {
+        "vocab_size": 331,
+        "draft_vocab_size": 9,
+        "hidden_size": 72,
+        "inner_size": 5,
+        "heads": 2,
+        "kv_heads": 1,
+    }
+    config = {"format": "triton-npu-mtp", "version": 1, "trained_for": "m", "head_size": 4, **sizes}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_theta": 1e4, "epsilon": 1e-6}))
+    norms = [
+        "embedding_norm",
+        "hidden_norm",
+        "norm",
+        "layer.input_layernorm",
+        "layer.post_attention_layernorm",
+    ]
+    attention = {"q": (8, 72), "k": (4, 72), "v": (4, 72), "o": (72, 8)}
+    shapes = {
+        **dict.fromkeys(norms, (72,)),
+        **{f"layer.self_attn.{name}_proj": shape for name, shape in attention.items()},
+        **dict.fromkeys(("layer.mlp.gate_proj", "layer.mlp.up_proj"), (5, 72)),
+        "layer.mlp.down_proj": (72, 5),
+        "fc": (72, 144),
+        "lm_head": (9, 72),
+    }
+    tensors = {f"{name}.weight": torch.ones(shape) for name, shape in shapes.items()}
+    save_file(tensors | {"d2t": torch.arange(9)}, tmp_path / "model.safetensors")
+    llm = load(speculative_config={"method": "mtp", "model": tmp_path, "adaptive_depth": False})
+    llm.generate("the", SamplingParams(max_tokens=3, ignore_eos=True))
+    assert llm.stats.drafted_tokens > 0
 
 
 def test_the_recorded_states_are_the_models(tiny, trained):
