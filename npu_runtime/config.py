@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from npu_runtime.errors import ConfigError
 from npu_runtime.validation import Settings, choose_from, read_json_object
@@ -25,6 +25,12 @@ _GRAPH_MODES = ("FULL_DECODE_ONLY", "NONE")
 _MOST_RANKS = 1024
 _METHODS = ("mtp", "eagle", "eagle3", "ngram", "suffix")
 MAX_DEPTH = 15
+
+_ModelName = Annotated[
+    str,
+    Field(min_length=1),
+    BeforeValidator(lambda model: os.fspath(model) if isinstance(model, os.PathLike) else model),
+]
 
 
 class CompilationConfig(Settings):
@@ -48,7 +54,7 @@ class SpeculativeConfig(Settings):
 
     method: str
     num_speculative_tokens: int | None = Field(default=None, ge=1, le=MAX_DEPTH)
-    model: str | None = Field(default=None, min_length=1)
+    model: _ModelName | None = None
     adaptive_depth: bool = True
     prompt_lookup_min: int = Field(default=2, ge=1, le=64)
     prompt_lookup_max: int = Field(default=16, ge=1, le=64)
@@ -70,11 +76,6 @@ class SpeculativeConfig(Settings):
             raise ValueError(choose_from(spelling, _METHODS))
         return spelling
 
-    @field_validator("model", mode="before")
-    @classmethod
-    def _accept_paths(cls, model: Any) -> Any:
-        return os.fspath(model) if isinstance(model, os.PathLike) else model
-
     @model_validator(mode="after")
     def _check_method(self) -> "SpeculativeConfig":
         if self.method.startswith("eagle") and not self.model:
@@ -92,7 +93,7 @@ class EngineConfig(Settings):
     subject = "model.json"
     error = ConfigError
 
-    model: str = Field(min_length=1)
+    model: _ModelName
     platform: str = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     max_model_len: int | None = Field(default=None, ge=2)
@@ -159,11 +160,6 @@ class EngineConfig(Settings):
     @classmethod
     def _spell_operators(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(name.strip().lower() for name in names)
-
-    @field_validator("model", mode="before")
-    @classmethod
-    def _accept_paths(cls, model: Any) -> Any:
-        return os.fspath(model) if isinstance(model, os.PathLike) else model
 
     @field_validator("dtype", mode="before")
     @classmethod

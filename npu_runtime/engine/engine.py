@@ -105,8 +105,8 @@ class Engine:
         """Frees what the request holds. Does nothing if it has ended."""
         sequence = request.sequence
         if self._requests.pop(sequence, None):
-            self._scheduler_of.pop(sequence).remove(sequence)
             self.runner.proposer.finish(sequence, sequence.token_ids[sequence.prompt_len :])
+            self._scheduler_of.pop(sequence).remove(sequence)
 
     def step(self) -> list[Request]:
         """Runs one batch on each replica. Returns the requests that have new output or have failed."""

@@ -2,35 +2,51 @@
 
 import random
 from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from npu_runtime.training.generation import Text
 from npu_runtime.training.head import TrainableHead
 
-_BATCH_TOKENS = 4096
+# Texts are joined, so that the head learns to find its way in a context longer than any of them.
+_PAGE_TOKENS, _PAGES_PER_UPDATE = 2048, 2
+# One position in this many also trains a second draft, which starts from the head's own guess.
+_SECOND_DRAFT_EVERY = 4
 _MATRIX_RATE, _VECTOR_RATE, _MOMENTUM, _WEIGHT_DECAY = 0.01, 0.01, 0.9, 0.03
 _WARM_UP_SHARE = 0.02
 # Drafts are argmaxes, so the likeliest token matters more than the tail.
 _TEACHER_TEMPERATURE = 0.7
-# A later pass starts from the head's own guess, so that must resemble the model's state.
+# A state says more than the tokens that follow from it, which counts where text is scarce.
 _STATE_WEIGHT = 2.0
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
 
-def batches(texts: list[Text], source: random.Random) -> Iterator[list[Text]]:
-    """One pass over the texts. Those of a batch have similar lengths, so little of it is padding."""
-    ordered = sorted(texts, key=lambda text: len(text.token_ids) * source.uniform(0.9, 1.1))
-    cut: list[list[Text]] = [[]]
-    for text in ordered:
-        if len(cut[-1]) * len(text.token_ids) > _BATCH_TOKENS:
-            cut.append([])
-        cut[-1].append(text)
-    source.shuffle(cut)
-    yield from cut
+class Page(NamedTuple):
+    token_ids: Tensor
+    hidden: Tensor
+    # False where a text begins as the one before it did, such as in a chat template's opening.
+    novel: Tensor
+
+
+def pages(texts: list[Text], most_tokens: int = _PAGE_TOKENS) -> Iterator[Page]:
+    parts: list[Page] = []
+    for before, text in pairwise([texts[-1], *texts]):
+        if parts and sum(len(part.token_ids) for part in parts) + len(text.token_ids) > most_tokens:
+            yield Page(*map(torch.cat, zip(*parts, strict=True)))
+            parts = []
+        common = min(len(before.token_ids), len(text.token_ids) - 1)
+        repeated = (before.token_ids[:common] == text.token_ids[:common]).cumprod(0).sum()
+        parts.append(Page(*text, torch.arange(len(text.token_ids)) >= repeated.clamp(min=1)))
+    yield Page(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def endless_pages(texts: list[Text], source: random.Random) -> Iterator[Page]:
+    while True:
+        yield from pages(source.sample(texts, len(texts)))
 
 
 def _orthogonalise(matrix: Tensor) -> Tensor:
@@ -57,14 +73,15 @@ class Distiller:
         self._momenta = {each: torch.zeros_like(each) for each in head.parameters() if each.dim() == 2}
         self._adam = torch.optim.Adam([each for each in head.parameters() if each.dim() == 1])
 
-    def learn(self, batch: list[Text], progress: float) -> float:
+    def learn(self, source: Iterator[Page], progress: float) -> float:
         """One update, at this share of the whole training. Returns the loss."""
-        guess, actual = self._guess(batch)
-        teacher = (actual @ self._draft_head.T / _TEACHER_TEMPERATURE).softmax(-1)
-        state_error = F.mse_loss(guess, actual) / actual.square().mean()
-        loss = F.cross_entropy(guess @ self._draft_head.T, teacher) + _STATE_WEIGHT * state_error
         self._head.zero_grad()
-        loss.backward()
+        for _ in range(_PAGES_PER_UPDATE):
+            guess, actual = map(torch.cat, zip(*self._guess(next(source)), strict=True))
+            teacher = (actual @ self._draft_head.T / _TEACHER_TEMPERATURE).softmax(-1)
+            state_error = F.mse_loss(guess, actual) / actual.square().mean()
+            loss = F.cross_entropy(guess @ self._draft_head.T, teacher) + _STATE_WEIGHT * state_error
+            loss.backward()
         self._update(min((progress + 0.002) / _WARM_UP_SHARE, 1 - progress))
         return loss.item()
 
@@ -72,22 +89,23 @@ class Distiller:
     def agreement(self, texts: list[Text]) -> float:
         """How often a first draft is the model's likeliest token."""
         hits = []
-        for text in texts:
-            guess, actual = self._guess([text])
+        for page in pages(texts, most_tokens=0):
+            guess, actual = next(self._guess(page))
             drafts = self._draft_ids[(guess @ self._draft_head.T).argmax(-1)]
             hits.append(drafts == (actual @ self._logit_head.T).argmax(-1))
         return torch.cat(hits).float().mean().item()
 
-    def _guess(self, batch: list[Text]) -> tuple[Tensor, Tensor]:
-        """The head's states and the model's, for each position that has a next one."""
-        device = self._embedding.device
-        token_ids, hidden = (
-            pad_sequence(list(part), batch_first=True).to(device) for part in zip(*batch, strict=True)
-        )
-        lengths = torch.tensor([len(text.token_ids) for text in batch], device=device)
-        real = torch.arange(1, token_ids.shape[1], device=device) < lengths[:, None]
-        guess = self._head(self._embedding[token_ids[:, 1:]], hidden[:, :-1].float())
-        return guess[real], hidden[:, 1:][real].float()
+    def _guess(self, page: Page) -> Iterator[tuple[Tensor, Tensor]]:
+        """The head's states beside the model's: those of first drafts, and then of second ones."""
+        token_ids, hidden, novel = (part.to(self._embedding.device) for part in page)
+        embeddings, actual, novel = self._embedding[token_ids[1:]][None], hidden[1:].float(), novel[1:]
+        positions = torch.arange(len(actual), device=actual.device)
+        first, context = self._head(embeddings, hidden[None, :-1].float(), positions)
+        yield first[0, novel], actual[novel]
+        places = positions[1:][novel[1:]][::_SECOND_DRAFT_EVERY]
+        if len(places):
+            second, _ = self._head(embeddings[:, places], first[:, places - 1], places, context)
+            yield second[0], actual[places]
 
     @torch.no_grad()
     def _update(self, rate: float) -> None:

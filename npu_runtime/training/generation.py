@@ -1,7 +1,8 @@
-"""Text that the model writes by itself, with the hidden state of each token."""
+"""Conversations that the model holds with itself, with the hidden state of each token."""
 
 import random
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Generator, Hashable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -10,15 +11,18 @@ from torch import Tensor
 from npu_runtime.engine.engine import Engine
 from npu_runtime.engine.request import Request
 from npu_runtime.models.decoder import States
-from npu_runtime.runner.batch import NO_SEAT
+from npu_runtime.runner.batch import Sequence
+from npu_runtime.runner.runner import Runner
 from npu_runtime.sampling.params import SamplingParams
 from npu_runtime.speculation.proposer import Proposer
 from npu_runtime.step import Step
 
-LONGEST_TEXT = 512
-_LONGEST_QUESTION, _LONGEST_ANSWER = 64, 256
+LONGEST_TEXT = 1024
+_LONGEST_QUESTION, _LONGEST_ANSWER = 128, 192
 # Greedy answers are what is drafted most, but on their own they repeat themselves.
 _ANSWER_TEMPERATURES = (0, 0.7)
+# Real prompts go on from earlier turns and quote documents, and their answers copy from both.
+_FOLLOW_UP_CHANCE, _QUOTING_CHANCE, _QUOTABLE_ANSWERS = 0.4, 0.25, 64
 _MARK = "QUESTION"
 
 
@@ -27,89 +31,98 @@ class Text(NamedTuple):
     hidden: Tensor  # [L, width] in float16
 
 
+class _Turn(NamedTuple):
+    prompt: str
+    temperature: float
+    max_tokens: int
+
+
+# Is sent what the model wrote in each turn.
+_Conversation = Generator[_Turn, str, None]
+
+
 class _Recorder(Proposer):
-    def __init__(self, seats: int, width: int) -> None:
-        self.hidden = torch.zeros(seats, LONGEST_TEXT, width, dtype=torch.float16)
+    """Keeps a state for each slot of the KV cache, so that a cached prefix has its states too."""
+
+    def __init__(self, runner: Runner) -> None:
+        limits = runner.limits
+        blocks, width = limits.padding_blocks + runner.num_blocks, runner.model.spec.hidden_size
+        self._hidden = torch.empty(blocks, limits.block_size, width, dtype=torch.float16)
+        self.texts: dict[Hashable, Text] = {}
 
     def observe(self, step: Step, states: States, sampled: Tensor) -> None:
-        seats = step.state_slots.cpu().repeat_interleave(step.query_lens.cpu())
-        self.hidden[seats, step.positions.cpu()] = states.hidden.cpu().half()
+        self._hidden.flatten(0, 1)[step.slots.cpu()] = states.hidden.cpu().half()
+
+    def finish(self, request: Hashable, output_ids: list[int]) -> None:
+        assert isinstance(request, Sequence)
+        token_ids = torch.tensor(request.token_ids[: request.num_computed], dtype=torch.int32)
+        self.texts[request] = Text(token_ids, self._hidden[request.blocks].flatten(0, 1)[: len(token_ids)])
 
 
 class Writer:
-    """Without prompts, the model also writes the user's turn. Needs an eager engine with no prefix cache."""
+    """Without prompts, the model also writes the user's turns. Needs an eager engine."""
 
     def __init__(self, engine: Engine, prompts: list[str], seed: int) -> None:
         self._engine, self._prompts, self._random = engine, prompts, random.Random(seed)
-        runner = engine.runner
-        runner.proposer = self._recorder = _Recorder(
-            runner.limits.max_num_seqs, runner.model.spec.hidden_size
-        )
-        self._seats: dict[Request, int] = {}
-        self._questions: set[Request] = set()
+        engine.runner.proposer = self._recorder = _Recorder(engine.runner)
+        self._conversations: dict[Request, _Conversation] = {}
+        self._answers: deque[str] = deque(maxlen=_QUOTABLE_ANSWERS)
 
     def step(self) -> Iterator[Text]:
-        """Runs one step, and yields the texts that it completes."""
-        while len(self._seats) < self._engine.runner.limits.max_num_seqs:
-            self._start()
+        """Runs one step, and yields the conversations that it completes."""
+        while len(self._conversations) < self._engine.runner.limits.max_num_seqs:
+            conversation = self._chat() if self._engine.tokenizer.has_chat_template else self._ramble()
+            self._start(next(conversation), conversation)
         for request in self._engine.step():
             if request.error:
                 raise request.error
-            if not request.ended:
-                self._seats[request] = request.sequence.seat
-            elif request in self._questions:
-                self._questions.remove(request)
-                del self._seats[request]
-                self._answer(request.take_output().text.strip())
-            else:
-                yield from self._text_of(request, self._seats.pop(request))
+            if request.ended:
+                conversation, texts = self._conversations.pop(request), self._take_text(request)
+                try:
+                    self._start(conversation.send(request.take_output().text.strip()), conversation)
+                except StopIteration:
+                    yield from texts
 
     def finish(self) -> Iterator[Text]:
-        """The answers that are under way, as far as they have come."""
-        for request, seat in self._seats.items():
-            if request not in self._questions and request.sequence.num_computed + 1 == len(
-                request.sequence.token_ids
-            ):
-                yield from self._text_of(request, seat)
+        """Those that are under way, as far as they have come."""
+        for request in self._conversations:
+            self._engine.remove(request)
+            yield from self._take_text(request)
 
-    def _text_of(self, request: Request, seat: int) -> Iterator[Text]:
-        token_ids = request.sequence.token_ids[:-1]
-        if seat != NO_SEAT and len(token_ids) > 1:
-            yield Text(
-                torch.tensor(token_ids, dtype=torch.int32),
-                self._recorder.hidden[seat, : len(token_ids)].clone(),
-            )
+    def _take_text(self, request: Request) -> list[Text]:
+        text = self._recorder.texts.pop(request.sequence)
+        return [text] if len(text.token_ids) > 1 else []
 
-    def _start(self) -> None:
-        tokenizer = self._engine.tokenizer
+    def _ramble(self) -> _Conversation:
         if self._prompts:
-            self._answer(self._random.choice(self._prompts))
-        elif tokenizer.has_chat_template:
-            self._questions.add(
-                self._add(self._as_chat(_MARK).partition(_MARK)[0] or "\n", 1, _LONGEST_QUESTION)
-            )
+            yield self._answer_to(self._random.choice(self._prompts))
         else:
-            self._add("\n", 1, _LONGEST_ANSWER)
+            yield _Turn("\n", 1, _LONGEST_ANSWER)
 
-    def _answer(self, question: str) -> None:
-        self._add(self._as_chat(question), self._random.choice(_ANSWER_TEMPERATURES), _LONGEST_ANSWER)
+    def _chat(self) -> _Conversation:
+        as_prompt, chance = self._engine.tokenizer.chat_prompt, self._random.random
+        messages: list[dict[str, str]] = []
+        while not messages or chance() < _FOLLOW_UP_CHANCE:
+            if self._prompts and not messages:
+                question = self._random.choice(self._prompts)
+            else:
+                quotes = self._answers and not messages and chance() < _QUOTING_CHANCE
+                quoted = f"{self._random.choice(self._answers)}\n\n" if quotes else ""
+                opening = as_prompt([*messages, {"role": "user", "content": _MARK}]).rpartition(_MARK)[0]
+                question = quoted + (yield _Turn(opening + quoted or "\n", 1, _LONGEST_QUESTION))
+            messages.append({"role": "user", "content": question})
+            self._answers.append((yield self._answer_to(as_prompt(messages))))
+            messages.append({"role": "assistant", "content": self._answers[-1]})
 
-    def _as_chat(self, message: str) -> str:
-        tokenizer = self._engine.tokenizer
-        return (
-            tokenizer.chat_prompt([{"role": "user", "content": message}])
-            if tokenizer.has_chat_template
-            else message
-        )
+    def _answer_to(self, prompt: str) -> _Turn:
+        return _Turn(prompt, self._random.choice(_ANSWER_TEMPERATURES), _LONGEST_ANSWER)
 
-    def _add(self, prompt: str, temperature: float, max_tokens: int) -> Request:
+    def _start(self, turn: _Turn, conversation: _Conversation) -> None:
         engine = self._engine
         params = SamplingParams(
-            temperature=temperature, max_tokens=max_tokens, seed=self._random.getrandbits(64)
+            temperature=turn.temperature, max_tokens=turn.max_tokens, seed=self._random.getrandbits(64)
         )
-        request = engine.intake.accept(
-            engine.tokenizer.encode(prompt)[-engine.runner.limits.max_model_len // 2 :], params
-        )
+        room = engine.runner.limits.max_model_len * 3 // 4
+        request = engine.intake.accept(engine.tokenizer.encode(turn.prompt)[-room:], params)
         engine.add(request)
-        self._seats[request] = NO_SEAT
-        return request
+        self._conversations[request] = conversation

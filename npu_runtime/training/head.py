@@ -1,11 +1,18 @@
 """The MTP head as a trainable module. Its parameters have the names that the engine loads."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor, nn
 
 from npu_runtime.layers.rotary import rotary_table
 from npu_runtime.speculation.head_format import HeadConfig
+
+
+class Context(NamedTuple):
+    keys: Tensor
+    values: Tensor
 
 
 def _linears(**shapes: tuple[int, int]) -> nn.ModuleDict:
@@ -24,17 +31,17 @@ class _Layer(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(width, config.epsilon)
         self.mlp = _linears(gate_proj=(width, inner), up_proj=(width, inner), down_proj=(inner, width))
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self._attend(self.input_layernorm(x))
+    def forward(self, x: Tensor, positions: Tensor, earlier: Context | None) -> tuple[Tensor, Context]:
+        attended, context = self._attend(self.input_layernorm(x), positions, earlier)
+        x = x + self.self_attn["o_proj"](attended.transpose(1, 2).flatten(2))
         normed = self.post_attention_layernorm(x)
-        output: Tensor = x + self.mlp["down_proj"](
-            F.silu(self.mlp["gate_proj"](normed)) * self.mlp["up_proj"](normed)
-        )
-        return output
+        inner = F.silu(self.mlp["gate_proj"](normed)) * self.mlp["up_proj"](normed)
+        return x + self.mlp["down_proj"](inner), context
 
-    def _attend(self, x: Tensor) -> Tensor:
+    def _attend(self, x: Tensor, positions: Tensor, earlier: Context | None) -> tuple[Tensor, Context]:
         size = self._config.head_size
-        cos, sin = rotary_table(self._config.rope, size, x.shape[1]).to(x.device).chunk(2, dim=-1)
+        table = rotary_table(self._config.rope, size, int(positions[-1]) + 1).to(x.device)
+        cos, sin = table[positions].chunk(2, dim=-1)
 
         def rotate(heads: Tensor) -> Tensor:
             first, second = heads.chunk(2, dim=-1)
@@ -43,11 +50,15 @@ class _Layer(nn.Module):
         query, key, value = (
             self.self_attn[f"{name}_proj"](x).unflatten(2, (-1, size)).transpose(1, 2) for name in "qkv"
         )
+        context, visible = Context(rotate(key), value), None
+        if earlier:
+            before = torch.arange(earlier.keys.shape[2], device=x.device) < positions[:, None]
+            visible = torch.cat([before, positions == positions[:, None]], dim=1)
+            context = Context(*(torch.cat(pair, dim=2) for pair in zip(earlier, context, strict=True)))
         attended = F.scaled_dot_product_attention(
-            rotate(query), rotate(key), value, is_causal=True, enable_gqa=True
+            rotate(query), *context, attn_mask=visible, is_causal=not earlier, enable_gqa=True
         )
-        output: Tensor = self.self_attn["o_proj"](attended.transpose(1, 2).flatten(2))
-        return output
+        return attended, context
 
 
 class TrainableHead(nn.Module):
@@ -62,8 +73,13 @@ class TrainableHead(nn.Module):
         self.layer = _Layer(config)
         self.norm = nn.RMSNorm(width, config.epsilon)
 
-    def forward(self, next_embeddings: Tensor, hidden: Tensor) -> Tensor:
-        """From [B, L, width] inputs, its guess at the model's hidden state one position on."""
+    def forward(
+        self, next_embeddings: Tensor, hidden: Tensor, positions: Tensor, earlier: Context | None = None
+    ) -> tuple[Tensor, Context]:
+        """From [B, L, width] inputs, its guess at the model's hidden state one position on.
+
+        With `earlier`, each row is a second draft: it sees the first pass before its position, and itself.
+        """
         both = torch.cat([self.embedding_norm(next_embeddings), self.hidden_norm(hidden)], dim=-1)
-        guess: Tensor = self.norm(self.layer(self.fc(both)))
-        return guess
+        x, context = self.layer(self.fc(both), positions, earlier)
+        return self.norm(x), context

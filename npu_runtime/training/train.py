@@ -4,7 +4,6 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ from npu_runtime.models.download import model_folder
 from npu_runtime.models.spec import DecoderSpec
 from npu_runtime.runner.runner import Runner
 from npu_runtime.speculation.head_format import HeadConfig
-from npu_runtime.training.distillation import Distiller, batches
+from npu_runtime.training.distillation import Distiller, endless_pages
 from npu_runtime.training.generation import LONGEST_TEXT, Text, Writer
 from npu_runtime.training.head import TrainableHead
 from npu_runtime.training.workspace import Workspace
@@ -70,7 +69,7 @@ class Training:
             return self._learn(engine.runner, workspace, texts)
 
     def _engine_config(self, max_context: int) -> EngineConfig:
-        eager = {"enforce_eager": True, "enable_prefix_caching": False, "speculative_config": None}
+        eager = {"enforce_eager": True, "speculative_config": None}
         return self.config.model_copy(
             update={
                 **eager,
@@ -96,6 +95,9 @@ class Training:
         held_out = texts[::_HELD_OUT_EVERY][:_MOST_HELD_OUT]
         lessons = [text for text in texts if not any(text is each for each in held_out)]
         config = _head_config(runner.model.spec, self.config.model, self.draft_vocab_size)
+        if (self.folder / "config.json").exists():
+            # The saved parameters fit the positions that they were trained with.
+            config = config.model_copy(update={"rope_theta": HeadConfig.read(self.folder).rope_theta})
         embedding, logit_head = _read_ends(runner)
         draft_ids = _commonest_tokens(lessons, config)
         vocabulary = {
@@ -105,15 +107,16 @@ class Training:
         head = _start_head(config, workspace, lessons).to(embedding.device)
         distiller = Distiller(head, embedding, logit_head, draft_ids.to(embedding.device))
 
+        # A run that has no time left may still change the draft vocabulary.
+        workspace.save_head(config, head.state_dict(), vocabulary)
         budget, source = self.seconds * (1 - _WRITING_SHARE), random.Random(workspace.spent.learning_seconds)
-        endless = chain.from_iterable(batches(lessons, source) for _ in count())
+        endless = endless_pages(lessons, source)
         while (left := budget - workspace.spent.learning_seconds) > 0:
             for elapsed in _for_seconds(min(left, _SAVE_SECONDS)):
-                loss = distiller.learn(next(endless), (workspace.spent.learning_seconds + elapsed) / budget)
+                loss = distiller.learn(endless, (workspace.spent.learning_seconds + elapsed) / budget)
                 self._show(workspace, elapsed, f"learning, loss {loss:.2f}")
             workspace.save_head(config, head.state_dict(), vocabulary)
             workspace.add_time(learning=min(left, _SAVE_SECONDS))
-        workspace.save_head(config, head.state_dict(), vocabulary)
         return Outcome(sum(len(text.token_ids) for text in lessons), distiller.agreement(held_out))
 
     def _show(self, workspace: Workspace, elapsed: float, activity: str) -> None:
@@ -141,7 +144,7 @@ def _head_config(spec: DecoderSpec, model: str, draft_vocab_size: int) -> HeadCo
         heads=heads,
         kv_heads=attention.kv_heads if attention else 1,
         head_size=min(attention.head_size, _LARGEST_HEAD_SIZE) if attention else _LARGEST_HEAD_SIZE,
-        rope_theta=10000,
+        rope_theta=1e6,
         epsilon=1e-6,
     )
 

@@ -30,7 +30,8 @@ class Trained(heads.Head):
         self.module.load_state_dict(tensors)
 
     def forward(self, token_ids, hidden):
-        states = self.module(self.target[0].model.embed_tokens(token_ids), hidden)
+        embeddings = self.target[0].model.embed_tokens(token_ids)
+        states, _ = self.module(embeddings, hidden, torch.arange(hidden.shape[1]))
         return states @ self.lm_head.T, states
 
 
@@ -52,6 +53,18 @@ def test_the_engine_computes_what_was_trained(tiny, load, monkeypatch, trained):
         load, monkeypatch, tiny(), {"method": "mtp", "model": trained}
     ):
         torch.testing.assert_close(logits, head.draft_logits(token_ids, drafted), atol=1e-3, rtol=0)
+
+
+def test_a_second_pass_in_training_is_the_one_that_drafts(trained):
+    config = HeadConfig.read(trained)
+    head, (embeddings, hidden, own) = TrainableHead(config), torch.randn(3, 1, 9, config.hidden_size)
+    _, context = head(embeddings, hidden, torch.arange(9))
+    places = torch.tensor([2, 5, 8])
+    second, _ = head(embeddings[:, places], own[:, places], places, context)
+    for index, at in enumerate(places):
+        inputs = torch.cat([hidden[:, :at], own[:, at, None]], dim=1)
+        expected, _ = head(embeddings[:, : at + 1], inputs, torch.arange(at + 1))
+        torch.testing.assert_close(second[:, index], expected[:, -1])
 
 
 def test_a_head_of_format_version_1_opens(load, tmp_path):
