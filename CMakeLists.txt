@@ -1,10 +1,22 @@
 cmake_minimum_required(VERSION 3.18)
 project(triton_npu LANGUAGES CXX)
 
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
+
+# A wheel holds the package at its root. By hand, it goes beside the backend, where Triton's Python finds it.
+if(SKBUILD)
+  set(package_dir npu_runtime)
+else()
+  set(package_dir backends/npu/npu_runtime)
+  install(FILES backend/model.py DESTINATION backends/npu)
+  install(DIRECTORY npu_runtime/ DESTINATION ${package_dir} PATTERN __pycache__ EXCLUDE PATTERN csrc EXCLUDE)
+endif()
 
 option(NPU_KERNEL_HOST "Also build the programs that run kernels under qemu and sanitizers" OFF)
 
@@ -21,7 +33,7 @@ function(add_kernels isa)
   # With contraction on, the compiler could round a loop's body and its tail differently.
   target_compile_options(kernels_${isa} PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno ${ARGN})
   target_link_libraries(kernels_${isa} PRIVATE Threads::Threads)
-  install(TARGETS kernels_${isa} LIBRARY DESTINATION npu_runtime/lib)
+  install(TARGETS kernels_${isa} LIBRARY DESTINATION ${package_dir}/lib)
   if(NPU_KERNEL_HOST)
     add_executable(kernel_host_${isa} tests/kernels/kernel_host.cpp)
     target_include_directories(kernel_host_${isa} PRIVATE ${kernel_dir})
@@ -36,4 +48,4 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon)
 endif()
 
-install(DIRECTORY backend model_repository DESTINATION npu_runtime/share PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY backend model_repository DESTINATION ${package_dir}/share PATTERN __pycache__ EXCLUDE)

@@ -12,6 +12,9 @@ ASCEND_VENV ?= $(VENV)-ascend
 ASCEND_INSTALLED := $(ASCEND_VENV)/.installed
 ASCEND_PYTEST := . $(ASCEND_VENV)/placeholders.sh && $(ASCEND_VENV)/bin/pytest tests/ascend
 
+# The last wheel whose perf_analyzer runs with a glibc before 2.38.
+PERF_ANALYZER := $(VENV)/sdk/bin/perf_analyzer
+
 .PHONY: install demo lint test test-ascend test-full
 
 install: $(INSTALLED)
@@ -20,7 +23,7 @@ $(BIN)/pip $(ASCEND_VENV)/bin/pip: %/bin/pip:
 	$(PYTHON) -m venv $*
 
 $(INSTALLED): $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable '.[server,dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[server,bench,dev]'
 	touch $@
 
 $(ASCEND_INSTALLED): $(BUILD_INPUTS) tests/ascend/cann_placeholders.py | $(ASCEND_VENV)/bin/pip
@@ -29,6 +32,10 @@ $(ASCEND_INSTALLED): $(BUILD_INPUTS) tests/ascend/cann_placeholders.py | $(ASCEN
 	$(ASCEND_VENV)/bin/python tests/ascend/cann_placeholders.py $(ASCEND_VENV)/placeholders \
 		> $(ASCEND_VENV)/placeholders.sh
 	touch $@
+
+$(PERF_ANALYZER): | $(BIN)/pip
+	$(BIN)/pip install --no-deps --only-binary :all: --platform manylinux1_x86_64 --target $(VENV)/sdk \
+		tritonclient==2.51.0
 
 demo: install
 	$(BIN)/python -m client_examples.demo
@@ -39,13 +46,13 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-test: install
+test: install $(PERF_ANALYZER)
 	$(BIN)/pytest
 
 test-ascend: $(ASCEND_INSTALLED)
 	$(ASCEND_PYTEST)
 
 # Also needs cmake, qemu-user and g++-aarch64-linux-gnu.
-test-full: install $(ASCEND_INSTALLED)
+test-full: install $(PERF_ANALYZER) $(ASCEND_INSTALLED)
 	$(BIN)/pytest -m 'full or not full'
 	$(ASCEND_PYTEST) -m 'full or not full'

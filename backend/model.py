@@ -1,8 +1,9 @@
 """The `npu` backend for Triton Inference Server: requests in, engine outputs out."""
 
+import json
 import logging
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import triton_python_backend_utils as pb_utils
 
@@ -12,27 +13,34 @@ from npu_runtime.platforms import postpone_device_imports
 from npu_runtime.triton import contract
 from npu_runtime.triton.lifeline import Lifeline
 from npu_runtime.triton.placement import place_instance
+from npu_runtime.triton.steps import EnsembleStep, parameter, step_of
 from npu_runtime.triton.stub_process import restore_environment
+
+if TYPE_CHECKING:
+    from npu_runtime.triton.service import Service
 
 
 class TritonPythonModel:
+    """An engine, or one of the steps around it in an ensemble."""
+
+    _model: "Service | EnsembleStep | None" = None
+
     @classmethod
     def auto_complete_config(cls, model_config: Any) -> Any:
-        contract.complete_config(model_config)
+        step = step_of(model_config.as_dict())
+        complete = step.interface.complete if step else contract.complete_config
+        complete(model_config)
         return model_config
 
     def initialize(self, args: dict[str, str]) -> None:
         restore_environment()
         postpone_device_imports()
-        # Imported here: Triton completes the config in a process of its own, which has no use for torch.
-        from npu_runtime.engine.engine import Engine
-        from npu_runtime.triton.service import Service
-
-        self._lifeline = Lifeline()
-        _log_to_stderr(args["model_name"])
+        self._lifeline, config = Lifeline(), json.loads(args["model_config"])
+        step, folder = step_of(config), Path(pb_utils.get_model_dir())
         try:
-            config = read_config(Path(pb_utils.get_model_dir()).resolve() / "model.json")
-            engine = Engine(place_instance(config, args))
+            self._model = (
+                step(config, folder.parents[1]) if step else self._start_engine(args, folder.resolve())
+            )
         except Exception as cause:
             # A path in the message may hold escaped bytes, which Triton cannot take.
             message = str(cause).encode(errors="surrogateescape").decode(errors="replace")
@@ -40,23 +48,36 @@ class TritonPythonModel:
             if isinstance(cause, ConfigError):
                 raise pb_utils.TritonModelException(message) from None
             raise
-        self._service = Service(engine, {"model": args["model_name"], "version": args["model_version"]})
-        self._lifeline.on_stop(self._service.drain)
-        self._lifeline.report("loaded", args["model_name"])
 
-    def execute(self, requests: list[Any]) -> None:
-        for request in requests:
-            self._service.accept(request)
+    def execute(self, requests: list[Any]) -> list[Any] | None:
+        assert self._model
+        return self._model.execute(requests)
 
     def is_ready(self) -> bool:
         """Only recent releases of Triton ask."""
-        return self._service.is_ready
+        return self._model is not None and self._model.is_ready
 
     def finalize(self) -> None:
         # Triton also calls this after `initialize` has failed.
-        if hasattr(self, "_service"):
-            self._service.close()
+        if self._model:
+            self._model.close()
             self._lifeline.report("unloaded")
+
+    def _start_engine(self, args: dict[str, str], folder: Path) -> "Service":
+        # Imported here: the other steps, and the process that completes the config, have no use for torch.
+        from npu_runtime.engine.engine import Engine
+        from npu_runtime.triton.service import Service
+
+        _log_to_stderr(args["model_name"])
+        settings = place_instance(read_config(folder / "model.json"), args)
+        declined = parameter(json.loads(args["model_config"]), "REPORT_CUSTOM_METRICS").lower() == "false"
+        labels = {"model": args["model_name"], "version": args["model_version"]}
+        service = Service(
+            Engine(settings), labels, publishes_metrics=not (declined or settings.disable_log_stats)
+        )
+        self._lifeline.on_stop(service.drain)
+        self._lifeline.report("loaded", args["model_name"])
+        return service
 
 
 def _log_to_stderr(model_name: str) -> None:

@@ -57,7 +57,7 @@ class Ours(InProcess):
         engine = self._engine
         params = SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True)
         started = time.perf_counter()
-        requests = [engine.intake.accept(prompt, params) for prompt in prompts]
+        requests = [engine.intake.accept(prompt, params)[0] for prompt in prompts]
         for request in requests:
             engine.add(request)
         while engine.has_work and not requests[-1].has_output:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.contenders import Contender, LlamaCpp, Ours, Transformers, Worker
 from benchmarks.workloads import CASES, markdown_table, paired_ratio
-from npu_runtime.triton.installation import default_config
+from npu_runtime.triton.repository import default_config
 
 OURS = "triton-npu"
 

@@ -15,7 +15,7 @@ from benchmarks import editing
 from benchmarks.workloads import markdown_table
 from npu_runtime import EngineConfig, SamplingParams
 from npu_runtime.engine.engine import Engine
-from npu_runtime.triton.installation import default_config
+from npu_runtime.triton.repository import default_config
 
 PLAIN = "plain"
 _BUSY_STREAMS = 16
@@ -66,7 +66,7 @@ def plan_trials(arguments: argparse.Namespace) -> list[Trial]:
 def decode(engine: Engine, trial: Trial) -> tuple[float, list[list[int]]]:
     """The seconds from when every prompt has its first token to the end, and the texts."""
     chats = (engine.tokenizer.chat_prompt([{"role": "user", "content": prompt}]) for prompt in trial.prompts)
-    requests = [engine.intake.accept(chat, trial.params) for chat in chats]
+    requests = [engine.intake.accept(chat, trial.params)[0] for chat in chats]
     for request in requests:
         engine.add(request)
     while not requests[-1].has_output:

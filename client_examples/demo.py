@@ -12,18 +12,18 @@ from client_examples.stream_chat import DEFAULT_MODEL, chat
 QUESTION = "Why is the sky blue?"
 
 
-def free_ports() -> dict[str, int]:
+def free_ports(*services: str) -> dict[str, int]:
     with ExitStack() as stack:
         return {
             service: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for service in ("http", "grpc", "metrics")
+            for service in services
         }
 
 
 @contextmanager
 def running_server(model: str) -> Iterator[tuple["subprocess.Popen[str]", str]]:
     """Yields the `serve` process and its gRPC address."""
-    ports = free_ports()
+    ports = free_ports("http", "grpc", "metrics")
     command = [str(Path(sys.executable).with_name("triton-npu")), "serve", model]
     command += [f"--{service}-port={port}" for service, port in ports.items()]
     # In its own session, the server gets one stop signal from here, and not a second one from Ctrl-C.

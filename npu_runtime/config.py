@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from npu_runtime import vllm_keys
 from npu_runtime.errors import ConfigError
-from npu_runtime.validation import Settings, choose_from, read_json_object
+from npu_runtime.validation import Settings, choose_from, quote, read_json_object
 
 _DTYPE_SPELLINGS = {
     "auto": "auto",
@@ -106,6 +107,7 @@ class EngineConfig(Settings):
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     seed: int | None = None
+    disable_log_stats: bool = False
     tensor_parallel_size: int = Field(default=1, ge=1, le=_MOST_RANKS)
     data_parallel_size: int = Field(default=1, ge=1, le=_MOST_RANKS)
     enable_expert_parallel: bool = False
@@ -150,6 +152,11 @@ class EngineConfig(Settings):
         return self.model_copy(
             update={"device_ids": (self.device_ids[local_rank] if self.device_ids else local_rank,)}
         )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _translate_keys(cls, keys: Any) -> Any:
+        return vllm_keys.translate(keys) if isinstance(keys, dict) else keys
 
     @field_validator("device_ids", "fallback_operators", mode="before")
     @classmethod
@@ -200,6 +207,17 @@ class EngineConfig(Settings):
 def system_path(text: str) -> str:
     """A path as this process spells it. Inside Triton, file names are ASCII with escaped bytes."""
     return os.fsdecode(text.encode(errors="surrogateescape"))
+
+
+def local_folder(model: str) -> Path | None:
+    """None for what can be a hub id."""
+    # Unlike pathlib's, these two never raise on an unknown user or an over-long name.
+    folder = os.path.expanduser(system_path(model))  # noqa: PTH111
+    if os.path.isdir(folder):  # noqa: PTH112
+        return Path(folder).absolute()
+    if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise ConfigError(f"model {quote(model)} is not a folder")
+    return None
 
 
 def read_config(path: Path) -> EngineConfig:

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.engine.completion import Completion
@@ -39,15 +40,15 @@ class LLM:
     def generate(
         self, prompts: str | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
     ) -> list[Completion]:
-        """Completes the prompts together. A prompt is a text or a list of token ids."""
+        """Completes the prompts together, `n` times each. A prompt is a text or a list of token ids."""
         prompts = [prompts] if isinstance(prompts, str) else prompts
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if len(each) != len(prompts):
             raise InvalidRequestError(f"there are {len(prompts)} prompts but {len(each)} sets of parameters")
-        requests = [self._engine.intake.accept(*pair) for pair in zip(prompts, each, strict=True)]
+        requests = list(chain.from_iterable(map(self._engine.intake.accept, prompts, each)))
         try:
             self._add(requests)
-            return [self._wait(request, until_end=True) for request in requests]
+            return [self._wait([request], until_end=True) for request in requests]
         finally:
             self._abandoned += requests
 
@@ -60,29 +61,31 @@ class LLM:
         with self._lock:
             self._engine.replicas.close()
 
-    def _stream(self, request: Request) -> Iterator[Completion]:
+    def _stream(self, requests: list[Request]) -> Iterator[Completion]:
         try:
-            self._add([request])
-            while True:
-                output = self._wait(request, until_end=False)
-                yield output
+            self._add(requests)
+            while requests:
+                output = self._wait(requests, until_end=False)
                 if output.finish_reason:
-                    return
+                    requests = [request for request in requests if request.index != output.index]
+                yield output
         finally:
-            self._abandoned.append(request)
+            self._abandoned += requests
 
     def _add(self, requests: list[Request]) -> None:
         with self._lock:
             for request in requests:
                 self._engine.add(request)
 
-    def _wait(self, request: Request, until_end: bool) -> Completion:
+    def _wait(self, requests: list[Request], until_end: bool) -> Completion:
+        """The output of the first that has any."""
         while True:
             with self._lock:
-                if request.error:
-                    raise request.error
-                if request.ended or (request.has_output and not until_end):
-                    return request.take_output()
+                for request in requests:
+                    if request.error:
+                        raise request.error
+                    if request.ended or (request.has_output and not until_end):
+                        return request.take_output()
                 while self._abandoned:
                     self._engine.remove(self._abandoned.pop())
                 self._engine.step()

@@ -37,7 +37,7 @@ class SamplingOptions(NamedTuple):
     top_k: bool = False
     top_p: bool = False
     wide_top_k: bool = False
-    penalised: bool = False
+    penalised: bool = False  # or biased
     scored: bool = False
 
     def covers(self, needed: "SamplingOptions") -> bool:
@@ -65,6 +65,7 @@ class SamplingBatch:
     prompt_lens: Tensor
     ban_until: Tensor  # the seat's `banned` row applies while the length is below this
     top_k: Tensor  # V when off
+    num_biases: Tensor
     num_logprobs: Tensor  # -1 when none are wanted
     temperature: Tensor  # 0 for greedy
     top_p: Tensor
@@ -75,6 +76,8 @@ class SamplingBatch:
     uniform: Tensor  # the row's random number, in [0, 1)
     history: Tensor  # [seats, positions] token ids; complete only for requests with penalties
     banned: Tensor  # [seats, V] bool
+    bias_ids: Tensor  # [seats, most] the first `num_biases` count
+    biases: Tensor  # [seats, most]
     max_logprobs: int
     options: SamplingOptions
 

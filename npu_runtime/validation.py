@@ -18,7 +18,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from npu_runtime.errors import ConfigError, NpuError
+from npu_runtime.errors import ConfigError, InvalidRequestError, NpuError
 
 _LONGEST_COMPARED_NAME = 64
 _MOST_REPORTED_PROBLEMS = 5
@@ -37,11 +37,24 @@ def choose_from(wrong: str, valid: Collection[str]) -> str:
     return f"the nearest valid value is {nearest(wrong, valid)!r} (choose from {', '.join(valid)})"
 
 
-def parse_json_object(text: bytes, name: str, error: type[NpuError]) -> dict[str, Any]:
+def check_utf8(text: str, name: str) -> str:
+    """JSON can spell half of a surrogate pair."""
     try:
-        parsed = json.loads(text)
+        text.encode()
+    except UnicodeEncodeError as cause:
+        raise InvalidRequestError(f"{name} is not valid UTF-8 at character {cause.start}") from None
+    return text
+
+
+def parse_json(text: str | bytes, name: str, error: type[NpuError]) -> Any:
+    try:
+        return json.loads(text)
     except (ValueError, RecursionError) as cause:
         raise error(f"{name} is not valid JSON: {cause}") from None
+
+
+def parse_json_object(text: str | bytes, name: str, error: type[NpuError]) -> dict[str, Any]:
+    parsed = parse_json(text, name, error)
     if not isinstance(parsed, dict):
         raise error(f"{name} must be a JSON object, not {quote(parsed)}")
     return parsed
@@ -90,7 +103,7 @@ class Settings(BaseModel):
             return reason
         key = str(problem["loc"][0])
         if problem["type"] == "extra_forbidden":
-            valid = nearest(key, cls.model_fields)
+            valid = nearest(key, [field.alias or name for name, field in cls.model_fields.items()])
             misspelt = difflib.get_close_matches(key[:_LONGEST_COMPARED_NAME].lower(), [valid], cutoff=0.7)
             advice = "," if misspelt else "; this backend has no such setting, so remove it;"
             return f"unknown key {quote(key)}{advice} the nearest valid key is {valid!r}"

@@ -5,18 +5,18 @@ import logging
 import os
 import signal
 import sys
-from importlib.metadata import version
 
-from npu_runtime.cli import doctor, generate, plan, selftest, serve, train_mtp, worker
+from npu_runtime.cli import bench, doctor, generate, init, plan, selftest, serve, train_mtp, worker
 from npu_runtime.errors import NpuError
 from npu_runtime.platforms import postpone_device_imports
+from npu_runtime.version import VERSION
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="triton-npu", description="LLMs on Triton Inference Server.")
-    parser.add_argument("--version", action="version", version=version("triton-npu"))
+    parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (serve, generate, plan, train_mtp, doctor, selftest, worker):
+    for command in (serve, init, bench, generate, plan, train_mtp, doctor, selftest, worker):
         command.register(commands)
     arguments = _parse(parser, sys.argv[1:])
 

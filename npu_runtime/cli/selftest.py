@@ -7,7 +7,7 @@ from typing import Any
 
 from npu_runtime.config import config_for
 from npu_runtime.errors import NpuError
-from npu_runtime.triton.installation import default_config
+from npu_runtime.triton.repository import default_config
 
 
 def register(commands: Any) -> None:

@@ -4,15 +4,20 @@ import argparse
 import json
 import shlex
 import signal
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from npu_runtime.config import config_for
+from npu_runtime.errors import ConfigError
 from npu_runtime.triton import installation
 from npu_runtime.triton.endpoints import Endpoints
+from npu_runtime.triton.repository import MODEL_NAME, default_config, link_repository, write_repository
 from npu_runtime.triton.server import Server
+
+if TYPE_CHECKING:
+    from npu_runtime.gateway.host import Gateway
 
 _DEFAULT_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
 _EXAMPLE_REQUEST = {
@@ -41,6 +46,9 @@ def register(commands: Any) -> None:
         parser.add_argument(
             f"--{service}-port", type=_port, default=port, metavar="PORT", help="default: %(default)s"
         )
+    parser.add_argument(
+        "--openai-port", type=_port, metavar="PORT", help="also serve OpenAI's API; default: off"
+    )
     parser.set_defaults(run=run)
 
 
@@ -51,25 +59,46 @@ def run(arguments: argparse.Namespace) -> None:
     ports = {service: getattr(arguments, f"{service}_port") for service in _DEFAULT_PORTS}
     endpoints = Endpoints.resolve(arguments.host, ports, arguments.triton_arguments)
     endpoints.check_free()
-    with installation.run_folder() as run_folder:
-        repository = run_folder / "models"
+    with installation.run_folder() as run_folder, ExitStack() as cleanup:
+        repository, aliases, gateway = run_folder / "models", {}, None
         if arguments.model_repository:
-            installation.link_repository(repository, arguments.model_repository.expanduser().absolute())
+            link_repository(repository, arguments.model_repository.expanduser().absolute())
         else:
             # Imported here, since the hub's client is slow to import and `--help` has no use for it.
             from npu_runtime.models.download import model_folder
 
             # Downloading in this process shows the progress bar on the terminal.
-            config = config_for(arguments.model) if arguments.model else installation.default_config()
-            installation.write_repository(repository, config, model_folder(config.model))
-        announce = partial(_announce, endpoints)
-        Server(triton, endpoints, run_folder).run(repository, arguments.triton_arguments, announce)
+            config = config_for(arguments.model) if arguments.model else default_config()
+            write_repository(repository, config.model_copy(update={"model": str(model_folder(config.model))}))
+            aliases[config.model] = MODEL_NAME
+        if arguments.openai_port:
+            gateway = _open_gateway(endpoints, arguments.openai_port, repository, aliases)
+            cleanup.callback(gateway.close)
+
+        def on_ready(models: list[str]) -> None:
+            if gateway:
+                gateway.start()
+            _announce(endpoints, arguments.openai_port, models)
+
+        Server(triton, endpoints, run_folder).run(repository, arguments.triton_arguments, on_ready)
 
 
-def _announce(endpoints: Endpoints, models: list[str]) -> None:
+def _open_gateway(endpoints: Endpoints, port: int, repository: Path, aliases: dict[str, str]) -> "Gateway":
+    if "grpc" not in endpoints.ports or port in endpoints.ports.values():
+        raise ConfigError("--openai-port needs a port of its own, and Triton's gRPC service turned on")
+    from npu_runtime.gateway.catalogue import Catalogue
+    from npu_runtime.gateway.host import Gateway
+
+    return Gateway(
+        endpoints.listen("openai", port), endpoints.address("grpc"), Catalogue(repository, aliases)
+    )
+
+
+def _announce(endpoints: Endpoints, openai_port: int | None, models: list[str]) -> None:
     labels = {"http": "HTTP", "grpc": "gRPC", "metrics": "metrics"}
-    addresses = ", ".join(f"{labels[service]} {endpoints.address(service)}" for service in endpoints.ports)
-    message = f"Triton is ready: {addresses}. Ctrl-C stops it."
+    addresses = [f"{labels[service]} {endpoints.address(service)}" for service in endpoints.ports]
+    addresses += [f"OpenAI http://{endpoints.address_at(openai_port)}/v1"] if openai_port else []
+    message = f"Triton is ready: {', '.join(addresses)}. Ctrl-C stops it."
     if models and "http" in endpoints.ports:
         url = f"http://{endpoints.address('http')}/v2/models/{quote(models[0])}/generate"
         message += "\n\n  " + shlex.join(["curl", url, "-d", json.dumps(_EXAMPLE_REQUEST)]) + "\n"

@@ -8,9 +8,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from npu_runtime.cli.arguments import positive_count, positive_number
+from npu_runtime.cli.arguments import positive_count, positive_number, read_prompts
 from npu_runtime.config import config_for
-from npu_runtime.errors import ConfigError
 
 
 def register(commands: Any) -> None:
@@ -34,7 +33,7 @@ def register(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config, seconds, folder = config_for(arguments.model), arguments.minutes * 60, arguments.out.expanduser()
-    prompts = _read_prompts(arguments.prompts) if arguments.prompts else []
+    prompts = read_prompts(arguments.prompts) if arguments.prompts else []
     # Imported here, since `serve` has no use for torch.
     from npu_runtime.training.train import Training
 
@@ -53,13 +52,3 @@ def run(arguments: argparse.Namespace) -> None:
         "first drafts are the likeliest token. To use it, add to model.json:\n\n"
         f'  "speculative_config": {setting}'
     )
-
-
-def _read_prompts(path: Path) -> list[str]:
-    try:
-        prompts = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
-    except (OSError, UnicodeDecodeError) as cause:
-        raise ConfigError(f"cannot read {path} as UTF-8 text: {cause}") from None
-    if not prompts:
-        raise ConfigError(f"{path} holds no prompt")
-    return prompts

@@ -13,13 +13,14 @@ from npu_runtime.platforms.operators import OPERATOR_NAMES
 from npu_runtime.platforms.platform import Survey
 from npu_runtime.platforms.registry import create_platform, survey_software
 from npu_runtime.triton.installation import Host
+from npu_runtime.version import VERSION
 
 
 def examine(config: EngineConfig) -> Survey:
     """Loads no model. A missing embedded server is no problem, since another Triton will do."""
     memory = psutil.virtual_memory()
     facts = {
-        "triton-npu": importlib.metadata.version("triton-npu"),
+        "triton-npu": VERSION,
         "system": f"{host.platform()}, Python {host.python_version()}",
         "host memory": f"{memory.available / 2**30:.1f} of {memory.total / 2**30:.1f} GiB free",
         "torch": str(torch.__version__),

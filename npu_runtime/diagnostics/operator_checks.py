@@ -61,7 +61,7 @@ _BATCHES = (
 _SAMPLING: tuple[dict[str, Any], ...] = (
     {"temperature": 0},
     {"temperature": 0.7},
-    {"top_k": 5},
+    {"top_k": 5, "logit_bias": {3: 9, 7: -9}},
     {"top_p": 0.8},
     {"top_k": 40, "top_p": 0.9, "min_p": 0.02},
     {"repetition_penalty": 1.5, "presence_penalty": 1, "frequency_penalty": 0.5, "min_tokens": 16},
@@ -250,7 +250,7 @@ class _Bench:
 
     def _step(self, spans: list[tuple[int, int]]) -> Step:
         chunks = [Chunk(sequence, *span) for sequence, span in zip(self._sequences, spans, strict=False)]
-        return describe_step(self._seats, chunks, Purpose.SERVE, self._seats.options_of(chunks))
+        return describe_step(self._seats, chunks, Purpose.SERVE, self._seats.prepare(chunks))
 
     def _sampling_step(self) -> Step:
         return self._step([(_CONTEXT - 2, _CONTEXT - 1)] * len(_SAMPLING))

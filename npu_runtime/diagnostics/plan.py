@@ -16,6 +16,7 @@ from npu_runtime.models.decoder import Decoder
 from npu_runtime.models.download import model_folder
 from npu_runtime.models.spec import DecoderSpec
 from npu_runtime.moe.dispatch import DispatchPlan, describe_layout, plan_dispatch
+from npu_runtime.moe.load import ExpertLoad
 from npu_runtime.moe.spec import MoeSpec
 from npu_runtime.moe.strategies import Dispatcher
 from npu_runtime.platforms.group import Group
@@ -103,7 +104,9 @@ def plan(config: EngineConfig, architecture: Architecture, assumed: Assumptions)
     ops = _CountingOperators(traits)
     groups = form_groups(config, lambda partition: Group(len(partition[0])))
     weights = Weights(_AbsentTensors(traits.dtype), ops, groups)
-    model = Decoder(weights, spec, limits.max_positions, Dispatcher(dispatch, ops, groups, None))
+    model = Decoder(
+        weights, spec, limits.max_positions, Dispatcher(dispatch, ops, groups, None, ExpertLoad(ops, 0))
+    )
     proposer = load_proposer(
         config.speculative_config,
         weights,

@@ -179,7 +179,7 @@ def _measure_speed(engine: Engine, also_eagerly: bool) -> tuple[bool, str]:
 
 
 def _complete(engine: Engine, work: list[tuple[list[int], SamplingParams]]) -> list[Completion]:
-    requests = [engine.intake.accept(prompt, params) for prompt, params in work]
+    requests = [engine.intake.accept(prompt, params)[0] for prompt, params in work]
     for request in requests:
         engine.add(request)
     while engine.has_work:

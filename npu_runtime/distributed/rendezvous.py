@@ -7,7 +7,6 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from importlib.metadata import version
 from typing import NamedTuple
 
 import psutil
@@ -18,6 +17,7 @@ from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.platform import COLLECTIVE_TIMEOUT
 from npu_runtime.validation import quote
+from npu_runtime.version import VERSION
 
 LOOPBACK = "127.0.0.1"
 _INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
@@ -69,7 +69,7 @@ class Rendezvous:
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
-        store.set(_SETTINGS, json.dumps([version("triton-npu"), config.model_dump(exclude_defaults=True)]))
+        store.set(_SETTINGS, json.dumps([VERSION, config.model_dump(exclude_defaults=True)]))
         return cls(store, address)
 
     @classmethod
@@ -88,8 +88,8 @@ class Rendezvous:
 
     def settings(self) -> EngineConfig:
         theirs, keys = json.loads(self._store.get(_SETTINGS))
-        if theirs != version("triton-npu"):
-            raise ConfigError(f"rank 0 runs triton-npu {theirs}, and this host {version('triton-npu')}")
+        if theirs != VERSION:
+            raise ConfigError(f"rank 0 runs triton-npu {theirs}, and this host {VERSION}")
         return EngineConfig.model_validate(keys)
 
     def announce(self, rank: int) -> None:

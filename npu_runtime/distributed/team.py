@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -95,9 +96,9 @@ class Team:
         for rank in range(1, config.ranks_per_node):
             command = [sys.executable, "-m", "npu_runtime", "worker", str(address), "--rank", str(rank)]
             # In a session of its own, Ctrl-C reaches only rank 0, which then ends the workers in order.
-            # In the root folder, no file shadows a package.
+            # In the folder that holds this package it is found, even inside Triton's backend directory.
             self._workers[rank] = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, cwd="/", start_new_session=True
+                command, stdin=subprocess.DEVNULL, cwd=Path(__file__).parents[2], start_new_session=True
             )
         if config.nnodes > 1:
             remote = config.world_size - config.ranks_per_node

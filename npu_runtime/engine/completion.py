@@ -25,6 +25,8 @@ class Completion:
     logprobs: list[dict[int, Logprob]] | None = None
     # Over the whole answer so far, also in a stream.
     cumulative_logprob: float | None = None
+    # Which of the prompt's `n` answers this is.
+    index: int = 0
 
     def extend(self, later: "Completion") -> None:
         self.text += later.text

@@ -4,6 +4,8 @@ import logging
 import time
 from dataclasses import dataclass
 from itertools import chain
+from operator import add
+from statistics import fmean
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.engine.block_pool import BlockPool
@@ -31,6 +33,10 @@ class Stats:
     drafted_tokens: int = 0
     accepted_by_position: tuple[int, ...] = ()
     depth: int = 0
+    running: int = 0
+    waiting: int = 0
+    kv_cache_usage: float = 0
+    prefix_query_tokens: int = 0
 
     @property
     def accepted_tokens(self) -> int:
@@ -38,7 +44,7 @@ class Stats:
 
 
 class Engine:
-    """For one thread at a time, except `intake` and `stats`."""
+    """For one thread at a time, except `intake`, `stats` and `expert_tokens`."""
 
     def __init__(self, config: EngineConfig) -> None:
         started = time.monotonic()
@@ -65,6 +71,8 @@ class Engine:
             for _ in range(config.data_parallel_size)
         ]
         self._speculator = Speculator(config.speculative_config, runner)
+        # What the profile run and the captures routed does not count.
+        self.expert_tokens = [0] * len(runner.take_expert_load())
         self._requests: dict[Sequence, Request] = {}
         self._scheduler_of: dict[Sequence, Scheduler] = {}
         if config.world_size > 1:
@@ -93,13 +101,25 @@ class Engine:
             self._speculator.drafted_tokens,
             tuple(self._speculator.accepted_by_position),
             self._speculator.depth,
+            sum(len(scheduler.running) for scheduler in self._schedulers),
+            sum(len(scheduler.waiting) for scheduler in self._schedulers),
+            fmean(scheduler.cache_usage for scheduler in self._schedulers),
+            sum(scheduler.prefix_query_tokens for scheduler in self._schedulers),
         )
 
+    def collect_expert_load(self) -> None:
+        """Brings `expert_tokens` up to date. That waits for the device, so it is no part of a step."""
+        if self.expert_tokens:
+            self.expert_tokens = list(map(add, self.expert_tokens, self.runner.take_expert_load()))
+
     def add(self, request: Request) -> None:
-        """To the replica with the fewest requests."""
-        self._requests[request.sequence] = request
-        self._scheduler_of[request.sequence] = scheduler = min(self._schedulers, key=len)
-        scheduler.add(request.sequence)
+        """To the replica that computes its prompt already, or else to the one with the fewest requests."""
+        sequence, leader = request.sequence, request.sequence.leader
+        scheduler = (
+            self._scheduler_of[leader] if leader in self._scheduler_of else min(self._schedulers, key=len)
+        )
+        self._requests[sequence], self._scheduler_of[sequence] = request, scheduler
+        scheduler.add(sequence)
 
     def remove(self, request: Request) -> None:
         """Frees what the request holds. Does nothing if it has ended."""
@@ -120,20 +140,24 @@ class Engine:
             logger.exception("a step failed")
             error = NpuError(f"the engine failed in a step of this request: {cause}")
             return [self._fail(self._requests[chunk.sequence], error) for chunk in chunks]
-        self._speculator.record(samples)
         advanced = []
         for chunk, own in zip(chunks, samples, strict=True):
             if chunk.samples:
                 advanced.append(self._advance(chunk, own))
             else:
                 self._scheduler_of[chunk.sequence].mark_computed(chunk)
+        self._speculator.record(samples)
         return advanced
 
     def _advance(self, chunk: Chunk, samples: list[Sample]) -> Request:
+        """Removes from `samples` those that the request's constraints rule out."""
         sequence, request = chunk.sequence, self._requests[chunk.sequence]
-        for token_id, scores in samples:
+        for place, (token_id, scores) in enumerate(samples):
             if token_id is None:
                 return self._fail(request, NpuError("the model's logits for this request are not finite"))
+            if place and not request.keeps_free_sample(token_id):
+                del samples[place:]
+                break
             request.append(token_id, scores)
             if request.ended:
                 break

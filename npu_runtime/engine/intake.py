@@ -1,17 +1,23 @@
-"""Checks a prompt and its parameters against the loaded model, and makes them a Request."""
+"""Checks a prompt and its parameters against the loaded model, and makes a Request of each answer."""
 
 import random
+from collections import defaultdict
 from collections.abc import Iterable, Sized
+from functools import cached_property
 from numbers import Integral
+
+import llguidance
 
 from npu_runtime.engine.request import Request
 from npu_runtime.engine.tokenizer import Tokenizer
-from npu_runtime.errors import InvalidRequestError
+from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError
 from npu_runtime.runner.batch import Sequence
 from npu_runtime.runner.limits import Limits
 from npu_runtime.runner.seats import count_logprobs
+from npu_runtime.sampling.grammar import compile_structure
+from npu_runtime.sampling.guide import Guide, token_set
 from npu_runtime.sampling.params import SamplingParams
-from npu_runtime.validation import quote
+from npu_runtime.validation import check_utf8, quote
 
 Prompt = str | list[int]
 
@@ -30,11 +36,13 @@ class Intake:
         }
         self._seeds = random.Random(seed)
 
-    def accept(self, prompt: Prompt, params: SamplingParams) -> Request:
+    def accept(self, prompt: Prompt, params: SamplingParams, whole_characters: bool = False) -> list[Request]:
         limits = self._limits
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(f"the parameters must be a SamplingParams, not {quote(params)}")
         self._check_ids("'stop_token_ids'", params.stop_token_ids)
+        self._check_ids("'logit_bias'", (token_id for token_id, _ in params.logit_bias))
+        self._check_ids("'allowed_token_ids'", params.allowed_token_ids or ())
         if count_logprobs(params, limits) > limits.max_logprobs:
             raise InvalidRequestError(
                 f"'logprobs' asks for {count_logprobs(params, limits)} tokens, "
@@ -42,15 +50,48 @@ class Intake:
             )
         token_ids = self._encode(prompt)
         stop_token_ids = frozenset(params.stop_token_ids).union(
-            () if params.ignore_eos else self._eos_token_ids
+            () if params.ignore_eos and not params.structured_outputs else self._eos_token_ids
         )
         if params.min_tokens and len(stop_token_ids) == limits.vocab_size:
             raise InvalidRequestError("'min_tokens' cannot be met, since every token is a stop token")
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         max_length = min(len(token_ids) + (params.max_tokens or limits.max_model_len), limits.max_model_len)
-        return Request(
-            Sequence(token_ids, len(token_ids), params, seed, stop_token_ids), self._tokenizer, max_length
-        )
+        guide = self._guide(params, stop_token_ids)
+        allowed = guide.allowed() if guide else None
+        requests: list[Request] = []
+        for index in range(params.n):
+            sequence = Sequence(
+                [*token_ids], len(token_ids), params, seed + index, stop_token_ids, allowed=allowed
+            )
+            sequence.leader = requests[0].sequence if index else None
+            requests.append(
+                Request(
+                    sequence, self._tokenizer, max_length, guide and guide.copy(), index, whole_characters
+                )
+            )
+        return requests
+
+    def _guide(self, params: SamplingParams, stop_token_ids: frozenset[int]) -> Guide | None:
+        listed, structure = params.allowed_token_ids, params.structured_outputs
+        if not (listed or params.bad_words or structure):
+            return None
+        size, endings = self._limits.vocab_size, defaultdict(list)
+        for word in params.bad_words:
+            for *lead, last in self._tokenizer.spellings(word):
+                endings[tuple(lead)].append(last)
+        matcher = compile_structure(structure, self._grammar_vocabulary) if structure else None
+        permitted = token_set(listed) if listed else (1 << size) - 1
+        return Guide(permitted, endings, matcher, token_set(stop_token_ids), params.min_tokens)
+
+    @cached_property
+    def _grammar_vocabulary(self) -> llguidance.LLTokenizer:
+        """Made on first use, since that takes up to a second."""
+        try:
+            return self._tokenizer.for_grammars(self._limits.vocab_size, sorted(self._eos_token_ids))
+        except ValueError as cause:
+            raise UnsupportedRequestError(
+                f"'structured_outputs' cannot use this model's tokenizer: {cause}"
+            ) from None
 
     def _encode(self, prompt: Prompt) -> list[int]:
         most = self._limits.max_model_len - 1
@@ -60,13 +101,7 @@ class Intake:
                 raise InvalidRequestError(
                     f"the prompt is too long: it has {len(prompt)} characters, and {limit}"
                 )
-            try:
-                prompt.encode()
-            except UnicodeEncodeError as cause:
-                raise InvalidRequestError(
-                    f"the prompt is not valid UTF-8 at character {cause.start}"
-                ) from None
-            prompt = self._tokenizer.encode(prompt)
+            prompt = self._tokenizer.encode(check_utf8(prompt, "the prompt"))
         if isinstance(prompt, bytes) or not isinstance(prompt, Sized):
             raise InvalidRequestError(f"a prompt is a text or a list of token ids, not {quote(prompt)}")
         if len(prompt) == 0:

@@ -36,7 +36,7 @@ class Scheduler:
         self._drafts = drafts
         self.running: list[Sequence] = []
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.preemptions = self.prefix_hit_tokens = 0
+        self.preemptions = self.prefix_hit_tokens = self.prefix_query_tokens = 0
         self._pool = pool
         self._block_size = block_size
         self._max_tokens = max_tokens
@@ -45,6 +45,10 @@ class Scheduler:
 
     def __len__(self) -> int:
         return len(self.running) + len(self.waiting)
+
+    @property
+    def cache_usage(self) -> float:
+        return 1 - self._pool.num_free / self._pool.num_blocks
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -84,6 +88,13 @@ class Scheduler:
         sequence = next(iter(self.waiting))
         # The last token is always computed, since its logits are needed.
         reusable = (len(sequence.token_ids) - 1) // self._block_size if self._prefix_caching else 0
+        leader = sequence.leader
+        if (
+            leader
+            and leader.seat != NO_SEAT
+            and leader.num_computed < min(reusable * self._block_size, leader.prompt_len)
+        ):
+            return False
         cached = self._pool.cached_prefix(self._digest(sequence, index) for index in range(reusable))
         cached = cached[:-1] if self._drafts.by_head else cached
         blocks = self._pool.acquire(cached, self._blocks_needed(sequence) - len(cached))
@@ -94,6 +105,7 @@ class Scheduler:
         sequence.admissions += 1
         sequence.num_computed = len(cached) * self._block_size
         self.prefix_hit_tokens += sequence.num_computed
+        self.prefix_query_tokens += len(sequence.token_ids) if self._prefix_caching else 0
         self.running.append(sequence)
         return True
 

@@ -1,7 +1,8 @@
 """Before a step, gathers drafts and chooses the depth. After it, counts what was accepted."""
 
 import time
-from itertools import chain, takewhile
+from collections.abc import Sequence
+from itertools import chain
 
 from npu_runtime.config import SpeculativeConfig
 from npu_runtime.runner.batch import Chunk, Sample
@@ -25,8 +26,11 @@ class Speculator:
         deepest, chunks = self._runner.limits.max_depth, list(chain(*batches))
         if not deepest or not chunks or not all(chunk.decodes for chunk in chunks):
             return 0
+        suggest = self._runner.proposer.suggest
         for sequence, _, _ in chunks:
-            self._suggestions.append(self._runner.proposer.suggest(sequence, sequence.token_ids, deepest))
+            self._suggestions.append(
+                suggest(sequence, sequence.token_ids, deepest) if sequence.can_use_drafts else Suggestion()
+            )
             sequence.drafts = list(self._suggestions[-1].token_ids)
         kinds = [suggestion.kinds for suggestion in self._suggestions]
         # Even this much Python shows, after a step has emptied the processor's caches.
@@ -49,16 +53,12 @@ class Speculator:
             self.drafted_tokens += verified
             for position in range(right):
                 self.accepted_by_position[position] += 1
-            if drafts:
-                # A draft on the host is also judged by the token after the verified ones, even at depth zero.
-                verified = len(own)
-                right = len(
-                    list(
-                        takewhile(
-                            bool,
-                            (sample.token_id == draft for sample, draft in zip(own, drafts, strict=False)),
-                        )
-                    )
-                )
             if self._policy:
-                self._policy.record_drafts(kinds[:verified], right)
+                judged, matched = _judge(drafts, own) if drafts else (verified, right)
+                self._policy.record_drafts(kinds[:judged], matched)
+
+
+def _judge(drafts: Sequence[int], samples: list[Sample]) -> tuple[int, int]:
+    """How many of the host's drafts met a sample, even at depth zero, and how many of those matched."""
+    matches = [sample.token_id == draft for sample, draft in zip(samples, drafts, strict=False)]
+    return len(matches), [*matches, False].index(False)

@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from npu_runtime.engine.completion import Completion
 from npu_runtime.engine.engine import Engine
@@ -15,12 +16,13 @@ from npu_runtime.errors import NpuError, UnavailableError
 logger = logging.getLogger(__name__)
 
 _SHUTTING_DOWN = "the model is shutting down"
+_COLLECTING_SECONDS = 1
 
 Update = tuple[Request, Completion | NpuError]
 
 
 class EngineThread:
-    """Calls `deliver` once per step, and for the requests that it refuses.
+    """Calls `deliver` once per step, for the requests that it refuses, and when a cancel leaves it idle.
 
     Each submitted request gets exactly one last update, an error or a finish reason, unless it is cancelled.
     """
@@ -34,19 +36,21 @@ class EngineThread:
         self._live: set[Request] = set()
         self._refusal: NpuError | None = None
         self._deadline = math.inf
+        self._next_collection = 0.0
         self._may_exit = False
         self._finished = threading.Event()
         self.is_broken = False
         threading.Thread(target=self._loop, name="npu-engine", daemon=True).start()
         engine.replicas.on_loss(self._break)
 
-    def submit(self, request: Request) -> None:
+    def submit(self, requests: list[Request]) -> None:
         with self._lock:
             if self._refusal:
-                self._deliver([(request, self._refusal)])
+                self._deliver([(request, self._refusal) for request in requests])
                 return
-            self._live.add(request)
-            self._commands.put(lambda: self._engine.add(request))
+            self._live.update(requests)
+            for request in requests:
+                self._commands.put(partial(self._engine.add, request))
 
     def cancel(self, request: Request) -> None:
         self._commands.put(lambda: self._remove(request))
@@ -80,6 +84,7 @@ class EngineThread:
 
     def _step(self) -> None:
         advanced = self._engine.step()
+        self._collect_load()
         with self._lock:
             advanced = [request for request in advanced if request in self._live]
             updates = [(request, request.error or request.take_output()) for request in advanced]
@@ -92,6 +97,14 @@ class EngineThread:
             if request in self._live:
                 self._live.remove(request)
                 self._engine.remove(request)
+                if not self._engine.has_work:
+                    self._collect_load()
+                    self._deliver([])
+
+    def _collect_load(self) -> None:
+        if not self.is_broken and (time.monotonic() >= self._next_collection or not self._engine.has_work):
+            self._engine.collect_expert_load()
+            self._next_collection = time.monotonic() + _COLLECTING_SECONDS
 
     def _allow_exit(self) -> None:
         self._may_exit = True

@@ -1,16 +1,20 @@
 """The checkpoint's tokenizer, and decoding one token at a time."""
 
+import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import llguidance
 import tokenizers
 from jinja2 import TemplateError
 from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer
 
 from npu_runtime.errors import ConfigError, InvalidRequestError
+from npu_runtime.models.download import TOKENIZER_FILES, model_folder
 
 
 @contextmanager
@@ -43,6 +47,11 @@ class Tokenizer:
         # Decoders drop the space before the first word of a text. After these tokens, no word is the first.
         self._mid_text: list[int] = self._backend.encode("a", add_special_tokens=False).ids
 
+    @classmethod
+    def of(cls, model: str) -> "Tokenizer":
+        """Of a hub id or a folder. Downloads no weights."""
+        return cls(model_folder(model, TOKENIZER_FILES))
+
     def encode(self, text: str) -> list[int]:
         # Unlike `encode`, the batch form releases the GIL, so a long prompt does not hold up the engine.
         encoding = self._backend.encode_batch_fast([text])[0]
@@ -51,16 +60,45 @@ class Tokenizer:
         doubled = encoding.special_tokens_mask[:2] == [1, 0] and token_ids[0] == token_ids[1]
         return token_ids[1:] if doubled else token_ids
 
-    def chat_prompt(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def spellings(self, word: str) -> list[list[int]]:
+        """Its tokens at the start of a line, and after a space."""
+        bare = word.lstrip() or word
+        line = self._backend.encode("\n", add_special_tokens=False).ids
+        alone, spaced, in_line = (
+            self._backend.encode(text, add_special_tokens=False).ids
+            for text in (bare, f" {bare}", f"\n{bare}")
+        )
+        # Some tokenizers put a space before every text.
+        after_line = in_line[len(line) :] if in_line[: len(line)] == line else []
+        return [each for each in (alone, spaced, after_line) if each]
+
+    def for_grammars(self, vocab_size: int, eos_token_ids: list[int]) -> llguidance.LLTokenizer:
+        size = max(vocab_size, self._backend.get_vocab_size())
+        return llguidance.LLTokenizer(self._backend.to_str(), size, eos_token_ids or None)
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: list[Any] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         if not self.has_chat_template:
             raise InvalidRequestError("this model has no chat template")
+        render = self._pretrained.apply_chat_template
+        # Such as `chat_template`, which would let a client run a template of its own.
+        if reserved := (inspect.signature(render).parameters.keys() - {"documents"}) & set(variables or ()):
+            raise InvalidRequestError(f"'chat_template_kwargs' cannot set {min(reserved)!r}")
         try:
             conversation = [dict(message) for message in messages]
             return str(
-                self._pretrained.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True)
+                render(conversation, tools, tokenize=False, add_generation_prompt=True, **variables or {})
             )
         except (TemplateError, TypeError, ValueError) as cause:
             raise InvalidRequestError(f"the chat template refused the messages: {cause}") from cause
+
+    @property
+    def template_knows_tools(self) -> bool:
+        return "tool" in str(self._pretrained.chat_template)
 
     @property
     def has_chat_template(self) -> bool:
@@ -76,6 +114,10 @@ class Tokenizer:
         """Decodes the text that follows a prompt."""
         at_start = skip_special_tokens and self.special_ids.issuperset(prompt_ids)
         return Detokenizer(self._backend, self._mid_text, at_start, skip_special_tokens)
+
+    def decode(self, token_ids: list[int], at_start: bool) -> str:
+        """Without special tokens, and without a character that is cut off at the end."""
+        return "".join(map(Detokenizer(self._backend, self._mid_text, at_start, True).add, token_ids))
 
 
 class Detokenizer:

@@ -42,6 +42,7 @@ class MixtureOfExperts:
 
     def _route(self, purpose: Purpose, x: Tensor) -> tuple[Tensor, Tensor]:
         weights, ids = self._ops.route(self._ops.linear(x, self._router), self._routing, self._bias)
+        self._dispatcher.load.note(ids)
         if purpose is not Purpose.PROFILE:
             return weights, ids
         # The profile's tokens are all alike. On their own they would fill one rank and leave the others idle.

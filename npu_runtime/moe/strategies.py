@@ -8,6 +8,7 @@ from torch import Tensor
 
 from npu_runtime.distributed.groups import Groups
 from npu_runtime.moe.dispatch import DispatchPlan, Strategy
+from npu_runtime.moe.load import ExpertLoad
 from npu_runtime.platforms.operands import Experts
 from npu_runtime.platforms.operators import Operators
 from npu_runtime.platforms.platform import Mc2
@@ -19,8 +20,10 @@ Router = Callable[[Tensor], tuple[Tensor, Tensor]]
 class Dispatcher:
     """A replica's tensor-parallel ranks pass the same tokens, and get results that add up to the layer's."""
 
-    def __init__(self, plan: DispatchPlan, ops: Operators, groups: Groups, mc2: Mc2 | None) -> None:
-        self.plan = plan
+    def __init__(
+        self, plan: DispatchPlan, ops: Operators, groups: Groups, mc2: Mc2 | None, load: ExpertLoad
+    ) -> None:
+        self.plan, self.load = plan, load
         self._ops, self._groups, self._mc2 = ops, groups, mc2
 
     def __call__(self, x: Tensor, route: Router, experts: Experts, peer_tokens: int) -> Tensor:

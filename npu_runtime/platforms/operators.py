@@ -268,7 +268,11 @@ class Operators:
         """The weighted sum of each token's experts. Those that this rank does not hold add nothing."""
         return mixture.run_experts(x, weights, ids, experts, self.swiglu)
 
-    # Speculation. These are plain PyTorch on every device.
+    # Bookkeeping. These are plain PyTorch on every device.
+
+    def tally(self, counts: Tensor, ids: Tensor) -> None:
+        """Adds one to the float32 count of each id."""
+        counts.scatter_add_(0, ids.long(), torch.ones_like(ids, dtype=torch.float32))
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         """[T, width] tensors side by side, in new memory."""
@@ -300,7 +304,7 @@ class Operators:
         """Chooses [B] int32 tokens, or NO_TOKEN, and appends them to the history. Leaves `logits` as is."""
         options, scores = batch.options, logits.float()
         if options.penalised:
-            scores = token_choice.penalise(scores, batch)
+            scores = token_choice.penalise(token_choice.add_biases(scores, batch), batch)
         if options.banned:
             scores = token_choice.ban(scores, batch)
         peaks, tokens = scores.max(-1)

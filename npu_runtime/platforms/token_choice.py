@@ -6,6 +6,12 @@ from torch import Tensor
 from npu_runtime.step import SamplingBatch
 
 
+def add_biases(logits: Tensor, batch: SamplingBatch) -> Tensor:
+    unused = torch.arange(batch.biases.shape[1], device=logits.device) >= batch.num_biases[:, None]
+    biases = batch.biases.index_select(0, batch.seats).masked_fill(unused, 0)
+    return logits.scatter_add(1, batch.bias_ids.index_select(0, batch.seats).long(), biases)
+
+
 def penalise(logits: Tensor, batch: SamplingBatch) -> Tensor:
     history = batch.history.index_select(0, batch.seats).long()
     positions = torch.arange(history.shape[1], device=logits.device)

@@ -21,10 +21,17 @@ class Sequence:
     seat: int = NO_SEAT
     drafts: list[int] = field(default_factory=list)  # the host's guess at what follows
     admissions: int = 0  # each gives it other blocks, and maybe another seat
+    allowed: int | None = None  # if its next token is constrained, a bit for each that it may be
+    leader: "Sequence | None" = None  # has the same prompt, and computes it first
 
     @property
     def num_generated(self) -> int:
         return len(self.token_ids) - self.prompt_len
+
+    @property
+    def can_use_drafts(self) -> bool:
+        """A constraint changes every random draw, but a greedy choice only if it rules that token out."""
+        return self.allowed is None or self.params.temperature == 0
 
 
 class Chunk(NamedTuple):

@@ -1,5 +1,6 @@
 """Turns a batch into a Step, in buffers whose addresses never change."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -48,7 +49,9 @@ class StepBuffers:
         }
         self._integers = Staged(platform, torch.int32, integer_shapes)
         self._floats = Staged(platform, torch.float32, dict.fromkeys(("uniform", *FLOAT_SETTINGS), (rows,)))
-        device = self._integers.device
+        host, device = self._integers.host, self._integers.device
+        if self._passes:
+            host["passes query_ends"][:], host["passes query_lens"][:] = range(1, shape.sequences + 1), 1
         self._tensors = {
             name: device[name] for name in (*_PER_TOKEN, *_PER_SEQUENCE, *_PER_SAMPLED_ROW, "block_table")
         }
@@ -57,11 +60,14 @@ class StepBuffers:
             **self._floats.device,
             history=seats.history,
             banned=seats.banned,
+            bias_ids=seats.bias_ids,
+            biases=seats.biases,
             max_logprobs=limits.max_logprobs,
             options=options,
         )
 
     def fill(self, chunks: list[Chunk], purpose: Purpose, peer_tokens: int = 0) -> Step:
+        """After `Seats.prepare`, if a chunk samples."""
         padding, depth = self._shape.sequences - len(chunks), self._shape.depth
         query_lens = [chunk.end - chunk.begin + depth for chunk in chunks] + [1 + depth] * padding
         query_ends = tuple(accumulate(query_lens))
@@ -96,7 +102,7 @@ class StepBuffers:
         return step
 
     def _fill_tokens(self, chunks: list[Chunk], padding: int) -> None:
-        host, block_size, depth = self._integers.host, self._limits.block_size, self._shape.depth
+        host, depth = self._integers.host, self._shape.depth
         table = host["block_table"]
         table.fill(PADDING_BLOCK)
         token_ids: list[int] = []
@@ -109,10 +115,14 @@ class StepBuffers:
             # Where a suggestion is too short, any token will do as a draft.
             token_ids += sequence.token_ids[begin:end] + (sequence.drafts + [0] * depth)[:depth]
             positions += own
-            slots += [blocks[at // block_size] * block_size + at % block_size for at in own]
+            slots += self._slots_of(blocks, own)
         host["token_ids"][:] = token_ids + [0] * padding * (1 + depth)
         host["positions"][:] = positions + [*range(1 + depth)] * padding
         host["slots"][:] = [*slots, *range(padding * (1 + depth))]
+
+    def _slots_of(self, blocks: list[int], positions: Iterable[int]) -> list[int]:
+        size = self._limits.block_size
+        return [blocks[at // size] * size + at % size for at in positions]
 
     def _fill_states(self, chunks: list[Chunk], padding: int) -> None:
         host, ring = self._integers.host, self._seats.ring
@@ -150,10 +160,10 @@ class StepBuffers:
 
     def _fill_pass(self, index: int, step: Step, chunks: list[Chunk], padding: int) -> Step:
         """The first pass pairs a sequence's last token with the position before it."""
-        host, device, block_size = self._integers.host, self._integers.device, self._limits.block_size
+        host, device = self._integers.host, self._integers.device
         positions = [max(chunk.begin - 1, 0) + index for chunk in chunks]
         slots = [
-            chunk.sequence.blocks[at // block_size] * block_size + at % block_size
+            self._slots_of(chunk.sequence.blocks, [at])[0]
             for chunk, at in zip(chunks, positions, strict=True)
         ]
         context_lens = tuple([at + 1 for at in positions] + [1] * padding)
@@ -163,7 +173,6 @@ class StepBuffers:
         host[f"pass {index} context_lens"][:] = context_lens
         if index == 0:
             host["passes token_ids"][:] = host["token_ids"][:: 1 + step.depth]
-            host["passes query_ends"][:], host["passes query_lens"][:] = query_ends, 1
         return replace(
             step,
             depth=0,

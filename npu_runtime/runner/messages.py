@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from npu_runtime.runner.batch import Chunk, Sample, ScoredToken, Sequence
 from npu_runtime.sampling.params import SamplingParams
 
+_HOST_ONLY = {"stop", "stop_token_ids", "allowed_token_ids", "bad_words", "structured_outputs"}
+
 
 class _Sent(NamedTuple):
     sequence: Sequence
@@ -29,7 +31,7 @@ class BatchWriter:
         sent, start = self._sent.get(sequence.seat), None
         if not (sent and sent.sequence is sequence and sent.admissions == sequence.admissions):
             sent = _Sent(sequence, sequence.admissions, 0, 0)
-            params = sequence.params.model_dump(exclude_defaults=True, exclude={"stop", "stop_token_ids"})
+            params = sequence.params.model_dump(exclude_defaults=True, exclude=_HOST_ONLY)
             start = [sequence.prompt_len, params, sequence.seed, list(sequence.stop_token_ids)]
         self._sent[sequence.seat] = sent._replace(tokens=len(sequence.token_ids), blocks=len(sequence.blocks))
         return [
@@ -39,6 +41,7 @@ class BatchWriter:
             sequence.token_ids[sent.tokens :],
             sequence.blocks[sent.blocks :],
             sequence.drafts,
+            sequence.allowed and hex(sequence.allowed),
             start,
         ]
 
@@ -49,7 +52,7 @@ class BatchReader:
 
     def read(self, message: list[Any]) -> list[Chunk]:
         chunks = []
-        for seat, begin, end, token_ids, blocks, drafts, start in message:
+        for seat, begin, end, token_ids, blocks, drafts, allowed, start in message:
             if start:
                 prompt_len, params, seed, stops = start
                 self._seated[seat] = Sequence(
@@ -63,7 +66,7 @@ class BatchReader:
             sequence = self._seated[seat]
             sequence.token_ids += token_ids
             sequence.blocks += blocks
-            sequence.drafts = drafts
+            sequence.drafts, sequence.allowed = drafts, allowed and int(allowed, 16)
             chunks.append(Chunk(sequence, begin, end))
         return chunks
 

@@ -14,6 +14,7 @@ from npu_runtime.models.checkpoint import Checkpoint
 from npu_runtime.models.decoder import Decoder
 from npu_runtime.models.tensor_files import find_head
 from npu_runtime.moe.dispatch import plan_dispatch
+from npu_runtime.moe.load import ExpertLoad
 from npu_runtime.moe.strategies import Dispatcher
 from npu_runtime.platforms.operands import KvCache, RecurrentState
 from npu_runtime.platforms.platform import Forward
@@ -55,6 +56,8 @@ class Runner:
         self._ops = self.platform.ops
         try:
             with self.platform.activate():
+                counted = shape.routing.experts if shape.routing and not config.disable_log_stats else 0
+                self._expert_load = ExpertLoad(self._ops, counted)
                 self._load_model(checkpoint)
                 self._allocate_caches()
                 self._capture_graphs()
@@ -67,7 +70,7 @@ class Runner:
     def run(self, chunks: list[Chunk], depth: int = 0) -> list[list[Sample]]:
         """Computes the chunks with `depth` drafts each. Only one that ends its sequence has real samples."""
         with self.platform.activate():
-            tokens, options = sum(chunk.end - chunk.begin for chunk in chunks), self._seats.options_of(chunks)
+            tokens, options = sum(chunk.end - chunk.begin for chunk in chunks), self._seats.prepare(chunks)
             prefills = tokens > len(chunks)
             if self.in_lockstep:
                 tokens, any_prefills, *asked = peers.largest([tokens, prefills, *options])
@@ -100,9 +103,14 @@ class Runner:
         )
         sampled = ops.sample(logits, sampling)
         self.proposer.observe(step, states, sampled)
+        self._expert_load.add_up()
         return ops.report(
             logits, ops.accept(token_ids, sampled, step.depth) if step.depth else sampled, sampling
         )
+
+    def take_expert_load(self) -> list[int]:
+        with self.platform.activate():
+            return self._expert_load.take()
 
     def describe(self, chunks: list[Chunk], purpose: Purpose, depth: int = 0) -> Step:
         return describe_step(self._seats, chunks, purpose, EVERY_OPTION, depth)
@@ -137,7 +145,7 @@ class Runner:
         )
         groups = form_groups(config, platform.form_group)
         weights = Weights(checkpoint.tensors, self._ops, groups)
-        dispatcher = Dispatcher(dispatch, self._ops, groups, mc2)
+        dispatcher = Dispatcher(dispatch, self._ops, groups, mc2, self._expert_load)
         self.model = Decoder(weights, checkpoint.architecture.spec, self.limits.max_positions, dispatcher)
         self.proposer = load_proposer(config.speculative_config, weights, self.model, find_head)
         self._wait_for_peers()

@@ -1,4 +1,4 @@
-"""Each running request's sampling settings, written once when it takes a seat."""
+"""Each running request's sampling settings, written when it takes a seat."""
 
 import numpy as np
 import torch
@@ -9,13 +9,15 @@ from npu_runtime.platforms.platform import Platform
 from npu_runtime.runner.batch import Chunk, Sequence
 from npu_runtime.runner.limits import Limits
 from npu_runtime.runner.state_ring import StateRing
-from npu_runtime.sampling.params import SamplingParams
+from npu_runtime.sampling.guide import members_of
+from npu_runtime.sampling.params import MOST_BIASES, SamplingParams
 from npu_runtime.sampling.randomness import stream_key
 from npu_runtime.step import NARROW_TOP_K, SamplingOptions
 
-# The fields of SamplingBatch that stay the same throughout a request.
-INTEGER_SETTINGS = ("prompt_lens", "ban_until", "top_k", "num_logprobs")
+# The fields of SamplingBatch that are kept by seat.
+INTEGER_SETTINGS = ("prompt_lens", "ban_until", "top_k", "num_logprobs", "num_biases")
 FLOAT_SETTINGS = ("temperature", "top_p", "min_p", "repetition", "presence", "frequency")
+_BAN_UNTIL = INTEGER_SETTINGS.index("ban_until")
 
 
 class Seats:
@@ -30,19 +32,32 @@ class Seats:
         self._options = np.zeros((count, len(SamplingOptions._fields)), np.bool_)
         self.history = platform.ops.zeros((count, limits.max_positions), torch.int32)
         self.banned = platform.ops.zeros((count, limits.vocab_size), torch.bool)
+        self.bias_ids = platform.ops.zeros((count, MOST_BIASES), torch.int32)
+        self.biases = platform.ops.zeros((count, MOST_BIASES), torch.float32)
+        self._allowed: list[int | None] = [None] * count
         self.ring = StateRing(limits.max_depth)
         self._occupants: list[Sequence | None] = [None] * count
         self._write(self.spare, Sequence([], 0, SamplingParams(temperature=0), 0, frozenset()))
 
     def of(self, chunks: list[Chunk]) -> list[int]:
-        """The seat that each chunk samples from, with its settings in place."""
-        for chunk in chunks:
-            if chunk.samples and self._occupants[chunk.sequence.seat] is not chunk.sequence:
-                self._write(chunk.sequence.seat, chunk.sequence)
+        """The seat that each chunk samples from."""
         return [chunk.sequence.seat if chunk.samples else self.spare for chunk in chunks]
 
-    def options_of(self, chunks: list[Chunk]) -> SamplingOptions:
+    def prepare(self, chunks: list[Chunk]) -> SamplingOptions:
+        """Puts the settings of the chunks in place, and returns what they ask for."""
+        for sequence in (chunk.sequence for chunk in chunks if chunk.samples):
+            if self._occupants[sequence.seat] is not sequence:
+                self._write(sequence.seat, sequence)
+            if sequence.allowed is not None:
+                self._constrain(sequence.seat, sequence.allowed, len(sequence.token_ids))
         return SamplingOptions(*self._options[self.of(chunks)].any(axis=0).tolist())
+
+    def _constrain(self, seat: int, allowed: int, length: int) -> None:
+        """The next token alone. Those after a draft are sampled freely, and the engine checks them."""
+        self.integers[_BAN_UNTIL, seat] = length + 1
+        if allowed != self._allowed[seat]:
+            self._upload(self.banned[seat], ~members_of(allowed, self.limits.vocab_size))
+            self._allowed[seat] = allowed
 
     def _write(self, seat: int, sequence: Sequence) -> None:
         # A preempted sequence may come back to an earlier seat, whose history has fallen behind.
@@ -50,7 +65,14 @@ class Seats:
         params, limits = sequence.params, self.limits
         ban_until = min(sequence.prompt_len + params.min_tokens, limits.max_model_len)
         top_k = min(params.top_k, limits.vocab_size) if params.top_k > 0 else limits.vocab_size
-        self.integers[:, seat] = sequence.prompt_len, ban_until, top_k, count_logprobs(params, limits)
+        num_biases = len(params.logit_bias)
+        self.integers[:, seat] = (
+            sequence.prompt_len,
+            ban_until,
+            top_k,
+            count_logprobs(params, limits),
+            num_biases,
+        )
         self.floats[:, seat] = (
             params.temperature,
             params.top_p,
@@ -62,12 +84,12 @@ class Seats:
         self.random_keys[seat] = stream_key(sequence.seed)
         random = params.temperature > 0
         self._options[seat] = SamplingOptions(
-            banned=params.min_tokens > 0,
+            banned=params.min_tokens > 0 or sequence.allowed is not None,
             random=random,
             top_k=random and top_k < limits.vocab_size,
             top_p=random and params.top_p < 1,
             wide_top_k=random and NARROW_TOP_K < top_k < limits.vocab_size,
-            penalised=params.has_penalties,
+            penalised=params.has_penalties or num_biases > 0,
             scored=params.logprobs is not None,
         )
         if params.has_penalties:
@@ -76,7 +98,11 @@ class Seats:
             banned = np.zeros(limits.vocab_size, np.bool_)
             banned[list(sequence.stop_token_ids)] = True
             self._upload(self.banned[seat], banned)
-        self._occupants[seat] = sequence
+        for table, column in zip(
+            (self.bias_ids, self.biases), zip(*params.logit_bias, strict=True), strict=False
+        ):
+            self._upload(table[seat, :num_biases], column)
+        self._occupants[seat], self._allowed[seat] = sequence, None
 
     def _upload(self, row: Tensor, values: ArrayLike) -> None:
         staging = self.platform.staging_buffer(len(row), row.dtype)

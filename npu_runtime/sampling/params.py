@@ -5,21 +5,15 @@ from typing import Annotated, Any
 from pydantic import Field, field_validator, model_validator
 
 from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError
+from npu_runtime.sampling.structure import Structure
 from npu_runtime.validation import Settings
 
 _GREEDY_BELOW = 1e-5
 _LOWEST_TEMPERATURE = 0.01
+MOST_BIASES = 1024
 
-# Parameters of the contract that are not built, and the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "n": (1, "1"),
-    "logit_bias": ({},),
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "structured_outputs": (),
-    "guided_decoding": (),
-    "lora_name": (),
-}
+_TokenId = Annotated[int, Field(ge=0)]
+_Phrase = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
 class SamplingParams(Settings):
@@ -39,30 +33,49 @@ class SamplingParams(Settings):
     repetition_penalty: float = Field(default=1, ge=1e-9, le=1e9)
     seed: int | None = None
     # Bounded because the engine's thread searches for each of them after every token.
-    stop: tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...] = Field(default=(), max_length=256)
-    stop_token_ids: tuple[Annotated[int, Field(ge=0)], ...] = ()
+    stop: tuple[_Phrase, ...] = Field(default=(), max_length=256)
+    stop_token_ids: tuple[_TokenId, ...] = ()
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     detokenize: bool = True
     logprobs: int | None = Field(default=None, ge=-1)
+    n: int = Field(default=1, ge=1, le=128)
+    # As pairs, so that the parameters stay hashable.
+    logit_bias: tuple[tuple[_TokenId, float], ...] = Field(default=(), max_length=MOST_BIASES)
+    allowed_token_ids: tuple[_TokenId, ...] | None = Field(default=None, min_length=1)
+    bad_words: tuple[_Phrase, ...] = Field(default=(), max_length=1024)
+    structured_outputs: Structure | None = None
     # No effect: the tokenizers in use add no such spaces, and no output carries prompt logprobs.
     spaces_between_special_tokens: bool = True
     prompt_logprobs: int | None = Field(default=None, ge=-1)
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unsupported(cls, given: dict[str, Any]) -> dict[str, Any]:
-        for name, neutral in _UNSUPPORTED.items():
-            if given.get(name) is not None and given[name] not in neutral:
-                other_than = f" other than {neutral[0]}" if neutral else ""
-                raise UnsupportedRequestError(f"sampling parameter {name!r}{other_than} is not supported")
-        return {name: value for name, value in given.items() if name not in _UNSUPPORTED}
+    def _translate_keys(cls, given: dict[str, Any]) -> dict[str, Any]:
+        keys = dict(given)
+        if keys.pop("lora_name", None) is not None:
+            raise UnsupportedRequestError("LoRA is not supported, so leave out the parameter 'lora_name'")
+        if (older := keys.pop("guided_decoding", None)) is not None:
+            if keys.get("structured_outputs") is not None:
+                raise ValueError("'guided_decoding' is the older name of 'structured_outputs'; give only one")
+            keys["structured_outputs"] = older
+        return keys
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", "bad_words", mode="before")
     @classmethod
-    def _accept_one_stop(cls, stop: Any) -> Any:
-        return (stop,) if isinstance(stop, str) else stop
+    def _accept_one_phrase(cls, phrases: Any) -> Any:
+        return (phrases,) if isinstance(phrases, str) else phrases
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _accept_a_mapping(cls, biases: Any) -> Any:
+        return tuple(biases.items()) if isinstance(biases, dict) else biases
+
+    @field_validator("logit_bias")
+    @classmethod
+    def _clamp_biases(cls, biases: tuple[tuple[int, float], ...]) -> tuple[tuple[int, float], ...]:
+        return tuple((token_id, max(-100.0, min(bias, 100.0))) for token_id, bias in dict(biases).items())
 
     @field_validator("temperature")
     @classmethod

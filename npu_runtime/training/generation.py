@@ -123,6 +123,6 @@ class Writer:
             temperature=turn.temperature, max_tokens=turn.max_tokens, seed=self._random.getrandbits(64)
         )
         room = engine.runner.limits.max_model_len * 3 // 4
-        request = engine.intake.accept(engine.tokenizer.encode(turn.prompt)[-room:], params)
+        (request,) = engine.intake.accept(engine.tokenizer.encode(turn.prompt)[-room:], params)
         engine.add(request)
         self._conversations[request] = conversation

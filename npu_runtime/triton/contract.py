@@ -1,53 +1,47 @@
-"""The tensors of Triton's vLLM backend, which this backend shares. docs/requests.md describes them."""
+"""The tensors of Triton's vLLM backend, and a few more for ensembles. docs/requests.md describes them."""
 
 import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
 from npu_runtime.engine.completion import Completion
-from npu_runtime.errors import InvalidRequestError, NpuError, UnavailableError, UnsupportedRequestError
+from npu_runtime.errors import CancelledError, InvalidRequestError, NpuError, UnsupportedRequestError
 from npu_runtime.sampling.params import SamplingParams
-from npu_runtime.validation import parse_json_object
+from npu_runtime.triton.tensors import Inputs, Interface, failure_of, response_of, strings
+
+NO_ID = -1
 
 _ON_REQUEST = {
-    "finish_reason": ("TYPE_STRING", -1),
-    "cumulative_logprob": ("TYPE_FP32", -1),
-    "logprobs": ("TYPE_STRING", -1),
-    "num_input_tokens": ("TYPE_UINT32", 1),
-    "num_output_tokens": ("TYPE_UINT32", -1),
+    "finish_reason": ("STRING", [-1]),
+    "cumulative_logprob": ("FP32", [-1]),
+    "logprobs": ("STRING", [-1]),
+    "num_input_tokens": ("UINT32", [1]),
+    "num_output_tokens": ("UINT32", [-1]),
+    "cancel_handle": ("STRING", [1]),
 }
-_OUTPUTS = {"text_output": ("TYPE_STRING", -1), **_ON_REQUEST}
-_INPUTS = {
-    "text_input": ("TYPE_STRING", 1),
-    "image": ("TYPE_STRING", -1),
-    "stream": ("TYPE_BOOL", 1),
-    "sampling_parameters": ("TYPE_STRING", 1),
-    "exclude_input_in_output": ("TYPE_BOOL", 1),
-    **{f"return_{name}": ("TYPE_BOOL", 1) for name in _ON_REQUEST},
-    "embedding_request": ("TYPE_STRING", 1),
-}
-_TRITON_PARAMETERS = {
-    "id",
-    "priority",
-    "timeout",
-    "headers",
-    "binary_data_output",
-    "sequence_id",
-    "sequence_start",
-    "sequence_end",
-}
+_INTERFACE = Interface(
+    required={},
+    optional={
+        "text_input": ("STRING", [1]),
+        "input_ids": ("INT32", [-1]),
+        "image": ("STRING", [-1]),
+        "stream": ("BOOL", [1]),
+        "sampling_parameters": ("STRING", [1]),
+        "exclude_input_in_output": ("BOOL", [1]),
+        **{f"return_{name}": ("BOOL", [1]) for name in (*_ON_REQUEST, "error_code")},
+        "embedding_request": ("STRING", [1]),
+    },
+    outputs={
+        "text_output": ("STRING", [-1]),
+        "output_ids": ("INT32", [-1, -1]),
+        "includes_prompt": ("BOOL", [1]),
+        **_ON_REQUEST,
+    },
+)
 _UNSUPPORTED_INPUTS = {"image": "images", "embedding_request": "embeddings"}
-
-# By name, since Triton fills in pb_utils only after it has imported the backend.
-_ERROR_CODES = {
-    InvalidRequestError: "INVALID_ARG",
-    UnsupportedRequestError: "UNSUPPORTED",
-    UnavailableError: "UNAVAILABLE",
-}
 _ERROR_PREFIX = "Error generating stream: "
 
 
@@ -55,91 +49,68 @@ _ERROR_PREFIX = "Error generating stream: "
 class Call:
     """What a client asked for."""
 
-    prompt: str
+    prompt: str | list[int]
     params: SamplingParams
     stream: bool
     echo: bool
     extra_outputs: frozenset[str]
 
+    @property
+    def in_tokens(self) -> bool:
+        return isinstance(self.prompt, list)
+
 
 def complete_config(config: Any) -> None:
-    """Adds the tensors that config.pbtxt does not name."""
-    declared = config.as_dict()
-    named = {tensor["name"] for tensor in declared["input"] + declared["output"]}
-    for name, (data_type, size) in _INPUTS.items():
-        if name not in named:
-            config.add_input(
-                {"name": name, "data_type": data_type, "dims": [size], "optional": name != "text_input"}
-            )
-    for name, (data_type, size) in _OUTPUTS.items():
-        if name not in named:
-            config.add_output({"name": name, "data_type": data_type, "dims": [size]})
-    config.set_max_batch_size(0)
+    _INTERFACE.complete(config)
     config.set_model_transaction_policy({"decoupled": True})
 
 
-def read_call(request: Any) -> Call:
-    arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-    inputs = {name: array.item(0) for name, array in arrays.items() if array.size}
+def read_call(inputs: Inputs) -> Call:
     for name, feature in _UNSUPPORTED_INPUTS.items():
         if name in inputs:
             raise UnsupportedRequestError(f"{feature} are not supported, so leave out the input {name!r}")
-    try:
-        prompt = inputs.get("text_input", b"").decode()
-    except UnicodeDecodeError as cause:
-        raise InvalidRequestError(f"'text_input' is not valid UTF-8 at byte {cause.start}") from None
+    if ("text_input" in inputs) == ("input_ids" in inputs):
+        raise InvalidRequestError("give the prompt as one of the inputs 'text_input' and 'input_ids'")
+    prompt = inputs.arrays["input_ids"].tolist() if "input_ids" in inputs else inputs.text("text_input")
     stream = inputs.get("stream", False)
     echo = not inputs.get("exclude_input_in_output", stream)
     if stream and echo:
         # Clients of the vLLM backend compare this text exactly.
         raise InvalidRequestError("When streaming, `exclude_input_in_output` = False is not allowed.")
     extra_outputs = frozenset(name for name in _ON_REQUEST if inputs.get(f"return_{name}"))
-    return Call(prompt, _read_params(request, inputs.get("sampling_parameters")), stream, echo, extra_outputs)
-
-
-def _read_params(request: Any, tensor: bytes | None) -> SamplingParams:
-    if tensor is not None:
-        return SamplingParams.model_validate(
-            parse_json_object(tensor, "'sampling_parameters'", InvalidRequestError)
-        )
-    try:
-        given = json.loads(request.parameters())
-    except UnicodeDecodeError:
-        raise InvalidRequestError("the request parameters are not valid UTF-8") from None
-    return SamplingParams.model_validate(
-        {key: value for key, value in given.items() if not _is_reserved(key)}
+    return Call(
+        prompt, SamplingParams.model_validate(inputs.sampling_parameters()), stream, echo, extra_outputs
     )
 
 
-def _is_reserved(parameter: str) -> bool:
-    return parameter.startswith("triton_") or parameter in _TRITON_PARAMETERS
-
-
-def output_response(call: Call, output: Completion) -> Any:
-    arrays = {"text_output": _string(call.prompt + output.text if call.echo else output.text)}
+def output_response(call: Call, outputs: list[Completion], cancel_handle: str) -> Any:
+    before = call.prompt if call.echo and isinstance(call.prompt, str) else ""
+    arrays = {"text_output": strings(*(before + each.text for each in outputs))}
+    if isinstance(call.prompt, list):
+        arrays["output_ids"] = _padded([call.prompt * call.echo + each.token_ids for each in outputs])
+        arrays["includes_prompt"] = np.array([call.echo])
     wanted = call.extra_outputs
     if "finish_reason" in wanted:
-        arrays["finish_reason"] = _string(str(output.finish_reason))
+        arrays["finish_reason"] = strings(*(str(each.finish_reason) for each in outputs))
     if "cumulative_logprob" in wanted:
-        arrays["cumulative_logprob"] = np.array([output.cumulative_logprob], np.float32)  # None becomes NaN
+        # None becomes NaN.
+        arrays["cumulative_logprob"] = np.array([each.cumulative_logprob for each in outputs], np.float32)
     if "logprobs" in wanted:
-        arrays["logprobs"] = _string(json.dumps(output.logprobs, default=asdict))
+        arrays["logprobs"] = strings(*(json.dumps(each.logprobs, default=asdict) for each in outputs))
     if "num_input_tokens" in wanted:
-        arrays["num_input_tokens"] = np.array([output.num_prompt_tokens], np.uint32)
+        arrays["num_input_tokens"] = np.array([outputs[0].num_prompt_tokens], np.uint32)
     if "num_output_tokens" in wanted:
-        arrays["num_output_tokens"] = np.array([len(output.token_ids)], np.uint32)
-    return pb_utils.InferenceResponse([pb_utils.Tensor(name, array) for name, array in arrays.items()])
+        arrays["num_output_tokens"] = np.array([len(each.token_ids) for each in outputs], np.uint32)
+    if "cancel_handle" in wanted:
+        arrays["cancel_handle"] = strings(cancel_handle)
+    return response_of(arrays)
 
 
-def error_response(error: NpuError) -> Any:
-    code = getattr(pb_utils.TritonError, _ERROR_CODES.get(type(error), "INTERNAL"))
-    return pb_utils.InferenceResponse(error=pb_utils.TritonError(_ERROR_PREFIX + str(error), code))
+def error_response(error: NpuError, names_code: bool) -> Any:
+    prefix = "" if isinstance(error, CancelledError) else _ERROR_PREFIX
+    return failure_of(error, f"[{error.code}] {prefix}" if names_code else prefix)
 
 
-def cancelled_response() -> Any:
-    error = pb_utils.TritonError("The request was cancelled", pb_utils.TritonError.CANCELLED)
-    return pb_utils.InferenceResponse(error=error)
-
-
-def _string(text: str) -> NDArray[Any]:
-    return np.array([text.encode()], dtype=np.object_)
+def _padded(rows: list[list[int]]) -> NDArray[np.int32]:
+    width = max(map(len, rows))
+    return np.array([row + [NO_ID] * (width - len(row)) for row in rows], np.int32)

@@ -38,15 +38,18 @@ class Endpoints:
 
     def check_free(self) -> None:
         """Triton finds a busy port only after it has loaded its models."""
-        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         for service, port in self.ports.items():
-            try:
-                socket.create_server((self.host, port), family=family).close()
-            except OSError as cause:
-                raise ConfigError(
-                    f"cannot listen on {_bracketed(self.host)}:{port}: {os.strerror(cause.errno or 0)}; "
-                    f"choose another --host or --{service}-port"
-                ) from None
+            self.listen(service, port).close()
+
+    def listen(self, service: str, port: int) -> socket.socket:
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        try:
+            return socket.create_server((self.host, port), family=family)
+        except OSError as cause:
+            raise ConfigError(
+                f"cannot listen on {_bracketed(self.host)}:{port}: {os.strerror(cause.errno or 0)}; "
+                f"choose another --host or --{service}-port"
+            ) from None
 
     def triton_arguments(self) -> list[str]:
         # The gRPC server and the two HTTP servers spell an IPv6 address differently.
@@ -58,9 +61,12 @@ class Endpoints:
         return arguments
 
     def address(self, service: str) -> str:
-        """Where a client on this machine finds the service."""
+        return self.address_at(self.ports[service])
+
+    def address_at(self, port: int) -> str:
+        """As a client on this machine spells it."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"{_bracketed(host)}:{self.ports[service]}"
+        return f"{_bracketed(host)}:{port}"
 
 
 def _bracketed(host: str) -> str:

@@ -2,10 +2,8 @@
 
 import importlib.metadata
 import importlib.util
-import json
 import os
 import platform
-import re
 import shutil
 import sys
 import sysconfig
@@ -13,16 +11,12 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 
-from npu_runtime.config import EngineConfig, read_config
 from npu_runtime.errors import ConfigError
+from npu_runtime.triton.repository import SHELL_SAFE, packaged
 
-MODEL_NAME = "llm"
 _OLDEST_GLIBC = (2, 35)
-# Triton puts the model's name and its folders, unquoted, into a shell command that starts the backend.
-_SHELL_SAFE = re.compile(r"[\w@%+=:,./-]+")
 
 
 @dataclass(frozen=True)
@@ -51,6 +45,10 @@ class Host:
             server_folder=Path(wheel.origin).parent / "tritonserver" if wheel and wheel.origin else None,
         )
 
+    @property
+    def bundled_libraries(self) -> Path | None:
+        return self.server_folder and self.server_folder.parents[1] / "nvidia_pytriton.libs"
+
     def problems(self) -> list[str]:
         found = []
         if not self.glibc or tuple(map(int, self.glibc.split(".")[:2])) < _OLDEST_GLIBC:
@@ -78,18 +76,19 @@ class Installation:
         if problems := host.problems():
             raise ConfigError("the embedded Triton server needs " + "; and ".join(problems))
         assert host.server_folder
+        assert host.bundled_libraries
         assert host.libpython
         self.executable = host.server_folder / "bin" / "tritonserver"
         self._folder = host.server_folder
         self._stub = host.server_folder / "python_backend_stubs" / host.python / "triton_python_backend_stub"
-        self._libraries = [host.libpython.parent, host.server_folder.parents[1] / "nvidia_pytriton.libs"]
+        self._libraries = [host.libpython.parent, host.bundled_libraries]
 
     def write_backends(self, target: Path) -> None:
         # Copies, because Triton refuses symbolic links here.
         shutil.copytree(self._folder / "backends" / "python", target / "python")
         shutil.copy(self._stub, target / "python")
         (target / "npu").mkdir()
-        (target / "npu" / "model.py").write_bytes(_shared("backend/model.py").read_bytes())
+        (target / "npu" / "model.py").write_bytes(packaged("backend/model.py").read_bytes())
 
     def environment(self) -> dict[str, str]:
         return {
@@ -105,41 +104,9 @@ def run_folder() -> Iterator[Path]:
     """A private temporary folder for the backends and the repository."""
     parent = tempfile.gettempdir()
     with tempfile.TemporaryDirectory(
-        prefix="triton-npu-", dir=parent if _SHELL_SAFE.fullmatch(parent) else "/tmp"
+        prefix="triton-npu-", dir=parent if SHELL_SAFE.fullmatch(parent) else "/tmp"
     ) as folder:
         yield Path(folder)
-
-
-def link_repository(target: Path, repository: Path) -> None:
-    """Gives the user's repository a path that Triton can handle."""
-    if not repository.is_dir():
-        raise ConfigError(f"the model repository {repository} is not a folder")
-    if (repository / "config.pbtxt").exists():
-        raise ConfigError(f"{repository} is one model; the model repository is the folder that holds it")
-    for model in repository.iterdir():
-        if model.is_dir() and not _SHELL_SAFE.fullmatch(model.name):
-            raise ConfigError(
-                f"Triton cannot start the model {model.name!r}: its name has spaces or shell characters"
-            )
-    target.symlink_to(repository)
-
-
-def default_config() -> EngineConfig:
-    return read_config(_shared(f"model_repository/{MODEL_NAME}/1/model.json"))
-
-
-def write_repository(target: Path, config: EngineConfig, model_folder: Path) -> None:
-    """The packaged model repository, set to serve this checkpoint."""
-    (target / MODEL_NAME / "1").mkdir(parents=True)
-    (target / MODEL_NAME / "config.pbtxt").write_bytes(
-        _shared(f"model_repository/{MODEL_NAME}/config.pbtxt").read_bytes()
-    )
-    settings = {**config.model_dump(exclude_defaults=True), "model": str(model_folder)}
-    (target / MODEL_NAME / "1" / "model.json").write_text(json.dumps(settings))
-
-
-def _shared(name: str) -> Path:
-    return Path(str(resources.files("npu_runtime") / "share")) / name
 
 
 def _prepend(variable: str, folders: list[Path]) -> str:

@@ -5,16 +5,17 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from npu_runtime.engine.completion import Completion
 from npu_runtime.engine.request import Request
 from npu_runtime.engine.thread import Update
-from npu_runtime.errors import NpuError
+from npu_runtime.errors import CancelledError, NpuError
 from npu_runtime.triton import contract
+from npu_runtime.triton.cancellation import CancelInbox
+from npu_runtime.triton.exchange import Exchange
 from npu_runtime.triton.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -25,13 +26,6 @@ _LONGEST_POLL_SECONDS = 2
 _POLLING_SHARE_OF_TIME = 0.02
 
 
-@dataclass
-class _Exchange:
-    sender: Any
-    call: contract.Call
-    unsent: Completion | None = None
-
-
 class Responder:
     """Ends each request with exactly one final flag.
 
@@ -39,21 +33,22 @@ class Responder:
     call can follow the flag, when Triton has already freed what the sender points to.
     """
 
-    def __init__(self, metrics: Metrics, cancel: Callable[[Request], None]) -> None:
-        self._metrics = metrics
-        self._cancel = cancel
+    def __init__(
+        self, metrics: Metrics, cancellations: CancelInbox, cancel: Callable[[Request], None]
+    ) -> None:
+        self._metrics, self._cancellations, self._cancel = metrics, cancellations, cancel
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._open: dict[Request, _Exchange] = {}
-        self._due: dict[Request, None] = {}
+        self._open: dict[Request, Exchange] = {}
+        self._due: dict[Exchange, None] = {}
         self._next_poll = 0.0
         self._thread = threading.Thread(target=self._loop, name="npu-responder", daemon=True)
         self._thread.start()
 
-    def open(self, request: Request, sender: Any, call: contract.Call) -> None:
-        self._inbox.put(lambda: self._open.update({request: _Exchange(sender, call)}))
+    def open(self, exchange: Exchange) -> None:
+        self._inbox.put(lambda: self._open.update(dict.fromkeys(exchange.requests, exchange)))
 
-    def refuse(self, sender: Any, error: NpuError) -> None:
-        self._inbox.put(lambda: _send_final(sender, contract.error_response(error)))
+    def refuse(self, sender: Any, error: NpuError, names_code: bool) -> None:
+        self._inbox.put(lambda: _send_final(sender, contract.error_response(error, names_code)))
 
     def deliver(self, updates: list[Update]) -> None:
         self._inbox.put(lambda: self._merge(updates))
@@ -92,47 +87,53 @@ class Responder:
             if exchange is None:
                 continue
             if isinstance(update, NpuError):
-                self._close(request, contract.error_response(update))
+                self._fail(exchange, update)
                 continue
-            if exchange.unsent is None:
-                exchange.unsent = update
-            else:
-                exchange.unsent.extend(update)
-            if exchange.call.stream or update.finish_reason:
-                self._due[request] = None
+            is_first = not (update.index or exchange.answers[0].first_at)
+            exchange.merge(update)
+            if exchange.ended or (exchange.call.stream and update.token_ids):
+                self._due[exchange] = None
+            self._metrics.generated_tokens += len(update.token_ids)
+            if is_first:
+                self._metrics.prompt_tokens += update.num_prompt_tokens
+                _logging_errors(partial(self._metrics.observe_first_token, exchange))
 
     def _send_next(self) -> None:
-        request = next(iter(self._due))
-        del self._due[request]
-        exchange = self._open[request]
-        output, exchange.unsent = exchange.unsent, None
-        assert output is not None
+        exchange = next(iter(self._due))
+        del self._due[exchange]
         try:
-            response = contract.output_response(exchange.call, output)
-            if not output.finish_reason:
+            response = contract.output_response(exchange.call, exchange.take(), exchange.cancel_handle)
+            if not exchange.ended:
                 exchange.sender.send(response)
                 return
         except Exception as cause:
             # The client would miss a piece of its answer, so it gets no more of it.
-            self._cancel(request)
-            response = contract.error_response(NpuError(f"a response could not be sent: {cause}"))
-        self._close(request, response)
+            self._fail(exchange, NpuError(f"a response could not be sent: {cause}"))
+            return
+        self._close(exchange, response)
+        self._metrics.observe_completed(exchange)
 
     def _poll(self) -> None:
         started = time.monotonic()
         self._next_poll = started + _POLL_SECONDS
-        for request in [
-            request for request, exchange in self._open.items() if exchange.sender.is_cancelled()
-        ]:
-            self._cancel(request)
-            self._close(request, contract.cancelled_response())
+        handles = set(filter(None, self._cancellations.handles()))
+        for exchange in set(self._open.values()):
+            if exchange.cancel_handle in handles or exchange.sender.is_cancelled():
+                self._fail(exchange, CancelledError())
         self._metrics.publish()
         pause = (time.monotonic() - started) / _POLLING_SHARE_OF_TIME
         self._next_poll = started + min(max(pause, _POLL_SECONDS), _LONGEST_POLL_SECONDS)
 
-    def _close(self, request: Request, response: Any) -> None:
-        self._due.pop(request, None)
-        _send_final(self._open.pop(request).sender, response)
+    def _fail(self, exchange: Exchange, error: NpuError) -> None:
+        for request in exchange.requests:
+            self._cancel(request)
+        self._close(exchange, contract.error_response(error, exchange.names_error_code))
+
+    def _close(self, exchange: Exchange, response: Any) -> None:
+        self._due.pop(exchange, None)
+        for request in exchange.requests:
+            del self._open[request]
+        _send_final(exchange.sender, response)
 
 
 def _send_final(sender: Any, response: Any) -> None:

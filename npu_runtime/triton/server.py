@@ -37,7 +37,8 @@ _BACKEND_DIED = "the backend's process died, so the server was stopped"
 
 # What a CUDA build of Triton says on a machine that has no NVIDIA driver.
 _CUDA_NOISE = re.compile(
-    rb"^[WE]\d{4} \S+ \d+ (pinned_memory_manager|cuda_memory_manager|server|metrics|cuda_utils)\.cc:\d+\] "
+    rb"^[WE]\d{4} \S+ \d+ "
+    rb"(pinned_memory_manager|cuda_memory_manager|server|metrics|cuda_utils|ensemble_scheduler)\.cc:\d+\] "
     rb".*(CUDA|Cuda|NVML|DCGM|[Pp]inned)"
 )
 

@@ -58,7 +58,7 @@ def test_ranks_agree_with_transformers(
         tmp_path, model, routers.make_skewed if skewed else routers.make_decisive, **keys
     )
     ranks = sizes["tensor_parallel_size"] * sizes["data_parallel_size"]
-    port, torchrun_port, _ = free_ports().values()
+    port, torchrun_port = free_ports("master", "torchrun").values()
     hosts = {"nnodes": ranks, "master_addr": "127.0.0.1", "master_port": port}
     memory, (prompts, params) = emulate(chip).emulated, workload()
     worker = ["-m", "tests.ascend.emulated_worker", chip, f"127.0.0.1:{port}"]

@@ -19,6 +19,7 @@ SMALL = {
 SAMPLED = SamplingParams(
     seed=3, top_p=0.9, repetition_penalty=1.3, min_tokens=3, stop_token_ids=[5], max_tokens=12
 )
+GUIDED = SamplingParams(seed=3, n=2, logit_bias={20: 2}, structured_outputs={"regex": "[0-9]{4}-[a-z]{5}"})
 
 
 def case(variant, platform, strategies, *, full=False, skewed=False, **sizes):
@@ -71,6 +72,7 @@ def test_ranks_give_the_result_of_one_process(
         # With one request, every other replica is idle throughout.
         (single,) = llm.generate(prompts[:1], params[0])
         assert llm.stats.replayed_steps > 0
+        assert llm.generate(prompts[:2], GUIDED) == alone.generate(prompts[:2], GUIDED)
     assert seen == strategies
     assert samples == expected_samples
     for prompt, ours, theirs in zip(

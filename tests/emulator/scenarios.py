@@ -68,6 +68,16 @@ def check_sampling_options(llm):
     for banned in (together[2], *llm.generate([prompt], banning)):
         assert greedy[0] not in banned.token_ids
     assert len(set(together[3].token_ids) - set(prompt)) == 10
+    biased, listed, *guided = llm.generate(
+        [prompt] * 3,
+        [
+            params(logit_bias={77: 100}),
+            params(allowed_token_ids=[8, 9]),
+            params(structured_outputs={"regex": "z[0-9]y"}, n=2),
+        ],
+    )
+    assert (set(biased.token_ids), set(listed.token_ids) <= {8, 9}) == ({77}, True)
+    assert [each.text[::2] for each in guided] == ["zy"] * 2
 
 
 def check_speculation(load, folder, settings, monkeypatch, **keys):

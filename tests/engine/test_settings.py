@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from npu_runtime import ConfigError, InvalidRequestError, SamplingParams, UnsupportedRequestError
@@ -92,7 +94,46 @@ def test_wrong_sampling_parameters_are_explained(given, message):
         SamplingParams(**given)
 
 
-@pytest.mark.parametrize("given", [{"n": 2}, {"logit_bias": {"5": 1}}, {"lora_name": "a"}], ids=str)
-def test_a_missing_feature_is_refused_and_not_ignored(given):
-    with pytest.raises(UnsupportedRequestError, match=next(iter(given))):
-        SamplingParams(**given)
+def test_a_missing_feature_is_refused_and_not_ignored():
+    with pytest.raises(UnsupportedRequestError, match="LoRA"):
+        SamplingParams(lora_name="a")
+
+
+def test_keys_of_the_vllm_backend_without_effect_take_one_log_line(tmp_path, caplog):
+    idle = {
+        "disable_log_requests": "true",
+        "distributed_executor_backend": "ray",
+        "enable_lora": "false",
+        "max_lora_rank": 32,
+        "pipeline_parallel_size": 1,
+        "trust_remote_code": True,
+        "enable_chunked_prefill": False,
+        "disable_sliding_window": True,
+    }
+    with caplog.at_level("INFO", "npu_runtime"):
+        config = read(tmp_path, json.dumps({"model": "a/b", "disable_log_stats": "true", **idle}))
+    assert config == EngineConfig(model="a/b", disable_log_stats=True)
+    assert caplog.messages == [f"these keys of model.json have no effect here: {', '.join(idle)}"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"enable_lora": "true"}, "merge the adapter"),
+        ({"pipeline_parallel_size": 2}, "use 'tensor_parallel_size'"),
+        ({"num_speculative_tokens": 2}, "inside 'speculative_config'"),
+    ],
+)
+def test_other_keys_of_the_vllm_backend_are_refused_with_the_reason(keys, message):
+    with pytest.raises(ConfigError, match=message):
+        EngineConfig(model="a/b", **keys)
+
+
+@pytest.mark.parametrize(
+    ("name", "method"), [("[ngram]", "ngram"), ("a/EAGLE-b", "eagle"), ("a/EAGLE3-b", "eagle3")]
+)
+def test_the_older_keys_of_speculation(name, method):
+    settings = EngineConfig(
+        model="a/b", speculative_model=name, num_speculative_tokens="5"
+    ).speculative_config
+    assert (settings.method, settings.num_speculative_tokens) == (method, 5)

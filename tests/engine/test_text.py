@@ -34,7 +34,7 @@ def answer(tokenizer, prompt_ids, token_ids, **params):
     sequence = Sequence(
         list(prompt_ids), len(prompt_ids), params, 0, frozenset({EOS, *params.stop_token_ids})
     )
-    request, pieces = Request(sequence, tokenizer, len(prompt_ids) + len(token_ids)), []
+    request, pieces = Request(sequence, tokenizer, len(prompt_ids) + len(token_ids), None, 0, False), []
     while not request.ended:
         request.append(token_ids[len(pieces)], None)
         pieces.append(request.take_output().text)

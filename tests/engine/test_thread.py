@@ -21,10 +21,10 @@ class Harness:
         )
 
     def request(self, max_tokens=3):
-        return self.engine.intake.accept("the", SamplingParams(max_tokens=max_tokens, ignore_eos=True))
+        return self.engine.intake.accept("the", SamplingParams(max_tokens=max_tokens, ignore_eos=True))[0]
 
     def outcome(self, request):
-        self.thread.submit(request)
+        self.thread.submit([request])
         while True:
             updated, update = self.updates.get(timeout=60)
             assert updated is request
@@ -64,7 +64,7 @@ def test_a_lost_rank_ends_requests_while_a_step_is_stuck(tiny, monkeypatch):
     step = harness.engine.step
     monkeypatch.setattr(harness.engine, "step", lambda: stuck.set() or (released.wait() and step()))
     running, loss = harness.request(), UnavailableError("rank 1 died")
-    harness.thread.submit(running)
+    harness.thread.submit([running])
     stuck.wait()
     listeners[0](loss)
     assert harness.updates.get(timeout=60) == (running, loss)
@@ -78,7 +78,7 @@ def test_a_lost_rank_ends_requests_while_a_step_is_stuck(tiny, monkeypatch):
 def test_stopping_ends_each_request_once(harness, drain_seconds, all_finish):
     requests = [harness.request(max_tokens=300) for _ in range(20)]
     for request in requests:
-        harness.thread.submit(request)
+        harness.thread.submit([request])
     harness.thread.stop(drain_seconds)
     updates = [harness.updates.get() for _ in range(harness.updates.qsize())]
     failed = [request for request, update in updates if isinstance(update, UnavailableError)]

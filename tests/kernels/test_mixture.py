@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from npu_runtime.platforms.cpu.library import KernelError
 from npu_runtime.platforms.cpu.operators import CpuOperators
 from npu_runtime.platforms.operands import Experts, Routing
 
@@ -72,3 +73,13 @@ def test_a_row_does_not_depend_on_the_others(ops, reference):
 def test_gates_and_sums(ops, reference, gate_width, silu):
     x, gate = torch.randn(300, 37), (torch.randn(300, 50) * 30)[:, 5 : 5 + gate_width]
     torch.testing.assert_close(ops.add(ops.gate(x, gate, silu), x), reference.gate(x, gate, silu) + x)
+
+
+def test_tally(ops, reference):
+    ids = torch.randint(9, (200,)).int()
+    for each in (ops, reference):
+        counts = torch.ones(9)
+        each.tally(counts, ids)
+        assert torch.equal(counts, ids.bincount() + 1.0)
+    with pytest.raises(KernelError, match="outside"):
+        ops.tally(torch.zeros(8), ids)

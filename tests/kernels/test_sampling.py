@@ -102,6 +102,14 @@ def test_a_ban_holds_only_below_its_length(sampler):
     assert sampler.sample(logits, batch).tolist() == [3, 1]
 
 
+def test_biases_come_before_penalties(sampler):
+    logits = torch.tensor([[0.0, 3, 0, 1]] * 3)
+    batch = sampling_batch(
+        3, 4, [2], biases={1: -5, 2: 1.5}, num_biases=[0, 2, 2], repetition=[1, 1, 2], temperature=0
+    )
+    assert sampler.sample(logits, batch).tolist() == [1, 2, 3]
+
+
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_rows_that_are_not_finite_get_no_token(sampler, temperature):
     logits = torch.zeros(4, 35)
@@ -122,7 +130,11 @@ def test_report_gives_logprobs_and_ranks(sampler, vocab_size):
     assert_close(report, torch.cat(expected, dim=1))
 
 
-@pytest.mark.parametrize("change", [{"seats": 1}, {"lengths": 2}, {"history": [4], "presence": 1}], ids=str)
+@pytest.mark.parametrize(
+    "change",
+    [{"seats": 1}, {"lengths": 2}, {"history": [4], "presence": 1}, {"biases": {4: 1}}, {"num_biases": 2}],
+    ids=str,
+)
 def test_sample_checks_its_indices(ops, change):
     with pytest.raises(KernelError, match="outside"):
         ops.sample(torch.zeros(1, 4), sampling_batch(1, 4, **change))

@@ -25,13 +25,17 @@ COMMAND = str(Path(sys.executable).with_name("triton-npu"))
 PATIENCE = 120
 # Counts the untouched KV cache and each mapping of a checkpoint too, which is why the tests keep those small.
 MEMORY_CAP = 8 << 30
+PROMPT = "The capital of France is"
+GREEDY = {"temperature": 0, "max_tokens": 12}
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def write_repository(folder, **models):
+def write_repository(folder, instances=1, **models):
     for name, settings in models.items():
         (folder / name / "1").mkdir(parents=True)
-        (folder / name / "config.pbtxt").write_text('backend: "npu"\ninstance_group [{ kind: KIND_MODEL }]\n')
+        (folder / name / "config.pbtxt").write_text(
+            f'backend: "npu"\ninstance_group [{{ count: {instances} kind: KIND_MODEL }}]\n'
+        )
         (folder / name / "1" / "model.json").write_text(json.dumps(settings, default=str))
     return folder
 
@@ -44,8 +48,10 @@ def wait_for(condition):
 
 
 class Server:
-    def __init__(self, *arguments, command=COMMAND, memory_cap=MEMORY_CAP):
-        self.ports = free_ports()
+    def __init__(
+        self, *arguments, command=COMMAND, memory_cap=MEMORY_CAP, openai=False, launcher=None, variables=None
+    ):
+        self.ports = free_ports("http", "grpc", "metrics", *["openai"] * openai)
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name, "log")
         self.temporary_folder = Path(self._scratch.name, "tmp")
@@ -53,9 +59,15 @@ class Server:
         flags = [f"--{service}-port={port}" for service, port in self.ports.items()]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                ["prlimit", f"--data={memory_cap}", command, "serve", *flags, *map(str, arguments)],
+                [
+                    "prlimit",
+                    f"--data={memory_cap}",
+                    *(launcher or [command, "serve"]),
+                    *flags,
+                    *map(str, arguments),
+                ],
                 cwd=self._scratch.name,
-                env=os.environ | {"TMPDIR": str(self.temporary_folder)},
+                env=(variables or os.environ) | {"TMPDIR": str(self.temporary_folder)},
                 stdout=log,
                 stderr=log,
             )
@@ -96,11 +108,31 @@ class Server:
         with self.open(f"models/{model}/generate", body) as response:
             return response.status, json.load(response)
 
-    def counter(self, name):
-        with _DIRECT.open(f"http://127.0.0.1:{self.ports['metrics']}/metrics") as response:
-            series = re.findall(rf'^npu:{name}_total{{model="llm",.*}} (\S+)', response.read().decode(), re.M)
+    def address(self, service):
+        return f"127.0.0.1:{self.ports[service]}"
+
+    def openai(self):
+        # Imported here, since the environment of the emulated chips lacks it.
+        from openai import OpenAI
+
+        return OpenAI(
+            base_url=f"http://{self.address('openai')}/v1", api_key="unused", max_retries=0, timeout=PATIENCE
+        )
+
+    def series(self, name, model="llm"):
+        """The labels and the value of each."""
+        with _DIRECT.open(f"http://{self.address('metrics')}/metrics") as response:
+            lines = re.findall(rf"^{name}{{(.*)}} (\S+)", response.read().decode(), re.M)
+        parsed = [(dict(re.findall(r'(\w+)="(.*?)"', labels)), float(value)) for labels, value in lines]
+        return [(labels, value) for labels, value in parsed if labels["model"] == model]
+
+    def metric(self, name):
+        series = self.series(name)
         assert series
-        return sum(map(float, series))
+        return sum(value for _, value in series)
+
+    def counter(self, name):
+        return self.metric(f"npu:{name}_total")
 
     def settled_steps(self):
         """The number of steps so far, once the engine has stopped taking them."""
@@ -117,7 +149,7 @@ class Server:
     def grpc_error(self, **inputs):
         """With its status code. The header that asks for it can crash a Triton that had streams cancelled."""
         errors = queue.SimpleQueue()
-        with triton.InferenceServerClient(f"127.0.0.1:{self.ports['grpc']}") as client:
+        with triton.InferenceServerClient(self.address("grpc")) as client:
             client.start_stream(
                 lambda result, error: errors.put(error), headers={"triton_grpc_error": "true"}
             )
@@ -126,7 +158,7 @@ class Server:
 
     @contextmanager
     def grpc(self):
-        with triton.InferenceServerClient(f"127.0.0.1:{self.ports['grpc']}") as client:
+        with triton.InferenceServerClient(self.address("grpc")) as client:
             stream = Stream(client)
             yield stream
             stream.cancel()
@@ -153,7 +185,11 @@ class Stream:
     def send(self, text, request_id="", model="llm", parameters=None, **inputs):
         if isinstance(inputs.get("sampling_parameters"), dict):
             inputs["sampling_parameters"] = json.dumps(inputs["sampling_parameters"])
-        tensors = [_tensor(name, value) for name, value in {"text_input": text, **inputs}.items()]
+        tensors = [
+            _tensor(name, value)
+            for name, value in {"text_input": text, **inputs}.items()
+            if value is not None
+        ]
         request = triton._utils._get_inference_request(
             model, tensors, "", request_id, None, 0, False, False, 0, None, parameters
         )
@@ -163,10 +199,7 @@ class Stream:
     def receive(self):
         message = next(self._responses)
         body, result = message.infer_response, triton.InferResult(message.infer_response)
-        outputs = {tensor.name: result.as_numpy(tensor.name).item() for tensor in body.outputs}
-        outputs = {
-            name: value.decode() if isinstance(value, bytes) else value for name, value in outputs.items()
-        }
+        outputs = {tensor.name: _plain(result.as_numpy(tensor.name)) for tensor in body.outputs}
         return Response(
             body.id, body.parameters["triton_final_response"].bool_param, message.error_message, outputs
         )
@@ -193,10 +226,16 @@ class Stream:
 
 
 def text_of(responses):
-    return "".join(response.outputs["text_output"] for response in responses)
+    return "".join(response.outputs.get("text_output", "") for response in responses)
+
+
+def _plain(array):
+    """One element as itself, and several as a list."""
+    values = [value.decode() if isinstance(value, bytes) else value for value in array.flatten().tolist()]
+    return values[0] if len(values) == 1 else values
 
 
 def _tensor(name, value):
-    value = value.encode() if isinstance(value, str) else value
-    array = np.array([value], dtype=object if isinstance(value, bytes) else None)
-    return triton.InferInput(name, [1], np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
+    if not isinstance(value, np.ndarray):
+        value = np.array([value], dtype=object if isinstance(value, bytes | str) else None)
+    return triton.InferInput(name, value.shape, np_to_triton_dtype(value.dtype)).set_data_from_numpy(value)

@@ -2,21 +2,15 @@
 
 import json
 import math
-import subprocess
-import sys
 import time
 from collections import defaultdict
-from pathlib import Path
 
 import grpc
+import numpy as np
 import pytest
 
-from npu_runtime import SamplingParams
-from tests.server.harness import PATIENCE, Server, text_of, write_repository
+from tests.server.harness import GREEDY, PROMPT, Server, text_of, write_repository
 
-EXAMPLES = Path(__file__).parents[2] / "client_examples"
-PROMPT = "The capital of France is"
-GREEDY = {"temperature": 0, "max_tokens": 12}
 ENDLESS = {"temperature": 0, "max_tokens": 2000, "ignore_eos": True}
 EXTRA_OUTPUTS = ["finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens"]
 RETURN_ALL = {f"return_{name}": True for name in EXTRA_OUTPUTS}
@@ -37,28 +31,6 @@ BAD_REQUESTS = {
 }
 
 
-@pytest.fixture(scope="module")
-def server(smollm, tmp_path_factory):
-    settings = {"model": smollm, "platform": "cpu", "max_model_len": 2048, "max_num_seqs": 8}
-    with Server(
-        "--model-repository", write_repository(tmp_path_factory.mktemp("models"), llm=settings)
-    ) as server:
-        yield server.wait_until_ready()
-        assert "Traceback" not in server.output
-
-
-@pytest.fixture
-def stream(server):
-    with server.grpc() as stream:
-        yield stream
-
-
-@pytest.fixture(scope="module")
-def expect(smollm, load):
-    llm = load(smollm, max_model_len=2048)
-    return lambda prompt=PROMPT, **params: llm.generate(prompt, SamplingParams(**GREEDY | params))[0]
-
-
 def test_the_config_is_completed(stream):
     config = stream.client.get_model_config("llm").config
     assert (config.backend, config.max_batch_size, config.model_transaction_policy.decoupled) == (
@@ -66,8 +38,7 @@ def test_the_config_is_completed(stream):
         0,
         True,
     )
-    assert [each.name for each in config.input if not each.optional] == ["text_input"]
-    assert {each.name for each in config.output} == {"text_output", *EXTRA_OUTPUTS}
+    assert {each.name for each in config.output} >= {"text_output", *EXTRA_OUTPUTS}
 
 
 def test_a_whole_answer_is_one_response_after_the_prompt(stream, expect):
@@ -151,7 +122,7 @@ def test_concurrent_requests_among_bad_ones_each_end_once_with_their_solo_answer
         assert cause in responses[f"bad {index}"][0].error
 
 
-def test_grpc_error_codes(tiny):
+def test_grpc_error_codes(tiny, tmp_path):
     cases = [
         ({"text_input": ""}, grpc.StatusCode.INVALID_ARGUMENT, "empty"),
         ({"text_input": "word " * 700}, grpc.StatusCode.INVALID_ARGUMENT, "too long"),
@@ -161,10 +132,16 @@ def test_grpc_error_codes(tiny):
             grpc.StatusCode.INVALID_ARGUMENT,
             "unknown key",
         ),
-        ({"text_input": "a", "sampling_parameters": '{"n": 2}'}, grpc.StatusCode.UNIMPLEMENTED, "'n'"),
+        (
+            {"text_input": "a", "sampling_parameters": '{"lora_name": "a"}'},
+            grpc.StatusCode.UNIMPLEMENTED,
+            "LoRA",
+        ),
         ({"text_input": "a", "image": "aGk="}, grpc.StatusCode.UNIMPLEMENTED, "images"),
     ]
-    with Server(tiny()).wait_until_ready() as server:
+    with Server(
+        "--model-repository", write_repository(tmp_path, llm={"model": tiny()})
+    ).wait_until_ready() as server:
         for inputs, code, cause in cases:
             error = server.grpc_error(**inputs)
             assert error.status() == str(code)
@@ -238,24 +215,53 @@ def test_an_idle_server_uses_no_cpu(server, stream):
     assert cpu_seconds() - before < 0.1
 
 
-def test_the_client_examples(server, smollm):
-    def run(*command):
-        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=PATIENCE).stdout
-
-    url = f"127.0.0.1:{server.ports['grpc']}"
-    question = "What is the capital of France?"
-    chat = run(
-        sys.executable,
-        EXAMPLES / "stream_chat.py",
-        question,
-        "--url",
-        url,
-        "--tokenizer",
-        smollm,
-        "--max-tokens=20",
+def test_n_answers_keep_their_places_in_every_response(stream, expect):
+    params = {"temperature": 1, "max_tokens": 20, "stop": [".", ","], "logprobs": 0}
+    expected = [expect(**params, seed=seed) for seed in (3, 4, 5)]
+    inputs = {"sampling_parameters": params | {"n": 3, "seed": 3}, **RETURN_ALL}
+    responses = [each.outputs for each in stream.ask(PROMPT, stream=True, **inputs)]
+    assert ["".join(pieces) for pieces in zip(*(each["text_output"] for each in responses), strict=True)] == [
+        each.text for each in expected
+    ]
+    assert np.sum([each["num_output_tokens"] for each in responses], 0).tolist() == [
+        len(each.token_ids) for each in expected
+    ]
+    assert responses[-1]["finish_reason"] == [each.finish_reason for each in expected]
+    assert responses[-1]["cumulative_logprob"] == pytest.approx(
+        [each.cumulative_logprob for each in expected]
     )
-    assert "Paris" in chat
-    assert "tokens/s" in chat
-    curl = run(EXAMPLES / "curl.sh", f"127.0.0.1:{server.ports['http']}")
-    assert "Paris" in curl
-    assert '"finish_reason":"stop"' in curl
+    (whole,) = stream.ask(PROMPT, **inputs)
+    assert whole.outputs["text_output"] == [PROMPT + each.text for each in expected]
+
+
+def test_token_ids_in_and_out(stream, expect):
+    (response,) = stream.ask(None, input_ids=np.array([5, 6, 7], np.int32), sampling_parameters=GREEDY)
+    assert response.outputs["output_ids"] == [5, 6, 7, *expect([[5, 6, 7]]).token_ids]
+    assert "one of the inputs" in stream.ask(None, stream=True)[0].error
+
+
+def test_what_tritons_openai_frontend_sends(stream):
+    unset = ["regex", "choice", "grammar", "json_object", "whitespace_pattern", "structural_tag", "_backend"]
+    off = ["disable_fallback", "disable_any_whitespace", "disable_additional_properties", "_backend_was_auto"]
+    structure = {"json": json.dumps({"enum": [7]}), **dict.fromkeys(unset), **dict.fromkeys(off, False)}
+    params = {
+        "max_tokens": 16,
+        "temperature": 0.7,
+        "top_p": 1.0,
+        "n": 1,
+        "ignore_eos": False,
+        "logprobs": 1,
+        "frequency_penalty": 0.0,
+        "presence_penalty": 0.0,
+        "stop": "x",
+        "seed": 1,
+        "min_tokens": 0,
+        "structured_outputs": json.dumps(structure),
+    }
+    flags = dict.fromkeys(("return_logprobs", "return_num_input_tokens", "return_num_output_tokens"), True)
+    (response,) = stream.ask(
+        PROMPT, stream=False, exclude_input_in_output=True, sampling_parameters=params, **flags
+    )
+    assert (response.outputs["text_output"], response.outputs["num_input_tokens"]) == ("7", 5)
+    (refused,) = stream.ask(None, embedding_request='{"input": "a"}', return_error_code=True)
+    assert refused.error.startswith("[UNSUPPORTED] Error generating stream: embeddings")

@@ -43,9 +43,11 @@ def attention_step(query_lens, context_lens, block_table, block_size):
     )
 
 
-def sampling_batch(rows, vocab_size, history=(0,), banned=(), max_logprobs=5, **settings):
-    """Every row has the same history and bans. A setting is one value, or one for each row."""
+def sampling_batch(rows, vocab_size, history=(0,), banned=(), biases=None, max_logprobs=5, **settings):
+    """Every row has the same history, bans and biases. A setting is one value, or one for each row."""
+    biases = biases or {}
     integers = {
+        "num_biases": len(biases),
         "seats": list(range(rows)),
         "lengths": len(history),
         "prompt_lens": len(history),
@@ -74,6 +76,8 @@ def sampling_batch(rows, vocab_size, history=(0,), banned=(), max_logprobs=5, **
         **tensors,
         history=ints([[*history, 0]] * rows),
         banned=bans,
+        bias_ids=ints([[*biases, 0]] * rows),
+        biases=torch.tensor([[*biases.values(), 50.0]] * rows),
         max_logprobs=max_logprobs,
         options=EVERY_OPTION,
     )

@@ -251,6 +251,9 @@ class CpuOperators(Operators):
     def _copy_rows(self, out: Tensor, x: Tensor, targets: Tensor | None) -> None:
         self._launch("copy_rows", out, x, targets, *x.shape, len(out), out.stride(0), x.stride(0))
 
+    def tally(self, counts: Tensor, ids: Tensor) -> None:
+        self._launch("tally", counts, _indices(ids), len(ids), len(counts))
+
     def likeliest(self, logits: Tensor, token_ids: Tensor | None) -> Tensor:
         out = self._empty(logits.shape[:1], np.int32)
         self._launch("likeliest", out, _dense(logits), token_ids, *logits.shape)
@@ -269,12 +272,14 @@ class CpuOperators(Operators):
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         tokens = self._empty(logits.shape[:1], np.int32)
         integers = map(
-            _indices, (batch.seats, batch.lengths, batch.prompt_lens, batch.ban_until, batch.top_k)
+            _indices,
+            (batch.seats, batch.lengths, batch.prompt_lens, batch.ban_until, batch.top_k, batch.num_biases),
         )
         shaping = (batch.temperature, batch.top_p, batch.min_p)
         floats = map(_dense, (*shaping, batch.repetition, batch.presence, batch.frequency, batch.uniform))
         tables = (batch.history, batch.banned, *batch.history.shape)
-        self._launch("sample", tokens, _dense(logits), *logits.shape, *integers, *floats, *tables)
+        biases = (batch.bias_ids, batch.biases, batch.biases.shape[1])
+        self._launch("sample", tokens, _dense(logits), *logits.shape, *integers, *floats, *tables, *biases)
         return tokens
 
     def report(self, logits: Tensor, tokens: Tensor, batch: SamplingBatch) -> Tensor:

@@ -173,11 +173,14 @@ struct PagedAttention {
 
 // The fields of step.SamplingBatch.
 struct SamplingBatch {
-  const int32_t *seats, *lengths, *prompt_lens, *ban_until, *top_k;
+  const int32_t *seats, *lengths, *prompt_lens, *ban_until, *top_k, *num_biases;
   const float *temperature, *top_p, *min_p, *repetition, *presence, *frequency, *uniform;
   int32_t* history;
   const bool* banned;
   int64_t num_seats, history_width;
+  const int32_t* bias_ids;
+  const float* biases;
+  int64_t bias_width;
 };
 
 struct Sample {
@@ -200,6 +203,12 @@ struct CopyRows {
   const uint32_t* x;
   const int32_t* targets;
   int64_t rows, width, out_rows, out_stride, x_stride;
+};
+
+struct Tally {
+  float* counts;
+  const int32_t* ids;
+  int64_t num_ids, num_counts;
 };
 
 struct Likeliest {
@@ -233,6 +242,7 @@ Error run(const Gate&, ThreadPool&);
 Error run(const Add&, ThreadPool&);
 Error run(const Route&, ThreadPool&);
 Error run(const Experts&, ThreadPool&);
+Error run(const Tally&, ThreadPool&);
 Error run(const CausalConv1d&, ThreadPool&);
 Error run(const GatedDeltaRule&, ThreadPool&);
 Error run(const WriteKv&, ThreadPool&);

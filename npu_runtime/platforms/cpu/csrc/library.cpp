@@ -35,6 +35,7 @@ constexpr Kernel kKernels[] = {
     kernel<Add>("add"),
     kernel<Route>("route"),
     kernel<Experts>("experts"),
+    kernel<Tally>("tally"),
     kernel<CausalConv1d>("causal_conv1d"),
     kernel<GatedDeltaRule>("gated_delta_rule"),
     kernel<WriteKv>("write_kv"),

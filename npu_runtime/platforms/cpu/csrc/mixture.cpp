@@ -146,4 +146,10 @@ Error run(const Experts& args, ThreadPool& pool) {
   return nullptr;
 }
 
+Error run(const Tally& args, ThreadPool&) {
+  if (!all_within(args.ids, args.num_ids, 0, args.num_counts)) return "tally: an id is outside the counts";
+  for (int64_t i = 0; i < args.num_ids; ++i) ++args.counts[args.ids[i]];
+  return nullptr;
+}
+
 }  // namespace npu

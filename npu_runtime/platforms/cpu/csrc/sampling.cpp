@@ -104,8 +104,11 @@ int32_t draw(const float* weights, int64_t size, float floor, float uniform) {
 int32_t choose(const float* logits, int64_t size, const SamplingBatch& batch, int64_t row) {
   float* const work = scratch<float>(size);
   const bool banning = batch.lengths[row] < batch.ban_until[row];
-  if (banning || has_penalties(batch, row)) {
+  if (banning || batch.num_biases[row] || has_penalties(batch, row)) {
     logits = std::copy_n(logits, size, work) - size;
+    const int64_t first = batch.seats[row] * batch.bias_width;
+    for (int64_t i = first; i < first + batch.num_biases[row]; ++i)
+      work[batch.bias_ids[i]] += batch.biases[i];
     if (has_penalties(batch, row)) penalise(work, size, batch, row);
     const bool* banned = batch.banned + batch.seats[row] * size;
     for (int64_t i = 0; banning && i < size; ++i) work[i] = banned[i] ? -kInfinity : work[i];
@@ -140,6 +143,11 @@ Error check(const Sample& args) {
     const int32_t* history = batch.history + batch.seats[row] * batch.history_width;
     if (has_penalties(batch, row) && !all_within(history, batch.lengths[row], 0, args.vocab_size)) {
       return "sample: a token in the history is outside the vocabulary";
+    }
+    if (!all_within(batch.num_biases + row, 1, 0, batch.bias_width + 1) ||
+        !all_within(batch.bias_ids + batch.seats[row] * batch.bias_width, batch.num_biases[row], 0,
+                    args.vocab_size)) {
+      return "sample: a bias is outside its table or the vocabulary";
     }
   }
   return nullptr;

@@ -1,0 +1,39 @@
+"""The engines of a repository, by the names that clients may use, and their tokenizers."""
+
+import threading
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from npu_runtime.config import read_config
+from npu_runtime.triton.repository import latest_settings
+
+if TYPE_CHECKING:
+    from npu_runtime.engine.tokenizer import Tokenizer
+
+
+class Catalogue:
+    """Looks at the repository on each call, since Triton may load and reload models."""
+
+    def __init__(self, repository: Path, aliases: Mapping[str, str]) -> None:
+        self._repository, self._aliases = repository, aliases
+        self._loading = threading.Lock()
+
+    def engines(self) -> dict[str, str]:
+        """Triton's name for each."""
+        names = sorted({path.parents[1].name for path in self._repository.glob("*/*/model.json")})
+        return {**self._aliases, **{name: name for name in names}}
+
+    def tokenizer(self, engine: str) -> "Tokenizer":
+        settings = latest_settings(self._repository / engine)
+        with self._loading:
+            return _load_tokenizer(settings, settings.stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=16)
+def _load_tokenizer(settings: Path, changed_at: int) -> "Tokenizer":
+    # Imported here, since that takes seconds and only chats need it.
+    from npu_runtime.engine.tokenizer import Tokenizer
+
+    return Tokenizer.of(read_config(settings).model)

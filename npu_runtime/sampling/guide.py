@@ -1,0 +1,64 @@
+"""Which tokens an answer may take next. A set of tokens is an integer with one bit for each."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+import llguidance
+import numpy as np
+from numpy.typing import NDArray
+
+from npu_runtime.errors import InvalidRequestError
+
+_LONGEST_REASON = 500
+
+
+def token_set(token_ids: Iterable[int]) -> int:
+    ids = list(token_ids)
+    members = np.zeros(max(ids, default=0) + 1, np.bool_)
+    members[ids] = True
+    return int.from_bytes(np.packbits(members, bitorder="little").tobytes(), "little")
+
+
+def members_of(tokens: int, vocab_size: int) -> NDArray[np.bool_]:
+    packed = np.frombuffer(tokens.to_bytes(-(-vocab_size // 8), "little"), np.uint8)
+    return np.unpackbits(packed, count=vocab_size, bitorder="little").astype(np.bool_)
+
+
+@dataclass
+class Guide:
+    permitted: int
+    # By the tokens that lead up to it, the last token of each bad word.
+    bad_endings: Mapping[tuple[int, ...], list[int]]
+    matcher: llguidance.LLMatcher | None
+    stops: int
+    min_tokens: int
+    _answer: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._lead_lengths = {len(lead) for lead in self.bad_endings}
+
+    def copy(self) -> "Guide":
+        return replace(self, matcher=self.matcher and self.matcher.deep_copy(), _answer=[*self._answer])
+
+    def advance(self, token_id: int) -> bool:
+        """Returns whether the token completes the grammar."""
+        self._answer.append(token_id)
+        matcher = self.matcher
+        return matcher is not None and matcher.consume_token(token_id) and matcher.is_stopped()
+
+    def allowed(self) -> int:
+        allowed, length = self.permitted, len(self._answer)
+        if self.matcher:
+            allowed &= int.from_bytes(self.matcher.compute_bitmask(), "little")
+            if self.matcher.is_error():
+                reason = self.matcher.get_error().strip()[:_LONGEST_REASON]
+                raise InvalidRequestError(f"'structured_outputs' cannot be followed: {reason}")
+        leads = (tuple(self._answer[length - count :]) for count in self._lead_lengths if count <= length)
+        if bad := [token_id for lead in leads for token_id in self.bad_endings.get(lead, ())]:
+            allowed &= ~token_set(bad)
+        if not allowed:
+            raise InvalidRequestError(
+                "'allowed_token_ids', 'bad_words' and 'structured_outputs' leave no token to choose"
+            )
+        # Where only a stop is left, the answer ends early.
+        return (allowed & ~self.stops or allowed) if length < self.min_tokens else allowed

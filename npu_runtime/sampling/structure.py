@@ -1,0 +1,53 @@
+"""The `structured_outputs` parameter, with vLLM's keys."""
+
+import json
+from typing import Any
+
+from pydantic import Field, field_validator, model_validator
+
+from npu_runtime.errors import InvalidRequestError
+from npu_runtime.validation import Settings, parse_json_object
+
+_KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
+# They choose among vLLM's grammar libraries. Triton's OpenAI frontend sends them.
+_IGNORED = ("backend", "_backend", "backend_was_auto", "_backend_was_auto", "disable_fallback")
+_LONGEST = 1 << 20
+
+
+class Structure(Settings):
+    subject = "sampling parameters, in 'structured_outputs'"
+    error = InvalidRequestError
+
+    # pydantic's models have a method of this name.
+    json_schema: str | None = Field(default=None, alias="json", max_length=_LONGEST)
+    regex: str | None = Field(default=None, max_length=_LONGEST)
+    choice: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=10_000)
+    grammar: str | None = Field(default=None, max_length=_LONGEST)
+    json_object: bool = False
+    structural_tag: str | None = Field(default=None, max_length=_LONGEST)
+    whitespace_pattern: str | None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            given = parse_json_object(given, "'structured_outputs'", InvalidRequestError)
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if key not in _IGNORED and value is not None}
+
+    @field_validator("json_schema", "structural_tag", mode="before")
+    @classmethod
+    def _accept_objects(cls, value: Any) -> Any:
+        return json.dumps(value) if isinstance(value, dict) else value
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> "Structure":
+        given = self.model_dump(by_alias=True, exclude_defaults=True)
+        if sum(kind in given for kind in _KINDS) != 1:
+            raise ValueError(f"give exactly one of {', '.join(_KINDS)}")
+        if self.disable_additional_properties:
+            raise ValueError("in place of 'disable_additional_properties', set that in the schema")
+        return self

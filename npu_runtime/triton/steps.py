@@ -1,0 +1,220 @@
+"""The models around the engine in an ensemble. config.pbtxt chooses one by its parameter `step`."""
+
+import json
+import logging
+from abc import ABC, abstractmethod
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npu_runtime.chat import read_messages
+from npu_runtime.config import read_config
+from npu_runtime.errors import (
+    CancelledError,
+    ConfigError,
+    InvalidRequestError,
+    NpuError,
+    UnsupportedRequestError,
+)
+from npu_runtime.triton import cancellation
+from npu_runtime.triton.contract import NO_ID
+from npu_runtime.triton.repository import MODEL_NAME, latest_settings
+from npu_runtime.triton.tensors import Inputs, Interface, failure_of, response_of, strings
+from npu_runtime.validation import check_utf8, choose_from, parse_json
+
+if TYPE_CHECKING:
+    from npu_runtime.engine.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+Outputs = dict[str, NDArray[Any]]
+_FOR_THE_ENGINE = {
+    "sampling_parameters": ("STRING", [1]),
+    "stream": ("BOOL", [1]),
+    "exclude_input_in_output": ("BOOL", [1]),
+    # For the engine's `return_` inputs, since an ensemble has no constants.
+    "true": ("BOOL", [1]),
+}
+
+
+class EnsembleStep(ABC):
+    interface: ClassVar[Interface]
+    is_ready = True
+
+    def __init__(self, config: dict[str, Any], repository: Path) -> None:
+        self._llm = repository / (parameter(config, "llm") or MODEL_NAME)
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        return [self._answer(request) for request in requests]
+
+    def close(self) -> None:
+        vars(self).pop("_tokenizer", None)
+
+    @abstractmethod
+    def _run(self, inputs: Inputs) -> Outputs: ...
+
+    def _answer(self, request: Any) -> Any:
+        try:
+            inputs = Inputs(request)
+            if "cancel_handle" in inputs and request.is_cancelled():
+                cancellation.cancel(inputs.text("cancel_handle"))
+                raise CancelledError
+            return response_of(self._run(inputs))
+        except NpuError as error:
+            return failure_of(error)
+        except Exception as cause:
+            logger.exception("a step of an ensemble failed")
+            return failure_of(NpuError(f"a step of the ensemble failed: {cause}"))
+
+    @cached_property
+    def _tokenizer(self) -> "Tokenizer":
+        """Loaded on first use, so that an idle ensemble costs neither start-up time nor much memory."""
+        from npu_runtime.engine.tokenizer import Tokenizer
+
+        return Tokenizer.of(read_config(latest_settings(self._llm)).model)
+
+
+def _for_the_engine(params: dict[str, Any], stream: bool, exclude_input: bool) -> Outputs:
+    return {
+        "sampling_parameters": strings(json.dumps(params)),
+        "stream": np.array([stream]),
+        "exclude_input_in_output": np.array([exclude_input]),
+        "true": np.array([True]),
+    }
+
+
+class ChatTemplate(EnsembleStep):
+    interface = Interface(
+        required={"messages": ("STRING", [1])},
+        optional={
+            "chat_template_kwargs": ("STRING", [1]),
+            "sampling_parameters": ("STRING", [1]),
+            "stream": ("BOOL", [1]),
+        },
+        outputs={"prompt": ("STRING", [1]), **_FOR_THE_ENGINE},
+    )
+
+    def _run(self, inputs: Inputs) -> Outputs:
+        messages = read_messages(parse_json(inputs.get("messages"), "'messages'", InvalidRequestError))
+        prompt = self._tokenizer.chat_prompt(messages, variables=inputs.json_object("chat_template_kwargs"))
+        params = {"max_tokens": None, **inputs.sampling_parameters()}
+        return {
+            "prompt": strings(check_utf8(prompt, "the conversation")),
+            **_for_the_engine(params, inputs.get("stream", False), exclude_input=True),
+        }
+
+
+class Relay(EnsembleStep):
+    """Stands after the engine only to hear of cancellations."""
+
+    interface = Interface(
+        required={"text": ("STRING", [-1]), "cancel_handle": ("STRING", [1])},
+        optional={},
+        outputs={"text_output": ("STRING", [-1])},
+    )
+
+    def _run(self, inputs: Inputs) -> Outputs:
+        return {"text_output": inputs.arrays["text"]}
+
+
+# TensorRT-LLM's tensors that are sampling parameters here, with their types and those names.
+_SAMPLING_TENSORS = {
+    "min_tokens": ("INT32", "min_tokens"),
+    "min_length": ("INT32", "min_tokens"),
+    "temperature": ("FP32", "temperature"),
+    "top_k": ("INT32", "top_k"),
+    "top_p": ("FP32", "top_p"),
+    "seed": ("UINT64", "seed"),
+    "random_seed": ("UINT64", "seed"),
+    "repetition_penalty": ("FP32", "repetition_penalty"),
+    "presence_penalty": ("FP32", "presence_penalty"),
+    "frequency_penalty": ("FP32", "frequency_penalty"),
+    "num_return_sequences": ("INT32", "n"),
+}
+
+
+class Preprocessing(EnsembleStep):
+    """Its inputs have the shapes of TensorRT-LLM's, with a batch of one."""
+
+    interface = Interface(
+        required={"text_input": ("STRING", [1, 1]), "max_tokens": ("INT32", [1, 1])},
+        optional={
+            **{name: (kind, [1, 1]) for name, (kind, _) in _SAMPLING_TENSORS.items()},
+            **dict.fromkeys(("stream", "exclude_input_in_output"), ("BOOL", [1, 1])),
+            **dict.fromkeys(("stop_words", "bad_words"), ("STRING", [1, -1])),
+            **dict.fromkeys(("end_id", "pad_id", "beam_width"), ("INT32", [1, 1])),
+        },
+        outputs={"input_ids": ("INT32", [-1]), **_FOR_THE_ENGINE},
+    )
+
+    def _run(self, inputs: Inputs) -> Outputs:
+        if inputs.get("beam_width", 1) != 1:
+            raise UnsupportedRequestError("beam search is not supported, so 'beam_width' must be 1")
+        text = inputs.text("text_input")
+        if not (text and (token_ids := self._tokenizer.encode(text))):
+            raise InvalidRequestError("the prompt is empty")
+        stream = inputs.get("stream", False)
+        return {
+            "input_ids": np.array(token_ids, np.int32),
+            **_for_the_engine(
+                self._params(inputs), stream, stream or inputs.get("exclude_input_in_output", False)
+            ),
+        }
+
+    def _params(self, inputs: Inputs) -> dict[str, Any]:
+        params = inputs.sampling_parameters() | {"max_tokens": inputs.get("max_tokens")}
+        params |= {
+            name: inputs.get(tensor) for tensor, (_, name) in _SAMPLING_TENSORS.items() if tensor in inputs
+        }
+        if params.get("top_p") == 0:
+            del params["top_p"]
+        if not params.keys() & {"temperature", "top_k", "top_p"}:
+            params["temperature"] = 0
+        if (end_id := inputs.get("end_id")) is not None:
+            params |= {"ignore_eos": True} if end_id < 0 else {"stop_token_ids": [end_id]}
+        for name, tensor in (("stop", "stop_words"), ("bad_words", "bad_words")):
+            if words := [word for word in inputs.texts(tensor) if word]:
+                params[name] = words
+        return params
+
+
+class Postprocessing(EnsembleStep):
+    """Needs no state: the engine sends whole characters, and they are decoded as the middle of a text."""
+
+    interface = Interface(
+        required={"output_ids": ("INT32", [-1, -1])},
+        optional={"includes_prompt": ("BOOL", [1]), "cancel_handle": ("STRING", [1])},
+        outputs={"text_output": ("STRING", [-1])},
+    )
+
+    def _run(self, inputs: Inputs) -> Outputs:
+        at_start, rows = inputs.get("includes_prompt", False), inputs.arrays.get("output_ids", ())
+        return {
+            "text_output": strings(
+                *(self._tokenizer.decode(row[row > NO_ID].tolist(), at_start) for row in rows)
+            )
+        }
+
+
+_STEPS: dict[str, type[EnsembleStep]] = {
+    "chat_template": ChatTemplate,
+    "relay": Relay,
+    "preprocessing": Preprocessing,
+    "postprocessing": Postprocessing,
+}
+
+
+def parameter(config: dict[str, Any], name: str) -> str:
+    """From config.pbtxt; empty if it is not set."""
+    return str(config.get("parameters", {}).get(name, {}).get("string_value", "")).strip()
+
+
+def step_of(config: dict[str, Any]) -> type[EnsembleStep] | None:
+    """None for an engine."""
+    name = parameter(config, "step").lower()
+    if name and name not in _STEPS:
+        raise ConfigError(f"config.pbtxt: the parameter 'step' is unknown; {choose_from(name, _STEPS)}")
+    return _STEPS.get(name)

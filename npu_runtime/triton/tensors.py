@@ -1,0 +1,108 @@
+"""Declaring, reading and writing Triton's tensors."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+from numpy.typing import NDArray
+
+from npu_runtime.errors import InvalidRequestError, NpuError
+from npu_runtime.validation import parse_json_object
+
+_TRITON_PARAMETERS = {
+    "id",
+    "priority",
+    "timeout",
+    "headers",
+    "binary_data_output",
+    "sequence_id",
+    "sequence_start",
+    "sequence_end",
+}
+
+# By name: the type, and the dimensions.
+Declarations = Mapping[str, tuple[str, list[int]]]
+
+
+class Interface(NamedTuple):
+    required: Declarations
+    optional: Declarations
+    outputs: Declarations
+
+    def complete(self, config: Any) -> None:
+        """Adds the tensors that config.pbtxt does not name."""
+        declared = config.as_dict()
+        inputs, outputs = ({tensor["name"] for tensor in declared[side]} for side in ("input", "output"))
+        for name, (kind, dims) in {**self.required, **self.optional}.items():
+            if name not in inputs:
+                config.add_input(
+                    {
+                        "name": name,
+                        "data_type": f"TYPE_{kind}",
+                        "dims": dims,
+                        "optional": name in self.optional,
+                    }
+                )
+        for name, (kind, dims) in self.outputs.items():
+            if name not in outputs:
+                config.add_output({"name": name, "data_type": f"TYPE_{kind}", "dims": dims})
+        config.set_max_batch_size(0)
+
+
+class Inputs:
+    """An empty tensor counts as absent."""
+
+    def __init__(self, request: Any) -> None:
+        self._request = request
+        arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+        self.arrays: dict[str, NDArray[Any]] = {name: array for name, array in arrays.items() if array.size}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.arrays
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.arrays[name].item(0) if name in self else default
+
+    def text(self, name: str) -> str:
+        return "".join(self.texts(name)[:1])
+
+    def texts(self, name: str) -> list[str]:
+        try:
+            return [each.decode() for each in self.arrays[name].flat] if name in self else []
+        except UnicodeDecodeError as cause:
+            raise InvalidRequestError(f"{name!r} is not valid UTF-8 at byte {cause.start}") from None
+
+    def json_object(self, name: str) -> dict[str, Any]:
+        return parse_json_object(self.get(name, b"{}"), repr(name), InvalidRequestError)
+
+    def sampling_parameters(self) -> dict[str, Any]:
+        """The tensor of this name, or else the request's parameters."""
+        if "sampling_parameters" in self:
+            return self.json_object("sampling_parameters")
+        try:
+            given = json.loads(self._request.parameters())
+        except UnicodeDecodeError:
+            raise InvalidRequestError("the request parameters are not valid UTF-8") from None
+        return {
+            key: value
+            for key, value in given.items()
+            if not (key.startswith("triton_") or key in _TRITON_PARAMETERS)
+        }
+
+
+def strings(*texts: str) -> NDArray[Any]:
+    return np.array([text.encode() for text in texts], dtype=np.object_)
+
+
+def response_of(arrays: Mapping[str, NDArray[Any]]) -> Any:
+    return pb_utils.InferenceResponse([pb_utils.Tensor(name, array) for name, array in arrays.items()])
+
+
+def failure_of(error: NpuError, prefix: str = "") -> Any:
+    # A message may quote what a client sent, and Triton takes only valid UTF-8.
+    message = f"{prefix}{error}".encode(errors="backslashreplace").decode()
+    return pb_utils.InferenceResponse(
+        error=pb_utils.TritonError(message, getattr(pb_utils.TritonError, error.code))
+    )

@@ -1,0 +1,134 @@
+"""The packaged ensembles, behind a real Triton."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from transformers import AutoTokenizer
+
+from npu_runtime import SamplingParams
+from tests.server.harness import GREEDY, PROMPT, Server, text_of
+from tests.support import checkpoints
+
+QUESTION = [{"role": "user", "content": "What is the capital of France? {{ 7 * 7 }}"}]
+
+
+def batched(text, max_tokens=12, **inputs):
+    """As clients of TensorRT-LLM's ensemble send them."""
+    kinds = {str: object, bool: bool, int: np.int32, float: np.float32}
+    arrays = {}
+    for name, value in {"text": text, "max_tokens": max_tokens, **inputs}.items():
+        values = value if isinstance(value, list) else [value]
+        arrays[name] = np.array([values], np.uint64 if name == "seed" else kinds[type(values[0])])
+    return {"model": "ensemble", **arrays}
+
+
+def test_chat_applies_the_template(stream, local, expect):
+    expected = expect(local.chat_prompt(QUESTION))
+    inputs = {"model": "chat", "messages": json.dumps(QUESTION)}
+    responses = stream.ask(None, **inputs, stream=True, sampling_parameters=GREEDY)
+    assert len(responses) > 2
+    assert text_of(responses) == text_of(stream.ask(None, **inputs, parameters=GREEDY)) == expected.text
+    assert responses[0].outputs["num_input_tokens"] == expected.num_prompt_tokens
+
+
+def test_the_ensemble_has_the_defaults_of_tensorrt_llm(server, stream, expect):
+    assert text_of(stream.ask(**batched(PROMPT))) == PROMPT + expect().text
+    usual = {
+        "text_input": PROMPT,
+        "max_tokens": 12,
+        "bad_words": "",
+        "stop_words": "",
+        "pad_id": 2,
+        "end_id": 2,
+    }
+    assert server.generate(usual, "ensemble")[1]["text_output"] == PROMPT + expect().text
+    sampled = {"temperature": 0.75, "top_k": 30, "top_p": 0.875, "repetition_penalty": 1.25, "seed": 4}
+    responses = stream.ask(**batched(PROMPT, exclude_input_in_output=True, num_return_sequences=2, **sampled))
+    assert responses[0].outputs["text_output"] == [expect(**sampled | {"seed": seed}).text for seed in (4, 5)]
+
+
+def test_stop_words_match_text_and_bad_words_are_kept_out(stream):
+    assert (
+        text_of(stream.ask(**batched("one, two, three,", stream=True, stop_words=["x", "ve, si"])))
+        == " four, five, six"
+    )
+    assert "four" not in text_of(stream.ask(**batched("one, two, three,", stream=True, bad_words=["four"])))
+
+
+def test_no_piece_splits_a_character(stream, expect):
+    prompt = "😀 Привет 你好 " * 4 + "😀"
+    responses = stream.ask(**batched(prompt, 30, stream=True))
+    assert text_of(responses) == expect(prompt, max_tokens=30).text
+    assert "你好 😀" in text_of(responses)
+    assert sum(each.outputs.get("num_output_tokens", 0) for each in responses) == 30
+
+
+def test_a_sentencepiece_model_loses_no_space_and_gets_one_bos(tiny, load, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    checkpoints.write_sentencepiece_tokenizer(folder)
+    tokenizer, llm = AutoTokenizer.from_pretrained(folder), load(folder)
+    with Server(folder, openai=True).wait_until_ready() as server, server.grpc() as stream:
+        texts = []
+        for seed in range(8):
+            params = SamplingParams(max_tokens=60, seed=seed, ignore_eos=True)
+            texts.append(llm.generate("the fox", params)[0].text)
+            inputs = batched("the fox", 60, stream=True, seed=seed, temperature=1.0, end_id=-1)
+            assert text_of(stream.ask(**inputs)) == texts[-1]
+        assert " " in "".join(texts)
+        assert text_of(stream.ask(**batched("the fox", 1))).startswith("the fox")
+        chat = stream.ask(None, model="chat", messages=json.dumps(QUESTION), parameters={"max_tokens": 1})
+        expected = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
+        assert chat[0].outputs["num_input_tokens"] == len(expected)
+        assert [model.id for model in server.openai().models.list()] == [str(folder), "llm"]
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        batched(PROMPT, 2000, stream=True, end_id=-1),
+        {
+            "text": None,
+            "model": "chat",
+            "messages": json.dumps(QUESTION),
+            "stream": True,
+            "parameters": {"ignore_eos": True},
+        },
+    ],
+    ids=["ensemble", "chat"],
+)
+def test_a_cancel_reaches_the_engine(server, inputs):
+    before = server.settled_steps()
+    with server.grpc() as doomed:
+        doomed.send(**inputs)
+        assert not doomed.receive().error
+    assert server.settled_steps() - before < 1000
+
+
+@pytest.mark.parametrize(
+    ("model", "body", "cause"),
+    [
+        ("chat", {"messages": "Hello"}, "'messages' is not valid JSON"),
+        ("chat", {"messages": "[]"}, "at least one message"),
+        ("chat", {"messages": '[{"content": "a"}]'}, "needs a 'role'"),
+        ("chat", {"messages": '[{"role": "user", "content": "\\ud800"}]'}, "not valid UTF-8"),
+        (
+            "chat",
+            {"messages": json.dumps(QUESTION), "chat_template_kwargs": '{"chat_template": "a"}'},
+            "cannot set",
+        ),
+        ("chat", {"messages": json.dumps(QUESTION), "top_p": 7}, "'top_p' cannot be 7"),
+        ("ensemble", {"text_input": "", "max_tokens": 3}, "the prompt is empty"),
+        ("ensemble", {"text_input": "a", "max_tokens": 3, "beam_width": 2}, "beam search"),
+        (
+            "ensemble",
+            {"text_input": "a", "max_tokens": 3, "length_penalty": 2},
+            "unknown key 'length_penalty'",
+        ),
+    ],
+)
+def test_bad_requests_are_explained(server, model, body, cause):
+    status, answer = server.generate(body, model)
+    assert status == 400
+    assert cause in answer["error"]
