@@ -118,16 +118,21 @@ class Responder:
         self._next_poll = started + _POLL_SECONDS
         handles = set(filter(None, self._cancellations.handles()))
         for exchange in set(self._open.values()):
-            if exchange.cancel_handle in handles or exchange.sender.is_cancelled():
+            if exchange.cancel_handle in handles:
+                self._abort(exchange, response=None)
+            elif exchange.sender.is_cancelled():
                 self._fail(exchange, CancelledError())
         self._metrics.publish()
         pause = (time.monotonic() - started) / _POLLING_SHARE_OF_TIME
         self._next_poll = started + min(max(pause, _POLL_SECONDS), _LONGEST_POLL_SECONDS)
 
     def _fail(self, exchange: Exchange, error: NpuError) -> None:
+        self._abort(exchange, contract.error_response(error, exchange.names_error_code))
+
+    def _abort(self, exchange: Exchange, response: Any) -> None:
         for request in exchange.requests:
             self._cancel(request)
-        self._close(exchange, contract.error_response(error, exchange.names_error_code))
+        self._close(exchange, response)
 
     def _close(self, exchange: Exchange, response: Any) -> None:
         self._due.pop(exchange, None)

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from npu_runtime.chat import read_messages
 from npu_runtime.config import read_config
 from npu_runtime.errors import (
-    CancelledError,
     ConfigError,
     InvalidRequestError,
     NpuError,
@@ -60,8 +59,8 @@ class EnsembleStep(ABC):
         try:
             inputs = Inputs(request)
             if "cancel_handle" in inputs and request.is_cancelled():
+                # With no error, for the reason that cancellation.py gives.
                 cancellation.cancel(inputs.text("cancel_handle"))
-                raise CancelledError
             return response_of(self._run(inputs))
         except NpuError as error:
             return failure_of(error)

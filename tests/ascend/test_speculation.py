@@ -1,12 +1,15 @@
 """Speculation on each emulated chip."""
 
+from functools import partial
+
 import pytest
 
 from npu_runtime import ConfigError
+from tests.ascend.conftest import MODELS
 from tests.ascend.test_engine import OLDER_NNAL
 from tests.ascend.test_torchair import torchair
 from tests.emulator import scenarios
-from tests.support import heads
+from tests.support import checkpoints, heads
 
 FULL = pytest.mark.full
 
@@ -62,6 +65,19 @@ def test_replayed_drafts_are_right_at_every_position(
     scenarios.check_draft_logits(
         lambda **own: load_emulated(tmp_path / "model", **own), head, settings, monkeypatch
     )
+
+
+@FULL
+@pytest.mark.parametrize("chip", ["a2", "a3", "310p"])
+@pytest.mark.parametrize("method", scenarios.METHODS)
+def test_every_proposer(emulate, load_emulated, checkpoint, tmp_path, monkeypatch, chip, method):
+    emulate(chip)
+    source = checkpoint("qwen3.5" if method == "mtp" else "llama-128")
+    if method == "eagle3":
+        source = checkpoints.write(
+            tmp_path / "source", "llama", **MODELS["llama-128"][1], num_hidden_layers=5
+        )
+    scenarios.check_proposer(partial(load_emulated, dtype="float16"), source, method, tmp_path, monkeypatch)
 
 
 def test_the_fused_delta_rule_limits_the_depth(emulate, load_emulated):

@@ -1,11 +1,12 @@
 """What every accelerator platform must get right, emulated or real."""
 
 from collections import Counter
+from functools import partial
 
 import torch
 
 from npu_runtime import SamplingParams
-from tests.support import drafts, oracle
+from tests.support import drafts, heads, oracle
 from tests.support.checkpoints import random_prompts
 
 ALL_OPTIONS = {
@@ -23,6 +24,7 @@ CROWDED = {
     "max_model_len": 512,
     "num_gpu_blocks_override": 40,
 }
+METHODS = ["mtp", "eagle", "eagle3", "ngram", "suffix"]
 FIXED_DEPTH = {"num_speculative_tokens": 3, "adaptive_depth": False}
 TWO_SIZES = {"compilation_config": {"cudagraph_capture_sizes": [2, 5]}}
 
@@ -80,23 +82,38 @@ def check_sampling_options(llm):
     assert [each.text[::2] for each in guided] == ["zy"] * 2
 
 
-def check_speculation(load, folder, settings, monkeypatch, **keys):
+def check_speculation(load, folder, settings, monkeypatch, chances_right=(0.75,), **keys):
     """Right and wrong drafts, in a batch that shrinks, with a request that decodes into a new block."""
-    prompts = random_prompts(120, 7, 1)
+    prompts = random_prompts(120, 7, 1, 3)
     params = [
         SamplingParams(temperature=0, max_tokens=count, logprobs=5, ignore_eos=True) for count in (16, 9, 13)
     ]
+    params.append(SamplingParams(seed=1, max_tokens=9, ignore_eos=True))
     expected = load(dtype=keys.get("dtype"), enforce_eager=True).generate(prompts, params)
     drafts.let_scripts_overrule_heads(monkeypatch)
     llm = load(speculative_config=settings | FIXED_DEPTH, **keys)
-    with monkeypatch.context() as patch:
-        drafts.script(llm, patch, prompts, expected, chance_right=0.75)
-        completions = llm.generate(prompts, params)
-    assert 0 < llm.stats.accepted_by_position[2] < llm.stats.drafted_tokens / 3
-    dtype = dtype_of(llm)
-    for prompt, completion in zip(prompts, completions, strict=True):
-        oracle.check_greedy_completion(folder, dtype, oracle.TOLERANCES[dtype], prompt, completion)
+    checked = (folder, dtype_of(llm), oracle.TOLERANCES[dtype_of(llm)])
+    for chance_right in chances_right:
+        before = llm.stats
+        with monkeypatch.context() as patch:
+            drafts.script(llm, patch, prompts, expected, chance_right)
+            *greedy, sampled = llm.generate(prompts, params)
+        deepest = llm.stats.accepted_by_position[2] - before.accepted_by_position[2]
+        assert (deepest > 0) == (chance_right > 0)
+        assert chance_right == 1 or deepest < (llm.stats.drafted_tokens - before.drafted_tokens) / 3
+        for prompt, completion in zip(prompts, greedy, strict=False):
+            oracle.check_greedy_completion(*checked, prompt, completion)
+        oracle.check_seeded_completion(*checked, prompts[-1], sampled, seed=1)
     return llm
+
+
+def check_proposer(load, source, method, tmp_path, monkeypatch):
+    """With drafts that are mixed, always right and always wrong."""
+    folder, settings = source, {"method": method}
+    if method not in ("ngram", "suffix"):
+        folder = tmp_path / "with a head"
+        _, settings = heads.add_head(source, folder, method)
+    check_speculation(partial(load, folder), folder, settings, monkeypatch, chances_right=(0.75, 1, 0))
 
 
 def check_draft_logits(load, head, settings, monkeypatch):

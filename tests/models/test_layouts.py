@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from npu_runtime import ConfigError, SamplingParams
 from npu_runtime.models.checkpoint import Checkpoint
-from tests.support import checkpoints, oracle, routers
+from tests.support import checkpoints, heads, oracle, routers
 from tests.support.checkpoints import random_prompts
 
 PARAMS = SamplingParams(temperature=0, max_tokens=6, logprobs=5, ignore_eos=True)
@@ -50,14 +50,9 @@ def test_a_text_only_checkpoint_with_a_tensor_for_each_expert(tiny, load, tmp_pa
     def unfuse(tensors):
         for name, tensor in list(tensors.items()):
             del tensors[name]
-            stem, _, last = name.replace("language_model.", "").rpartition(".")
-            if "experts" in stem:
-                parts = ["gate_proj", "up_proj"] if last == "gate_up_proj" else [last]
-                for expert, matrix in enumerate(tensor):
-                    pieces = zip(parts, matrix.chunk(len(parts)), strict=True)
-                    tensors |= {f"{stem}.{expert}.{part}.weight": piece.clone() for part, piece in pieces}
-            elif "visual" not in name:
-                tensors[f"{stem}.{last}"] = tensor
+            if "visual" not in name:
+                pieces = heads.per_expert(name.replace("language_model.", ""), tensor)
+                tensors |= {own: piece.clone() for own, piece in pieces.items()}
 
     folder = shutil.copytree(tiny("qwen3.5-moe"), tmp_path / "model")
     checkpoints.edit_tensors(folder, unfuse)

@@ -73,6 +73,16 @@ def test_speculation(tiny, load, tmp_path, monkeypatch, platform):
     scenarios.check_draft_logits(load_it, head, settings, monkeypatch)
 
 
+@pytest.mark.full
+@ON_BOTH
+@pytest.mark.parametrize("method", scenarios.METHODS)
+def test_every_proposer(load, tmp_path, monkeypatch, platform, method):
+    variant, keys = ("qwen3.5-moe", {}) if method == "mtp" else ("llama", {"num_hidden_layers": 5})
+    source = checkpoints.write(tmp_path / "source", variant, **keys)
+    load_it = partial(load, platform=platform, **scenarios.CROWDED, **scenarios.TWO_SIZES)
+    scenarios.check_proposer(load_it, source, method, tmp_path, monkeypatch)
+
+
 @ON_BOTH
 def test_sampling_options(load, platform):
     scenarios.check_sampling_options(load(platform=platform, **scenarios.CROWDED, **scenarios.TWO_SIZES))

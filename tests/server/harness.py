@@ -126,8 +126,8 @@ class Server:
         parsed = [(dict(re.findall(r'(\w+)="(.*?)"', labels)), float(value)) for labels, value in lines]
         return [(labels, value) for labels, value in parsed if labels["model"] == model]
 
-    def metric(self, name):
-        series = self.series(name)
+    def metric(self, name, model="llm"):
+        series = self.series(name, model)
         assert series
         return sum(value for _, value in series)
 

@@ -75,7 +75,8 @@ def test_a_sentencepiece_model_loses_no_space_and_gets_one_bos(tiny, load, tmp_p
             params = SamplingParams(max_tokens=60, seed=seed, ignore_eos=True)
             texts.append(llm.generate("the fox", params)[0].text)
             inputs = batched("the fox", 60, stream=True, seed=seed, temperature=1.0, end_id=-1)
-            assert text_of(stream.ask(**inputs)) == texts[-1]
+            # A random model also writes bytes that are no character, and those have no one spelling.
+            assert text_of(stream.ask(**inputs)).replace("\ufffd", "") == texts[-1].replace("\ufffd", "")
         assert " " in "".join(texts)
         assert text_of(stream.ask(**batched("the fox", 1))).startswith("the fox")
         chat = stream.ask(None, model="chat", messages=json.dumps(QUESTION), parameters={"max_tokens": 1})
@@ -99,11 +100,15 @@ def test_a_sentencepiece_model_loses_no_space_and_gets_one_bos(tiny, load, tmp_p
     ids=["ensemble", "chat"],
 )
 def test_a_cancel_reaches_the_engine(server, inputs):
-    before = server.settled_steps()
+    def released():
+        return server.metric("nv_inference_request_success", inputs["model"])
+
+    before, released_before = server.settled_steps(), released()
     with server.grpc() as doomed:
         doomed.send(**inputs)
         assert not doomed.receive().error
     assert server.settled_steps() - before < 1000
+    assert released() == released_before + 1
 
 
 @pytest.mark.parametrize(

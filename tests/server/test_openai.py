@@ -20,6 +20,7 @@ PARAMETERS = {
 TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": PARAMETERS}} for name in ("add", "negate")
 ]
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Whatever is drafted, the output is that of plain decoding."""
 
 from collections import Counter
+from itertools import product
 
 import pytest
 import torch
@@ -33,15 +34,22 @@ WITH_HEADS = [
     ("llama", "eagle"),
     ("qwen3", "eagle3"),
 ]
+QUICK = [*WITH_HEADS, ("qwen3.5-moe", "suffix"), ("granite-moe", "ngram")]
+ARCHITECTURES = [
+    "llama",
+    "qwen2",
+    "qwen3",
+    "qwen3-moe",
+    "granite-moe",
+    "qwen3.5",
+    "qwen3.5-moe",
+    "deepseek-v3",
+]
+EVERY = [*product(VARIANTS, ["ngram"]), *product(ARCHITECTURES, ["suffix", "eagle", "eagle3"])]
 CASES = [
-    *WITH_HEADS,
-    ("qwen3.5-moe", "suffix"),
-    ("granite-moe", "ngram"),
-    *(
-        pytest.param(variant, "ngram", marks=pytest.mark.full)
-        for variant in VARIANTS
-        if variant != "granite-moe"
-    ),
+    *((*case, False) for case in QUICK),
+    *(pytest.param(*case, True, marks=pytest.mark.full) for case in QUICK),
+    *(pytest.param(*case, False, marks=pytest.mark.full) for case in EVERY if case not in QUICK),
 ]
 
 
@@ -52,8 +60,7 @@ def workload():
     return prompts, [SamplingParams(logprobs=2, ignore_eos=True, **each) for each in keys]
 
 
-@pytest.mark.parametrize("eager", [False, pytest.param(True, marks=pytest.mark.full)])
-@pytest.mark.parametrize(("variant", "method"), CASES)
+@pytest.mark.parametrize(("variant", "method", "eager"), CASES)
 def test_on_the_cpu_no_bit_changes(speculating, load, monkeypatch, variant, method, eager):
     folder, _, settings = speculating(variant, method)
     prompts, params = workload()
@@ -76,7 +83,14 @@ def test_on_the_cpu_no_bit_changes(speculating, load, monkeypatch, variant, meth
         assert (stats.replayed_steps == 0) == eager
 
 
-@pytest.mark.parametrize(("variant", "method"), [("qwen3.5-moe", "mtp"), ("deepseek-v3", "ngram")])
+@pytest.mark.parametrize(
+    ("variant", "method"),
+    [
+        ("qwen3.5-moe", "mtp"),
+        ("deepseek-v3", "ngram"),
+        *(pytest.param("llama", method, marks=pytest.mark.full) for method in ("suffix", "eagle", "eagle3")),
+    ],
+)
 def test_on_the_reference_tokens_and_logits_agree(speculating, load, monkeypatch, variant, method):
     folder, _, settings = speculating(variant, method)
     prompts, params = workload()

@@ -73,11 +73,11 @@ class DeepseekMtp(Head):
         prefix, tensors = f"model.layers.{self.target[0].config.num_hidden_layers}.", {}
         for name, tensor in self.mtp.layers[0].state_dict().items():
             name = name.removeprefix("mtp_block.").replace("post_norm", "shared_head.norm")
-            tensors |= _per_expert(prefix + name, tensor)
+            tensors |= per_expert(prefix + name, tensor)
         return tensors
 
 
-def _per_expert(name, tensor):
+def per_expert(name, tensor):
     stem, _, last = name.rpartition(".")
     if not stem.endswith(".experts"):
         return {name: tensor}
@@ -116,7 +116,7 @@ class QwenMtp(Head):
 
     def tensors(self):
         """As released: the head's experts are not fused, though the model's are."""
-        parts = (_per_expert(f"mtp.{name}", tensor) for name, tensor in self.state_dict().items())
+        parts = (per_expert(f"mtp.{name}", tensor) for name, tensor in self.state_dict().items())
         return {name: tensor for part in parts for name, tensor in part.items()}
 
 

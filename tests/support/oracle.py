@@ -2,8 +2,11 @@
 
 from functools import lru_cache
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
+
+from npu_runtime.sampling.randomness import stream_key, uniforms
 
 # The largest error in a logit, as a share of the largest logit. docs/architecture.md states them too.
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
@@ -53,3 +56,13 @@ def check_greedy_completion(folder, dtype, share, prompt, completion):
         )
         if not error <= allowed:
             raise MismatchError(f"token {token_id} is off by {error:.3g}, and {allowed:.3g} is allowed")
+
+
+def check_seeded_completion(folder, dtype, share, prompt, completion, seed):
+    """Teacher-forced: each token is the one that the seed's random number picks, or borders on it."""
+    expected = logits(folder, dtype, prompt + completion.token_ids[:-1])[len(prompt) - 1 :]
+    count, factor = len(expected), (2 * share * expected.abs().max()).exp()
+    draws = uniforms(np.full(count, stream_key(seed)), np.arange(count, dtype=np.int32)).tolist()
+    for chances, token_id, draw in zip(expected.softmax(-1), completion.token_ids, draws, strict=True):
+        if chances[:token_id].sum() / factor > draw or chances[token_id + 1 :].sum() / factor > 1 - draw:
+            raise MismatchError(f"the random number {draw:.3f} does not pick token {token_id}")
