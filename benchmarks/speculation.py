@@ -8,17 +8,29 @@ import statistics
 import sys
 import time
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from benchmarks import editing
 from benchmarks.workloads import markdown_table
 from npu_runtime import EngineConfig, SamplingParams
 from npu_runtime.engine.engine import Engine
+from npu_runtime.engine.request import Request
+from npu_runtime.models.decoder import States
+from npu_runtime.runner.runner import Graph
+from npu_runtime.speculation.proposer import Proposer
+from npu_runtime.step import Purpose, Step
 from npu_runtime.triton.repository import default_config
 
 PLAIN = "plain"
 _BUSY_STREAMS = 16
+_TURN_TOKENS = 24
+# Until the threads of the engine before have stopped spinning.
+_PAUSE_SECONDS = 0.003
+_EAGER_HEAD = "mtp, eager head"
 # Spec-Bench's own categories. Its other prompts come from MT-Bench, and count as chat.
 _CATEGORIES = ("translation", "summarization", "qa", "math_reasoning", "rag")
 
@@ -63,18 +75,67 @@ def plan_trials(arguments: argparse.Namespace) -> list[Trial]:
     return trials + [Trial(f"{_BUSY_STREAMS} streams", batch, short) for batch in batches]
 
 
-def decode(engine: Engine, trial: Trial) -> tuple[float, list[list[int]]]:
-    """The seconds from when every prompt has its first token to the end, and the texts."""
+def decode(engines: dict[str, Engine], trial: Trial) -> dict[str, float]:
+    """Each engine's seconds from when every prompt has its first token to the end.
+
+    They take short turns in a random order, so that the machine's drift meets all alike.
+    """
+    started = {name: start(engine, trial) for name, engine in engines.items()}
+    seconds, goal = dict.fromkeys(engines, 0.0), 0
+    while busy := [name for name, engine in engines.items() if engine.has_work]:
+        goal += max(_TURN_TOKENS, 4 * len(trial.prompts))
+        for name in random.sample(busy, len(busy)):
+            engine, sequences = engines[name], [request.sequence for request in started[name]]
+            time.sleep(_PAUSE_SECONDS)
+            began = time.perf_counter()
+            while engine.has_work and sum(each.num_generated for each in sequences) < goal:
+                engine.step()
+            seconds[name] += time.perf_counter() - began
+    texts = {name: [each.sequence.token_ids for each in requests] for name, requests in started.items()}
+    if others := [name for name in texts if texts[name] != texts[PLAIN]]:
+        print(f"{', '.join(others)} gave another text than plain decoding", file=sys.stderr)
+    return seconds
+
+
+def start(engine: Engine, trial: Trial) -> list[Request]:
     chats = (engine.tokenizer.chat_prompt([{"role": "user", "content": prompt}]) for prompt in trial.prompts)
     requests = [engine.intake.accept(chat, trial.params)[0] for chat in chats]
     for request in requests:
         engine.add(request)
     while not requests[-1].has_output:
         engine.step()
-    started = time.perf_counter()
-    while engine.has_work:
-        engine.step()
-    return time.perf_counter() - started, [request.sequence.token_ids for request in requests]
+    return requests
+
+
+def draft_outside_the_graph(engine: Engine) -> None:
+    """Leaves the model in its graphs, and runs the head eagerly before and after each replay."""
+    runner = engine.runner
+    drafter, seen = runner.proposer, Recorder()
+    runner.proposer = seen
+
+    def split(graph: Graph) -> Graph:
+        replay = runner.platform.capture(runner.forward, graph.buffers.fill([], Purpose.CAPTURE))
+        states, sampled = seen.last
+
+        def run(step: Step) -> Tensor:
+            if step.depth:
+                step.token_ids.copy_(drafter.draft(step))
+            result = replay(step)
+            drafter.observe(step, states, sampled)
+            return result
+
+        return replace(graph, replay=run)
+
+    with runner.platform.activate():
+        runner.graphs = [split(graph) for graph in runner.graphs]
+    runner.proposer = drafter
+
+
+class Recorder(Proposer):
+    """Keeps the tensors in which a graph leaves what a head observes."""
+
+    def observe(self, step: Step, states: States, sampled: Tensor) -> None:
+        self.last = states, sampled
 
 
 def speed_up(plain: list[float], other: list[float]) -> str:
@@ -90,23 +151,21 @@ def speed_up(plain: list[float], other: list[float]) -> str:
 
 def main() -> None:
     arguments = parse_arguments()
-    settings: dict[str, dict[str, Any]] = {PLAIN: {}}
+    settings: dict[str, dict[str, Any]] = {PLAIN: {}, "plain again": {}}
     settings |= {method: {"speculative_config": {"method": method}} for method in ("ngram", "suffix")}
     if arguments.head:
         settings["mtp"] = {"speculative_config": {"method": "mtp", "model": arguments.head}}
-        settings["mtp, eager"] = settings["mtp"] | {"enforce_eager": True}
+        settings[_EAGER_HEAD] = settings["mtp"]
     common = {"model": arguments.model, "max_num_seqs": _BUSY_STREAMS, "max_model_len": 4096}
     engines = {name: Engine(EngineConfig.model_validate(common | keys)) for name, keys in settings.items()}
+    if arguments.head:
+        draft_outside_the_graph(engines[_EAGER_HEAD])
 
     trials = plan_trials(arguments)
     seconds: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for number, trial in enumerate(trials):
         print(f"trial {number + 1} of {len(trials)}", file=sys.stderr)
-        # The order flips each time, so that drift favours nobody.
-        results = {name: decode(engines[name], trial) for name in list(engines)[:: 1 if number % 2 else -1]}
-        for name, (took, texts) in results.items():
-            if texts != results[PLAIN][1]:
-                print(f"{name} gave another text than plain decoding", file=sys.stderr)
+        for name, took in decode(engines, trial).items():
             for row in (trial.row, *["all of Spec-Bench"] * (trial.row in (*_CATEGORIES, "chat"))):
                 seconds[row][name].append(took)
 

@@ -10,6 +10,9 @@ from npu_runtime.runner.runner import Runner
 from npu_runtime.speculation.policy import DepthPolicy
 from npu_runtime.speculation.proposer import Suggestion
 
+# Where drafts do not pay for a large batch, they will not a step later. Searching for them takes time too.
+_SEQUENCES_PER_RESTING_STEP, _LONGEST_REST = 4, 7
+
 
 class Speculator:
     def __init__(self, settings: SpeculativeConfig | None, runner: Runner) -> None:
@@ -19,12 +22,16 @@ class Speculator:
         self._policy = DepthPolicy() if settings and settings.adaptive_depth else None
         self._suggestions: list[Suggestion] = []
         self._started = 0.0
+        self._resting_steps = 0
 
     def prepare(self, batches: list[list[Chunk]]) -> int:
         """Gives each sequence its drafts, and returns the step's depth."""
         self.depth, self._suggestions = 0, []
         deepest, chunks = self._runner.limits.max_depth, list(chain(*batches))
         if not deepest or not chunks or not all(chunk.decodes for chunk in chunks):
+            return 0
+        if self._resting_steps:
+            self._resting_steps -= 1
             return 0
         suggest = self._runner.proposer.suggest
         for sequence, _, _ in chunks:
@@ -39,6 +46,8 @@ class Speculator:
             return 0
         depths = self._runner.depths_for(max(map(len, batches)))
         self.depth = self._policy.choose(depths, kinds) if self._policy else depths[-1]
+        if not self.depth:
+            self._resting_steps = min(len(chunks) // _SEQUENCES_PER_RESTING_STEP, _LONGEST_REST)
         self._started = time.perf_counter()
         return self.depth
 

@@ -43,11 +43,16 @@ class _Costs:
         self.measured_at[depth] = self._steps
 
     def estimates(self, depths: Sequence[int]) -> dict[int, float]:
-        """Up to the first depth that was never run, which is hoped to cost no more than the one before."""
+        """Up to the first depth that was never run, whose drafts are hoped to cost half as much as others."""
         measured = list(takewhile(self.ratios.__contains__, depths))
+        if not measured:
+            return {0: 1}
         # Fewer rows never take longer, whatever a disturbed measurement says.
         costs = list(accumulate((self.ratios[depth] for depth in reversed(measured)), min))[::-1]
-        return dict(zip(depths, [*costs, costs[-1] if costs else 1], strict=False))
+        if len(measured) < len(depths):
+            per_draft = (costs[-1] - costs[0]) / max(measured[-1], 1)
+            costs.append(costs[-1] + per_draft * (depths[len(measured)] - measured[-1]) / 2)
+        return dict(zip(depths, costs, strict=False))
 
 
 class DepthPolicy:
