@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +36,7 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         restore_environment()
         postpone_device_imports()
+        self._cleanup = ExitStack()
         self._lifeline, config = Lifeline(), json.loads(args["model_config"])
         step, folder = step_of(config), Path(pb_utils.get_model_dir())
         try:
@@ -60,7 +62,7 @@ class TritonPythonModel:
     def finalize(self) -> None:
         # Triton also calls this after `initialize` has failed.
         if self._model:
-            self._model.close()
+            self._cleanup.close()
             self._lifeline.report("unloaded")
 
     def _start_engine(self, args: dict[str, str], folder: Path) -> "Service":
@@ -75,6 +77,7 @@ class TritonPythonModel:
         service = Service(
             Engine(settings), labels, publishes_metrics=not (declined or settings.disable_log_stats)
         )
+        self._cleanup.callback(service.close)
         self._lifeline.on_stop(service.drain)
         self._lifeline.report("loaded", args["model_name"])
         return service

@@ -1,82 +1,66 @@
-"""The share of the engine's own rate that a gRPC client gets through Triton. See docs/performance.md."""
+"""The share of the engine's own rate that perf_analyzer sees through Triton. See docs/performance.md."""
 
 import argparse
-import json
 import os
-import queue
 import statistics
-import time
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from itertools import islice
+from pathlib import Path
 
 import psutil
-import tritonclient.grpc as triton
 
 from benchmarks.contenders import Ours, Worker
 from benchmarks.workloads import markdown_table, paired_ratio
 from client_examples.demo import running_server
-from client_examples.stream_chat import DEFAULT_MODEL, tensor
+from client_examples.stream_chat import DEFAULT_MODEL
+from npu_runtime.bench import workload
+from npu_runtime.bench.analyzer import PerfAnalyzer
+from npu_runtime.bench.sweep import Sweep
 
-NEW_TOKENS = 64
-STREAM_COUNTS = (1, 16)
+PROMPT_WORDS, NEW_TOKENS = 8, 64
+STREAM_COUNTS = (1, 16, 64)
 
 
-def time_through_triton(client: Any, responses: "queue.SimpleQueue[Any]", prompts: list[str]) -> float:
-    parameters = json.dumps({"max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True})
-    settings = [
-        tensor("stream", True),
-        tensor("sampling_parameters", parameters),
-        tensor("return_num_output_tokens", True),
-    ]
-    started = time.perf_counter()
-    for prompt in prompts:
-        client.async_stream_infer("llm", [tensor("text_input", prompt), *settings])
-    missing = NEW_TOKENS * len(prompts)
-    while missing:
-        response = responses.get(timeout=120)
-        if isinstance(response, Exception):
-            raise response
-        missing -= int(response.as_numpy("num_output_tokens")[0])
-    return time.perf_counter() - started
+def move_engine(serve_pid: int, core: int) -> None:
+    """The whole backend process, with the thread that sends responses."""
+    processes = psutil.Process(serve_pid).children(recursive=True)
+    (backend,) = (each for each in processes if "llm_0_0" in each.cmdline())
+    for thread in backend.threads():
+        os.sched_setaffinity(thread.id, {core})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--perf-analyzer", type=Path)
     arguments = parser.parse_args()
 
+    analyzer, prompts = PerfAnalyzer(arguments.perf_analyzer), workload.random_prompts(PROMPT_WORDS)
     engine_core, server_core = sorted(os.sched_getaffinity(0))[:2]
     alone = Worker(partial(Ours, arguments.model, eager=False), threads=1, cores={engine_core})
     os.sched_setaffinity(0, {server_core})
     rows = []
-    with running_server(arguments.model) as (server, url), triton.InferenceServerClient(url) as client:
-        # The whole backend process, with the thread that sends responses, shares the engine's core.
-        (backend,) = (
-            each
-            for each in psutil.Process(server.pid).children(recursive=True)
-            if "stub" in each.cmdline()[0]
-        )
-        for thread in backend.threads():
-            os.sched_setaffinity(thread.id, {engine_core})
-        responses: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        client.start_stream(lambda result, error: responses.put(error or result))
-        timers: dict[str, Callable[[list[str]], float]] = {
-            "engine": lambda prompts: sum(alone.call("time", prompts, NEW_TOKENS)),
-            "triton": partial(time_through_triton, client, responses),
-        }
+    with running_server(arguments.model) as (server, url):
+        move_engine(server.pid, engine_core)
+        sweep = Sweep(analyzer, url, "llm", workload.for_engine, prompts, NEW_TOKENS)
+
+        def rate(streams: int, is_served: bool) -> float:
+            if is_served:
+                return sweep.measure(streams, streams).tokens_per_second
+            return (
+                streams * NEW_TOKENS / float(sum(alone.call("time", [*islice(prompts, streams)], NEW_TOKENS)))
+            )
+
+        for is_served in (False, True):
+            rate(2, is_served)
         for streams in STREAM_COUNTS:
-            rates: dict[str, list[float]] = {name: [] for name in timers}
-            for number in range(arguments.rounds + 1):
-                # Prompts differ from the start, so the server's prefix cache never helps it.
-                prompts = [f"{number}.{stream}.{streams} Write a long story." for stream in range(streams)]
-                for name in list(timers)[:: 1 if number % 2 else -1]:
-                    seconds = timers[name](prompts)
-                    if number:
-                        rates[name].append(streams * NEW_TOKENS / seconds)
+            rates: dict[bool, list[float]] = {False: [], True: []}
+            for number in range(arguments.rounds):
+                for is_served in sorted(rates, reverse=number % 2 == 0):
+                    rates[is_served].append(rate(streams, is_served))
             medians = [f"{statistics.median(each):.1f}" for each in rates.values()]
-            rows.append([str(streams), *medians, paired_ratio(rates["triton"], rates["engine"])])
+            rows.append([str(streams), *medians, paired_ratio(rates[True], rates[False])])
     print(markdown_table(["Streams", "Engine alone, tokens/s", "Through Triton, tokens/s", "Ratio"], rows))
 
 

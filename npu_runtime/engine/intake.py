@@ -76,9 +76,8 @@ class Intake:
         if not (listed or params.bad_words or structure):
             return None
         size, endings = self._limits.vocab_size, defaultdict(list)
-        for word in params.bad_words:
-            for *lead, last in self._tokenizer.spellings(word):
-                endings[tuple(lead)].append(last)
+        for *lead, last in self._tokenizer.spellings(params.bad_words):
+            endings[tuple(lead)].append(last)
         matcher = compile_structure(structure, self._grammar_vocabulary) if structure else None
         permitted = token_set(listed) if listed else (1 << size) - 1
         return Guide(permitted, endings, matcher, token_set(stop_token_ids), params.min_tokens)

@@ -6,6 +6,7 @@ recomputation after preemption differ only in where `num_computed` stands.
 """
 
 from collections import OrderedDict
+from itertools import filterfalse
 from typing import NamedTuple
 
 from npu_runtime.engine.block_pool import BlockPool, block_digest
@@ -83,18 +84,10 @@ class Scheduler:
 
     def _admit(self) -> bool:
         """Seats the first waiting sequence if all its tokens fit, so that no prefill is begun in vain."""
-        if not self.waiting or not self._free_seats:
+        sequence = next(filterfalse(self._awaits_leader, self.waiting), None) if self._free_seats else None
+        if sequence is None:
             return False
-        sequence = next(iter(self.waiting))
-        # The last token is always computed, since its logits are needed.
-        reusable = (len(sequence.token_ids) - 1) // self._block_size if self._prefix_caching else 0
-        leader = sequence.leader
-        if (
-            leader
-            and leader.seat != NO_SEAT
-            and leader.num_computed < min(reusable * self._block_size, leader.prompt_len)
-        ):
-            return False
+        reusable = self._reusable_blocks(sequence)
         cached = self._pool.cached_prefix(self._digest(sequence, index) for index in range(reusable))
         cached = cached[:-1] if self._drafts.by_head else cached
         blocks = self._pool.acquire(cached, self._blocks_needed(sequence) - len(cached))
@@ -108,6 +101,18 @@ class Scheduler:
         self.prefix_query_tokens += len(sequence.token_ids) if self._prefix_caching else 0
         self.running.append(sequence)
         return True
+
+    def _reusable_blocks(self, sequence: Sequence) -> int:
+        # The last token is always computed, since its logits are needed.
+        return (len(sequence.token_ids) - 1) // self._block_size if self._prefix_caching else 0
+
+    def _awaits_leader(self, sequence: Sequence) -> bool:
+        leader = sequence.leader
+        if leader is None or leader.seat == NO_SEAT:
+            return False
+        return leader.num_computed < min(
+            self._reusable_blocks(sequence) * self._block_size, leader.prompt_len
+        )
 
     def _grow(self, sequence: Sequence) -> bool:
         if missing := self._blocks_needed(sequence) - len(sequence.blocks):

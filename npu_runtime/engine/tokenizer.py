@@ -60,17 +60,17 @@ class Tokenizer:
         doubled = encoding.special_tokens_mask[:2] == [1, 0] and token_ids[0] == token_ids[1]
         return token_ids[1:] if doubled else token_ids
 
-    def spellings(self, word: str) -> list[list[int]]:
-        """Its tokens at the start of a line, and after a space."""
-        bare = word.lstrip() or word
-        line = self._backend.encode("\n", add_special_tokens=False).ids
-        alone, spaced, in_line = (
-            self._backend.encode(text, add_special_tokens=False).ids
-            for text in (bare, f" {bare}", f"\n{bare}")
-        )
+    def spellings(self, words: Sequence[str]) -> list[list[int]]:
+        """The tokens of each at the start of a text, after a space, and at the start of a line."""
+        bare = [word.lstrip() or word for word in words]
+        texts = ["\n", *(before + word for before in ("\n", "", " ") for word in bare)]
+        line, *spelt = (each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False))
         # Some tokenizers put a space before every text.
-        after_line = in_line[len(line) :] if in_line[: len(line)] == line else []
-        return [each for each in (alone, spaced, after_line) if each]
+        after_line = [each[len(line) :] for each in spelt[: len(bare)] if each[: len(line)] == line]
+        return [each for each in after_line + spelt[len(bare) :] if each]
+
+    def is_added_token(self, text: str) -> bool:
+        return text in self._pretrained.added_tokens_encoder
 
     def for_grammars(self, vocab_size: int, eos_token_ids: list[int]) -> llguidance.LLTokenizer:
         size = max(vocab_size, self._backend.get_vocab_size())

@@ -2,12 +2,10 @@
 
 import threading
 from collections.abc import Mapping
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from npu_runtime.config import read_config
-from npu_runtime.triton.repository import latest_settings
+from npu_runtime.triton.repository import tokenizer_of
 
 if TYPE_CHECKING:
     from npu_runtime.engine.tokenizer import Tokenizer
@@ -26,14 +24,5 @@ class Catalogue:
         return {**self._aliases, **{name: name for name in names}}
 
     def tokenizer(self, engine: str) -> "Tokenizer":
-        settings = latest_settings(self._repository / engine)
         with self._loading:
-            return _load_tokenizer(settings, settings.stat().st_mtime_ns)
-
-
-@lru_cache(maxsize=16)
-def _load_tokenizer(settings: Path, changed_at: int) -> "Tokenizer":
-    # Imported here, since that takes seconds and only chats need it.
-    from npu_runtime.engine.tokenizer import Tokenizer
-
-    return Tokenizer.of(read_config(settings).model)
+            return tokenizer_of(self._repository / engine)

@@ -105,8 +105,10 @@ def _logprob(entry: Json) -> float:
 
 
 def _token(entry: Json) -> Json:
+    text = entry["decoded_token"]
+    # The engine does not say which bytes a part of a character has.
     return {
-        "token": entry["decoded_token"],
+        "token": text,
         "logprob": _logprob(entry),
-        "bytes": list(entry["decoded_token"].encode()),
+        "bytes": None if "\ufffd" in text else list(text.encode()),
     }

@@ -30,6 +30,10 @@ class Body(Settings):
         given = {key: value for key, value in given.items() if value is not None and key not in _IGNORED}
         body = cls.model_validate({key: value for key, value in given.items() if key in cls.model_fields})
         keys = {key: value for key, value in given.items() if key not in cls.model_fields}
+        if keys.pop("modalities", ["text"]) != ["text"]:
+            raise UnsupportedRequestError("the only one of the 'modalities' is text")
+        if keys.get("top_p") == 0:
+            keys |= {"top_p": 1, "top_k": 1}
         if structure := _structure_of(body.response_format):
             add_structure(keys, structure)
         return body, keys

@@ -68,10 +68,18 @@ class Routes:
         body, keys = ChatBody.read(await read_body(request))
         engine = await self._engine_named(body.model)
         tools = Tools.read(body.tools, body.tool_choice, body.parallel_tool_calls)
+        tokenizer = await asyncio.to_thread(self._catalogue.tokenizer, engine)
         if tools and tools.forced:
-            add_structure(keys, {"grammar": tools.grammar()})
-        params = body.params(keys)
-        prompt = await asyncio.to_thread(self._render, engine, body, tools)
+            add_structure(keys, {"grammar": tools.grammar(tokenizer.is_added_token)})
+        elif tools and not tokenizer.template_knows_tools:
+            raise InvalidRequestError(
+                "this model's chat template has no place for 'tools'; "
+                "leave them out, or force a call with 'tool_choice'"
+            )
+        params, messages = body.params(keys), read_messages(body.messages)
+        prompt = await asyncio.to_thread(
+            tokenizer.chat_prompt, messages, body.tools or None, body.template_variables()
+        )
         is_thinking, is_free = prompt.rstrip().endswith(THINK_START), params.structured_outputs is None
         if is_thinking and not is_free:
             # A structure holds from the first token on, which leaves no room for reasoning.
@@ -81,15 +89,6 @@ class Routes:
             for _ in range(params.n)
         ]
         return self._reply(_Job(body, engine, [prompt], params, choices))
-
-    def _render(self, engine: str, body: ChatBody, tools: Tools | None) -> str:
-        messages, tokenizer = read_messages(body.messages), self._catalogue.tokenizer(engine)
-        if tools and not tools.forced and not tokenizer.template_knows_tools:
-            raise InvalidRequestError(
-                "this model's chat template has no place for 'tools'; "
-                "leave them out, or force a call with 'tool_choice'"
-            )
-        return tokenizer.chat_prompt(messages, body.tools or None, body.template_variables())
 
     def _reply(self, job: _Job) -> Reply:
         return Reply(self._answer(job), job.body.stream)

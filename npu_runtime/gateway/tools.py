@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 from npu_runtime.errors import InvalidRequestError
@@ -11,6 +13,8 @@ from npu_runtime.validation import quote
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 _FUNCTION = re.compile(r"<function=([^<>\n]+)>(.*)</function>", re.DOTALL)
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
+# Followed in a row. They may form a circle.
+_MOST_REFERENCES = 1
 
 
 class ToolCall(NamedTuple):
@@ -42,17 +46,20 @@ class Tools:
             "it is none or auto, or with 'tools' required or one of them"
         )
 
-    def grammar(self) -> str:
+    def grammar(self, is_added_token: Callable[[str], bool]) -> str:
         """For forced calls. Each schema stays a document of its own, so that its references hold."""
+        # To llguidance such a token is no text, and is written without quotes.
+        start, end = (tag if is_added_token(tag) else json.dumps(tag) for tag in (CALL_START, CALL_END))
         lines = [
             'start: call ("\\n" call)*' if self.several else "start: call",
-            "call: " + " | ".join(f"call_{index}" for index in range(len(self.forced))),
+            f'call: {start} "\\n" function "}}\\n" {end}',
+            "function: " + " | ".join(f"function_{index}" for index in range(len(self.forced))),
         ]
         for index, name in enumerate(self.forced):
-            opening = json.dumps(f'{CALL_START}\n{{"name": {json.dumps(name)}, "arguments": ')
+            opening = json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ')
             layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
             schema = json.dumps({"type": "object", **self.schemas[name], "x-guidance": layout})
-            lines.append(f"call_{index}: {opening} %json {schema} " + json.dumps("}\n" + CALL_END))
+            lines.append(f"function_{index}: {opening} %json {schema}")
         return "\n".join(lines)
 
     def parse(self, text: str) -> ToolCall | None:
@@ -63,7 +70,7 @@ class Tools:
             )
         match _json_or_text(text):
             case {"name": str(name)} as call:
-                arguments = call.get("arguments", {})
+                arguments = call.get("arguments") or {}
                 return ToolCall(
                     name,
                     arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False),
@@ -76,8 +83,10 @@ class Tools:
         for part in text.split("<parameter=")[1:]:
             name, _, rest = part.partition(">")
             value = rest.partition("</parameter>")[0].removeprefix("\n").removesuffix("\n")
-            is_text = _may_be_text(self.schemas.get(function, {}).get("properties"), name)
-            arguments[name] = value if is_text else _PYTHON_CONSTANTS.get(value, _json_or_text(value))
+            root = self.schemas.get(function, {})
+            kinds = _kinds_of(_child(_child(root, "properties"), name), root, _MOST_REFERENCES)
+            read = _PYTHON_CONSTANTS.get(value, _json_or_text(value))
+            arguments[name] = value if "string" in kinds and not (read is None and "null" in kinds) else read
         return arguments
 
 
@@ -92,17 +101,29 @@ def _read_tool(tool: Any) -> tuple[str, dict[str, Any]]:
     )
 
 
-def _may_be_text(properties: Any, name: str) -> bool:
-    match properties.get(name) if isinstance(properties, dict) else None:
+def _child(node: Any, key: str) -> Any:
+    return node.get(key) if isinstance(node, dict) else None
+
+
+def _kinds_of(schema: Any, root: Any, references: int) -> set[str]:
+    """Which of "string" and "null" a value may be."""
+    match schema:
         case {"type": kinds}:
-            return "string" in str(kinds)
-        case {"anyOf": [*options]}:
-            return any(_may_be_text({name: option}, name) for option in options)
-    return False
+            return {kind for kind in ("string", "null") if kind in str(kinds)}
+        case {"enum": [*values]}:
+            return {"null" if each is None else "string" for each in values if isinstance(each, str | None)}
+        case {"const": str()}:
+            return {"string"}
+        case {"$ref": str(pointer)} if references:
+            return _kinds_of(reduce(_child, pointer.split("/")[1:], root), root, references - 1)
+        case {"anyOf": [*options]} | {"oneOf": [*options]} | {"allOf": [*options]}:
+            return {kind for option in options for kind in _kinds_of(option, root, references)}
+    return set()
 
 
 def _json_or_text(text: str) -> Any:
     try:
-        return json.loads(text)
+        # `int` refuses NaN and Infinity, which JSON lacks.
+        return json.loads(text, parse_constant=int)
     except (ValueError, RecursionError):
         return text

@@ -54,9 +54,7 @@ class Upstream:
     ) -> AsyncGenerator[Piece, None]:
         """Closing it cancels the answers that have not ended."""
         common = [
-            _tensor(
-                "sampling_parameters", json.dumps(params.model_dump(by_alias=True, exclude_defaults=True))
-            ),
+            _tensor("sampling_parameters", json.dumps(params.model_dump(exclude_defaults=True))),
             _tensor("stream", stream),
             _tensor("exclude_input_in_output", True),
             *(_tensor(f"return_{name}", True) for name in _RETURNED),
@@ -74,16 +72,15 @@ class Upstream:
                 )
                 for index, choice in enumerate(range(number * params.n, (number + 1) * params.n)):
                     reason = None if reasons[index] == b"None" else reasons[index].decode()
-                    if choice in ended or not (tokens[index] or reason):
-                        continue
                     entries = [list(top.values()) for top in json.loads(logprobs[index]) or ()]
+                    if choice in ended or not (tokens[index] or entries or reason):
+                        continue
                     counted = 0 if number in begun else prompt_tokens[0]
                     yield Piece(choice, texts[index].decode(), reason, entries, counted, tokens[index])
                     begun.add(number)
                     ended.update([choice] if reason else [])
-                if len(ended) == len(prompts) * params.n:
-                    return
-        raise UnavailableError("Triton ended the stream before the answer was complete")
+        if len(ended) < len(prompts) * params.n:
+            raise UnavailableError("Triton ended the stream before the answer was complete")
 
     async def _results(self, requests: list[dict[str, Any]]) -> AsyncGenerator[Any, None]:
         """A stream of its own, since Triton cancels only whole streams."""

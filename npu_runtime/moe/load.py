@@ -14,6 +14,10 @@ class ExpertLoad:
         self._counts = ops.zeros((experts,), torch.float32) if experts else None
         self._routed: list[Tensor] = []
 
+    def begin_step(self) -> None:
+        """Forgets the routes of a step that failed."""
+        self._routed.clear()
+
     def note(self, ids: Tensor) -> None:
         if self._experts:
             self._routed.append(ids.reshape(1, -1))

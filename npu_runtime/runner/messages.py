@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from npu_runtime.runner.batch import Chunk, Sample, ScoredToken, Sequence
 from npu_runtime.sampling.params import SamplingParams
 
-_HOST_ONLY = {"stop", "stop_token_ids", "allowed_token_ids", "bad_words", "structured_outputs"}
+_HOST_ONLY = {"seed", "stop", "stop_token_ids", "allowed_token_ids", "bad_words", "structured_outputs"}
 
 
 class _Sent(NamedTuple):
@@ -32,7 +32,7 @@ class BatchWriter:
         if not (sent and sent.sequence is sequence and sent.admissions == sequence.admissions):
             sent = _Sent(sequence, sequence.admissions, 0, 0)
             params = sequence.params.model_dump(exclude_defaults=True, exclude=_HOST_ONLY)
-            start = [sequence.prompt_len, params, sequence.seed, list(sequence.stop_token_ids)]
+            start = [sequence.prompt_len, params, hex(sequence.seed), list(sequence.stop_token_ids)]
         self._sent[sequence.seat] = sent._replace(tokens=len(sequence.token_ids), blocks=len(sequence.blocks))
         return [
             sequence.seat,
@@ -59,7 +59,7 @@ class BatchReader:
                     [],
                     prompt_len,
                     SamplingParams.model_construct(**params),
-                    seed,
+                    int(seed, 16),
                     frozenset(stops),
                     seat=seat,
                 )

@@ -94,6 +94,7 @@ class Runner:
     def forward(self, step: Step) -> Tensor:
         """The whole step: draft, compute, sample and accept. Every mode of execution runs this."""
         ops, sampling = self._ops, step.sampling
+        self._expert_load.begin_step()
         token_ids = self.proposer.draft(step) if step.depth else step.token_ids
         if step.depth and sampling.options.penalised:
             ops.write_rows(sampling.history.view(-1, 1), step.history_places, token_ids[:, None])

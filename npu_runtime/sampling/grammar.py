@@ -1,35 +1,50 @@
 """Compiles a request's structure with llguidance."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import llguidance
+from llguidance.gbnf_to_lark import is_lark_syntax
 
 from npu_runtime.errors import InvalidRequestError
 from npu_runtime.sampling.structure import Structure
 
 # Bounded, since a model that is refused its likeliest token may fill its whole answer with whitespace.
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"
+# llguidance recurses along a chain of rules or references, which overflows a usual stack.
+_STACK_BYTES = 512 << 20
+# Its converter is written in Python, and would hold up every stream.
+_LONGEST_GBNF = 16 << 10
 
 
 def compile_structure(structure: Structure, vocabulary: llguidance.LLTokenizer) -> llguidance.LLMatcher:
     try:
-        grammar = _grammar_of(structure)
-    except (ValueError, TypeError, KeyError, AssertionError, RecursionError) as cause:
-        raise InvalidRequestError(f"'structured_outputs' is not valid: {cause!r}") from None
+        grammar = _grammar_of(structure, vocabulary)
+    except Exception as cause:  # its converters fail in many ways
+        raise InvalidRequestError(f"'structured_outputs' is not valid: {cause}") from None
     limits = llguidance.LLParserLimits(verbose_errors=False)
-    return llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+    with ThreadPoolExecutor(1) as compiler:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            compiled = compiler.submit(llguidance.LLMatcher, vocabulary, grammar, log_level=0, limits=limits)
+        finally:
+            threading.stack_size(usual)
+    return compiled.result()
 
 
-def _grammar_of(structure: Structure) -> str:
+def _grammar_of(structure: Structure, vocabulary: llguidance.LLTokenizer) -> str:
     if structure.regex is not None:
         return llguidance.grammar_from("regex", structure.regex)
     if structure.choice is not None:
         options = (json.dumps(each, ensure_ascii=False) for each in structure.choice)
         return llguidance.grammar_from("lark", f"start: CHOICE\nCHOICE: {' | '.join(options)}")
     if structure.grammar is not None:
+        if len(structure.grammar) > _LONGEST_GBNF and not is_lark_syntax(structure.grammar):
+            raise ValueError(f"a grammar above {_LONGEST_GBNF >> 10} KiB must be in Lark, not GBNF")
         return llguidance.grammar_from("grammar", structure.grammar)
     if structure.structural_tag is not None:
-        return _tagged_grammar(structure.structural_tag)
+        return _tagged_grammar(structure.structural_tag, vocabulary)
     schema = '{"type": "object"}' if structure.json_schema is None else structure.json_schema
     if structure.disable_any_whitespace:
         return llguidance.LLMatcher.grammar_from_json_schema(schema, {"whitespace_flexible": False})
@@ -37,7 +52,7 @@ def _grammar_of(structure: Structure) -> str:
     return llguidance.LLMatcher.grammar_from_json_schema(schema, {"whitespace_pattern": whitespace})
 
 
-def _tagged_grammar(text: str) -> str:
+def _tagged_grammar(text: str, vocabulary: llguidance.LLTokenizer) -> str:
     described, tags = json.loads(text), []
     for each in described["structures"]:
         triggers = [trigger for trigger in described["triggers"] if each["begin"].startswith(trigger)]
@@ -48,4 +63,6 @@ def _tagged_grammar(text: str) -> str:
                 trigger=triggers[0], begin=each["begin"], grammar=each["schema"], end=each["end"]
             )
         )
-    return llguidance.StructTag.to_grammar(tags)
+    spellings = (vocabulary.tokenize_str(tag.trigger, parse_special=True) for tag in tags)
+    special = any(vocabulary.is_special_token(tokens[0]) for tokens in spellings)
+    return llguidance.StructTag.to_grammar(tags, assume_special=special)

@@ -13,7 +13,6 @@ _LOWEST_TEMPERATURE = 0.01
 MOST_BIASES = 1024
 
 _TokenId = Annotated[int, Field(ge=0)]
-_Phrase = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
 class SamplingParams(Settings):
@@ -33,7 +32,7 @@ class SamplingParams(Settings):
     repetition_penalty: float = Field(default=1, ge=1e-9, le=1e9)
     seed: int | None = None
     # Bounded because the engine's thread searches for each of them after every token.
-    stop: tuple[_Phrase, ...] = Field(default=(), max_length=256)
+    stop: tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...] = Field(default=(), max_length=256)
     stop_token_ids: tuple[_TokenId, ...] = ()
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
@@ -44,7 +43,9 @@ class SamplingParams(Settings):
     # As pairs, so that the parameters stay hashable.
     logit_bias: tuple[tuple[_TokenId, float], ...] = Field(default=(), max_length=MOST_BIASES)
     allowed_token_ids: tuple[_TokenId, ...] | None = Field(default=None, min_length=1)
-    bad_words: tuple[_Phrase, ...] = Field(default=(), max_length=1024)
+    bad_words: tuple[Annotated[str, Field(min_length=1, max_length=128)], ...] = Field(
+        default=(), max_length=1024
+    )
     structured_outputs: Structure | None = None
     # No effect: the tokenizers in use add no such spaces, and no output carries prompt logprobs.
     spaces_between_special_tokens: bool = True

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from npu_runtime.errors import InvalidRequestError
 from npu_runtime.validation import Settings, parse_json_object
@@ -11,20 +11,21 @@ from npu_runtime.validation import Settings, parse_json_object
 _KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 # They choose among vLLM's grammar libraries. Triton's OpenAI frontend sends them.
 _IGNORED = ("backend", "_backend", "backend_was_auto", "_backend_was_auto", "disable_fallback")
-_LONGEST = 1 << 20
+_MOST_BYTES = 256 << 10
 
 
 class Structure(Settings):
     subject = "sampling parameters, in 'structured_outputs'"
     error = InvalidRequestError
+    model_config = ConfigDict(serialize_by_alias=True)
 
     # pydantic's models have a method of this name.
-    json_schema: str | None = Field(default=None, alias="json", max_length=_LONGEST)
-    regex: str | None = Field(default=None, max_length=_LONGEST)
-    choice: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=10_000)
-    grammar: str | None = Field(default=None, max_length=_LONGEST)
+    json_schema: str | None = Field(default=None, alias="json")
+    regex: str | None = None
+    choice: tuple[str, ...] | None = Field(default=None, min_length=1)
+    grammar: str | None = None
     json_object: bool = False
-    structural_tag: str | None = Field(default=None, max_length=_LONGEST)
+    structural_tag: str | None = None
     whitespace_pattern: str | None = None
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
@@ -45,7 +46,9 @@ class Structure(Settings):
 
     @model_validator(mode="after")
     def _check_kind(self) -> "Structure":
-        given = self.model_dump(by_alias=True, exclude_defaults=True)
+        given = self.model_dump(exclude_defaults=True)
+        if len(json.dumps(given, ensure_ascii=False).encode()) > _MOST_BYTES:
+            raise ValueError(f"it is larger than {_MOST_BYTES >> 10} KiB")
         if sum(kind in given for kind in _KINDS) != 1:
             raise ValueError(f"give exactly one of {', '.join(_KINDS)}")
         if self.disable_additional_properties:

@@ -3,8 +3,9 @@
 Triton tells only the steps that it schedules after a cancellation, and never the one that is running. So each
 response can carry a handle, which names a socket of the engine's process and a secret of the request.
 
-No step may answer a cancellation with an error. Triton 24.10 never releases an ensemble's request if one step
-fails while another is running, and then cannot unload the ensemble.
+Triton 24.10 never releases an ensemble's request if one step fails while another is running, and then cannot
+unload the ensemble. So no step answers a cancellation with an error, and the engine leaves an error in the
+middle of a stream to the last step.
 """
 
 import contextlib

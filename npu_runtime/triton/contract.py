@@ -38,6 +38,7 @@ _INTERFACE = Interface(
         "text_output": ("STRING", [-1]),
         "output_ids": ("INT32", [-1, -1]),
         "includes_prompt": ("BOOL", [1]),
+        "deferred_error": ("STRING", [1]),
         **_ON_REQUEST,
     },
 )
@@ -83,7 +84,9 @@ def read_call(inputs: Inputs) -> Call:
     )
 
 
-def output_response(call: Call, outputs: list[Completion], cancel_handle: str) -> Any:
+def output_response(
+    call: Call, outputs: list[Completion], cancel_handle: str, error: NpuError | None = None
+) -> Any:
     before = call.prompt if call.echo and isinstance(call.prompt, str) else ""
     arrays = {"text_output": strings(*(before + each.text for each in outputs))}
     if isinstance(call.prompt, list):
@@ -103,6 +106,7 @@ def output_response(call: Call, outputs: list[Completion], cancel_handle: str) -
         arrays["num_output_tokens"] = np.array([len(each.token_ids) for each in outputs], np.uint32)
     if "cancel_handle" in wanted:
         arrays["cancel_handle"] = strings(cancel_handle)
+        arrays["deferred_error"] = strings(f"{_ERROR_PREFIX}{error}" if error else "")
     return response_of(arrays)
 
 
@@ -112,5 +116,5 @@ def error_response(error: NpuError, names_code: bool) -> Any:
 
 
 def _padded(rows: list[list[int]]) -> NDArray[np.int32]:
-    width = max(map(len, rows))
+    width = max(1, *map(len, rows))
     return np.array([row + [NO_ID] * (width - len(row)) for row in rows], np.int32)

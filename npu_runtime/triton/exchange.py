@@ -28,6 +28,7 @@ class Exchange:
     requests: list[Request]
     cancel_handle: str
     answers: list[Progress] = field(init=False)
+    has_sent: bool = False
 
     def __post_init__(self) -> None:
         self.answers = [Progress(request.empty_output()) for request in self.requests]
@@ -47,6 +48,7 @@ class Exchange:
 
     def take(self) -> list[Completion]:
         """One for each answer, even if it has nothing new."""
+        self.has_sent = True
         outputs = [answer.unsent for answer in self.answers]
         for answer, sent in zip(self.answers, outputs, strict=True):
             answer.unsent = replace(

@@ -3,11 +3,16 @@
 import json
 import re
 import shutil
+from functools import lru_cache
 from importlib import resources
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from npu_runtime.config import EngineConfig, read_config
 from npu_runtime.errors import ConfigError
+
+if TYPE_CHECKING:
+    from npu_runtime.engine.tokenizer import Tokenizer
 
 MODEL_NAME = "llm"
 # Triton puts the model's name and its folders, unquoted, into a shell command that starts the backend.
@@ -44,9 +49,18 @@ def link_repository(target: Path, repository: Path) -> None:
     target.symlink_to(repository)
 
 
-def latest_settings(model: Path) -> Path:
-    """The model.json of the version that Triton serves by default."""
+def tokenizer_of(model: Path) -> "Tokenizer":
+    """That of the model's highest version, as its model.json stands now. Loaded on first use."""
     versions = [path for path in model.glob("*/model.json") if path.parent.name.isdecimal()]
     if not versions:
         raise ConfigError(f"the repository has no model {model.name!r} with a model.json")
-    return max(versions, key=lambda path: int(path.parent.name)).resolve()
+    settings = max(versions, key=lambda path: int(path.parent.name))
+    return _load_tokenizer(settings, settings.stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=8)
+def _load_tokenizer(settings: Path, changed_at: int) -> "Tokenizer":
+    # Imported here, so that an idle ensemble or gateway costs neither start-up time nor much memory.
+    from npu_runtime.engine.tokenizer import Tokenizer
+
+    return Tokenizer.of(read_config(settings.resolve()).model)

@@ -127,7 +127,12 @@ class Responder:
         self._next_poll = started + min(max(pause, _POLL_SECONDS), _LONGEST_POLL_SECONDS)
 
     def _fail(self, exchange: Exchange, error: NpuError) -> None:
-        self._abort(exchange, contract.error_response(error, exchange.names_error_code))
+        if exchange.cancel_handle and exchange.has_sent and not isinstance(error, CancelledError):
+            # The ensemble's last step raises it, for the reason that cancellation.py gives.
+            response = contract.output_response(exchange.call, exchange.take(), exchange.cancel_handle, error)
+        else:
+            response = contract.error_response(error, exchange.names_error_code)
+        self._abort(exchange, response)
 
     def _abort(self, exchange: Exchange, response: Any) -> None:
         for request in exchange.requests:

@@ -3,7 +3,6 @@
 import json
 import logging
 from abc import ABC, abstractmethod
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -11,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_runtime.chat import read_messages
-from npu_runtime.config import read_config
 from npu_runtime.errors import (
     ConfigError,
     InvalidRequestError,
@@ -20,7 +18,7 @@ from npu_runtime.errors import (
 )
 from npu_runtime.triton import cancellation
 from npu_runtime.triton.contract import NO_ID
-from npu_runtime.triton.repository import MODEL_NAME, latest_settings
+from npu_runtime.triton.repository import MODEL_NAME, tokenizer_of
 from npu_runtime.triton.tensors import Inputs, Interface, failure_of, response_of, strings
 from npu_runtime.validation import check_utf8, choose_from, parse_json
 
@@ -37,6 +35,9 @@ _FOR_THE_ENGINE = {
     # For the engine's `return_` inputs, since an ensemble has no constants.
     "true": ("BOOL", [1]),
 }
+_FROM_THE_ENGINE = {"cancel_handle": ("STRING", [1]), "deferred_error": ("STRING", [1])}
+# Tokenizing takes about 200 bytes for each.
+_MOST_CHARACTERS = 4 << 20
 
 
 class EnsembleStep(ABC):
@@ -49,9 +50,6 @@ class EnsembleStep(ABC):
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._answer(request) for request in requests]
 
-    def close(self) -> None:
-        vars(self).pop("_tokenizer", None)
-
     @abstractmethod
     def _run(self, inputs: Inputs) -> Outputs: ...
 
@@ -61,6 +59,8 @@ class EnsembleStep(ABC):
             if "cancel_handle" in inputs and request.is_cancelled():
                 # With no error, for the reason that cancellation.py gives.
                 cancellation.cancel(inputs.text("cancel_handle"))
+            if deferred := inputs.text("deferred_error"):
+                raise NpuError(deferred)
             return response_of(self._run(inputs))
         except NpuError as error:
             return failure_of(error)
@@ -68,12 +68,9 @@ class EnsembleStep(ABC):
             logger.exception("a step of an ensemble failed")
             return failure_of(NpuError(f"a step of the ensemble failed: {cause}"))
 
-    @cached_property
+    @property
     def _tokenizer(self) -> "Tokenizer":
-        """Loaded on first use, so that an idle ensemble costs neither start-up time nor much memory."""
-        from npu_runtime.engine.tokenizer import Tokenizer
-
-        return Tokenizer.of(read_config(latest_settings(self._llm)).model)
+        return tokenizer_of(self._llm)
 
 
 def _for_the_engine(params: dict[str, Any], stream: bool, exclude_input: bool) -> Outputs:
@@ -110,8 +107,8 @@ class Relay(EnsembleStep):
     """Stands after the engine only to hear of cancellations."""
 
     interface = Interface(
-        required={"text": ("STRING", [-1]), "cancel_handle": ("STRING", [1])},
-        optional={},
+        required={"text": ("STRING", [-1])},
+        optional=_FROM_THE_ENGINE,
         outputs={"text_output": ("STRING", [-1])},
     )
 
@@ -143,6 +140,8 @@ class Preprocessing(EnsembleStep):
         optional={
             **{name: (kind, [1, 1]) for name, (kind, _) in _SAMPLING_TENSORS.items()},
             **dict.fromkeys(("stream", "exclude_input_in_output"), ("BOOL", [1, 1])),
+            # Triton's OpenAI frontend sends these. The counts are always returned.
+            **dict.fromkeys(("return_num_input_tokens", "return_num_output_tokens"), ("BOOL", [1, 1])),
             **dict.fromkeys(("stop_words", "bad_words"), ("STRING", [1, -1])),
             **dict.fromkeys(("end_id", "pad_id", "beam_width"), ("INT32", [1, 1])),
         },
@@ -153,6 +152,10 @@ class Preprocessing(EnsembleStep):
         if inputs.get("beam_width", 1) != 1:
             raise UnsupportedRequestError("beam search is not supported, so 'beam_width' must be 1")
         text = inputs.text("text_input")
+        if len(text) > _MOST_CHARACTERS:
+            raise InvalidRequestError(
+                f"the prompt is too long: it has more than {_MOST_CHARACTERS} characters"
+            )
         if not (text and (token_ids := self._tokenizer.encode(text))):
             raise InvalidRequestError("the prompt is empty")
         stream = inputs.get("stream", False)
@@ -168,8 +171,7 @@ class Preprocessing(EnsembleStep):
         params |= {
             name: inputs.get(tensor) for tensor, (_, name) in _SAMPLING_TENSORS.items() if tensor in inputs
         }
-        if params.get("top_p") == 0:
-            del params["top_p"]
+        params = {name: value for name, value in params.items() if value or name not in ("top_k", "top_p")}
         if not params.keys() & {"temperature", "top_k", "top_p"}:
             params["temperature"] = 0
         if (end_id := inputs.get("end_id")) is not None:
@@ -185,7 +187,7 @@ class Postprocessing(EnsembleStep):
 
     interface = Interface(
         required={"output_ids": ("INT32", [-1, -1])},
-        optional={"includes_prompt": ("BOOL", [1]), "cancel_handle": ("STRING", [1])},
+        optional={"includes_prompt": ("BOOL", [1]), **_FROM_THE_ENGINE},
         outputs={"text_output": ("STRING", [-1])},
     )
 

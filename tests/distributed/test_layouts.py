@@ -19,7 +19,9 @@ SMALL = {
 SAMPLED = SamplingParams(
     seed=3, top_p=0.9, repetition_penalty=1.3, min_tokens=3, stop_token_ids=[5], max_tokens=12
 )
-GUIDED = SamplingParams(seed=3, n=2, logit_bias={20: 2}, structured_outputs={"regex": "[0-9]{4}-[a-z]{5}"})
+GUIDED = SamplingParams(
+    seed=10**4300 - 1, n=2, logit_bias={20: 2}, structured_outputs={"regex": "[0-9]{4}-[a-z]{5}"}
+)
 
 
 def case(variant, platform, strategies, *, full=False, skewed=False, **sizes):

@@ -42,6 +42,12 @@ def test_each_of_n_answers_is_that_of_its_own_seed_and_the_prompt_is_computed_on
     ]
 
 
+def test_answers_that_wait_for_their_prompt_hold_up_no_other(load):
+    llm = load()
+    llm.generate(random_prompts(20, 21, 22, 23), SamplingParams(n=2, max_tokens=1))
+    assert llm.stats.eager_steps == 2
+
+
 def test_more_answers_than_seats_and_blocks(load):
     keys = {"max_num_seqs": 2, "max_model_len": 64, "num_gpu_blocks_override": 5}
     params, prompts = SamplingParams(n=5, seed=1, max_tokens=25, ignore_eos=True), random_prompts(35, 3)
@@ -116,6 +122,20 @@ def test_json_follows_its_schema(tiny, load, tmp_path, pieces):
         jsonschema.validate(json.loads(answer.text), SCHEMA)
 
 
+def test_long_chains_of_rules_and_references_fit_the_stack(llm):
+    rules = "\n".join(["start: r0", *(f'r{at}: "a" r{at + 1}' for at in range(9000)), 'r9000: "a"'])
+    links = {
+        str(at): {"type": "array", "minItems": 1, "items": {"$ref": f"#/$defs/{at + 1}"}}
+        for at in range(2500)
+    }
+    schema = {"$ref": "#/$defs/0", "$defs": links | {"2500": {"type": "null"}}}
+    for structure, start in (
+        ({"grammar": rules}, "aaa"),
+        ({"json": schema, "disable_any_whitespace": True}, "[[["),
+    ):
+        assert llm.generate("the", SamplingParams(structured_outputs=structure))[0].text.startswith(start)
+
+
 def test_whitespace_cannot_fill_an_answer(tiny, llm):
     space = AutoTokenizer.from_pretrained(tiny()).encode(" ")[0]
     params = SamplingParams(structured_outputs={"json": {"const": [1]}}, logit_bias={space: 100}, **LONG)
@@ -185,6 +205,8 @@ def test_drafts_change_no_constrained_answer(tiny, load, monkeypatch, tmp_path, 
         ({"structured_outputs": {"json": "[" * 5000}}, "'structured_outputs'"),
         ({"structured_outputs": {"json": {"type": "text"}}}, "text"),
         ({"structured_outputs": {"grammar": "root ::= missing"}}, "missing"),
+        ({"structured_outputs": {"regex": "a" * 300_000}}, "larger than 256 KiB"),
+        ({"structured_outputs": {"grammar": "root ::= " + '"a" ' * 5000}}, "must be in Lark"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structures"),
         ({"structured_outputs": {"regex": "z"}, "bad_words": ["z"]}, "leave no token"),
         ({"structured_outputs": {"regex": "yz"}, "bad_words": ["z"]}, "leave no token"),

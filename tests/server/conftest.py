@@ -32,7 +32,7 @@ def server(smollm, tiny, tmp_path_factory):
 
     reasoner = shutil.copytree(tiny("granite-moe"), folder / "reasoner")
     tokenizer = AutoTokenizer.from_pretrained(reasoner, chat_template=REASONING_TEMPLATE)
-    tokenizer.add_tokens(SCRIPTED_ANSWERS)
+    tokenizer.add_tokens([*SCRIPTED_ANSWERS, "<tool_call>", "</tool_call>"])
     tokenizer.save_pretrained(reasoner)
     write_repository(folder / "models", instances=2, reasoner={"model": reasoner, "max_num_seqs": 2})
     with Server("--model-repository", folder / "models", openai=True) as server:

@@ -10,12 +10,24 @@ from hypothesis import strategies as st
 from npu_runtime.gateway.reader import AnswerReader
 from npu_runtime.gateway.tools import Tools
 
-PROPERTIES = {"zip": {"type": "string"}, "note": {"anyOf": [{"type": "string"}, {"type": "null"}]}}
-TOOLS = Tools({"f": {"properties": PROPERTIES}}, [], several=True)
+PROPERTIES = {
+    "zip": {"$ref": "#/$defs/zip"},
+    "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "level": {"enum": ["1", "2"]},
+}
+TOOLS = Tools({"f": {"properties": PROPERTIES, "$defs": {"zip": {"type": "string"}}}}, [], several=True)
 CALL = '<tool_call>\n{"name": "f", "arguments": {"city": "北京"}}\n</tool_call>'
-VALUES = {"zip": "01234", "note": "7\n 8", "days": "3", "metric": "True", "hours": "[1, 2]", "city": "Paris"}
+VALUES = {
+    "zip": "12345",
+    "note": "null",
+    "level": "1",
+    "days": "3",
+    "metric": "True",
+    "hours": "[1, 2]",
+    "x": "NaN",
+}
 TAGGED = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in VALUES.items())
-TYPED = VALUES | {"days": 3, "metric": True, "hours": [1, 2]}
+TYPED = VALUES | {"note": None, "days": 3, "metric": True, "hours": [1, 2]}
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", CALL, "<", "</t", "\n", " ", "a"]
 
 

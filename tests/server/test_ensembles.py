@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from npu_runtime import SamplingParams
-from tests.server.harness import GREEDY, PROMPT, Server, text_of
+from tests.server.harness import GREEDY, PROMPT, Server, text_of, wait_for
 from tests.support import checkpoints
 
 QUESTION = [{"role": "user", "content": "What is the capital of France? {{ 7 * 7 }}"}]
@@ -34,7 +34,10 @@ def test_chat_applies_the_template(stream, local, expect):
 
 
 def test_the_ensemble_has_the_defaults_of_tensorrt_llm(server, stream, expect):
-    assert text_of(stream.ask(**batched(PROMPT))) == PROMPT + expect().text
+    assert (
+        text_of(stream.ask(**batched(PROMPT, top_k=0, return_num_input_tokens=True)))
+        == PROMPT + expect().text
+    )
     usual = {
         "text_input": PROMPT,
         "max_tokens": 12,
@@ -111,6 +114,19 @@ def test_a_cancel_reaches_the_engine(server, inputs):
     assert released() == released_before + 1
 
 
+def test_an_error_in_the_middle_of_a_stream_releases_the_request(server, stream):
+    def failures():
+        return server.metric("nv_inference_request_failure", "chat")
+
+    before, stuck = failures(), {"structured_outputs": {"regex": "a b c d z"}, "bad_words": ["z"]}
+    responses = stream.ask(
+        None, model="chat", messages=json.dumps(QUESTION), stream=True, sampling_parameters=stuck
+    )
+    assert text_of(responses).startswith("a b")
+    assert "leave no token" in responses[-1].error
+    wait_for(lambda: failures() > before)
+
+
 @pytest.mark.parametrize(
     ("model", "body", "cause"),
     [
@@ -124,6 +140,7 @@ def test_a_cancel_reaches_the_engine(server, inputs):
             "cannot set",
         ),
         ("chat", {"messages": json.dumps(QUESTION), "top_p": 7}, "'top_p' cannot be 7"),
+        ("ensemble", {"text_input": "a" * 5_000_000, "max_tokens": 3}, "the prompt is too long"),
         ("ensemble", {"text_input": "", "max_tokens": 3}, "the prompt is empty"),
         ("ensemble", {"text_input": "a", "max_tokens": 3, "beam_width": 2}, "beam search"),
         (

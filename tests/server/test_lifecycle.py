@@ -19,6 +19,12 @@ from tests.server.harness import COMMAND, PATIENCE, Server, wait_for, write_repo
 LONG = {"max_tokens": 600, "ignore_eos": True}
 
 
+@pytest.fixture
+def alone(tiny, tmp_path):
+    """The arguments that serve one engine without ensembles, whose steps take seconds to start."""
+    return "--model-repository", write_repository(tmp_path, llm={"model": tiny()})
+
+
 class Footprint:
     """The processes and shared memory of a running server."""
 
@@ -35,9 +41,9 @@ class Footprint:
         assert not list(self._server.temporary_folder.glob("triton-npu-*"))
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.full)])
 def test_a_quiet_start_a_curl_line_that_works_and_a_clean_stop(tiny, stop):
-    with Server(tiny()).wait_until_ready() as server:
+    with Server(tiny(), openai=True).wait_until_ready() as server:
         loaded, ready, curl = filter(None, server.output.splitlines())
         assert loaded.startswith("[llm] loaded on")
         assert f"HTTP 127.0.0.1:{server.ports['http']}" in ready
@@ -55,8 +61,8 @@ def test_a_quiet_start_a_curl_line_that_works_and_a_clean_stop(tiny, stop):
 
 
 def test_a_stop_ends_a_long_request_with_an_error_and_outlasts_an_open_stream(smollm, tmp_path):
-    (tmp_path / "model.json").write_text(json.dumps({"model": str(smollm), "max_num_seqs": 1}))
-    with Server(tmp_path / "model.json").wait_until_ready() as server, server.grpc() as stream:
+    repository = write_repository(tmp_path, llm={"model": smollm, "max_num_seqs": 1})
+    with Server("--model-repository", repository).wait_until_ready() as server, server.grpc() as stream:
         footprint = Footprint(server)
         stream.send("the", stream=True, sampling_parameters={"max_tokens": 8000, "ignore_eos": True})
         stream.receive()
@@ -82,8 +88,23 @@ def test_a_model_reloads_in_place_and_keeps_its_metrics(tiny, tmp_path):
             assert server.settled_steps() == 16
 
 
-def test_a_stop_lets_a_running_request_finish(tiny):
-    with Server(tiny()).wait_until_ready() as server, server.grpc() as stream:
+@pytest.mark.full
+def test_the_ensembles_follow_a_reload_and_unload_with_their_steps(tiny, smollm, tmp_path):
+    subprocess.run([COMMAND, "init", tmp_path, tiny()], check=True)
+    flags = ["--", "--model-control-mode=explicit", "--load-model=ensemble"]
+    body = {"text_input": "The capital of France is", "max_tokens": 2}
+    with Server("--model-repository", tmp_path, *flags).wait_until_ready() as server:
+        assert server.generate(body, "ensemble")[0] == 200
+        (tmp_path / "llm/1/model.json").write_text(json.dumps({"model": str(smollm), "max_num_seqs": 1}))
+        server.open("repository/models/llm/load", {}).close()
+        assert "Paris" in server.generate(body, "ensemble")[1]["text_output"]
+        for name in ("ensemble", "preprocessing", "llm", "postprocessing"):
+            server.open(f"repository/models/{name}/unload", {}).close()
+        wait_for(lambda: len(server.descendants()) == 1)
+
+
+def test_a_stop_lets_a_running_request_finish(alone):
+    with Server(*alone).wait_until_ready() as server, server.grpc() as stream:
         stream.send("the", stream=True, sampling_parameters=LONG, return_finish_reason=True)
         stream.receive()
         server.process.terminate()
@@ -95,8 +116,8 @@ def test_a_stop_lets_a_running_request_finish(tiny):
 @pytest.mark.parametrize(
     ("victim", "message"), [(0, "tritonserver was killed by signal 9"), (1, "backend's process died")]
 )
-def test_a_killed_process_ends_the_server_with_an_error(tiny, victim, message):
-    with Server(tiny()).wait_until_ready() as server:
+def test_a_killed_process_ends_the_server_with_an_error(alone, victim, message):
+    with Server(*alone).wait_until_ready() as server:
         footprint = Footprint(server)
         footprint.processes[victim].kill()
         assert server.process.wait(PATIENCE) == 1
@@ -104,8 +125,8 @@ def test_a_killed_process_ends_the_server_with_an_error(tiny, victim, message):
         footprint.assert_gone()
 
 
-def test_triton_stops_when_serve_itself_is_killed(tiny):
-    with Server(tiny()).wait_until_ready() as server:
+def test_triton_stops_when_serve_itself_is_killed(alone):
+    with Server(*alone).wait_until_ready() as server:
         processes = server.descendants()
         server.process.kill()
         wait_for(

@@ -135,11 +135,15 @@ def test_a_tool_call_and_its_result(chat):
 
 
 @pytest.mark.parametrize(
-    ("choice", "names"),
-    [("required", {"add", "negate"}), ({"type": "function", "function": {"name": "negate"}}, {"negate"})],
+    ("model", "choice", "names"),
+    [
+        ("reasoner", "required", {"add", "negate"}),
+        # Its tokenizer has no tokens for the tags.
+        ("llm", {"type": "function", "function": {"name": "negate"}}, {"negate"}),
+    ],
 )
-def test_a_forced_call_has_valid_arguments(chat, choice, names):
-    for answer in chat("reasoner", tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, n=2).choices:
+def test_a_forced_call_has_valid_arguments(chat, model, choice, names):
+    for answer in chat(model, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, n=2).choices:
         (call,) = answer.message.tool_calls
         assert (answer.finish_reason, call.function.name in names) == ("tool_calls", True)
         assert json.loads(call.function.arguments) in ({"a": 1}, {"a": 2})
