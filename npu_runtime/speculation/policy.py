@@ -8,6 +8,8 @@ from itertools import accumulate, takewhile
 # A kind's chance follows about this many of its latest drafts.
 _MEMORY = 50
 _FIRST_GUESS = 0.5
+# A smaller gain over plain decoding is more often an error in the measured times.
+_LEAST_GAIN = 0.06
 # The share of time that may be lost in trying a neighbouring depth, whose figures would otherwise go stale.
 _PROBING_SHARE = 0.005
 # In steps. A probe that costs more than the most is still made, on a debt.
@@ -67,7 +69,10 @@ class DepthPolicy:
         measured = self._costs_of(len(kinds))
         costs = measured.estimates(depths)
         tokens = self._expected_tokens(kinds, max(costs))
-        best = max(costs, key=lambda depth: tokens[depth] / costs[depth])
+        plain = tokens[0] / costs[0]
+        best = max(
+            costs, key=lambda depth: tokens[depth] / costs[depth] - (_LEAST_GAIN * plain if depth else 0)
+        )
 
         self._credit = min(self._credit + _PROBING_SHARE, _MOST_CREDIT)
         place = depths.index(best)

@@ -100,7 +100,10 @@ class Server:
     def open(self, path, body):
         url = f"http://127.0.0.1:{self.ports['http']}/v2/{path}"
         try:
-            return _DIRECT.open(url, json.dumps(body).encode(), PATIENCE)
+            return _DIRECT.open(
+                urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"}),
+                timeout=PATIENCE,
+            )
         except urllib.error.HTTPError as error:
             return error
 
