@@ -23,7 +23,7 @@ _NO_EFFECT = (
 # The values that ask for nothing, and the reason for refusing the others.
 _REFUSED = {
     "enable_lora": (("false", "0"), "LoRA is not supported; merge the adapter into the checkpoint"),
-    "pipeline_parallel_size": (("1",), "layers are not split into stages; use 'tensor_parallel_size'"),
+    "pipeline_parallel_size": (("1", "1.0"), "layers are not split into stages; use 'tensor_parallel_size'"),
     "kv_cache_dtype": (("auto",), "the platform chooses the cache's type"),
     "load_format": (("auto", "safetensors"), "only safetensors files are loaded"),
     "tokenizer_mode": (("auto",), "only the checkpoint's own tokenizer is used"),

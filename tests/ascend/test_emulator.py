@@ -170,6 +170,7 @@ def test_selftest_passes_on_each_chip(emulate, checkpoint, chip, model, attentio
     assert f"ascend_{chip}" in report
 
 
+@pytest.mark.full
 def test_selftest_names_a_bad_kernel_and_its_advice_works(emulate, checkpoint, monkeypatch):
     emulate("a2")
     monkeypatch.setattr(AclnnOperators, "rotary", lambda self, query, key, positions, cos_sin: (query, key))

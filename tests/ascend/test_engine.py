@@ -82,7 +82,7 @@ def test_sampling_options_are_replayed(emulate, load_emulated, chip):
     llm = load_emulated(dtype="float16")
     scenarios.check_sampling_options(llm)
     # One for each call of `generate`.
-    assert llm.stats.eager_steps == 11
+    assert llm.stats.eager_steps == 12
 
 
 def test_a_top_k_above_the_fused_limit_runs_eagerly(emulate, load_emulated, tmp_path):

@@ -73,6 +73,7 @@ def test_a_stop_ends_a_long_request_with_an_error_and_outlasts_an_open_stream(sm
         footprint.assert_gone()
 
 
+@pytest.mark.full
 def test_a_model_reloads_in_place_and_keeps_its_metrics(tiny, tmp_path):
     repository = write_repository(tmp_path, llm={"model": tiny()})
     flags = ["--", "--model-control-mode=explicit", "--load-model=llm"]
@@ -125,6 +126,7 @@ def test_a_killed_process_ends_the_server_with_an_error(alone, victim, message):
         footprint.assert_gone()
 
 
+@pytest.mark.full
 def test_triton_stops_when_serve_itself_is_killed(alone):
     with Server(*alone).wait_until_ready() as server:
         processes = server.descendants()

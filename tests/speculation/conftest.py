@@ -12,6 +12,8 @@ def speculating(tmp_path_factory):
     @cache
     def make(variant, method):
         keys = {"num_hidden_layers": 5} if method == "eagle3" else {}
+        if keys and variant.startswith("qwen3.5"):
+            keys["layer_types"] = ["linear_attention", "full_attention"] * 2 + ["linear_attention"]
         source = checkpoints.write(tmp_path_factory.mktemp(variant), variant, routers.make_random, **keys)
         if method in ("ngram", "suffix"):
             return source, None, {"method": method}

@@ -137,6 +137,7 @@ def test_other_folders_and_later_formats_are_refused(tiny, load, trained, tmp_pa
         load(speculative_config={"method": "mtp", "model": tmp_path})
 
 
+@pytest.mark.full
 def test_through_triton_with_two_ranks_and_metrics(tiny, load, trained, tmp_path):
     params = {"temperature": 0, "max_tokens": 200, "ignore_eos": True}
     speculation = {
