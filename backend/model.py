@@ -41,7 +41,9 @@ class TritonPythonModel:
         step, folder = step_of(config), Path(pb_utils.get_model_dir())
         try:
             self._model = (
-                step(config, folder.parents[1]) if step else self._start_engine(args, folder.resolve())
+                step(config, folder.parents[1])
+                if step
+                else self._start_engine(args, config, folder.resolve())
             )
         except Exception as cause:
             # A path in the message may hold escaped bytes, which Triton cannot take.
@@ -65,14 +67,14 @@ class TritonPythonModel:
             self._cleanup.close()
             self._lifeline.report("unloaded")
 
-    def _start_engine(self, args: dict[str, str], folder: Path) -> "Service":
+    def _start_engine(self, args: dict[str, str], config: dict[str, Any], folder: Path) -> "Service":
         # Imported here: the other steps, and the process that completes the config, have no use for torch.
         from npu_runtime.engine.engine import Engine
         from npu_runtime.triton.service import Service
 
         _log_to_stderr(args["model_name"])
         settings = place_instance(read_config(folder / "model.json"), args)
-        declined = parameter(json.loads(args["model_config"]), "REPORT_CUSTOM_METRICS").lower() == "false"
+        declined = parameter(config, "REPORT_CUSTOM_METRICS").lower() == "false"
         labels = {"model": args["model_name"], "version": args["model_version"]}
         service = Service(
             Engine(settings), labels, publishes_metrics=not (declined or settings.disable_log_stats)

@@ -83,7 +83,7 @@ class Scheduler:
                 self._pool.publish(sequence.blocks[index], self._digest(sequence, index))
 
     def _admit(self) -> bool:
-        """Seats the first waiting sequence if all its tokens fit, so that no prefill is begun in vain."""
+        """Seats the first sequence that is ready if all its tokens fit, so that no prefill is begun in vain."""
         sequence = next(filterfalse(self._awaits_leader, self.waiting), None) if self._free_seats else None
         if sequence is None:
             return False
@@ -107,6 +107,7 @@ class Scheduler:
         return (len(sequence.token_ids) - 1) // self._block_size if self._prefix_caching else 0
 
     def _awaits_leader(self, sequence: Sequence) -> bool:
+        """Whether another is computing blocks that this one can then take from the cache."""
         leader = sequence.leader
         if leader is None or leader.seat == NO_SEAT:
             return False

@@ -10,12 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_runtime.chat import read_messages
-from npu_runtime.errors import (
-    ConfigError,
-    InvalidRequestError,
-    NpuError,
-    UnsupportedRequestError,
-)
+from npu_runtime.errors import ConfigError, InvalidRequestError, NpuError, UnsupportedRequestError
 from npu_runtime.triton import cancellation
 from npu_runtime.triton.contract import NO_ID
 from npu_runtime.triton.repository import MODEL_NAME, tokenizer_of

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from tests.server.harness import COMMAND, PATIENCE
 EXAMPLES = Path(__file__).parents[2] / "client_examples"
 # `make test` puts it there.
 PERF_ANALYZER = Path(sys.prefix, "sdk", "bin", "perf_analyzer")
+needs_the_binary = pytest.mark.skipif(platform.machine() != "x86_64", reason="that wheel is for x86-64")
 QUESTION = "What is the capital of France?"
 
 
@@ -53,6 +55,7 @@ def test_the_http_examples(server, example):
     assert "Paris" in example("openai_chat.py", "openai", QUESTION)
 
 
+@needs_the_binary
 def test_the_input_file_for_perf_analyzer(server):
     inputs = json.loads((EXAMPLES / "perf_analyzer_input.json").read_text())["data"]
     server.settled_steps()
@@ -63,6 +66,7 @@ def test_the_input_file_for_perf_analyzer(server):
 
 
 @pytest.mark.parametrize("model", ["llm", "ensemble", pytest.param("chat", marks=pytest.mark.full)])
+@needs_the_binary
 def test_bench(server, tmp_path, model):
     flags = ["--concurrency=1,3", "--rounds=2", "--input-words=8", "--output-tokens=6", f"--model={model}"]
     table = run(
@@ -85,6 +89,7 @@ def test_bench(server, tmp_path, model):
     assert (tmp_path / "latency.png").read_bytes().startswith(b"\x89PNG")
 
 
+@needs_the_binary
 def test_bench_says_what_it_lacks(server, tmp_path):
     def complaint(*flags):
         done = subprocess.run(
