@@ -7,6 +7,17 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
+class Int8Matrix:
+    """On the host: int8 [out_features, in_features] values, and a float32 scale for each output."""
+
+    values: Tensor
+    scales: Tensor
+
+
+Matrix = Tensor | Int8Matrix
+
+
+@dataclass(frozen=True)
 class PackedWeight:
     """A [out_features, in_features] matrix, or a stack of them, in the layout of the platform."""
 
@@ -14,6 +25,7 @@ class PackedWeight:
     bias: Tensor | None
     out_features: int
     in_features: int
+    scales: Tensor | None = None  # if the data is int8
 
 
 @dataclass(frozen=True)
