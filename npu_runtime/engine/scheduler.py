@@ -83,7 +83,7 @@ class Scheduler:
                 self._pool.publish(sequence.blocks[index], self._digest(sequence, index))
 
     def _admit(self) -> bool:
-        """Seats the first sequence that is ready if all its tokens fit, so that no prefill is begun in vain."""
+        """Seats the first ready sequence if all its tokens fit, so that no prefill is begun in vain."""
         sequence = next(filterfalse(self._awaits_leader, self.waiting), None) if self._free_seats else None
         if sequence is None:
             return False
