@@ -22,6 +22,7 @@ _DTYPE_SPELLINGS = {
     "fp32": "float32",
     "float": "float32",
 }
+_QUANTIZATIONS = ("int8", "ascend", "compressed-tensors")
 _GRAPH_MODES = ("FULL_DECODE_ONLY", "NONE")
 _MOST_RANKS = 1024
 _METHODS = ("mtp", "eagle", "eagle3", "ngram", "suffix")
@@ -97,6 +98,7 @@ class EngineConfig(Settings):
     model: _ModelName
     platform: str = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    quantization: Literal["int8", "ascend", "compressed-tensors"] | None = None
     max_model_len: int | None = Field(default=None, ge=2)
     max_num_seqs: int | None = Field(default=None, ge=1)
     max_num_batched_tokens: int | None = Field(default=None, ge=1)
@@ -175,6 +177,16 @@ class EngineConfig(Settings):
         if spelling not in _DTYPE_SPELLINGS:
             raise ValueError(choose_from(spelling, _DTYPE_SPELLINGS))
         return _DTYPE_SPELLINGS[spelling]
+
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _spell_quantization(cls, method: Any) -> str | None:
+        spelling = str(method).strip().lower().replace("_", "-")
+        if spelling in ("auto", "none"):
+            return None
+        if spelling not in _QUANTIZATIONS:
+            raise ValueError(choose_from(spelling, _QUANTIZATIONS))
+        return spelling
 
     @model_validator(mode="after")
     def _check_batch_limits(self) -> "EngineConfig":

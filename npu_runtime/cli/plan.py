@@ -13,7 +13,7 @@ def register(commands: Any) -> None:
     parser = commands.add_parser(
         "plan",
         help="compute memory, graphs and expert dispatch, without a device",
-        description="Computes how a model would lie on some devices. Reads only its config.json.",
+        description="Computes how a model would lie on some devices. Reads none of its weights.",
         allow_abbrev=False,
     )
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a folder, or a model.json")
@@ -46,8 +46,11 @@ def run(arguments: argparse.Namespace) -> None:
     from npu_runtime.diagnostics.plan import Assumptions, plan, spread_over
     from npu_runtime.models.architecture import Architecture
     from npu_runtime.models.download import model_folder
+    from npu_runtime.models.schemes import MODELSLIM_DESCRIPTION
 
-    architecture = Architecture(model_folder(config.model, wanted_files=["config.json"]))
+    architecture = Architecture(
+        model_folder(config.model, wanted_files=["config.json", MODELSLIM_DESCRIPTION])
+    )
     if arguments.devices:
         config = spread_over(arguments.devices, config, architecture.spec)
     facts = plan(config, architecture, Assumptions(arguments.device_memory, arguments.step_memory))

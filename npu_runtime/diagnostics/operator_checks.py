@@ -250,7 +250,7 @@ class _Bench:
 
     def _step(self, spans: list[tuple[int, int]]) -> Step:
         chunks = [Chunk(sequence, *span) for sequence, span in zip(self._sequences, spans, strict=False)]
-        return describe_step(self._seats, chunks, Purpose.SERVE, self._seats.prepare(chunks))
+        return describe_step(self._seats, chunks, Purpose.SERVE)
 
     def _sampling_step(self) -> Step:
         return self._step([(_CONTEXT - 2, _CONTEXT - 1)] * len(_SAMPLING))

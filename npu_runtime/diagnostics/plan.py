@@ -1,5 +1,6 @@
 """How a model would lie on devices that are not at hand. Builds the engine's own layers, without memory."""
 
+import re
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
@@ -10,17 +11,18 @@ from torch import Tensor
 from npu_runtime.config import EngineConfig
 from npu_runtime.distributed.groups import form_groups
 from npu_runtime.errors import ConfigError
-from npu_runtime.layers.weights import Part, Weights
+from npu_runtime.layers.weights import Part, TensorSource, Weights
 from npu_runtime.models.architecture import Architecture
 from npu_runtime.models.decoder import Decoder
 from npu_runtime.models.download import model_folder
+from npu_runtime.models.schemes import Int8Scheme, Scheme
 from npu_runtime.models.spec import DecoderSpec
 from npu_runtime.moe.dispatch import DispatchPlan, describe_layout, plan_dispatch
 from npu_runtime.moe.load import ExpertLoad
 from npu_runtime.moe.spec import MoeSpec
 from npu_runtime.moe.strategies import Dispatcher
 from npu_runtime.platforms.group import Group
-from npu_runtime.platforms.operands import PackedWeight, StateShape
+from npu_runtime.platforms.operands import Int8Matrix, Matrix, PackedWeight, StateShape
 from npu_runtime.platforms.operators import Operators
 from npu_runtime.platforms.registry import create_traits
 from npu_runtime.platforms.traits import Memory, Traits
@@ -42,14 +44,26 @@ class Assumptions(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _AbsentTensors:
+class _AbsentTensors(TensorSource):
     dtype: torch.dtype
+    scheme: Scheme = None
 
     def has(self, name: str) -> bool:
         return name == "model.embed_tokens.weight" or name.endswith(("mtp.fc.weight", "eh_proj.weight"))
 
     def read(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
         return torch.empty(*map(len, part), *shape[len(part) :], dtype=self.dtype, device="meta")
+
+    def is_int8(self, name: str) -> bool:
+        # Quantisers store each expert by itself, and the first stands for all.
+        module = re.sub(r"experts\.(gate|down)\w+", r"experts.0.\1_proj", name.removesuffix(".weight"))
+        return isinstance(self.scheme, Int8Scheme) and self.scheme.covers(module)
+
+    def read_int8(self, name: str, shape: tuple[int, ...], part: Part) -> Int8Matrix:
+        own = self.read(name, shape, part).shape
+        return Int8Matrix(
+            torch.empty(own, dtype=torch.int8, device="meta"), torch.empty(own[:-1], device="meta")
+        )
 
 
 class _CountingOperators(Operators):
@@ -61,6 +75,17 @@ class _CountingOperators(Operators):
     def place(self, constant: Tensor) -> Tensor:
         self.placed_bytes += constant.numel() * self.dtype.itemsize
         return super().place(constant)
+
+    def place_exact(self, constant: Tensor) -> Tensor:
+        self.placed_bytes += constant.numel() * torch.float32.itemsize
+        return super().place_exact(constant)
+
+    def place_integers(self, constant: Tensor) -> Tensor:
+        self.placed_bytes += constant.nbytes
+        return super().place_integers(constant)
+
+    def pack_embedding(self, weight: Matrix) -> PackedWeight:
+        return self.pack_linear(weight, None)
 
     def pack_tied_head(self, embedding: PackedWeight) -> PackedWeight:
         return (
@@ -103,7 +128,7 @@ def plan(config: EngineConfig, architecture: Architecture, assumed: Assumptions)
 
     ops = _CountingOperators(traits)
     groups = form_groups(config, lambda partition: Group(len(partition[0])))
-    weights = Weights(_AbsentTensors(traits.dtype), ops, groups)
+    weights = Weights.of(_AbsentTensors(traits.dtype, architecture.scheme), ops, groups, traits)
     model = Decoder(
         weights, spec, limits.max_positions, Dispatcher(dispatch, ops, groups, None, ExpertLoad(ops, 0))
     )
@@ -111,7 +136,7 @@ def plan(config: EngineConfig, architecture: Architecture, assumed: Assumptions)
         config.speculative_config,
         weights,
         model,
-        lambda name: (model_folder(name, ["config.json"]), weights.source),
+        lambda name: (model_folder(name, ["config.json"]), _AbsentTensors(traits.dtype)),
     )
     size = limits.cache_size(1)
     cost = CacheCost.of(shared_caches(model, size) + proposer.allocate(size))
@@ -123,7 +148,7 @@ def plan(config: EngineConfig, architecture: Architecture, assumed: Assumptions)
 
     facts = {
         "layout": describe_layout(config, dispatch) if config.world_size > 1 else "1 rank",
-        "dtype": str(traits.dtype).removeprefix("torch."),
+        "dtype": traits.describe_weights(),
         "assumed": f"{_size(device_bytes)} a device, of which a step takes {_size(assumed.step_bytes)}",
         "weights per rank": _size(ops.placed_bytes),
     }

@@ -2,14 +2,16 @@
 
 import logging
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import chain
 from operator import add
 from statistics import fmean
+from typing import NamedTuple
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.engine.block_pool import BlockPool
 from npu_runtime.engine.intake import Intake
+from npu_runtime.engine.pacer import Load, Pacer
 from npu_runtime.engine.request import Request
 from npu_runtime.engine.scheduler import Drafts, Scheduler
 from npu_runtime.engine.speculator import Speculator
@@ -18,7 +20,7 @@ from npu_runtime.errors import NpuError, UnavailableError
 from npu_runtime.models.checkpoint import Checkpoint
 from npu_runtime.models.download import model_folder
 from npu_runtime.moe.dispatch import describe_layout
-from npu_runtime.runner.batch import Chunk, Sample, Sequence
+from npu_runtime.runner.batch import Batch, Samples, ScoredToken, Sequence
 from npu_runtime.runner.replicas import Replicas
 
 logger = logging.getLogger(__name__)
@@ -41,6 +43,15 @@ class Stats:
     @property
     def accepted_tokens(self) -> int:
         return sum(self.accepted_by_position)
+
+
+class _Flight(NamedTuple):
+    """A step that has been launched."""
+
+    batches: list[Batch]
+    load: Load
+    prompt_tokens: int
+    started: float
 
 
 class Engine:
@@ -71,6 +82,10 @@ class Engine:
             for _ in range(config.data_parallel_size)
         ]
         self._speculator = Speculator(config.speculative_config, runner)
+        self._pacer = Pacer(limits.max_num_batched_tokens)
+        # On an asynchronous device, the step that runs between two calls of `step`.
+        self._flight: _Flight | None = None
+        self._has_stepped = self._is_one_batch = False
         # What the profile run and the captures routed does not count.
         self.expert_tokens = [0] * len(runner.take_expert_load())
         self._requests: dict[Sequence, Request] = {}
@@ -81,7 +96,7 @@ class Engine:
             "loaded on %s in %.1f s: %s, max_model_len %d, a KV cache of %d tokens, %d decode graphs",
             runner.platform.describe(),
             time.monotonic() - started,
-            str(runner.platform.ops.dtype).removeprefix("torch."),
+            runner.platform.traits.describe_weights(),
             limits.max_model_len,
             runner.num_blocks * limits.block_size,
             len(runner.graphs),
@@ -118,6 +133,9 @@ class Engine:
         scheduler = (
             self._scheduler_of[leader] if leader in self._scheduler_of else min(self._schedulers, key=len)
         )
+        if not self._requests:
+            self._has_stepped = False
+        self._is_one_batch = not self._has_stepped
         self._requests[sequence], self._scheduler_of[sequence] = request, scheduler
         scheduler.add(sequence)
 
@@ -129,44 +147,127 @@ class Engine:
             self._scheduler_of.pop(sequence).remove(sequence)
 
     def step(self) -> list[Request]:
-        """Runs one batch on each replica. Returns the requests that have new output or have failed."""
-        batches = [scheduler.schedule() for scheduler in self._schedulers]
-        chunks = list(chain(*batches))
+        """Completes one batch on each replica. Returns the requests that have new output or have failed.
+
+        On an asynchronous device the next batch may be running by then, which hides the work on this one's text.
+        """
+        flight, self._flight, self._has_stepped = self._flight, None, True
+        batches, load = (flight.batches, flight.load) if flight else self._schedule()
         try:
-            samples = self.replicas.run(batches, self._speculator.prepare(batches))
+            samples = self._complete(flight or self._launch(batches, load, self._speculator.prepare(batches)))
         except UnavailableError as loss:
             return [self._fail(request, loss) for request in list(self._requests.values())]
         except Exception as cause:
             logger.exception("a step failed")
             error = NpuError(f"the engine failed in a step of this request: {cause}")
-            return [self._fail(self._requests[chunk.sequence], error) for chunk in chunks]
-        advanced = []
-        for chunk, own in zip(chunks, samples, strict=True):
-            if chunk.samples:
-                advanced.append(self._advance(chunk, own))
-            else:
-                self._scheduler_of[chunk.sequence].mark_computed(chunk)
-        self._speculator.record(samples)
+            requests = [self._requests.get(sequence) for batch in batches for sequence in batch.sequences]
+            return [self._fail(request, error) for request in requests if request]
+        advanced: list[Request] = []
+        for scheduler, batch, own in zip(self._schedulers, batches, samples, strict=True):
+            advanced += self._advance(scheduler, batch, own)
+        self._speculator.record([own.token_ids for own in samples])
         return advanced
 
-    def _advance(self, chunk: Chunk, samples: list[Sample]) -> Request:
-        """Removes from `samples` those that the request's constraints rule out."""
-        sequence, request = chunk.sequence, self._requests[chunk.sequence]
-        for place, (token_id, scores) in enumerate(samples):
-            if token_id is None:
-                return self._fail(request, NpuError("the model's logits for this request are not finite"))
-            if place and not request.keeps_free_sample(token_id):
-                del samples[place:]
-                break
-            request.append(token_id, scores)
-            if request.ended:
-                break
-        self._scheduler_of[sequence].mark_computed(chunk._replace(end=len(sequence.token_ids) - 1))
-        if request.ended:
+    def _load(self) -> Load:
+        streams = sum([len(scheduler.decoding) for scheduler in self._schedulers])
+        return Load(streams, len(self._requests) - streams, self._is_one_batch)
+
+    def _schedule(self) -> tuple[list[Batch], Load]:
+        load = self._load()
+        allowance = self._pacer.allowance(load)
+        return [scheduler.schedule(allowance) for scheduler in self._schedulers], load
+
+    def _launch(self, batches: list[Batch], load: Load, depth: int) -> _Flight:
+        # A chunk of one token fits a graph, as if it decoded.
+        prompts = [each.num_tokens - len(each.decoding) for each in batches if each.num_tokens > len(each)]
+        flight = _Flight(batches, load, max(prompts, default=0), time.perf_counter())
+        self._pacer.count(load, flight.prompt_tokens)
+        self.replicas.launch(batches, depth)
+        return flight
+
+    def _complete(self, flight: _Flight) -> list[Samples]:
+        """Prepares the next step while this one runs, and launches it as soon as it has its tokens."""
+        try:
+            following = self._schedule_ahead(flight.batches) if self.runner.platform.is_asynchronous else []
+            # By replica, the row of this step that samples the token of each row of the next.
+            sources = list(map(_rows_in, flight.batches, following))
+            if following:
+                self.replicas.prepare(following)
+        finally:
+            samples = self.replicas.collect()
+        self._pacer.record(flight.load, flight.prompt_tokens, time.perf_counter() - flight.started)
+        for batch, rows, (token_ids, _) in zip(following, sources, samples, strict=False):
+            batch.token_ids = [token_ids[row][0] for row in rows]
+        # A sequence that stops now computes one row in vain, but no step is run for such rows alone.
+        if any(map(_goes_on, following)) and all(min(each.token_ids, default=0) >= 0 for each in following):
+            self._flight = self._launch(following, self._load(), 0)
+        return samples
+
+    def _schedule_ahead(self, running: list[Batch]) -> list[Batch]:
+        """Only a replay follows this way: launching an eager step would hold back the tokens of this one."""
+        is_eager = bool(running[0]) and not self.runner.has_replayed
+        if is_eager or self._speculator.depth or any(batch.chunks for batch in running):
+            return []
+        allowance, batches = self._pacer.allowance(self._load()), []
+        for scheduler in self._schedulers:
+            batch = scheduler.schedule_ahead(allowance)
+            if batch is None:
+                return []
+            batches.append(batch)
+        return batches if any(batches) and self._speculator.rests() else []
+
+    def _advance(self, scheduler: Scheduler, batch: Batch, samples: Samples) -> list[Request]:
+        requests, (token_ids, scores), advanced, ended = self._requests, samples, [], []
+        sampled = [*enumerate(batch.decoding)]
+        for row, chunk in enumerate(batch.chunks, start=len(sampled)):
+            if chunk.samples:
+                sampled.append((row, chunk.sequence))
+            if not chunk.samples or token_ids[row][0] >= 0:
+                scheduler.mark_computed(chunk)
+        for row, sequence in sampled:
+            # It may have stopped, or been cancelled, since this step was launched.
+            if request := requests.get(sequence):
+                own = token_ids[row]
+                if len(own) > 1 or own[0] < 0 or row in scores:
+                    self._append_each(request, own, scores.get(row))
+                else:
+                    request.append(own[0], None)
+                advanced.append(request)
+                if request.ended:
+                    ended.append(request)
+        scheduler.mark_decoded()
+        for request in ended:
             self.remove(request)
-        return request
+        return advanced
+
+    def _append_each(
+        self, request: Request, token_ids: list[int], scores: list[list[ScoredToken]] | None
+    ) -> None:
+        """Removes from `token_ids` those that the request's constraints rule out."""
+        for place, token_id in enumerate(token_ids):
+            if token_id < 0:
+                self._fail(request, NpuError("the model's logits for this request are not finite"))
+                return
+            if place and not request.keeps_free_sample(token_id):
+                del token_ids[place:]
+                return
+            request.append(token_id, scores[place] if scores else None)
+            if request.ended:
+                return
 
     def _fail(self, request: Request, error: NpuError) -> Request:
-        request.error = error
+        request.fail(error)
         self.remove(request)
         return request
+
+
+def _rows_in(running: Batch, following: Batch) -> Iterable[int]:
+    if following.decoding == running.decoding:
+        return range(len(running))
+    rows = {sequence: row for row, sequence in enumerate(running.decoding)}
+    return [rows[sequence] for sequence in following.decoding]
+
+
+def _goes_on(batch: Batch) -> bool:
+    pairs = zip(batch.decoding, batch.token_ids, strict=True)
+    return any(token_id not in sequence.stop_token_ids for sequence, token_id in pairs)

@@ -42,7 +42,14 @@ class GatedDeltaNet(Mixer[RecurrentState]):
         ]
         self._widths = [len(each.taken) for each in outputs]
         self._qkv_widths = [len(keys), len(keys), len(values)]
-        self._input = weights.linear(outputs, stream.hidden_size)
+        # An error in `a` or `b` stays in the state, so they are never int8.
+        parts = [(weights, outputs[:2]), (weights.in_float(), outputs[2:])]
+        if not weights.is_int8("in_proj_qkv.weight"):
+            parts = [(weights.in_float(), outputs)]
+        self._inputs = [
+            (source.linear(own, stream.hidden_size), [len(each.taken) for each in own])
+            for source, own in parts
+        ]
         taps = weights.tensor("conv1d.weight", outputs[0].total, 1, spec.taps, part=(channels,))
         self._taps = ops.place(taps[:, 0].T.contiguous())
         log_rate, bias = (
@@ -60,7 +67,11 @@ class GatedDeltaNet(Mixer[RecurrentState]):
 
     def __call__(self, x: Tensor, cache: RecurrentState, step: Step) -> Tensor:
         ops, spec = self._ops, self._spec
-        mixed, gate, a, b = ops.linear(x, self._input).split_with_sizes(self._widths, dim=1)
+        mixed, gate, a, b = [
+            part
+            for weight, widths in self._inputs
+            for part in ops.linear(x, weight).split_with_sizes(widths, dim=1)
+        ]
         mixed = ops.causal_conv1d(mixed, self._taps, cache.window, step)
         query, key, value = mixed.split_with_sizes(self._qkv_widths, dim=1)
         query, key = (each.unflatten(1, (-1, spec.key_size)) for each in (query, key))

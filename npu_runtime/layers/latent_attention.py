@@ -98,6 +98,7 @@ def _query_outputs(name: str, spec: LatentAttentionSpec, heads: range) -> Output
 
 def _load_projections(weights: Weights, spec: LatentAttentionSpec, heads: range) -> LatentProjections:
     size = spec.query_size + spec.value_size
+    weights.refuse_bias("kv_b_proj", spec.heads * size, spec.latent_size)
     stored = weights.tensor(
         "kv_b_proj.weight", spec.heads * size, spec.latent_size, part=(features_of(heads, size),)
     )

@@ -1,3 +1,4 @@
+import torch
 from torch import Tensor
 
 from npu_runtime.layers.weights import Weights
@@ -10,12 +11,22 @@ class RmsNorm:
         self._ops = weights.ops
         self._weight = weights.ops.place((weights.tensor("weight", width).float() + offset) * scale)
         self._epsilon = epsilon
+        bias = weights.added_bias("", width)
+        # `add` does not broadcast, so a projection with no weight repeats the bias for each token.
+        no_weight = torch.zeros(width, 1, dtype=weights.ops.dtype)
+        self._bias = None if bias is None else weights.ops.pack_linear(no_weight, bias * scale)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._ops.rms_norm(x, self._weight, self._epsilon)
+        return self._shift(self._ops.rms_norm(x, self._weight, self._epsilon))
 
     def add(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """Adds `x` to the residual stream, or starts it. Returns the stream's norm, and the stream."""
         if residual is None:
             return self(x), x
-        return self._ops.add_rms_norm(x, residual, self._weight, self._epsilon)
+        normed, total = self._ops.add_rms_norm(x, residual, self._weight, self._epsilon)
+        return self._shift(normed), total
+
+    def _shift(self, normed: Tensor) -> Tensor:
+        if self._bias is None:
+            return normed
+        return self._ops.add(normed, self._ops.linear(normed[:, :1], self._bias))

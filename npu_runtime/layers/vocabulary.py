@@ -10,7 +10,7 @@ from torch import Tensor
 
 from npu_runtime.layers.weights import Weights
 from npu_runtime.platforms.group import Group
-from npu_runtime.platforms.operands import PackedWeight
+from npu_runtime.platforms.operands import Int8Matrix, Matrix, PackedWeight
 from npu_runtime.platforms.operators import Operators
 
 # The vocabulary size and the hidden size.
@@ -43,7 +43,13 @@ class LogitHead:
 
     @classmethod
     def load(cls, weights: Weights, name: str, shape: Shape) -> "LogitHead":
-        weight = weights.ops.pack_linear(_read_share(weights, name, shape, dimension=0), None)
+        bias = weights.added_bias(name.removesuffix(".weight"), *shape)
+        if bias is not None:
+            share = weights.groups.tensor.padded_share(shape[0])
+            bias = F.pad(bias, (0, len(share) * weights.groups.tensor.size - len(bias)))[
+                share.start : share.stop
+            ]
+        weight = weights.ops.pack_linear(_read_share(weights, name, shape, dimension=0), bias)
         return cls(weights.ops, weights.groups.tensor, weight, shape[0])
 
     def __call__(self, hidden: Tensor) -> Tensor:
@@ -67,10 +73,15 @@ def load_ends(
     return embedding, LogitHead.load(weights, names[-1], shape)
 
 
-def _read_share(weights: Weights, name: str, shape: Shape, dimension: int) -> Tensor:
+def _read_share(weights: Weights, name: str, shape: Shape, dimension: int) -> Matrix:
     part = [range(size) for size in shape]
     share = weights.groups.tensor.padded_share(shape[dimension])
     part[dimension] = part[dimension][share.start : share.stop]
-    tensor = weights.tensor(name, *shape, part=tuple(part))
+    matrix = weights.for_vocabulary().matrix(name, *shape, part=tuple(part))
     padding = len(share) - len(part[dimension])
-    return F.pad(tensor, (0, padding * dimension, 0, padding * (1 - dimension))) if padding else tensor
+    if not padding:
+        return matrix
+    sides = (0, padding * dimension, 0, padding * (1 - dimension))
+    if isinstance(matrix, Tensor):
+        return F.pad(matrix, sides)
+    return Int8Matrix(F.pad(matrix.values, sides), F.pad(matrix.scales, sides[2:]))

@@ -1,25 +1,62 @@
 """Hands this rank's part of a checkpoint's tensors to layers, checked and in the platform's layout."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from enum import Enum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from npu_runtime.distributed.groups import Groups
 from npu_runtime.errors import ConfigError
-from npu_runtime.platforms.operands import PackedWeight
+from npu_runtime.platforms.int8 import join_outputs, quantise
+from npu_runtime.platforms.operands import Int8Matrix, Matrix, PackedWeight
 from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.traits import Traits
 
 # The indices to take along each of a tensor's first dimensions.
 Part = tuple[Sequence[int], ...]
 
 
-class TensorSource(Protocol):
+def take(tensor: Tensor, part: Part) -> Tensor:
+    for dimension, indices in enumerate(part):
+        if isinstance(indices, range):
+            tensor = tensor.narrow(dimension, indices.start, len(indices))
+        else:
+            tensor = tensor.index_select(dimension, torch.tensor(indices))
+    return tensor
+
+
+class TensorSource(ABC):
+    @abstractmethod
     def has(self, name: str) -> bool: ...
 
-    def read(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor: ...
+    @abstractmethod
+    def read(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
+        """Dequantised, if it is stored quantised."""
+
+    def is_int8(self, name: str) -> bool:
+        return False
+
+    def read_int8(self, name: str, shape: tuple[int, ...], part: Part) -> Int8Matrix:
+        """Quantised now, if it is not stored so. A part of a stack keeps its first dimension."""
+        stored = self.read(name, shape, part)
+        matrix = quantise(stored.flatten(0, -2))
+        return Int8Matrix(matrix.values.view(stored.shape), matrix.scales.view(stored.shape[:-1]))
+
+    def added_bias(self, module: str, shape: tuple[int, ...]) -> Tensor | None:
+        """The whole float bias of a quantised checkpoint's module. Smoothing can give one to any."""
+        return None
+
+
+class Precision(Enum):
+    """What becomes of a matrix."""
+
+    FLOAT = "float"
+    STORED = "int8 if the checkpoint's is"
+    INT8 = "int8"
 
 
 class Outputs(NamedTuple):
@@ -45,13 +82,32 @@ class Weights:
     source: TensorSource
     ops: Operators
     groups: Groups
+    precision: Precision = Precision.STORED
+    int8_vocabulary: bool = False
     prefix: str = ""
+
+    @classmethod
+    def of(cls, source: TensorSource, ops: Operators, groups: Groups, traits: Traits) -> "Weights":
+        precision = Precision.INT8 if traits.config.quantization == "int8" else Precision.STORED
+        return cls(source, ops, groups, precision, traits.int8_vocabulary)
 
     def under(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
+    def in_float(self) -> "Weights":
+        """For small matrices whose rounding would change a choice, or add up over a sequence."""
+        return replace(self, precision=Precision.FLOAT)
+
+    def for_vocabulary(self) -> "Weights":
+        return self if self.int8_vocabulary else self.in_float()
+
     def has(self, name: str) -> bool:
         return self.source.has(self.prefix + name)
+
+    def is_int8(self, name: str) -> bool:
+        if self.precision is Precision.STORED:
+            return self.source.is_int8(self.prefix + name)
+        return self.precision is Precision.INT8
 
     def exact(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         return self.source.read(self.prefix + name, shape, part).float()
@@ -67,22 +123,53 @@ class Weights:
             )
         return tensor
 
+    def matrix(self, name: str, *shape: int, part: Part = ()) -> Matrix:
+        if self.is_int8(name):
+            return self.source.read_int8(self.prefix + name, shape, part)
+        return self.tensor(name, *shape, part=part)
+
+    def added_bias(self, module: str, *shape: int) -> Tensor | None:
+        return self.source.added_bias(self.prefix + module if module else self.prefix[:-1], shape)
+
+    def refuse_bias(self, module: str, *shape: int) -> None:
+        if self.added_bias(module, *shape) is not None:
+            raise ConfigError(
+                f"smoothing has given {self.prefix}{module} a bias, which is not supported in that layer; "
+                "quantise the model with a symmetric smoothing method"
+            )
+
     def linear(self, outputs: Sequence[Outputs], in_features: int, bias: bool = False) -> PackedWeight:
         """Fuses these projections of one input into one."""
-        weights = [
-            self.tensor(f"{name}.weight", total, in_features, part=(taken,)) for name, total, taken in outputs
-        ]
-        biases = (
-            torch.cat([self.tensor(f"{name}.bias", total, part=(taken,)) for name, total, taken in outputs])
-            if bias
-            else None
+        weight = join_outputs(
+            [
+                self.matrix(f"{name}.weight", total, in_features, part=(taken,))
+                for name, total, taken in outputs
+            ],
+            self.ops.dtype,
         )
-        return self.ops.pack_linear(torch.cat(weights) if len(weights) > 1 else weights[0], biases)
+        return self.ops.pack_linear(weight, self._bias(outputs, in_features, bias))
 
     def partial_linear(
         self, name: str, shape: tuple[int, int], inputs: range, bias: bool = False
     ) -> PackedWeight:
         """A projection of only these inputs. The tensor-parallel ranks' results add up to the whole."""
-        weight = self.tensor(f"{name}.weight", *shape, part=(range(shape[0]), inputs))
-        adds_bias = bias and self.groups.tensor.rank == 0
-        return self.ops.pack_linear(weight, self.tensor(f"{name}.bias", shape[0]) if adds_bias else None)
+        weight = self.matrix(f"{name}.weight", *shape, part=(range(shape[0]), inputs))
+        if self.groups.tensor.rank:
+            return self.ops.pack_linear(weight, None)
+        return self.ops.pack_linear(weight, self._bias([Outputs.all(name, shape[0])], shape[1], bias))
+
+    def _bias(self, outputs: Sequence[Outputs], in_features: int, in_config: bool) -> Tensor | None:
+        added = [self.added_bias(name, total, in_features) for name, total, _ in outputs]
+        if not in_config and all(bias is None for bias in added):
+            return None
+
+        def own(projection: Outputs, bias: Tensor | None) -> Tensor:
+            name, total, taken = projection
+            if bias is not None:
+                return take(bias, (taken,))
+            # ModelSlim may keep a bias only inside `quant_bias`, and this one has turned out to be zero.
+            if in_config and not self.has(f"{name}.quant_bias"):
+                return self.tensor(f"{name}.bias", total, part=(taken,))
+            return torch.zeros(len(taken), dtype=self.ops.dtype)
+
+        return torch.cat(list(map(own, outputs, added)))

@@ -1,6 +1,7 @@
 """What a checkpoint's config.json says: the model's layers, its dtype and its stop tokens."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers import AutoConfig
 from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.models import deepseek_v3, granite_moe, llama, qwen2, qwen3, qwen3_5
+from npu_runtime.models.schemes import Int8Scheme, check_choice, read_scheme
 from npu_runtime.models.spec import DecoderSpec
 from npu_runtime.platforms.registry import import_device_libraries
 from npu_runtime.platforms.traits import ModelShape
@@ -42,7 +44,8 @@ class Architecture:
             raise ConfigError(
                 f"model type {quote(model_type)} is not supported; these are: {', '.join(_ARCHITECTURES)}"
             )
-        self.fp8_block = _fp8_block(keys.pop("quantization_config", None), folder)
+        self.scheme = read_scheme(folder, keys)
+        keys.pop("quantization_config", None)
         # transformers imports them too, and would blame config.json for their failure.
         import_device_libraries()
         try:
@@ -57,18 +60,17 @@ class Architecture:
         self.eos_token_id = text.eos_token_id
 
     def shape(self, config: EngineConfig) -> ModelShape:
-        """What each rank holds. Refuses a parallel layout that does not fit the model."""
+        """What each rank holds. Refuses the settings that do not fit the checkpoint."""
         self.spec.check_layout(config)
-        return self.spec.shape(self.dtype, config)
-
-
-def _fp8_block(quantisation: Any, folder: Path) -> tuple[int, int] | None:
-    """The rows and columns that share one scale."""
-    match quantisation:
-        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if (
-            min(rows, columns) > 0
-        ):
-            return rows, columns
-    if quantisation:
-        raise ConfigError(f"the checkpoint in {folder} is quantised, and only block-wise FP8 is supported")
-    return None
+        check_choice(self.scheme, config.quantization)
+        stored, drafts = (
+            self.scheme if isinstance(self.scheme, Int8Scheme) else None,
+            config.speculative_config,
+        )
+        trained_here = drafts and drafts.method == "mtp" and drafts.model
+        if stored and stored.rotated and drafts and drafts.has_head and not trained_here:
+            raise ConfigError(
+                "ModelSlim has rotated this checkpoint's hidden states, which a released draft head cannot "
+                "read; make a head with `triton-npu train-mtp`, or use the method 'ngram' or 'suffix'"
+            )
+        return replace(self.spec.shape(self.dtype, config), int8=bool(stored or config.quantization))

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from npu_runtime.models.architecture import Architecture
-from npu_runtime.models.tensor_files import Safetensors
+from npu_runtime.models.tensor_files import open_tensors
 from npu_runtime.validation import read_json_object
 
 
@@ -16,7 +16,7 @@ class Checkpoint:
             self.eos_token_ids |= _as_set(
                 read_json_object(self.folder / "generation_config.json").get("eos_token_id")
             )
-        self.tensors = Safetensors(folder, self.architecture.fp8_block)
+        self.tensors = open_tensors(folder, self.architecture.scheme)
 
 
 def _as_set(token_ids: int | list[int] | None) -> set[int]:

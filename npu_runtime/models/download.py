@@ -10,7 +10,7 @@ from npu_runtime.errors import ConfigError
 from npu_runtime.validation import quote
 
 TOKENIZER_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_WANTED_FILES = [*TOKENIZER_FILES, "model*.safetensors"]
+_WANTED_FILES = [*TOKENIZER_FILES, "model*.safetensors", "quant_model_weight*.safetensors"]
 
 
 def model_folder(model: str, wanted_files: Sequence[str] = _WANTED_FILES) -> Path:

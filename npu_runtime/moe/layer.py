@@ -1,15 +1,17 @@
 """The one mixture-of-experts layer."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from npu_runtime.layers.mlp import GatedMlp, MlpSpec
-from npu_runtime.layers.weights import Outputs, Weights
+from npu_runtime.layers.weights import Outputs, Part, Weights
 from npu_runtime.moe.spec import MoeSpec
 from npu_runtime.moe.strategies import Dispatcher
-from npu_runtime.platforms.operands import Experts, PackedWeight
+from npu_runtime.platforms.int8 import join_outputs
+from npu_runtime.platforms.operands import Experts, Int8Matrix, Matrix, PackedWeight
 from npu_runtime.step import Purpose, Step
 
 
@@ -19,7 +21,7 @@ class MixtureOfExperts:
         self._routing, self._dispatcher = spec.routing, dispatcher
         self._rank = weights.groups.world.rank
         count = spec.routing.experts
-        self._router = weights.linear([Outputs.all(spec.names.router, count)], hidden_size)
+        self._router = weights.in_float().linear([Outputs.all(spec.names.router, count)], hidden_size)
         bias_name = f"{spec.names.router}.e_score_correction_bias"
         self._bias = ops.place_exact(weights.exact(bias_name, count)) if spec.biased else None
         self._experts = _load_experts(weights, spec, hidden_size, by_expert=dispatcher.plan.ep_size > 1)
@@ -28,7 +30,7 @@ class MixtureOfExperts:
         if shared := spec.shared:
             self._shared = GatedMlp(weights.under(shared.name), MlpSpec(shared.inner_size), hidden_size)
             if shared.gate:
-                self._shared_gate = weights.linear([Outputs.all(shared.gate, 1)], hidden_size)
+                self._shared_gate = weights.in_float().linear([Outputs.all(shared.gate, 1)], hidden_size)
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         ops = self._ops
@@ -55,23 +57,34 @@ def _load_experts(weights: Weights, spec: MoeSpec, hidden_size: int, by_expert: 
     """All ranks share the layer: each takes some whole experts, or some inner features of every expert."""
     world, count, inner, names = weights.groups.world, spec.routing.experts, spec.inner_size, spec.names
     held, own = (world.share(count), range(inner)) if by_expert else (range(count), world.share(inner))
-    fused = weights.has(names.gate_up) or not weights.has("experts.0.gate_proj.weight")
-    gate_up_rows = range(2 * inner) if len(own) == inner else [*own, *(inner + row for row in own)]
-
-    def gate_up(expert: int) -> Tensor:
-        if not fused:
-            halves = (f"experts.{expert}.{half}_proj.weight" for half in ("gate", "up"))
-            return torch.cat([weights.tensor(name, inner, hidden_size, part=(own,)) for name in halves])
-        part = (range(expert, expert + 1), gate_up_rows)
-        return weights.tensor(names.gate_up, count, 2 * inner, hidden_size, part=part)[0]
-
-    def down(expert: int) -> Tensor:
-        part = (range(hidden_size), own)
-        if not fused:
-            return weights.tensor(f"experts.{expert}.down_proj.weight", hidden_size, inner, part=part)
-        return weights.tensor(names.down, count, hidden_size, inner, part=(range(expert, expert + 1), *part))[
-            0
-        ]
-
+    if weights.has(names.gate_up) or not weights.has("experts.0.gate_proj.weight"):
+        rows = range(2 * inner) if len(own) == inner else [*own, *(inner + row for row in own)]
+        gate_up = _stacked(weights, names.gate_up, (count, 2 * inner, hidden_size), held, (rows,))
+        down = _stacked(weights, names.down, (count, hidden_size, inner), held, (range(hidden_size), own))
+    else:
+        gate_up = _separate(weights, ("gate_proj", "up_proj"), (inner, hidden_size), held, (own,))
+        down = _separate(weights, ("down_proj",), (hidden_size, inner), held, (range(hidden_size), own))
     pack = weights.ops.pack_experts
-    return Experts(pack(map(gate_up, held), len(held)), pack(map(down, held), len(held)), held, count)
+    return Experts(pack(gate_up, len(held)), pack(down, len(held)), held, count)
+
+
+def _stacked(
+    weights: Weights, name: str, shape: tuple[int, int, int], held: range, part: Part
+) -> Iterator[Matrix]:
+    for expert in held:
+        stack = weights.matrix(name, *shape, part=(range(expert, expert + 1), *part))
+        yield stack[0] if isinstance(stack, Tensor) else Int8Matrix(stack.values[0], stack.scales[0])
+
+
+def _separate(
+    weights: Weights, projections: tuple[str, ...], shape: tuple[int, int], held: range, part: Part
+) -> Iterator[Matrix]:
+    modules = [[f"experts.{expert}.{projection}" for projection in projections] for expert in held]
+    # One stack has one type.
+    if not all(weights.is_int8(f"{module}.weight") for own in modules for module in own):
+        weights = weights.in_float()
+    for own in modules:
+        for module in own:
+            weights.refuse_bias(module, *shape)
+        matrices = [weights.matrix(f"{module}.weight", *shape, part=part) for module in own]
+        yield join_outputs(matrices, weights.ops.dtype)

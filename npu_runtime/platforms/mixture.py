@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from npu_runtime.platforms.operands import Experts, Routing
+from npu_runtime.platforms.int8 import widen
+from npu_runtime.platforms.operands import Experts, PackedWeight, Routing
 
 LEAST_TOTAL_WEIGHT = 1e-20
 # As many experts run at a time as keep a temporary tensor to this size.
@@ -52,7 +53,7 @@ def weighted_sum(outputs: Tensor, weights: Tensor, held: Tensor) -> Tensor:
 def _by_choice(x: Tensor, weights: Tensor, ids: Tensor, experts: Experts, activate: Activation) -> Tensor:
     nearest = ids.clamp(0, len(experts.held) - 1)
     gate_up, down = (
-        stack.data.index_select(0, nearest.flatten()) for stack in (experts.gate_up, experts.down)
+        _matrices(stack, nearest.flatten(), x.dtype) for stack in (experts.gate_up, experts.down)
     )
     rows = x[:, None].expand(-1, ids.shape[1], -1).reshape(-1, 1, x.shape[1])
     outputs = activate((rows @ gate_up)[:, 0])[:, None] @ down
@@ -63,12 +64,21 @@ def _by_expert(x: Tensor, weights: Tensor, ids: Tensor, experts: Experts, activa
     count, tokens = len(experts.held), len(x)
     matches = ids[:, None] == torch.arange(count, device=x.device)[:, None]
     shares, chosen = (matches * weights[:, None]).sum(-1), matches.any(-1)
-    at_once = max(_SLAB_ELEMENTS // (tokens * max(x.shape[1], experts.gate_up.out_features)), 1)
+    # Widened int8 weights are temporary tensors too.
+    rows = tokens if experts.gate_up.scales is None else max(tokens, experts.down.in_features)
+    at_once = max(_SLAB_ELEMENTS // (rows * max(x.shape[1], experts.gate_up.out_features)), 1)
     total = torch.zeros_like(x)
     for first in range(0, count, at_once):
         slab = slice(first, first + at_once)
-        gate_up = experts.gate_up.data[slab]
+        gate_up = _matrices(experts.gate_up, slab, x.dtype)
         hidden = activate(torch.bmm(x.expand(len(gate_up), -1, -1), gate_up).flatten(0, 1))
-        outputs = hidden.unflatten(0, (-1, tokens)) @ experts.down.data[slab]
+        outputs = hidden.unflatten(0, (-1, tokens)) @ _matrices(experts.down, slab, x.dtype)
         total = total + weighted_sum(outputs.transpose(0, 1), shares[:, slab], chosen[:, slab])
     return total
+
+
+def _matrices(stack: PackedWeight, chosen: Tensor | slice, dtype: torch.dtype) -> Tensor:
+    def select(tensor: Tensor) -> Tensor:
+        return tensor[chosen] if isinstance(chosen, slice) else tensor.index_select(0, chosen)
+
+    return widen(select(stack.data), None if stack.scales is None else select(stack.scales), dtype)

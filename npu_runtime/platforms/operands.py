@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Size, Tensor
+
+
+class StaticInput(NamedTuple):
+    """From calibration: an input x becomes round(x / scale) + offset in int8."""
+
+    scale: float
+    offset: int
 
 
 @dataclass(frozen=True)
@@ -12,6 +19,12 @@ class Int8Matrix:
 
     values: Tensor
     scales: Tensor
+    # A platform may ignore it, and take its scales from each input.
+    static_input: StaticInput | None = None
+
+    @property
+    def shape(self) -> Size:
+        return self.values.shape
 
 
 Matrix = Tensor | Int8Matrix
@@ -26,6 +39,8 @@ class PackedWeight:
     out_features: int
     in_features: int
     scales: Tensor | None = None  # if the data is int8
+    # The factors and offsets that make the input int8, where the platform uses a calibrated scale.
+    static_input: tuple[Tensor, Tensor] | None = None
 
 
 @dataclass(frozen=True)

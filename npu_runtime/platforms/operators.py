@@ -3,6 +3,8 @@
 This class is the interface, the oracle for every platform and their fallback. A platform subclasses it
 and overrides what it has something faster for. Shapes: T tokens, B sequences, H heads, D head size,
 V vocabulary size. Activations may be views whose rows are strided.
+
+Int8 weights are widened at each use, and activations keep their dtype. A platform may quantise those too.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,13 +15,16 @@ import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
 from npu_runtime.platforms import mixture, recurrence, token_choice
+from npu_runtime.platforms.int8 import as_float, widen
 from npu_runtime.platforms.operands import (
     CacheShape,
     Decay,
     DeltaHeads,
     Experts,
+    Int8Matrix,
     KvCache,
     LatentProjections,
+    Matrix,
     PackedWeight,
     RecurrentState,
     Routing,
@@ -57,6 +62,8 @@ _ATTENTION_ELEMENTS = 1 << 26
 class Operators:
     # What each overridden operator runs on.
     calls: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    # What it needs beside those for int8 weights.
+    int8_calls: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     # Methods that agree on a layout of their own, and so fall back together.
     shared_layouts: ClassVar[tuple[frozenset[str], ...]] = ()
 
@@ -64,7 +71,7 @@ class Operators:
         self.device = device
         self.dtype = dtype
 
-    # Loading. Arguments are host tensors, and weights already have `self.dtype`.
+    # Loading. Arguments are host tensors, and weights are int8 or already have `self.dtype`.
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Device memory that lasts as long as the engine."""
@@ -78,18 +85,32 @@ class Operators:
         """The same for a constant that must stay float32."""
         return constant.to(self.device, torch.float32, copy=True)
 
-    def pack_linear(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:
-        return PackedWeight(self.place(weight), None if bias is None else self.place(bias), *weight.shape)
+    def place_integers(self, constant: Tensor) -> Tensor:
+        return constant.contiguous().to(self.device, copy=True)
 
-    def pack_embedding(self, weight: Tensor) -> PackedWeight:
-        return PackedWeight(self.place(weight), None, *weight.shape)
+    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> PackedWeight:
+        bias, (outputs, inputs) = None if bias is None else self.place(bias), weight.shape
+        if isinstance(weight, Tensor):
+            return PackedWeight(self.place(weight), bias, outputs, inputs)
+        scales = self.place_exact(weight.scales[:, None])
+        return PackedWeight(self.place_integers(weight.values), bias, outputs, inputs, scales)
+
+    def pack_embedding(self, weight: Matrix) -> PackedWeight:
+        return PackedWeight(self.place(as_float(weight, torch.float32)), None, *weight.shape)
 
     def pack_tied_head(self, embedding: PackedWeight) -> PackedWeight:
         """The embedding as a weight for `linear`, without a copy where one layout serves both."""
         return embedding
 
-    def pack_experts(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
-        return self.pack_stack(matrices, count)
+    def pack_experts(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:
+        """Either all of them are int8, or none."""
+        given = list(matrices)
+        quantised = [matrix for matrix in given if isinstance(matrix, Int8Matrix)]
+        if not quantised:
+            return self.pack_stack((as_float(matrix, self.dtype) for matrix in given), count)
+        values = self.place_integers(torch.stack([matrix.values.T for matrix in quantised]))
+        scales = self.place_exact(torch.stack([matrix.scales for matrix in quantised])[:, None])
+        return PackedWeight(values, None, values.shape[2], values.shape[1], scales)
 
     def pack_heads(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
         return self.pack_stack(matrices, count)
@@ -132,7 +153,7 @@ class Operators:
         return rows if scale == 1 else rows * scale
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        return F.linear(x, weight.data, weight.bias)
+        return F.linear(x, widen(weight.data, weight.scales, x.dtype), weight.bias)
 
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)

@@ -53,6 +53,7 @@ class ModelShape:
     recurrent: RecurrentShape | None = None
     rotary_size: int | None = None  # None for whole heads
     expert_size: int = 0  # divides the inner size of each expert on every rank
+    int8: bool = False  # whether its projections are
 
     @property
     def operator_names(self) -> list[str]:
@@ -106,17 +107,23 @@ class Traits(ABC):
     state_dtype = torch.float32
     usual_memory: int | None = None
     copies_tied_head = False
+    # Whether the embedding and the logit head may be int8. One scale for a whole token costs logits most.
+    int8_vocabulary = False
     reads_additional_config: ClassVar[bool] = False
 
     def __init__(self, config: EngineConfig, model: ModelShape) -> None:
         self.config = config
         self.dtype: torch.dtype = model.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
+        self._int8 = model.int8
         self.captures_graphs = config.wants_graphs
         self.requested_graph_sizes = config.compilation_config.cudagraph_capture_sizes
         # All-to-all sends a token once for each of its experts, and all-gather once for each rank.
         self.dispatch = DispatchRules(range(model.routing.top_k, UNLIMITED) if model.routing else ())
         if config.additional_config and not self.reads_additional_config:
             logger.warning("'additional_config' has no effect on this platform")
+
+    def describe_weights(self) -> str:
+        return "int8 and " * self._int8 + str(self.dtype).removeprefix("torch.")
 
     @abstractmethod
     def cache_budget(self, memory: Memory, step_bytes: int) -> int:

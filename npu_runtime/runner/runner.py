@@ -1,6 +1,8 @@
 """Runs batches on one rank's model: decode batches by graph replay, and the rest eagerly."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -19,13 +21,13 @@ from npu_runtime.moe.strategies import Dispatcher
 from npu_runtime.platforms.operands import KvCache, RecurrentState
 from npu_runtime.platforms.platform import Forward
 from npu_runtime.platforms.registry import create_platform
-from npu_runtime.runner.batch import Chunk, Sample
+from npu_runtime.runner.batch import Batch, Chunk, Samples
 from npu_runtime.runner.buffers import StepBuffers, StepShape, describe_step
 from npu_runtime.runner.graph_plan import plan_depths, plan_graph_shapes
 from npu_runtime.runner.limits import resolve_limits
 from npu_runtime.runner.profile import CacheCost, fit_context, largest_batch, largest_decode, shared_caches
 from npu_runtime.runner.results import read_samples
-from npu_runtime.runner.seats import Seats
+from npu_runtime.runner.seats import Seating, Seats
 from npu_runtime.speculation.loading import load_proposer
 from npu_runtime.step import EVERY_OPTION, Purpose, SamplingOptions, Step
 
@@ -37,6 +39,14 @@ class Graph:
     options: SamplingOptions
     buffers: StepBuffers
     replay: Forward
+
+
+class _Prepared(NamedTuple):
+    batch: Batch
+    seating: Seating
+    buffers: StepBuffers
+    step: Step
+    graph: Graph | None
 
 
 class Runner:
@@ -53,7 +63,10 @@ class Runner:
         self._depths = plan_depths(self.platform.traits, self.limits)
         self.in_lockstep = config.data_parallel_size > 1 and shape.routing is not None
         self.replayed_steps = self.eager_steps = 0
+        self.has_replayed = False
         self._ops = self.platform.ops
+        self._prepared: _Prepared | None = None
+        self._await_upload: Callable[[], object] | None = None
         try:
             with self.platform.activate():
                 counted = shape.routing.experts if shape.routing and not config.disable_log_stats else 0
@@ -67,29 +80,38 @@ class Runner:
                 "Unless memory ran out, `triton-npu selftest` finds the operator or the graph at fault"
             ) from cause
 
-    def run(self, chunks: list[Chunk], depth: int = 0) -> list[list[Sample]]:
-        """Computes the chunks with `depth` drafts each. Only one that ends its sequence has real samples."""
+    def prepare(self, batch: Batch) -> None:
+        """Does most of `launch` ahead, for a batch without drafts, while the step before it is running."""
         with self.platform.activate():
-            tokens, options = sum(chunk.end - chunk.begin for chunk in chunks), self._seats.prepare(chunks)
-            prefills = tokens > len(chunks)
-            if self.in_lockstep:
-                tokens, any_prefills, *asked = peers.largest([tokens, prefills, *options])
-                prefills, options = bool(any_prefills), SamplingOptions(*map(bool, asked))
-            graph = None if prefills else self._graph_for(tokens, depth, options)
-            step = (
-                graph.buffers.fill(chunks, Purpose.SERVE)
-                if graph
-                else describe_step(self._seats, chunks, Purpose.SERVE, options, depth, tokens * (1 + depth))
-            )
-            self._ops.check_step(step, self._cache_shape)
-            self._clear_new_states(chunks)
+            if self._await_upload:
+                self._await_upload()
+            self._prepared = self._prepare(batch, 0)
+
+    def launch(self, batch: Batch, depth: int) -> None:
+        """Starts a step with `depth` drafts for each row. The step before must have been collected."""
+        prepared, self._prepared = self._prepared, None
+        with self.platform.activate():
+            if prepared is None or prepared.batch is not batch:
+                prepared = self._prepare(batch, depth)
+            _, seating, buffers, step, graph = prepared
+            buffers.upload(batch)
+            self._await_upload = self.platform.fence() if graph else None
+            self._clear_new_states(batch.chunks)
+            self.has_replayed = graph is not None
             if graph:
                 result = graph.replay(step)
                 self.replayed_steps += 1
             else:
                 result = self.forward(step)
                 self.eager_steps += 1
-            return read_samples(result, chunks, depth, self.limits)
+        self._launched = result, seating, depth
+
+    def collect(self) -> Samples:
+        """Waits for the step. A chunk has real samples only if it ends its prompt."""
+        with self.platform.activate():
+            result, seating, depth = self._launched
+            del self._launched
+            return read_samples(result, seating, depth, self.limits.max_logprobs)
 
     def forward(self, step: Step) -> Tensor:
         """The whole step: draft, compute, sample and accept. Every mode of execution runs this."""
@@ -129,6 +151,19 @@ class Runner:
             return [depth for depth in depths if self._largest_graphs.get(depth, 0) >= size]
         return depths
 
+    def _prepare(self, batch: Batch, depth: int) -> _Prepared:
+        seating = self._seats.prepare(batch)
+        tokens, options = batch.num_tokens, seating.options
+        prefills = tokens > len(batch)
+        if self.in_lockstep:
+            tokens, any_prefills, *asked = peers.largest([tokens, prefills, *options])
+            prefills, options = bool(any_prefills), SamplingOptions(*map(bool, asked))
+        graph = None if prefills else self._graph_for(tokens, depth, options)
+        buffers = graph.buffers if graph else StepBuffers(self._seats, StepShape.of(batch, depth), options)
+        step = buffers.write(batch, seating, Purpose.SERVE, 0 if graph else tokens * (1 + depth))
+        self._ops.check_step(step, self._cache_shape)
+        return _Prepared(batch, seating, buffers, step, graph)
+
     def _graph_for(self, size: int, depth: int, options: SamplingOptions) -> Graph | None:
         fitting = (graph for graph in self.graphs if graph.depth == depth and graph.size >= size)
         return next((graph for graph in fitting if graph.options.covers(options)), None)
@@ -145,7 +180,7 @@ class Runner:
             platform.open_mc2(dispatch.capacity // config.tensor_parallel_size) if dispatch.uses_mc2 else None
         )
         groups = form_groups(config, platform.form_group)
-        weights = Weights(checkpoint.tensors, self._ops, groups)
+        weights = Weights.of(checkpoint.tensors, self._ops, groups, platform.traits)
         dispatcher = Dispatcher(dispatch, self._ops, groups, mc2, self._expert_load)
         self.model = Decoder(weights, checkpoint.architecture.spec, self.limits.max_positions, dispatcher)
         self.proposer = load_proposer(config.speculative_config, weights, self.model, find_head)
@@ -200,7 +235,7 @@ class Runner:
             depth,
             options,
             buffers,
-            self.platform.capture(self.forward, buffers.fill([], Purpose.CAPTURE)),
+            self.platform.capture(self.forward, buffers.fill(Batch(), Purpose.CAPTURE)),
         )
 
     def _wait_for_peers(self) -> None:

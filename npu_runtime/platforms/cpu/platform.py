@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 class CpuTraits(host.HostTraits):
+    int8_vocabulary = True
     most_useful_verified_tokens = 48
 
     def __init__(self, config: EngineConfig, model: ModelShape) -> None:

@@ -41,7 +41,8 @@ class CudaOperators(Operators):
         return torch.unflatten(output, 2, (-1, num_queries)).permute(0, 3, 1, 2, 4).flatten(2, 3)
 
     def experts(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
-        if x.shape[1] % _WIDTH_STEP or experts.down.in_features % _WIDTH_STEP:
+        int8 = experts.gate_up.scales is not None or experts.down.scales is not None
+        if int8 or x.shape[1] % _WIDTH_STEP or experts.down.in_features % _WIDTH_STEP:
             return super().experts(x, weights, ids, experts)
         count, local_ids = len(experts.held), ids - experts.held.start
         held = (local_ids >= 0) & (local_ids < count)
