@@ -27,9 +27,9 @@ set(kernel_sources
 list(TRANSFORM kernel_sources PREPEND ${kernel_dir}/)
 
 # One library per instruction set, so that the linker cannot mix their inline functions.
-function(add_kernels isa)
+function(add_kernels isa header)
   add_library(kernels_${isa} SHARED ${kernel_sources})
-  target_compile_definitions(kernels_${isa} PRIVATE NPU_ISA_HEADER="isa/${isa}.h")
+  target_compile_definitions(kernels_${isa} PRIVATE NPU_ISA_HEADER="isa/${header}.h")
   # With contraction on, the compiler could round a loop's body and its tail differently.
   target_compile_options(kernels_${isa} PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno ${ARGN})
   target_link_libraries(kernels_${isa} PRIVATE Threads::Threads)
@@ -41,11 +41,14 @@ function(add_kernels isa)
   endif()
 endfunction()
 
-add_kernels(portable)
+add_kernels(portable portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernels(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
+  add_kernels(avx2 avx2 -mavx2 -mfma -mf16c -mtune=haswell)
+  add_kernels(avx512 avx512 -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mtune=skylake-avx512
+    -mprefer-vector-width=512)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_kernels(neon)
+  add_kernels(neon neon)
+  add_kernels(neon_dot neon -march=armv8.2-a+dotprod)
 endif()
 
 install(DIRECTORY backend model_repository DESTINATION ${package_dir}/share PATTERN __pycache__ EXCLUDE)

@@ -6,7 +6,8 @@ from npu_runtime.platforms.cpu.operators import CpuOperators
 from npu_runtime.platforms.operators import Operators
 from tests.kernels.hosted import BUILDS, HostedKernels
 
-_NATIVE = sorted({best_instruction_set(), "portable"})
+_BEST = best_instruction_set()
+_NATIVE = sorted({_BEST, {"avx512": "avx2", "neon_dot": "neon"}.get(_BEST, _BEST), "portable"})
 
 
 @pytest.fixture(

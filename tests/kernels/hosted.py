@@ -16,10 +16,12 @@ _AARCH64 = [
     "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
     "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
 ]
+_QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
 
 # Name: instruction set, CMake arguments, and the command that runs the program.
 BUILDS = {
-    "neon-under-qemu": ("neon", _AARCH64, ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]),
+    "neon-under-qemu": ("neon", _AARCH64, [*_QEMU, "-cpu", "cortex-a72"]),
+    "neon-dot-under-qemu": ("neon_dot", _AARCH64, [*_QEMU, "-cpu", "neoverse-n1"]),
     "address-sanitizer": (best_instruction_set(), [_SANITIZE + "address,undefined"], []),
     # The thread sanitizer cannot start under every kernel's address randomisation.
     "thread-sanitizer": (best_instruction_set(), [_SANITIZE + "thread"], ["setarch", "-R"]),

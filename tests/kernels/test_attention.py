@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from npu_runtime.platforms.cpu.library import KernelError
+from npu_runtime.platforms.cpu.library import KernelError, Kernels, best_instruction_set
 from npu_runtime.platforms.cpu.operators import CpuOperators
 from npu_runtime.platforms.operands import CacheShape, LatentProjections
 from tests.support.steps import attention_step, ints
@@ -50,6 +50,18 @@ def test_attention_matches_reference_in_any_chunk(kernels, reference, dtype, lay
     for subset, query_lens in [([0, 1, 2, 3], [1, 1, 1, 1]), ([3, 1], [21, 2]), ([3], [5])]:
         for row, output in zip(subset, batch.attend(ops, subset, query_lens), strict=True):
             assert torch.equal(output, outputs[row][-len(output) :])
+
+
+@pytest.mark.parametrize("query_lens", [[1], [30], [300]])
+def test_threads_that_share_a_context_change_no_bit(query_lens):
+    batch = Batch(LAYOUTS[2])
+    alone, *shared = (
+        batch.attend(CpuOperators(Kernels(best_instruction_set(), threads), torch.float16), [3], query_lens)[
+            0
+        ]
+        for threads in (1, 2, 5)
+    )
+    assert all(torch.equal(output, alone) for output in shared)
 
 
 @pytest.mark.parametrize("query_lens", [[1, 1, 1, 1], [1, 9, 256, 3]])

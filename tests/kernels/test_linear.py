@@ -21,7 +21,7 @@ def test_linear_matches_reference_and_ignores_the_row_count(kernels, reference, 
         packed = ops.pack_linear(weight, bias)
         whole = ops.linear(x, packed)
         assert_close(whole, reference.linear(x, reference.pack_linear(weight, bias)), atol=2e-5, rtol=1e-5)
-        for rows in (1, 2, 3, 4, 5, 6, 7, 13):
+        for rows in (*range(1, 15), 23):
             assert torch.equal(ops.linear(x[-rows:], packed), whole[-rows:])
 
 
@@ -43,7 +43,7 @@ def test_embed_reads_every_row_back_from_the_packing(kernels, dtype):
 
 
 def test_16_bit_weights_stay_at_16_bits(kernels):
-    weight = torch.randn(128, 50).bfloat16()
+    weight = torch.randn(128, 96).bfloat16()
     assert CpuOperators(kernels, torch.bfloat16).pack_linear(weight, None).data.nbytes == weight.nbytes
 
 

@@ -17,7 +17,7 @@ from npu_runtime.platforms.cpu.memory import ActivationPool
 # A tensor stands for its address, and None for a null pointer.
 Argument = Tensor | int | float | None
 
-ELEMENT_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+ELEMENT_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
 
 
 class KernelError(RuntimeError):

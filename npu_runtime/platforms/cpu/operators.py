@@ -1,6 +1,6 @@
 """The operators on the native kernels, with arguments in the order of csrc/kernels.h.
 
-Weights keep their dtype, and activations are float32.
+Weights keep their dtype, int8 included, and activations are float32.
 """
 
 import math
@@ -20,8 +20,10 @@ from npu_runtime.platforms.operands import (
     Decay,
     DeltaHeads,
     Experts,
+    Int8Matrix,
     KvCache,
     LatentProjections,
+    Matrix,
     PackedWeight,
     RecurrentState,
     Routing,
@@ -33,6 +35,7 @@ from npu_runtime.step import TOP_COLUMN, SamplingBatch, Step
 
 LANES = 16
 _TILE_COLUMNS = 4 * LANES
+_GROUP = 32
 
 
 class CpuOperators(Operators):
@@ -59,26 +62,31 @@ class CpuOperators(Operators):
     def place(self, constant: Tensor) -> Tensor:
         return self._weights.zeros(constant.shape, torch.float32).copy_(constant)
 
-    def pack_linear(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:
+    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> PackedWeight:
         return replace(self._pack([weight], 1), bias=None if bias is None else self.place(bias))
 
-    def pack_experts(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
+    def pack_experts(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:
         return self._pack(matrices, count)
 
     def pack_heads(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
         return self._pack(matrices, count)
 
-    def _pack(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
+    def _pack(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:
+        scales = []
         for index, matrix in enumerate(matrices):
-            out_features, in_features = matrix.shape
+            if isinstance(matrix, Int8Matrix):
+                scales.append(matrix.scales)
+            plain = (matrix.values if isinstance(matrix, Int8Matrix) else matrix.to(self.dtype)).contiguous()
+            outputs, inputs = plain.shape
             if index == 0:
-                padded = out_features + -out_features % _TILE_COLUMNS
-                data = self._weights.zeros((count, padded // LANES, in_features, LANES), self.dtype)
-            plain = matrix.to(self.dtype).contiguous()
-            self._launch("pack", data[index], plain, ELEMENT_CODES[self.dtype], out_features, in_features)
-        return PackedWeight(data, None, out_features, in_features)
+                panels, depth = (outputs + -outputs % _TILE_COLUMNS) // LANES, inputs + -inputs % _GROUP
+                data = self._weights.zeros((count, panels, depth, LANES), plain.dtype)
+            self._launch(
+                "pack", data[index], _dense(plain, data.dtype), ELEMENT_CODES[data.dtype], *plain.shape
+            )
+        return PackedWeight(data, None, outputs, inputs, self.place(torch.stack(scales)) if scales else None)
 
-    def pack_embedding(self, weight: Tensor) -> PackedWeight:
+    def pack_embedding(self, weight: Matrix) -> PackedWeight:
         return self.pack_linear(weight, None)
 
     def allocate_kv(self, shape: CacheShape) -> KvCache:
@@ -230,7 +238,7 @@ class CpuOperators(Operators):
 
     def experts(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
         out = self._empty(x.shape)
-        workspace = self._empty((ids.numel(), x.shape[1] + 3 * experts.down.in_features))
+        workspace = self._empty((ids.numel(), x.shape[1]))
         tensors = (out, _dense(x), _dense(weights), _indices(ids), workspace)
         stacks = (*_weight_fields(experts.gate_up), *_weight_fields(experts.down))
         self._launch("experts", *tensors, *ids.shape, experts.held.start, len(experts.held), *stacks)
@@ -292,7 +300,13 @@ class CpuOperators(Operators):
 
 
 def _weight_fields(weight: PackedWeight) -> tuple[Argument, ...]:
-    return weight.data, ELEMENT_CODES[weight.data.dtype], weight.out_features, weight.in_features
+    return (
+        weight.data,
+        weight.scales,
+        ELEMENT_CODES[weight.data.dtype],
+        weight.out_features,
+        weight.in_features,
+    )
 
 
 def _cache_fields(cache: KvCache) -> tuple[Argument, ...]:

@@ -1,8 +1,9 @@
 // The paged KV cache: writes, and causal attention for any mix of prefill and decode.
 //
 // A row is one query head of one token. The rows that share a KV head form tiles, so grouped heads read
-// their keys once. Softmax runs online over segments that start at fixed positions, which bounds the
-// scratch memory and gives a row the same result in any chunk or batch.
+// their keys once. Segments of the context start at fixed positions, are attended to each on its own, and
+// are merged in order. So a row has the same result in any chunk or batch, and threads can share a long
+// context.
 #include <cmath>
 
 #include "kernels.h"
@@ -12,7 +13,9 @@ namespace npu {
 namespace {
 
 constexpr int64_t kSegment = 256;
-constexpr int64_t kRowsPerTask = 8 * kMaxTileRows;
+constexpr int kTileRows = 6;
+constexpr int64_t kRowsPerTask = 8 * kTileRows;
+constexpr int64_t kTasksPerThread = 8, kMostSharedFloats = 1 << 24;
 constexpr float kLargestHalf = 65504;
 
 // One KV head's part of the cache.
@@ -71,7 +74,13 @@ void write(const WriteKv& args, ThreadPool& pool) {
 // Up to kRowsPerTask rows of one sequence and one KV head.
 struct Task {
   int64_t sequence, kv_head, first_row, rows;
+  Range segments;
+  // If several tasks share these rows, each leaves its summaries here, as [segment, row], for a later merge.
+  float* shared = nullptr;
 };
+
+// A row's summary of some keys: its weighted values, then its largest score and the sum of its weights.
+int64_t summary_size(const KvCache& cache) { return round_up(cache.head_size, kLanes) + kLanes; }
 
 int64_t query_begin(const PagedAttention& args, int64_t sequence) {
   return sequence == 0 ? 0 : args.query_ends[sequence - 1];
@@ -89,31 +98,50 @@ class TaskAttention {
         padded_size_(ceil_div(head_size_ + rope_size_, kLanes) * kLanes),
         value_panel_stride_(rope_size_ ? kLanes * kLanes : cache_.value_panel_stride()),
         group_(args.query_heads / args.cache.kv_heads),
-        scores_(scratch<float>(kMaxTileRows * kSegment + 2 * kRowsPerTask * padded_size_)),
-        queries_(scores_ + kMaxTileRows * kSegment),
-        outputs_(queries_ + kRowsPerTask * padded_size_) {}
+        summary_size_(summary_size(args.cache)),
+        peak_at_(summary_size_ - kLanes),
+        scores_(scratch<float>(kTileRows * kSegment + kRowsPerTask * (padded_size_ + 2 * summary_size_))),
+        queries_(scores_ + kTileRows * kSegment),
+        latest_(queries_ + kRowsPerTask * padded_size_),
+        merged_(latest_ + kRowsPerTask * summary_size_) {
+    for (int64_t row = 0; row < task.rows; ++row) {
+      const int64_t later_tokens = args.query_ends[task.sequence] - 1 - token_of(row);
+      visible_[row] = args.context_lens[task.sequence] - later_tokens;
+    }
+  }
 
   void run() {
-    start_rows();
-    const int64_t tiles = ceil_div(task_.rows, kMaxTileRows);
-    for (int64_t start = 0; start < visible_[task_.rows - 1]; start += kSegment) {
-      locate_segment(start);
+    scale_queries();
+    const int64_t tiles = ceil_div(task_.rows, kTileRows);
+    for (int64_t segment = task_.segments.begin; segment < task_.segments.end; ++segment) {
+      locate_segment(segment * kSegment);
       for (int64_t tile = 0; tile < tiles; ++tile) {
-        const int64_t row = even_split(task_.rows, tiles, tile);
-        with_tile_rows(even_split(task_.rows, tiles, tile + 1) - row,
-                       [&](auto rows) { attend<rows>(row, start); });
+        const Range part = part_of(task_.rows, tiles, tile);
+        float* const summaries = summaries_of(segment) + part.begin * summary_size_;
+        with_tile_rows<kTileRows>(
+            part.size(), [&](auto rows) { attend<rows>(summaries, part.begin, segment * kSegment); });
       }
+      if (!task_.shared) merge(segment);
     }
+    if (!task_.shared) finish_rows();
+  }
+
+  void merge_shared() {
+    for (int64_t segment = task_.segments.begin; segment < task_.segments.end; ++segment) merge(segment);
     finish_rows();
   }
 
  private:
+  float* summaries_of(int64_t segment) const {
+    return task_.shared ? task_.shared + segment * task_.rows * summary_size_ : latest_;
+  }
+
   int64_t token_of(int64_t row) const {
     return query_begin(args_, task_.sequence) + (task_.first_row + row) / group_;
   }
   int64_t head_of(int64_t row) const { return task_.kv_head * group_ + (task_.first_row + row) % group_; }
 
-  void start_rows() {
+  void scale_queries() {
     const auto scale = static_cast<float>(args_.scale);
     for (int64_t row = 0; row < task_.rows; ++row) {
       const int64_t token = token_of(row);
@@ -122,19 +150,30 @@ class TaskAttention {
       for (int64_t i = 0; i < head_size_; ++i) scaled[i] = query[i] * scale;
       const int64_t rope = token * args_.query_rope_stride + head_of(row) * rope_size_;
       for (int64_t i = 0; i < rope_size_; ++i) scaled[head_size_ + i] = args_.query_rope[rope + i] * scale;
-      const int64_t later_tokens = args_.query_ends[task_.sequence] - 1 - token;
-      visible_[row] = args_.context_lens[task_.sequence] - later_tokens;
-      peaks_[row] = -kInfinity;
-      totals_[row] = 0;
     }
-    std::fill_n(outputs_, task_.rows * padded_size_, 0.0f);
+  }
+
+  void merge(int64_t segment) {
+    if (segment == 0)
+      return static_cast<void>(std::copy_n(summaries_of(0), task_.rows * summary_size_, merged_));
+    for (int64_t row = 0; row < task_.rows; ++row) {
+      if (visible_[row] <= segment * kSegment) continue;
+      float* const sums = merged_ + row * summary_size_;
+      const float* const added = summaries_of(segment) + row * summary_size_;
+      const float peak = std::max(sums[peak_at_], added[peak_at_]);
+      const Vec kept = exp(splat(sums[peak_at_] - peak)), taken = exp(splat(added[peak_at_] - peak));
+      for (int64_t i = 0; i < summary_size_; i += kLanes) {
+        store(sums + i, multiply_add(load(added + i), taken, load(sums + i) * kept));
+      }
+      sums[peak_at_] = peak;
+    }
   }
 
   void finish_rows() {
     for (int64_t row = 0; row < task_.rows; ++row) {
       float* out = args_.out + (token_of(row) * args_.query_heads + head_of(row)) * head_size_;
-      const float* sums = outputs_ + row * padded_size_;
-      const float scale = 1 / totals_[row];
+      const float* sums = merged_ + row * summary_size_;
+      const float scale = 1 / sums[peak_at_ + 1];
       for (int64_t i = 0; i < head_size_; ++i) out[i] = sums[i] * scale;
     }
   }
@@ -172,19 +211,20 @@ class TaskAttention {
   }
 
   template <int Rows>
-  void attend(int64_t first_row, int64_t start) {
+  void attend(float* summaries, int64_t first_row, int64_t start) {
     const int64_t count = std::min(visible_[first_row + Rows - 1] - start, kSegment);
     if (count <= 0) return;
     score<Rows>(first_row, count);
     for (int row = 0; row < Rows; ++row) {
-      soften(first_row + row, scores_ + row * kSegment, visible_[first_row + row] - start, count);
+      soften(summaries + row * summary_size_, scores_ + row * kSegment, visible_[first_row + row] - start,
+             count);
     }
     constexpr int kPanels = tile_panels(Rows);
     int64_t panel = 0;
     for (; panel + kPanels <= cache_.value_panels(); panel += kPanels) {
-      add_values<Rows, kPanels>(first_row, panel, count);
+      add_values<Rows, kPanels>(summaries, panel, count);
     }
-    for (; panel < cache_.value_panels(); ++panel) add_values<Rows, 1>(first_row, panel, count);
+    for (; panel < cache_.value_panels(); ++panel) add_values<Rows, 1>(summaries, panel, count);
   }
 
   static Prefetch fetch_instead(const T* current, const T* wanted) {
@@ -217,10 +257,10 @@ class TaskAttention {
   }
 
   // Turns a row's first `visible` scores into weights and the rest of `count` into zeros.
-  void soften(int64_t row, float* scores, int64_t visible, int64_t count) {
-    const int64_t padded = ceil_div(count, kLanes) * kLanes;
+  __attribute__((noinline)) void soften(float* summary, float* scores, int64_t visible, int64_t count) {
+    const int64_t padded = round_up(count, kLanes);
     std::fill(scores + std::clamp<int64_t>(visible, 0, padded), scores + padded, -kInfinity);
-    Vec peaks = splat(peaks_[row]);
+    Vec peaks = splat(std::numeric_limits<float>::lowest());
     for (int64_t i = 0; i < padded; i += kLanes) peaks = max(peaks, load(scores + i));
     const float peak = lane_max(peaks);
     Vec totals = splat(0);
@@ -229,23 +269,17 @@ class TaskAttention {
       store(scores + i, weights);
       totals = totals + weights;
     }
-    if (peak != peaks_[row] && totals_[row] != 0) {
-      const float shrink = exp(splat(peaks_[row] - peak)).part[0][0];
-      totals_[row] *= shrink;
-      for (int64_t i = 0; i < padded_size_; ++i) outputs_[row * padded_size_ + i] *= shrink;
-    }
-    totals_[row] += lane_sum(totals);
-    peaks_[row] = peak;
+    store(summary + peak_at_, splat(lane_sum(totals)));
+    summary[peak_at_] = peak;
   }
 
   template <int Rows, int Panels>
-  __attribute__((noinline)) void add_values(int64_t first_row, int64_t first_panel, int64_t count) {
-    float* const outputs = outputs_ + first_row * padded_size_ + first_panel * kLanes;
+  __attribute__((noinline)) void add_values(float* summaries, int64_t first_panel, int64_t count) {
     Vec sums[Rows][Panels];
     NPU_UNROLL
     for (int row = 0; row < Rows; ++row) {
       NPU_UNROLL
-      for (int i = 0; i < Panels; ++i) sums[row][i] = load(outputs + row * padded_size_ + i * kLanes);
+      for (int i = 0; i < Panels; ++i) sums[row][i] = splat(0);
     }
     for (int64_t run = 0; run * kLanes < count; ++run) {
       const T* panels[Panels];
@@ -260,7 +294,8 @@ class TaskAttention {
     NPU_UNROLL
     for (int row = 0; row < Rows; ++row) {
       NPU_UNROLL
-      for (int i = 0; i < Panels; ++i) store(outputs + row * padded_size_ + i * kLanes, sums[row][i]);
+      for (int i = 0; i < Panels; ++i)
+        store(summaries + row * summary_size_ + (first_panel + i) * kLanes, sums[row][i]);
     }
   }
 
@@ -271,10 +306,9 @@ class TaskAttention {
   const PagedAttention& args_;
   const Task task_;
   const HeadCache<T> cache_;
-  const int64_t head_size_, rope_size_, padded_size_, value_panel_stride_, group_;
-  float *const scores_, *const queries_, *const outputs_;
+  const int64_t head_size_, rope_size_, padded_size_, value_panel_stride_, group_, summary_size_, peak_at_;
+  float *const scores_, *const queries_, *const latest_, *const merged_;
   int64_t visible_[kRowsPerTask];
-  float peaks_[kRowsPerTask], totals_[kRowsPerTask];
   const T *key_runs_[kLocatedRuns], *value_runs_[kLocatedRuns];
 };
 
@@ -296,6 +330,59 @@ Error check(const PagedAttention& args) {
   return nullptr;
 }
 
+std::vector<Task> list_tasks(const PagedAttention& args) {
+  const int64_t group = args.query_heads / args.cache.kv_heads;
+  std::vector<Task> tasks;
+  for (int64_t sequence = 0; sequence < args.sequences; ++sequence) {
+    const int64_t tokens = args.query_ends[sequence] - query_begin(args, sequence);
+    for (int64_t kv_head = 0; kv_head < args.cache.kv_heads; ++kv_head) {
+      for (int64_t row = 0; row < tokens * group; row += kRowsPerTask) {
+        const int64_t rows = std::min(tokens * group - row, kRowsPerTask);
+        const int64_t visible = args.context_lens[sequence] - tokens + ceil_div(row + rows, group);
+        tasks.push_back({sequence, kv_head, row, rows, {0, ceil_div(visible, kSegment)}});
+      }
+    }
+  }
+  return tasks;
+}
+
+// Cuts the tasks that would keep other threads waiting into pieces, and returns them as they were.
+std::vector<Task> cut_long_tasks(std::vector<Task>& tasks, const KvCache& cache, int threads) {
+  struct SharedFloat {
+    float value;
+  };
+  const auto floats = [&](const Task& task) {
+    return task.rows * task.segments.size() * summary_size(cache);
+  };
+  int64_t total = 0, used = 0;
+  for (const Task& task : tasks) total += floats(task);
+  std::vector<Task> pieces, cut;
+  for (Task task : tasks) {
+    const int64_t segments = task.segments.size();
+    int64_t parts = std::min(ceil_div(floats(task) * threads * kTasksPerThread, total), segments);
+    if (threads == 1 || used + floats(task) > kMostSharedFloats) parts = 1;
+    if (parts > 1) {
+      task.shared = &scratch<SharedFloat>(std::min(total, kMostSharedFloats))[used].value;
+      used += floats(task);
+      cut.push_back(task);
+    }
+    for (int64_t part = 0; part < parts; ++part) {
+      task.segments = part_of(segments, parts, part);
+      pieces.push_back(task);
+    }
+  }
+  tasks = std::move(pieces);
+  return cut;
+}
+
+template <class T>
+void attend(const PagedAttention& args, ThreadPool& pool) {
+  std::vector<Task> tasks = list_tasks(args);
+  const std::vector<Task> cut = cut_long_tasks(tasks, args.cache, pool.threads());
+  pool.parallel_for(tasks.size(), [&](int64_t index) { TaskAttention<T>(args, tasks[index]).run(); });
+  pool.parallel_for(cut.size(), [&](int64_t index) { TaskAttention<T>(args, cut[index]).merge_shared(); });
+}
+
 }  // namespace
 
 Error run(const WriteKv& args, ThreadPool& pool) {
@@ -308,20 +395,7 @@ Error run(const WriteKv& args, ThreadPool& pool) {
 
 Error run(const PagedAttention& args, ThreadPool& pool) {
   if (Error error = check(args)) return error;
-  const int64_t group = args.query_heads / args.cache.kv_heads;
-  std::vector<Task> tasks;
-  for (int64_t sequence = 0; sequence < args.sequences; ++sequence) {
-    const int64_t rows = (args.query_ends[sequence] - query_begin(args, sequence)) * group;
-    for (int64_t kv_head = 0; kv_head < args.cache.kv_heads; ++kv_head) {
-      for (int64_t row = 0; row < rows; row += kRowsPerTask) {
-        tasks.push_back({sequence, kv_head, row, std::min(rows - row, kRowsPerTask)});
-      }
-    }
-  }
-  pool.parallel_for(tasks.size(), [&](int64_t index) {
-    if (args.cache.element == Element::kHalf) return TaskAttention<Half>(args, tasks[index]).run();
-    TaskAttention<float>(args, tasks[index]).run();
-  });
+  args.cache.element == Element::kHalf ? attend<Half>(args, pool) : attend<float>(args, pool);
   return nullptr;
 }
 

@@ -1,25 +1,35 @@
-// The number formats that weights and the KV cache are stored in. Arithmetic is always fp32.
+// The number formats that weights and the KV cache are stored in.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 namespace npu {
 
 // Output columns in a weight panel, tokens in a key panel, and floats in a Vec.
 constexpr int kLanes = 16;
 
+// Packed weights are padded to whole groups of inputs, and to whole strips of outputs.
+constexpr int kGroup = 32, kPaddedOutputs = 4 * kLanes;
+
 struct Half {
   uint16_t bits;
 };
 
-// Stored only in panels, where lanes i and i + 8 share a 32-bit word: a shift or a mask widens them.
 struct BFloat16 {
   uint16_t bits;
 };
 
+// How many successive rows of a panel share a lane's word. A shift or a mask widens either bfloat16.
+template <class T>
+constexpr int kInterleaved = std::is_same_v<T, Half> ? 1 : sizeof(uint32_t) / sizeof(T);
+
 // The values are those of ELEMENT_CODES in library.py.
-enum class Element : int64_t { kFloat = 0, kHalf = 1, kBFloat16 = 2 };
+enum class Element : int64_t { kFloat = 0, kHalf = 1, kBFloat16 = 2, kInt8 = 3 };
+
+template <class T, int Lanes>
+using Vector __attribute__((vector_size(Lanes * sizeof(T)))) = T;
 
 template <class To, class From>
 inline To bit_cast(const From& from) {
@@ -37,5 +47,6 @@ inline To read_unaligned(const void* from) {
 }
 
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
 
 }  // namespace npu

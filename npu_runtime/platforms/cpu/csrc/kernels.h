@@ -15,9 +15,10 @@ using Error = const char*;
 // As in step.py.
 constexpr int32_t kNoToken = -1, kRejected = -2;
 
-// [panels, in_features, 16], zero-padded to a multiple of four panels.
+// [panels, in_features, 16], padded as elements.h says.
 struct PackedWeight {
   const void* panels;
+  const float* scales;  // of each output, for int8
   Element element;
   int64_t out_features, in_features;
 };
@@ -114,7 +115,7 @@ struct Experts {
   float* out;
   const float *x, *weights;
   const int32_t* ids;
-  float* workspace;  // rows * top_k * (hidden + 3 * inner)
+  float* workspace;  // rows * top_k * hidden
   int64_t rows, top_k, first, count;
   PackedWeight gate_up, down;
 };

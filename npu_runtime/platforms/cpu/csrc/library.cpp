@@ -1,5 +1,7 @@
 #include "library.h"
 
+#include <sys/auxv.h>
+
 #include <iterator>
 #include <new>
 #include <string_view>
@@ -53,10 +55,14 @@ constexpr Kernel kKernels[] = {
 
 const char* npu_best_instruction_set() {
 #if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    return "avx512";
+  }
   // Every CPU with these two also has F16C.
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? "avx2" : "portable";
 #elif defined(__aarch64__)
-  return "neon";
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? "neon_dot" : "neon";
 #else
   return "portable";
 #endif

@@ -5,10 +5,18 @@
 namespace npu {
 namespace {
 
-// Where a panel's row keeps this lane. In bfloat16, lanes i and i + 8 are neighbours.
+// Where a panel keeps this lane of row k.
 template <class T>
-constexpr int place_of(int lane) {
-  return std::is_same_v<T, BFloat16> ? lane % 8 * 2 + lane / 8 : lane;
+constexpr int64_t place_of(int64_t k, int64_t lane) {
+  constexpr int kRun = kInterleaved<T>;
+  return (k / kRun * kLanes + lane) * kRun + k % kRun;
+}
+
+// Its own inverse.
+template <class T>
+T toggle_offset(T value) {
+  if constexpr (std::is_same_v<T, int8_t>) return static_cast<int8_t>(value ^ isa::kWeightOffset);
+  return value;
 }
 
 float to_float(float value) { return value; }
@@ -21,12 +29,12 @@ void pack_panel(const Pack& args, int64_t panel) {
   const int64_t width = args.in_features,
                 lanes = std::min<int64_t>(args.out_features - panel * kLanes, kLanes);
   const T* const from = static_cast<const T*>(args.matrix) + panel * kLanes * width;
-  T* const to = static_cast<T*>(args.panels) + panel * kLanes * width;
+  T* const to = static_cast<T*>(args.panels) + panel * kLanes * round_up(width, kGroup);
   for (int64_t begin = 0; begin < width; begin += kDepthAtOnce) {
     const int64_t end = std::min(begin + kDepthAtOnce, width);
     for (int lane = 0; lane < lanes; ++lane) {
       for (int64_t k = begin; k < end; ++k) {
-        to[k * kLanes + place_of<T>(lane)] = read_unaligned<T>(from + lane * width + k);
+        to[place_of<T>(k, lane)] = toggle_offset(read_unaligned<T>(from + lane * width + k));
       }
     }
   }
@@ -53,13 +61,8 @@ Error run(const HeadLinear& args, ThreadPool& pool) {
   const int64_t in = args.weights.in_features, out = args.weights.out_features;
   Product* const products = scratch<Product>(args.heads);
   for (int64_t head = 0; head < args.heads; ++head) {
-    products[head] = {args.out + head * out,
-                      args.x + head * in,
-                      args.rows,
-                      args.heads * out,
-                      args.x_stride,
-                      matrix_of(args.weights, head),
-                      nullptr};
+    products[head] = {args.out + head * out, args.x + head * in, args.rows,
+                      args.heads * out,      args.x_stride,      matrix_of(args.weights, head)};
   }
   multiply(products, args.heads, pool);
   return nullptr;
@@ -70,15 +73,16 @@ Error run(const Embed& args, ThreadPool& pool) {
     return "embed: a token id is outside the vocabulary";
   }
   const int64_t width = args.weight.in_features;
-  const auto scale = static_cast<float>(args.scale);
   with_element_type(args.weight.element, [&](auto element) {
-    const auto* panels = static_cast<const decltype(element)*>(args.weight.panels);
+    using T = decltype(element);
     for_each_row(pool, args.rows, width, [&](int64_t row) {
       const int32_t token = args.token_ids[row];
-      const auto* panel = panels + token / kLanes * width * kLanes;
+      const T* panel =
+          static_cast<const T*>(args.weight.panels) + token / kLanes * kLanes * round_up(width, kGroup);
+      const float scale =
+          static_cast<float>(args.scale) * (args.weight.scales ? args.weight.scales[token] : 1);
       for (int64_t k = 0; k < width; ++k) {
-        args.out[row * width + k] =
-            to_float(panel[k * kLanes + place_of<decltype(element)>(token % kLanes)]) * scale;
+        args.out[row * width + k] = to_float(toggle_offset(panel[place_of<T>(k, token % kLanes)])) * scale;
       }
     });
   });

@@ -11,6 +11,7 @@ namespace npu {
 namespace {
 
 constexpr float kLeastTotalWeight = 1e-20f;
+constexpr int64_t kMostRowsInRun = 192, kLeastRunsPerThread = 8;
 
 void score_experts(float* scores, const float* logits, const Route& args) {
   const int64_t count = args.experts;
@@ -73,38 +74,67 @@ void route_row(const Route& args, int64_t row) {
   }
 }
 
-// Where each choice of a row lies once the choices are sorted by expert.
+// The choices among this rank's experts, sorted by expert.
 struct Grouping {
   static constexpr int64_t kElsewhere = -1;
 
-  explicit Grouping(const Experts& args)
-      : starts(args.count + 1), places(args.rows * args.top_k, kElsewhere) {
+  explicit Grouping(const Experts& args) : places(args.rows * args.top_k, kElsewhere), rows(places.size()) {
     const auto each_local_choice = [&](auto body) {
       for (int64_t choice = 0; choice < args.rows * args.top_k; ++choice) {
         const int64_t expert = args.ids[choice] - args.first;
         if (expert >= 0 && expert < args.count) body(choice, expert);
       }
     };
+    std::vector<int64_t> starts(args.count + 1);
     each_local_choice([&](int64_t, int64_t expert) { ++starts[expert + 1]; });
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
-    std::vector<int64_t> next = starts;
-    each_local_choice([&](int64_t choice, int64_t expert) { places[choice] = next[expert]++; });
+    for (int64_t expert = 0; expert < args.count; ++expert) {
+      const int64_t size = starts[expert + 1] - starts[expert], parts = ceil_div(size, kMostRowsInRun);
+      for (int64_t part = 0; part < parts; ++part) {
+        const Range own = part_of(size, parts, part);
+        runs.push_back({expert, {starts[expert] + own.begin, starts[expert] + own.end}});
+      }
+    }
+    each_local_choice([&](int64_t choice, int64_t expert) {
+      places[choice] = starts[expert]++;
+      rows[places[choice]] = choice / args.top_k;
+    });
   }
 
-  std::vector<int64_t> starts, places;
+  struct Run {
+    int64_t expert;
+    Range places;
+  };
+
+  std::vector<int64_t> places, rows;  // of each choice, and of each place
+  std::vector<Run> runs;
 };
 
-void multiply_groups(float* out, const float* x, const PackedWeight& stack, const Grouping& grouping,
-                     ThreadPool& pool) {
-  const int64_t in_width = stack.in_features, out_width = stack.out_features;
-  std::vector<Product> products;
-  for (size_t expert = 0; expert + 1 < grouping.starts.size(); ++expert) {
-    const int64_t start = grouping.starts[expert], rows = grouping.starts[expert + 1] - start;
-    if (rows == 0) continue;
-    products.push_back({out + start * out_width, x + start * in_width, rows, out_width, in_width,
-                        matrix_of(stack, expert), nullptr});
+// Puts the outputs of some successive runs into their places in the workspace.
+void run_mlps(const Experts& args, const Grouping& grouping, Range runs, ThreadPool& pool) {
+  const int64_t hidden = args.gate_up.in_features, inner = args.down.in_features;
+  const int64_t first = grouping.runs[runs.begin].places.begin;
+  const int64_t rows = grouping.runs[runs.end - 1].places.end - first;
+  float* const projected = scratch<float>(rows * 3 * inner);
+  float* const gated = projected + rows * 2 * inner;
+  Product* const ups = scratch<Product>(2 * runs.size());
+  Product* const downs = ups + runs.size();
+  for (int64_t i = 0; i < runs.size(); ++i) {
+    const auto [expert, places] = grouping.runs[runs.begin + i];
+    const int64_t row = places.begin - first;
+    ups[i] = {projected + row * 2 * inner,    args.x, places.size(), 2 * inner, hidden,
+              matrix_of(args.gate_up, expert)};
+    ups[i].x_rows = grouping.rows.data() + places.begin;
+    downs[i] = {args.workspace + places.begin * hidden,
+                gated + row * inner,
+                places.size(),
+                hidden,
+                inner,
+                matrix_of(args.down, expert)};
   }
-  multiply(products.data(), products.size(), pool);
+  multiply(ups, runs.size(), pool);
+  run(SwiGlu{gated, projected, rows, inner}, pool);
+  multiply(downs, runs.size(), pool);
 }
 
 }  // namespace
@@ -115,33 +145,25 @@ Error run(const Route& args, ThreadPool& pool) {
 }
 
 Error run(const Experts& args, ThreadPool& pool) {
-  const int64_t hidden = args.gate_up.in_features, inner = args.down.in_features;
   const Grouping grouping(args);
-  const int64_t choices = grouping.starts.back();
-  float* const grouped = args.workspace;
-  float* const projected = grouped + choices * hidden;
-  float* const gated = projected + choices * 2 * inner;
-
-  // Calls `body(choice, its row of grouped)` for the row's choices among these experts.
-  const auto each_choice = [&](int64_t row, auto body) {
-    for (int64_t choice = row * args.top_k; choice < (row + 1) * args.top_k; ++choice) {
-      const int64_t place = grouping.places[choice];
-      if (place != Grouping::kElsewhere) body(choice, grouped + place * hidden);
-    }
-  };
-  for_each_row(pool, args.rows, args.top_k * hidden, [&](int64_t row) {
-    each_choice(row, [&](int64_t, float* input) { std::copy_n(args.x + row * hidden, hidden, input); });
-  });
-  multiply_groups(projected, grouped, args.gate_up, grouping, pool);
-  run(SwiGlu{gated, projected, choices, inner}, pool);
-  multiply_groups(grouped, gated, args.down, grouping, pool);
+  const int64_t hidden = args.gate_up.in_features, runs = grouping.runs.size();
+  if (runs >= kLeastRunsPerThread * pool.threads()) {
+    // A thread takes a run through both products, so what lies between them stays in its cache.
+    pool.parallel_for(runs, [&](int64_t index) {
+      thread_local ThreadPool alone(1);
+      run_mlps(args, grouping, {index, index + 1}, alone);
+    });
+  } else if (runs > 0) {
+    run_mlps(args, grouping, {0, runs}, pool);
+  }
   for_each_row(pool, args.rows, args.top_k * hidden, [&](int64_t row) {
     float* __restrict const out = args.out + row * hidden;
     std::fill_n(out, hidden, 0.0f);
-    each_choice(row, [&](int64_t choice, const float* output) {
-      const float weight = args.weights[choice];
+    for (int64_t choice = row * args.top_k; choice < (row + 1) * args.top_k; ++choice) {
+      if (grouping.places[choice] == Grouping::kElsewhere) continue;
+      const float weight = args.weights[choice], *output = args.workspace + grouping.places[choice] * hidden;
       for (int64_t i = 0; i < hidden; ++i) out[i] += weight * output[i];
-    });
+    }
   });
   return nullptr;
 }

@@ -10,10 +10,13 @@ struct Product {
   const float* x;
   int64_t rows, out_stride, x_stride;
   PackedWeight weight;
-  const float* bias;  // may be null
+  const float* bias = nullptr;
+  const int64_t* x_rows = nullptr;  // the row of x that each row reads, if not its own
+
+  const float* input(int64_t row) const { return x + (x_rows ? x_rows[row] : row) * x_stride; }
 };
 
-// Each product has at least one row.
+// Each product has at least one row, and all have one element type.
 void multiply(const Product* products, int64_t count, ThreadPool& pool);
 
 // One of the matrices that lie end to end in `stack`.
@@ -28,7 +31,16 @@ void with_element_type(Element element, Body body) {
       return body(Half{});
     case Element::kBFloat16:
       return body(BFloat16{});
+    case Element::kInt8:
+      return body(int8_t{});
   }
 }
+
+// One task's part of a product. Strip s is the panels s, s + spacing, s + 2 * spacing and so on. They lie far
+// apart, so that the next strip continues each of several long streams, which memory serves fastest.
+struct Block {
+  Range rows, strips;
+  int64_t spacing;
+};
 
 }  // namespace npu

@@ -97,12 +97,13 @@ void advance(const float* state, float* next_state, int64_t key_size, const Toke
     const Vec error = load_up_to(value + column, width - column) - splat(token.decay) * recalled[0][i];
     changes[i] = splat(token.beta) * error;
   }
-  // Two panels at a time fit in the registers.
+  // As many panels at a time as keep their changes and outputs in half of the registers.
+  constexpr int kAtOnce = std::min(isa::kRegisters / 4 / kParts, kPanels);
   NPU_UNROLL
-  for (int pair = 0; pair < kPanels; pair += 2) {
+  for (int first = 0; first < kPanels; first += kAtOnce) {
     for (int64_t k = 0; k < key_size; ++k) {
       NPU_UNROLL
-      for (int i = pair; i < pair + 2; ++i) {
+      for (int i = first; i < first + kAtOnce; ++i) {
         const int64_t at = (i * key_size + k) * kLanes;
         const Vec updated =
             multiply_add(splat(token.key[k]), changes[i], splat(token.decay) * load(state + at));

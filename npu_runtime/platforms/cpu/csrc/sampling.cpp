@@ -1,10 +1,9 @@
 // From logits to tokens and log-probabilities. Each row pays only for the options that it uses.
 //
-// Top-k, top-p and min-p all come down to a smallest weight to keep. A histogram finds it without
-// sorting the vocabulary.
+// Top-k, top-p and min-p all come down to a smallest weight to keep. The peaks of runs of tokens
+// rule out most of the vocabulary, and a histogram of the rest finds that weight without sorting.
 #include <cmath>
 #include <functional>
-#include <numeric>
 
 #include "kernels.h"
 #include "vec.h"
@@ -12,15 +11,77 @@
 namespace npu {
 namespace {
 
-// The largest logit, or NaN if any logit is NaN.
-float peak_of(const float* logits, int64_t size) {
-  Vec peaks = splat(-kInfinity), nans = splat(0);
-  for (int64_t i = 0; i < size; i += kLanes) {
-    const Vec values = load_up_to(logits + i, size - i, -kInfinity);
-    peaks = max(peaks, values);
-    nans = map([](auto value, auto seen) { return value != value ? value : seen; }, values, nans);
+constexpr int64_t kRun = 8 * kLanes;
+
+// A row of logits or weights, with the largest of each run of tokens.
+struct Scores {
+  struct RunPeak {
+    float value;
+  };
+
+  Scores(const float* given, int64_t count)
+      : values(given), size(count), runs(ceil_div(size, kRun)), peaks(&scratch<RunPeak>(runs)->value) {
+    Vec nans = splat(0);
+    for (int64_t run = 0; run < runs; ++run) {
+      Vec largest = splat(-kInfinity);
+      for (int64_t i = run * kRun; i < end_of(run); i += kLanes) {
+        const Vec loaded = load_up_to(values + i, size - i, -kInfinity);
+        largest = max(largest, loaded);
+        nans = map([](auto value, auto seen) { return value != value ? value : seen; }, loaded, nans);
+      }
+      peaks[run] = lane_max(largest);
+      peak = std::max(peak, peaks[run]);
+    }
+    peak += lane_sum(nans);
   }
-  return lane_max(peaks) + lane_sum(nans);
+
+  int64_t end_of(int64_t run) const { return std::min((run + 1) * kRun, size); }
+
+  // Calls `body(token)` in order, for the tokens that reach `floor`.
+  template <class Body>
+  void for_each_from(float floor, Body body) const {
+    for (int64_t run = 0; run < runs; ++run) {
+      if (peaks[run] < floor) continue;
+      for (int64_t i = run * kRun, end = end_of(run); i < end; ++i) {
+        if (values[i] >= floor) body(static_cast<int32_t>(i));
+      }
+    }
+  }
+
+  // A score that at least `count` tokens reach, and few more.
+  float reached_by(int64_t count) const {
+    if (count > runs) return -kInfinity;
+    std::vector<float> sorted(peaks, peaks + runs);
+    std::nth_element(sorted.begin(), sorted.begin() + count - 1, sorted.end(), std::greater<>());
+    return sorted[count - 1];
+  }
+
+  float kept_sum(int64_t run, float floor) const {
+    if (peaks[run] < floor) return 0;
+    Vec sums = splat(0);
+    for (int64_t i = run * kRun; i < end_of(run); i += kLanes) {
+      sums = sums + zero_below(load_up_to(values + i, size - i), floor);
+    }
+    return lane_sum(sums);
+  }
+
+  double kept_total(float floor) const {
+    double total = 0;
+    for (int64_t run = 0; run < runs; ++run) total += kept_sum(run, floor);
+    return total;
+  }
+
+  const float* values;
+  int64_t size, runs;
+  float* peaks;
+  float peak = -kInfinity;  // NaN if any value is
+};
+
+// e^((x - peak) * scale), which may overwrite x.
+void exponentiate(float* out, const float* x, int64_t size, float peak, float scale) {
+  for (int64_t i = 0; i < size; i += kLanes) {
+    store_up_to(out + i, size - i, exp((load_up_to(x + i, size - i) - splat(peak)) * splat(scale)));
+  }
 }
 
 void penalise(float* logits, int64_t size, const SamplingBatch& batch, int64_t row) {
@@ -47,22 +108,20 @@ bool has_penalties(const SamplingBatch& batch, int64_t row) {
 // The weight at which `measure`, summed from the largest weight down, reaches `target`.
 // Weights are in [0, 1]; those under `floor` are out already.
 template <class Measure>
-float cutoff(const float* weights, int64_t size, float floor, double target, Measure measure) {
+float cutoff(const Scores& weights, float floor, double target, Measure measure) {
   constexpr int kShift = 18, kBuckets = (0x3f800000 >> kShift) + 1;
   const auto bucket_of = [](float weight) { return bit_cast<int32_t>(weight) >> kShift; };
   double sums[kBuckets] = {};
-  for (int64_t i = 0; i < size; ++i) {
-    if (weights[i] >= floor) sums[bucket_of(weights[i])] += measure(weights[i]);
-  }
+  std::vector<float> border;
+  weights.for_each_from(floor, [&](int32_t token) { border.push_back(weights.values[token]); });
+  for (float weight : border) sums[bucket_of(weight)] += measure(weight);
   double reached = 0;
   int bucket = kBuckets - 1;
   for (; bucket >= 0 && (sums[bucket] == 0 || reached + sums[bucket] < target); --bucket) {
     reached += sums[bucket];
   }
-  std::vector<float> border;
-  for (int64_t i = 0; i < size; ++i) {
-    if (bucket_of(weights[i]) == bucket && weights[i] >= floor) border.push_back(weights[i]);
-  }
+  const auto elsewhere = [&](float weight) { return bucket_of(weight) != bucket; };
+  border.erase(std::remove_if(border.begin(), border.end(), elsewhere), border.end());
   std::sort(border.begin(), border.end(), std::greater<>());
   for (float weight : border) {
     reached += measure(weight);
@@ -71,32 +130,22 @@ float cutoff(const float* weights, int64_t size, float floor, double target, Mea
   return border.empty() ? floor : border.back();
 }
 
-float kept_sum(const float* weights, int64_t count, float floor) {
-  return lane_sum(zero_below(load_up_to(weights, count), floor));
-}
-
-double kept_total(const float* weights, int64_t size, float floor) {
-  double total = 0;
-  for (int64_t i = 0; i < size; i += kLanes) total += kept_sum(weights + i, size - i, floor);
-  return total;
-}
-
 // The first kept token, in vocabulary order, at which the running weight passes `uniform` of the total.
-int32_t draw(const float* weights, int64_t size, float floor, float uniform) {
-  double left = uniform * kept_total(weights, size, floor);
-  int64_t start = 0;
-  for (int64_t i = 0; i < size; i += kLanes) {
-    const float sum = kept_sum(weights + i, size - i, floor);
+int32_t draw(const Scores& weights, float floor, float uniform) {
+  double left = uniform * weights.kept_total(floor);
+  int64_t found = 0;
+  for (int64_t run = 0; run < weights.runs; ++run) {
+    const float sum = weights.kept_sum(run, floor);
     if (sum == 0) continue;
-    start = i;
+    found = run;
     if (left < sum) break;
     left -= sum;
   }
   int32_t token = kNoToken;
-  for (int64_t i = start; i < std::min(start + kLanes, size) && left >= 0; ++i) {
-    if (weights[i] < floor) continue;
+  for (int64_t i = found * kRun; i < weights.end_of(found) && left >= 0; ++i) {
+    if (weights.values[i] < floor) continue;
     token = static_cast<int32_t>(i);
-    left -= weights[i];
+    left -= weights.values[i];
   }
   return token;
 }
@@ -113,23 +162,27 @@ int32_t choose(const float* logits, int64_t size, const SamplingBatch& batch, in
     const bool* banned = batch.banned + batch.seats[row] * size;
     for (int64_t i = 0; banning && i < size; ++i) work[i] = banned[i] ? -kInfinity : work[i];
   }
-  const float peak = peak_of(logits, size);
-  if (!std::isfinite(peak)) return kNoToken;
-  if (batch.temperature[row] <= 0) return std::find(logits, logits + size, peak) - logits;
-
-  const Vec scale = splat(1 / batch.temperature[row]);
-  for (int64_t i = 0; i < size; i += kLanes) {
-    store_up_to(work + i, size - i, exp((load_up_to(logits + i, size - i) - splat(peak)) * scale));
+  Scores scores(logits, size);
+  if (!std::isfinite(scores.peak)) return kNoToken;
+  if (batch.temperature[row] <= 0) {
+    const int64_t run = std::find(scores.peaks, scores.peaks + scores.runs, scores.peak) - scores.peaks;
+    return std::find(logits + run * kRun, logits + size, scores.peak) - logits;
   }
+
+  exponentiate(work, logits, size, scores.peak, 1 / batch.temperature[row]);
+  scores = Scores(work, size);
   float floor = std::max(batch.min_p[row], std::numeric_limits<float>::min());
-  if (batch.top_k[row] < size) {
-    floor = cutoff(work, size, floor, batch.top_k[row], [](float) { return 1.0; });
+  if (batch.top_k[row] > 0 && batch.top_k[row] < size) {
+    floor = std::max(floor, scores.reached_by(batch.top_k[row]));
+    floor = cutoff(scores, floor, batch.top_k[row], [](float) { return 1.0; });
   }
   if (batch.top_p[row] < 1) {
-    const double mass = batch.top_p[row] * kept_total(work, size, floor);
-    floor = cutoff(work, size, floor, mass, [](float weight) { return double{weight}; });
+    const double total = scores.kept_total(floor), mass = batch.top_p[row] * total;
+    // All the tokens under this weight together hold less than what top-p leaves out.
+    floor = std::max(floor, static_cast<float>((total - mass) / size / 2));
+    floor = cutoff(scores, floor, mass, [](float weight) { return double{weight}; });
   }
-  return draw(work, size, floor, batch.uniform[row]);
+  return draw(scores, floor, batch.uniform[row]);
 }
 
 Error check(const Sample& args) {
@@ -156,17 +209,17 @@ Error check(const Sample& args) {
 // Fills the columns after the token: its logprob and rank, then `count` top ids and their logprobs.
 void score(float* out, const float* logits, int32_t token, int64_t count, const Report& args) {
   const int64_t size = args.vocab_size;
-  const float peak = peak_of(logits, size);
+  const Scores scores(logits, size);
+  const float peak = scores.peak;
   if (!std::isfinite(peak)) return;
-  double total = 0;
-  for (int64_t i = 0; i < size; i += kLanes) {
-    total += lane_sum(exp(load_up_to(logits + i, size - i, -kInfinity) - splat(peak)));
-  }
-  const auto log_total = static_cast<float>(std::log(total));
+  out[2] = 1;
+  scores.for_each_from(logits[token], [&](int32_t other) { out[2] += logits[other] > logits[token]; });
+  std::vector<int32_t> ids;
+  if (count > 0) scores.for_each_from(scores.reached_by(count), [&](int32_t other) { ids.push_back(other); });
+  float* const weights = scratch<float>(size);
+  exponentiate(weights, logits, size, peak, 1);
+  const auto log_total = static_cast<float>(std::log(Scores(weights, size).kept_total(0)));
   out[1] = logits[token] - peak - log_total;
-  out[2] = 1 + std::count_if(logits, logits + size, [&](float x) { return x > logits[token]; });
-  std::vector<int32_t> ids(size);
-  std::iota(ids.begin(), ids.end(), 0);
   std::partial_sort(ids.begin(), ids.begin() + count, ids.end(), [&](int32_t a, int32_t b) {
     return logits[a] > logits[b] || (logits[a] == logits[b] && a < b);
   });

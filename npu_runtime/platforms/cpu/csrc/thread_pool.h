@@ -14,6 +14,16 @@
 
 namespace npu {
 
+struct Range {
+  int64_t begin, end;
+  int64_t size() const { return end - begin; }
+};
+
+// Part `index`, when `total` is cut into `parts` of nearly equal size.
+inline Range part_of(int64_t total, int64_t parts, int64_t index) {
+  return {total * index / parts, total * (index + 1) / parts};
+}
+
 class ThreadPool {
  public:
   // The thread that calls `parallel_for` is one of the `threads`. One caller at a time.
@@ -58,12 +68,16 @@ class ThreadPool {
   alignas(128) std::atomic<int64_t> unfinished_{0};
 };
 
-// Scratch memory of the calling thread, valid until it asks for the same type again.
+// Scratch memory of the calling thread, valid until it asks for the same type again. It starts as zeros.
 template <class T>
 T* scratch(int64_t count) {
-  thread_local std::vector<T> memory;
-  if (static_cast<int64_t>(memory.size()) < count) memory.resize(count);
-  return memory.data();
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  thread_local std::vector<Line> memory;
+  const size_t lines = count * sizeof(T) / sizeof(Line) + 1;
+  if (memory.size() < lines) memory.resize(lines);
+  return reinterpret_cast<T*>(memory.data());
 }
 
 }  // namespace npu

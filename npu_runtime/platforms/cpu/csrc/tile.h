@@ -10,10 +10,11 @@
 
 namespace npu {
 
-constexpr int kMaxTileRows = 6;
-
 // Few rows take several panels at once, to keep enough independent sums in flight.
-constexpr int tile_panels(int rows) { return rows == 1 ? 4 : rows <= 3 ? 2 : 1; }
+constexpr int tile_panels(int rows) {
+  if (kParts == 1) return rows <= 6 ? 4 : 2;
+  return rows == 1 ? 4 : rows <= 3 ? 2 : 1;
+}
 
 // Memory to fetch during a tile: starts `offset` bytes from each panel, and moves `stride` bytes per two
 // rows.
@@ -22,15 +23,38 @@ struct Prefetch {
   int64_t stride;
 };
 
-template <int Rows, int Panels, class T>
+// The first or second of the two rows that start here.
+template <int Second, class T>
+NPU_INLINE Vec load_row(const T* pair) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    Vec row;
+    NPU_UNROLL
+    for (int i = 0; i < kParts; ++i) {
+      const auto words = read_unaligned<Words>(pair + 2 * i * kRegisterLanes);
+      row.part[i] = bit_cast<isa::Floats>(Second ? words & 0xffff0000u : words << 16);
+    }
+    return row;
+  } else {
+    return load(pair + Second * kLanes);
+  }
+}
+
+template <int Second, int Rows, int Panels, class T>
 NPU_INLINE void accumulate_row(Vec (&sums)[Rows][Panels], const float* x, int64_t x_stride,
                                const T* const (&panels)[Panels], int64_t k) {
+  // Whichever side is smaller stays in registers.
+  constexpr int kHeld = Rows > Panels * kParts ? Panels : 1;
   NPU_UNROLL
-  for (int panel = 0; panel < Panels; ++panel) {
-    const Vec weights = load(panels[panel] + k * kLanes);
+  for (int first = 0; first < Panels; first += kHeld) {
+    Vec weights[kHeld];
+    NPU_UNROLL
+    for (int i = 0; i < kHeld; ++i) weights[i] = load_row<Second>(panels[first + i] + k * kLanes);
     NPU_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      sums[row][panel] = multiply_add(splat(x[row * x_stride + k]), weights, sums[row][panel]);
+      const Vec input = splat(x[row * x_stride + k + Second]);
+      NPU_UNROLL
+      for (int i = 0; i < kHeld; ++i)
+        sums[row][first + i] = multiply_add(input, weights[i], sums[row][first + i]);
     }
   }
 }
@@ -38,28 +62,23 @@ NPU_INLINE void accumulate_row(Vec (&sums)[Rows][Panels], const float* x, int64_
 // sums[row][panel] += x[row, :depth] . panels[panel]
 template <int Rows, int Panels, class T>
 NPU_INLINE void accumulate(Vec (&sums)[Rows][Panels], const float* x, int64_t x_stride,
-                           const T* const (&panels)[Panels], int64_t depth, Prefetch prefetch) {
+                           const T* const (&panels)[Panels], int64_t depth, Prefetch ahead) {
   int64_t k = 0;
-  for (; k + 2 <= depth; k += 2, prefetch.offset += prefetch.stride) {
+#pragma GCC unroll 1
+  for (; k + 2 <= depth; k += 2, ahead.offset += ahead.stride) {
     NPU_UNROLL
-    for (const T* panel : panels) {
-      const uintptr_t address = reinterpret_cast<uintptr_t>(panel) + prefetch.offset;
-      __builtin_prefetch(reinterpret_cast<const void*>(address));
-    }
-    accumulate_row(sums, x, x_stride, panels, k);
-    accumulate_row(sums, x, x_stride, panels, k + 1);
+    for (const T* panel : panels) prefetch(panel, ahead.offset);
+    accumulate_row<0>(sums, x, x_stride, panels, k);
+    accumulate_row<1>(sums, x, x_stride, panels, k);
   }
-  if (k < depth) accumulate_row(sums, x, x_stride, panels, k);
+  if (k < depth) accumulate_row<0>(sums, x, x_stride, panels, k);
 }
 
-// Calls `body` with `rows`, from 1 to kMaxTileRows, as a compile-time constant.
-template <int Most = kMaxTileRows, class Body>
+// Calls `body` with `rows`, from `Least` to `Most`, as a compile-time constant.
+template <int Most, int Least = 1, class Body>
 NPU_INLINE void with_tile_rows(int64_t rows, Body body) {
   if (rows == Most) return body(std::integral_constant<int, Most>());
-  if constexpr (Most > 1) with_tile_rows<Most - 1>(rows, body);
+  if constexpr (Most > Least) with_tile_rows<Most - 1, Least>(rows, body);
 }
-
-// Where part `index` starts when `total` is cut into `parts` of nearly equal size.
-constexpr int64_t even_split(int64_t total, int64_t parts, int64_t index) { return total * index / parts; }
 
 }  // namespace npu

@@ -1,4 +1,7 @@
 // Sixteen floats, in as many registers as the instruction set needs. Every kernel is written once on this.
+//
+// Among an instruction set's primitives, `dot_bytes` adds each lane's four products of bytes to its sum. It
+// takes weights that were increased by kWeightOffset, and inputs from -64 to 64.
 #pragma once
 
 #include <algorithm>
@@ -14,6 +17,8 @@ namespace npu {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr int kRegisterLanes = sizeof(isa::Floats) / sizeof(float);
 constexpr int kParts = kLanes / kRegisterLanes;
+
+using Words = Vector<uint32_t, kRegisterLanes>;
 
 struct Vec {
   isa::Floats part[kParts];
@@ -68,15 +73,9 @@ NPU_INLINE Vec load(const Half* from) {
   return result;
 }
 
-NPU_INLINE Vec load(const BFloat16* from) {
-  Vec result;
-  NPU_UNROLL
-  for (int i = 0; i < kParts / 2; ++i) {
-    const auto pairs = read_unaligned<isa::Words>(from + 2 * i * kRegisterLanes);
-    result.part[i] = bit_cast<isa::Floats>(pairs << 16);
-    result.part[i + kParts / 2] = bit_cast<isa::Floats>(pairs & 0xffff0000u);
-  }
-  return result;
+// Never faults, wherever that is.
+NPU_INLINE void prefetch(const void* base, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 3);
 }
 
 NPU_INLINE void store(float* to, const Vec& values) {
@@ -87,11 +86,17 @@ NPU_INLINE void store(float* to, const Vec& values) {
   }
 }
 
+// Out of line, since few rows are ragged and many loops are unrolled.
+__attribute__((noinline, cold)) inline void copy_lanes(float* to, const float* from, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) to[i] = from[i];
+}
+
 // Reads no more than `count` floats; the other lanes get `fill`.
 NPU_INLINE Vec load_up_to(const float* from, int64_t count, float fill = 0) {
   if (__builtin_expect(count >= kLanes, 1)) return load(from);
   float lanes[kLanes];
-  for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : fill;
+  store(lanes, splat(fill));
+  copy_lanes(lanes, from, count);
   return load(lanes);
 }
 
@@ -99,26 +104,39 @@ NPU_INLINE void store_up_to(float* to, int64_t count, const Vec& values) {
   if (__builtin_expect(count >= kLanes, 1)) return store(to, values);
   float lanes[kLanes];
   store(lanes, values);
-  for (int i = 0; i < count; ++i) to[i] = lanes[i];
+  copy_lanes(to, lanes, count);
+}
+
+template <class Register, class Operation>
+NPU_INLINE auto fold_register(Register values, Operation operation) {
+  using Lane = std::decay_t<decltype(values[0])>;
+  if constexpr (sizeof(values) == 16) {
+    values = operation(values, Register{values[2], values[3], values[2], values[3]});
+    return Lane{operation(values, Register{values[1], values[1], values[1], values[1]})[0]};
+  } else {
+    typedef Lane Halved __attribute__((vector_size(sizeof(values) / 2)));
+    Halved low, high;
+    std::memcpy(&low, &values, sizeof(low));
+    std::memcpy(&high, reinterpret_cast<const char*>(&values) + sizeof(low), sizeof(high));
+    return fold_register(operation(low, high), operation);
+  }
 }
 
 // Folds the lanes in halves, so the order is the same for every register width.
 template <class Operation>
-NPU_INLINE float fold(const Vec& values, Operation operation) {
-  float lanes[kLanes];
-  store(lanes, values);
+NPU_INLINE float fold(Vec values, Operation operation) {
   NPU_UNROLL
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) lanes[i] = operation(lanes[i], lanes[i + half]);
+  for (int half = kParts / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) values.part[i] = operation(values.part[i], values.part[i + half]);
   }
-  return lanes[0];
+  return fold_register(values.part[0], operation);
 }
 
 NPU_INLINE float lane_sum(const Vec& values) {
-  return fold(values, [](float a, float b) { return a + b; });
+  return fold(values, [](auto a, auto b) { return a + b; });
 }
 NPU_INLINE float lane_max(const Vec& values) {
-  return fold(values, [](float a, float b) { return a > b ? a : b; });
+  return fold(values, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 // e^x to about 2 ulp. Exactly 1 at 0, and exactly 0 below -80, which keeps slow subnormals out of later sums.
@@ -137,7 +155,7 @@ NPU_INLINE Vec exp(const Vec& exponents) {
         for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
           series = multiply_add(series, r, splat(term));
         }
-        const auto power = bit_cast<isa::Floats>((bit_cast<isa::Words>(biased_n) + 127) << 23);
+        const auto power = bit_cast<isa::Floats>((bit_cast<Words>(biased_n) + 127) << 23);
         return x < -80.0f ? splat(0) : series * power;
       },
       exponents);

@@ -3,17 +3,20 @@
 
 #include <cmath>
 
-#include "../elements.h"
+#include "generic_dot.h"
 
 namespace npu::isa {
 
-using Floats = float __attribute__((vector_size(16)));
-using Words = uint32_t __attribute__((vector_size(16)));
+using Floats = Vector<float, 4>;
+
+constexpr int kRegisters = 16;
 
 inline Floats splat(float value) { return Floats{value, value, value, value}; }
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+inline Ints dot_bytes(Ints weights, Ints x, Ints sums) { return generic_dot_bytes(weights, x, sums); }
 
 inline Floats widen(const Half* from) {
+  using Words = Vector<uint32_t, 4>;
   const Words half{from[0].bits, from[1].bits, from[2].bits, from[3].bits};
   const Words fields = (half & 0x7fff) << 13;
   // The product moves the exponent's bias from 15 to 127, for subnormals too.

@@ -1,0 +1,27 @@
+// Primitives for x86-64 with AVX-512 F, BW, DQ and VL.
+#pragma once
+
+#include <immintrin.h>
+
+#include "../elements.h"
+
+namespace npu::isa {
+
+using Floats = Vector<float, 16>;
+using Ints = Vector<int32_t, 16>;
+
+constexpr int kRegisters = 32;
+constexpr int kWeightOffset = 128;
+
+inline Floats splat(float value) { return _mm512_set1_ps(value); }
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Floats widen(const Half* from) { return _mm512_maskz_cvtph_ps(0xffff, read_unaligned<__m256i>(from)); }
+inline float to_float(Half value) { return _cvtsh_ss(value.bits); }
+inline Half to_half(float value) { return {_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT)}; }
+
+inline Ints dot_bytes(Ints weights, Ints x, Ints sums) {
+  const __m512i pairs = _mm512_maddubs_epi16(bit_cast<__m512i>(weights), bit_cast<__m512i>(x));
+  return sums + bit_cast<Ints>(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+}
+
+}  // namespace npu::isa
