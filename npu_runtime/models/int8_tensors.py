@@ -58,10 +58,10 @@ class Int8Tensors(TensorSource):
             # It counts in steps of `deq_scale`, and also cancels the input's offset.
             cancelled = row_sums(self._files.stored(f"{module}.weight", shape)).double()
             cancelled *= self._number(f"{module}.input_offset")
-            steps = self._files.read(f"{module}.quant_bias", shape[:1]) + cancelled
+            steps = self._files.stored(f"{module}.quant_bias", shape[:1]) + cancelled
             bias = steps.float() * self._scales(f"{module}.deq_scale", shape[:1])
         elif self.has(f"{module}.bias"):
-            bias = self._files.read(f"{module}.bias", shape[:1]).float()
+            bias = self._files.stored(f"{module}.bias", shape[:1]).float()
         else:
             return None
         return bias if bias.any() else None
