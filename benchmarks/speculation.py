@@ -20,6 +20,7 @@ from npu_runtime import EngineConfig, SamplingParams
 from npu_runtime.engine.engine import Engine
 from npu_runtime.engine.request import Request
 from npu_runtime.models.decoder import States
+from npu_runtime.runner.batch import Batch
 from npu_runtime.runner.runner import Graph
 from npu_runtime.speculation.proposer import Proposer
 from npu_runtime.step import Purpose, Step
@@ -114,7 +115,7 @@ def draft_outside_the_graph(engine: Engine) -> None:
     runner.proposer = seen
 
     def split(graph: Graph) -> Graph:
-        replay = runner.platform.capture(runner.forward, graph.buffers.fill([], Purpose.CAPTURE))
+        replay = runner.platform.capture(runner.forward, graph.buffers.fill(Batch(), Purpose.CAPTURE))
         states, sampled = seen.last
 
         def run(step: Step) -> Tensor:

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections import Counter, OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 
 
@@ -14,7 +14,7 @@ def block_digest(parent: bytes, token_ids: list[int]) -> bytes:
 class BlockPool:
     def __init__(self, blocks: range) -> None:
         self.num_blocks = len(blocks)
-        self._holders: Counter[int] = Counter()
+        self._holders: defaultdict[int, int] = defaultdict(int)
         # A stack, so that memory which was touched already is used again first.
         self._blank = list(reversed(blocks))
         # Cached blocks that nobody holds, least recently used first.
@@ -40,9 +40,14 @@ class BlockPool:
             return None
         for block in cached:
             self._evictable.pop(block, None)
-        blocks = cached + [self._blank.pop() if self._blank else self._evict() for _ in range(num_new)]
-        self._holders.update(blocks)
-        return blocks
+            self._holders[block] += 1
+        return cached + [self.take() for _ in range(num_new)]
+
+    def take(self) -> int:
+        """Holds one empty block. There must be a free one."""
+        block = self._blank.pop() if self._blank else self._evict()
+        self._holders[block] = 1
+        return block
 
     def release(self, blocks: list[int]) -> None:
         # Last block first: a prefix is useful without its tail, so the tail is evicted sooner.

@@ -149,7 +149,7 @@ class Engine:
     def step(self) -> list[Request]:
         """Completes one batch on each replica. Returns the requests that have new output or have failed.
 
-        On an asynchronous device the next batch may be running by then, which hides the work on this one's text.
+        On an asynchronous device the next may be running by then, which hides the work on this one's text.
         """
         flight, self._flight, self._has_stepped = self._flight, None, True
         batches, load = (flight.batches, flight.load) if flight else self._schedule()
@@ -198,14 +198,17 @@ class Engine:
         self._pacer.record(flight.load, flight.prompt_tokens, time.perf_counter() - flight.started)
         for batch, rows, (token_ids, _) in zip(following, sources, samples, strict=False):
             batch.token_ids = [token_ids[row][0] for row in rows]
+            if min(batch.token_ids, default=0) < 0:
+                # Such a request is about to fail, so any valid token will do.
+                batch.token_ids = [max(token_id, 0) for token_id in batch.token_ids]
         # A sequence that stops now computes one row in vain, but no step is run for such rows alone.
-        if any(map(_goes_on, following)) and all(min(each.token_ids, default=0) >= 0 for each in following):
+        if any(map(_goes_on, following)):
             self._flight = self._launch(following, self._load(), 0)
         return samples
 
     def _schedule_ahead(self, running: list[Batch]) -> list[Batch]:
         """Only a replay follows this way: launching an eager step would hold back the tokens of this one."""
-        is_eager = bool(running[0]) and not self.runner.has_replayed
+        is_eager = (running[0] or self.runner.in_lockstep) and not self.runner.has_replayed
         if is_eager or self._speculator.depth or any(batch.chunks for batch in running):
             return []
         allowance, batches = self._pacer.allowance(self._load()), []

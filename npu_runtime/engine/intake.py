@@ -61,13 +61,17 @@ class Intake:
         requests: list[Request] = []
         for index in range(params.n):
             sequence = Sequence(
-                [*token_ids], len(token_ids), params, seed + index, stop_token_ids, allowed=allowed
+                [*token_ids],
+                len(token_ids),
+                params,
+                seed + index,
+                stop_token_ids,
+                max_length,
+                allowed=allowed,
             )
             sequence.leader = requests[0].sequence if index else None
             requests.append(
-                Request(
-                    sequence, self._tokenizer, max_length, guide and guide.copy(), index, whole_characters
-                )
+                Request(sequence, self._tokenizer, guide and guide.copy(), index, whole_characters)
             )
         return requests
 

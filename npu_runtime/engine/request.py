@@ -15,7 +15,6 @@ class Request:
         self,
         sequence: Sequence,
         tokenizer: Tokenizer,
-        max_length: int,
         guide: Guide | None,
         index: int,
         whole_characters: bool,
@@ -23,20 +22,19 @@ class Request:
         self.sequence, self.index = sequence, index
         self.finish_reason: FinishReason | None = None
         self.error: NpuError | None = None
+        self.ended = False
         params = sequence.params
         self._guide = guide
         self._whole_characters = whole_characters and params.detokenize
         self._released = sequence.prompt_len
         self._tokenizer = tokenizer
-        self._max_length = max_length
         self._detokenizer = tokenizer.continuing(sequence.token_ids, params.skip_special_tokens)
         self._stop_strings = StopStrings(params.stop, params.include_stop_str_in_output)
         self._cumulative_logprob = 0.0
+        self._is_scored = params.logprobs is not None
+        self._is_plain = params.detokenize and not (guide or self._is_scored)
+        self._has_stop_strings = bool(params.stop)
         self._untaken = self.empty_output()
-
-    @property
-    def ended(self) -> bool:
-        return self.finish_reason is not None or self.error is not None
 
     @property
     def has_output(self) -> bool:
@@ -47,35 +45,24 @@ class Request:
         output, self._untaken = self._untaken, self.empty_output()
         return output
 
+    def fail(self, error: NpuError) -> None:
+        self.error, self.ended = error, True
+
     def append(self, token_id: int, scores: list[ScoredToken] | None) -> None:
         sequence, output = self.sequence, self._untaken
         sequence.token_ids.append(token_id)
-        if scores and output.logprobs is not None:
-            self._cumulative_logprob += scores[0].logprob
-            output.cumulative_logprob = self._cumulative_logprob
-            text_of = self._tokenizer.token_text
-            output.logprobs.append(
-                {token: Logprob(logprob, rank, text_of(token)) for token, logprob, rank in scores}
-            )
-
-        may_stop = sequence.num_generated > sequence.params.min_tokens
-        decoded = self._decode(token_id)
-        text, met_stop_string = self._stop_strings.add(decoded, may_stop)
-        completes_grammar = self._guide is not None and self._guide.advance(token_id)
-        if met_stop_string or completes_grammar or token_id in sequence.stop_token_ids:
-            self.finish_reason = "stop"
-        elif len(sequence.token_ids) >= self._max_length:
-            self.finish_reason = "length"
-        elif self._guide:
-            try:
-                sequence.allowed = self._guide.allowed()
-            except NpuError as error:
-                self.error = error
+        length = len(sequence.token_ids)
+        if self._is_plain and length < sequence.max_length and token_id not in sequence.stop_token_ids:
+            text = decoded = self._detokenizer.add(token_id)
+        else:
+            text = decoded = self._decode(token_id)
+            self._follow(token_id, scores)
+        if self._has_stop_strings:
+            text = self._cut(decoded)
+        output.text += text
         if decoded or self.finish_reason or not self._whole_characters:
             output.token_ids += sequence.token_ids[self._released :]
-            self._released = len(sequence.token_ids)
-        output.text += text + self._stop_strings.flush() if self.finish_reason else text
-        output.finish_reason = self.finish_reason
+            self._released = length
 
     def keeps_free_sample(self, token_id: int) -> bool:
         """Whether a token that was sampled without its constraints is the one that they would have given."""
@@ -83,6 +70,41 @@ class Request:
         return sequence.allowed is None or (
             sequence.can_use_drafts and bool(sequence.allowed >> token_id & 1)
         )
+
+    def _follow(self, token_id: int, scores: list[ScoredToken] | None) -> None:
+        """Its logprobs, the grammar, and the ends that a token itself brings."""
+        sequence, output = self.sequence, self._untaken
+        if scores and output.logprobs is not None:
+            self._cumulative_logprob += scores[0].logprob
+            output.cumulative_logprob = self._cumulative_logprob
+            text_of = self._tokenizer.token_text
+            output.logprobs.append(
+                {token: Logprob(logprob, rank, text_of(token)) for token, logprob, rank in scores}
+            )
+        completes_grammar = self._guide is not None and self._guide.advance(token_id)
+        if completes_grammar or token_id in sequence.stop_token_ids:
+            self._finish("stop")
+        elif len(sequence.token_ids) >= sequence.max_length:
+            self._finish("length")
+        elif self._guide:
+            try:
+                sequence.allowed = self._guide.allowed()
+            except NpuError as error:
+                self.fail(error)
+
+    def _cut(self, decoded: str) -> str:
+        """The text that the stop strings release."""
+        sequence = self.sequence
+        text, stopped = self._stop_strings.add(decoded, sequence.num_generated > sequence.params.min_tokens)
+        if stopped:
+            # It needs no further token, so it does not matter if its constraints leave none.
+            self.error = None
+            self._finish("stop")
+        return text + self._stop_strings.flush() if self.finish_reason else text
+
+    def _finish(self, reason: FinishReason) -> None:
+        self.finish_reason = self._untaken.finish_reason = reason
+        self.ended = True
 
     def _decode(self, token_id: int) -> str:
         params = self.sequence.params
@@ -94,5 +116,6 @@ class Request:
         return self._detokenizer.add(token_id) if params.detokenize and not silent_stop else ""
 
     def empty_output(self) -> Completion:
-        logprobs: list[dict[int, Logprob]] | None = None if self.sequence.params.logprobs is None else []
-        return Completion(self.sequence.prompt_len, logprobs=logprobs, index=self.index)
+        return Completion(
+            self.sequence.prompt_len, "", [], None, [] if self._is_scored else None, None, self.index
+        )

@@ -1,8 +1,7 @@
 """Decides which tokens each step computes.
 
-Prefill and decode are one thing here: a sequence has some tokens and has computed fewer, and a step spends
-its token budget on closing those gaps, oldest sequence first. Chunked prefill, prefix hits and
-recomputation after preemption differ only in where `num_computed` stands.
+Every sequence that decodes has a token in every step. Prompts get what they are allowed of the rest, oldest
+first. Chunks, prefix hits and recomputation after preemption differ only in where `num_computed` stands.
 """
 
 from collections import OrderedDict
@@ -10,7 +9,7 @@ from itertools import filterfalse
 from typing import NamedTuple
 
 from npu_runtime.engine.block_pool import BlockPool, block_digest
-from npu_runtime.runner.batch import NO_SEAT, Chunk, Sequence
+from npu_runtime.runner.batch import NO_SEAT, Batch, Chunk, Sequence
 
 
 class Drafts(NamedTuple):
@@ -35,7 +34,10 @@ class Scheduler:
         drafts: Drafts = NO_DRAFTS,
     ) -> None:
         self._drafts = drafts
-        self.running: list[Sequence] = []
+        self.running: list[Sequence] = []  # oldest first
+        # Those of `running` that are past their prompts, by row. Few rows change when one leaves.
+        self.decoding: list[Sequence] = []
+        self._prefilling: list[Sequence] = []
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.preemptions = self.prefix_hit_tokens = self.prefix_query_tokens = 0
         self._pool = pool
@@ -60,26 +62,62 @@ class Scheduler:
         else:
             self._unseat(sequence)
 
-    def schedule(self) -> list[Chunk]:
-        chunks: list[Chunk] = []
-        budget, preemptions = self._max_tokens, self.preemptions
-        while budget > 0:
-            if len(chunks) == len(self.running) and (self.preemptions > preemptions or not self._admit()):
-                break
-            sequence = self.running[len(chunks)]
-            if not self._grow(sequence):
+    def schedule(self, prompt_tokens: int) -> Batch:
+        """With at most this many tokens of prompts."""
+        preemptions = self.preemptions
+        for sequence in self._outgrowing(self.decoding, ahead=0):
+            while sequence.seat != NO_SEAT and not self._grow(sequence, ahead=0):
                 self._preempt(self.running[-1])
-                continue
+        decoding = self.decoding.copy()
+        chunks: list[Chunk] = []
+        budget = min(prompt_tokens, self._max_tokens - len(decoding))
+        while budget > 0:
+            if len(chunks) == len(self._prefilling) and (self.preemptions > preemptions or not self._admit()):
+                break
+            sequence = self._prefilling[len(chunks)]
             end = min(len(sequence.token_ids), sequence.num_computed + budget)
             chunks.append(Chunk(sequence, sequence.num_computed, end))
             budget -= end - sequence.num_computed
-        return chunks
+        positions = [sequence.num_computed for sequence in decoding]
+        return Batch(decoding, positions, [sequence.token_ids[-1] for sequence in decoding], chunks)
+
+    def schedule_ahead(self, prompt_tokens: int) -> Batch | None:
+        """The batch after a running one that has no chunks and no drafts. It lacks its token ids.
+
+        None if it has to wait for that step: for a constraint's next tokens, a preemption or a prompt.
+        """
+        decoding = self.decoding.copy()
+        for sequence in self.decoding:
+            if sequence.num_computed + 2 >= sequence.max_length:
+                _vacate(decoding, sequence)
+            elif sequence.allowed is not None:
+                return None
+        if not all(self._grow(sequence, ahead=1) for sequence in self._outgrowing(decoding, ahead=1)):
+            return None
+        if prompt_tokens and (self._prefilling or self._admit()):
+            return None
+        return Batch(decoding, [sequence.num_computed + 1 for sequence in decoding])
 
     def mark_computed(self, chunk: Chunk) -> None:
-        sequence = chunk.sequence
-        sequence.num_computed = chunk.end
+        """Before the token that it yields is appended."""
+        if chunk.samples:
+            self._prefilling.remove(chunk.sequence)
+            self.decoding.append(chunk.sequence)
+        chunk.sequence.num_computed = chunk.end
+        self._publish(*chunk)
+
+    def mark_decoded(self) -> None:
+        """Once the sequences that decode have been given a step's tokens."""
+        size = self._block_size
+        for sequence in self.decoding:
+            begin = sequence.num_computed
+            sequence.num_computed = end = len(sequence.token_ids) - 1
+            if end % size < end - begin:
+                self._publish(sequence, begin, end)
+
+    def _publish(self, sequence: Sequence, begin: int, end: int) -> None:
         if self._prefix_caching:
-            for index in range(chunk.begin // self._block_size, chunk.end // self._block_size):
+            for index in range(begin // self._block_size, end // self._block_size):
                 self._pool.publish(sequence.blocks[index], self._digest(sequence, index))
 
     def _admit(self) -> bool:
@@ -100,6 +138,7 @@ class Scheduler:
         self.prefix_hit_tokens += sequence.num_computed
         self.prefix_query_tokens += len(sequence.token_ids) if self._prefix_caching else 0
         self.running.append(sequence)
+        self._prefilling.append(sequence)
         return True
 
     def _reusable_blocks(self, sequence: Sequence) -> int:
@@ -115,12 +154,15 @@ class Scheduler:
             self._reusable_blocks(sequence) * self._block_size, leader.prompt_len
         )
 
-    def _grow(self, sequence: Sequence) -> bool:
-        if missing := self._blocks_needed(sequence) - len(sequence.blocks):
-            blocks = self._pool.acquire([], missing)
-            if blocks is None:
+    def _outgrowing(self, sequences: list[Sequence], ahead: int) -> list[Sequence]:
+        size, reach = self._block_size, self._drafts.most + ahead
+        return [each for each in sequences if each.num_computed + reach >= len(each.blocks) * size]
+
+    def _grow(self, sequence: Sequence, ahead: int) -> bool:
+        while len(sequence.blocks) < self._blocks_needed(sequence, ahead):
+            if not self._pool.num_free:
                 return False
-            sequence.blocks += blocks
+            sequence.blocks.append(self._pool.take())
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -131,12 +173,16 @@ class Scheduler:
 
     def _unseat(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        if sequence in self._prefilling:
+            self._prefilling.remove(sequence)
+        else:
+            _vacate(self.decoding, sequence)
         self._pool.release(sequence.blocks)
         self._free_seats.append(sequence.seat)
         sequence.blocks, sequence.seat, sequence.num_computed = [], NO_SEAT, 0
 
-    def _blocks_needed(self, sequence: Sequence) -> int:
-        return -(-(len(sequence.token_ids) + self._drafts.most) // self._block_size)
+    def _blocks_needed(self, sequence: Sequence, ahead: int = 0) -> int:
+        return -(-(len(sequence.token_ids) + ahead + self._drafts.most) // self._block_size)
 
     def _digest(self, sequence: Sequence, index: int) -> bytes:
         digests = sequence.block_digests
@@ -145,3 +191,9 @@ class Scheduler:
             tokens = sequence.token_ids[begin : begin + self._block_size]
             digests.append(block_digest(digests[-1] if digests else b"", tokens))
         return digests[index]
+
+
+def _vacate(rows: list[Sequence], sequence: Sequence) -> None:
+    """The last takes its row, so that all others keep theirs."""
+    rows[rows.index(sequence)] = rows[-1]
+    rows.pop()

@@ -2,10 +2,9 @@
 
 import time
 from collections.abc import Sequence
-from itertools import chain
 
 from npu_runtime.config import SpeculativeConfig
-from npu_runtime.runner.batch import Chunk, Sample
+from npu_runtime.runner.batch import Batch
 from npu_runtime.runner.runner import Runner
 from npu_runtime.speculation.policy import DepthPolicy
 from npu_runtime.speculation.proposer import Suggestion
@@ -24,17 +23,21 @@ class Speculator:
         self._started = 0.0
         self._resting_steps = 0
 
-    def prepare(self, batches: list[list[Chunk]]) -> int:
-        """Gives each sequence its drafts, and returns the step's depth."""
-        self.depth, self._suggestions = 0, []
-        deepest, chunks = self._runner.limits.max_depth, list(chain(*batches))
-        if not deepest or not chunks or not all(chunk.decodes for chunk in chunks):
-            return 0
+    def rests(self) -> bool:
+        """Whether the next step has no drafts, whatever its tokens. If so, that step needs no `prepare`."""
         if self._resting_steps:
             self._resting_steps -= 1
+            return True
+        return not self._runner.limits.max_depth
+
+    def prepare(self, batches: list[Batch]) -> int:
+        """Gives each sequence its drafts, and returns the step's depth."""
+        self.depth, self._suggestions = 0, []
+        if any(batch.chunks for batch in batches) or self.rests():
             return 0
-        suggest = self._runner.proposer.suggest
-        for sequence, _, _ in chunks:
+        deepest, suggest = self._runner.limits.max_depth, self._runner.proposer.suggest
+        sequences = [sequence for batch in batches for sequence in batch.decoding]
+        for sequence in sequences:
             self._suggestions.append(
                 suggest(sequence, sequence.token_ids, deepest) if sequence.can_use_drafts else Suggestion()
             )
@@ -47,16 +50,19 @@ class Speculator:
         depths = self._runner.depths_for(max(map(len, batches)))
         self.depth = self._policy.choose(depths, kinds) if self._policy else depths[-1]
         if not self.depth:
-            self._resting_steps = min(len(chunks) // _SEQUENCES_PER_RESTING_STEP, _LONGEST_REST)
+            self._resting_steps = min(len(sequences) // _SEQUENCES_PER_RESTING_STEP, _LONGEST_REST)
         self._started = time.perf_counter()
         return self.depth
 
-    def record(self, samples: list[list[Sample]]) -> None:
-        if not self._suggestions:
+    def record(self, tokens: list[list[list[int]]]) -> None:
+        """Those that each row of each replica has kept."""
+        suggestions, self._suggestions = self._suggestions, []
+        if not suggestions:
             return
+        samples = [own for rows in tokens for own in rows]
         if self._policy:
             self._policy.record_time(len(samples), self.depth, time.perf_counter() - self._started)
-        for (kinds, drafts), own in zip(self._suggestions, samples, strict=True):
+        for (kinds, drafts), own in zip(suggestions, samples, strict=True):
             verified = min(len(kinds), self.depth)
             right = min(len(own) - 1, verified)
             self.drafted_tokens += verified
@@ -67,7 +73,7 @@ class Speculator:
                 self._policy.record_drafts(kinds[:judged], matched)
 
 
-def _judge(drafts: Sequence[int], samples: list[Sample]) -> tuple[int, int]:
+def _judge(drafts: Sequence[int], samples: list[int]) -> tuple[int, int]:
     """How many of the host's drafts met a sample, even at depth zero, and how many of those matched."""
-    matches = [sample.token_id == draft for sample, draft in zip(samples, drafts, strict=False)]
+    matches = [sample == draft for sample, draft in zip(samples, drafts, strict=False)]
     return len(matches), [*matches, False].index(False)

@@ -12,9 +12,10 @@ class StopStrings:
     def add(self, text: str, may_stop: bool) -> tuple[str, bool]:
         """Returns the text to release, and whether a stop string ended it."""
         window, old = self._tail + text, len(self._tail)
-        released = old if self._include_stop else 0
-        if may_stop and (match := self._first_match(window, old)):
-            end, begin = match
+        # Most tokens meet no stop, and this finds that out sooner.
+        is_near = may_stop and any(map(window.__contains__, self._stops))
+        if is_near and (match := self._first_match(window, old)):
+            (end, begin), released = match, old if self._include_stop else 0
             self._tail = ""
             return window[released : end if self._include_stop else begin], True
         cut = max(len(window) - self._overlap, 0)

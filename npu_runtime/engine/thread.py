@@ -84,13 +84,17 @@ class EngineThread:
 
     def _step(self) -> None:
         advanced = self._engine.step()
-        self._collect_load()
+        if not self._engine.has_work:
+            self._collect_load()
         with self._lock:
             advanced = [request for request in advanced if request in self._live]
             updates = [(request, request.error or request.take_output()) for request in advanced]
-            self._live.difference_update(request for request in advanced if request.ended)
+            self._live.difference_update([request for request in advanced if request.ended])
             if updates:
                 self._deliver(updates)
+        # After the tokens have gone out, since it waits for a step that may be running.
+        if self._engine.has_work:
+            self._collect_load()
 
     def _remove(self, request: Request) -> None:
         with self._lock:

@@ -10,6 +10,7 @@ from typing import Any
 import llguidance
 import tokenizers
 from jinja2 import TemplateError
+from tokenizers import decoders
 from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer
 
@@ -46,6 +47,11 @@ class Tokenizer:
         self.longest_token = max(map(len, self._backend.get_vocab()))
         # Decoders drop the space before the first word of a text. After these tokens, no word is the first.
         self._mid_text: list[int] = self._backend.encode("a", add_special_tokens=False).ids
+        # With these decoders, a token that follows a whole character always reads the same.
+        is_local = isinstance(
+            self._backend.decoder, decoders.ByteLevel | decoders.Metaspace | decoders.Sequence
+        )
+        self._texts: dict[bool, dict[int, str]] = {False: {}, True: {}} if is_local else {}
 
     @classmethod
     def of(cls, model: str) -> "Tokenizer":
@@ -113,22 +119,51 @@ class Tokenizer:
     def continuing(self, prompt_ids: list[int], skip_special_tokens: bool) -> "Detokenizer":
         """Decodes the text that follows a prompt."""
         at_start = skip_special_tokens and self.special_ids.issuperset(prompt_ids)
-        return Detokenizer(self._backend, self._mid_text, at_start, skip_special_tokens)
+        return self._detokenizer(at_start, skip_special_tokens)
 
     def decode(self, token_ids: list[int], at_start: bool) -> str:
         """Without special tokens, and without a character that is cut off at the end."""
-        return "".join(map(Detokenizer(self._backend, self._mid_text, at_start, True).add, token_ids))
+        return "".join(map(self._detokenizer(at_start, True).add, token_ids))
+
+    def _detokenizer(self, at_start: bool, skip_special_tokens: bool) -> "Detokenizer":
+        texts = self._texts.get(skip_special_tokens)
+        return Detokenizer(self._backend, self._mid_text, at_start, skip_special_tokens, texts)
 
 
 class Detokenizer:
+    """`texts` is shared, and gains the text of each token that has one of its own."""
+
     def __init__(
-        self, backend: tokenizers.Tokenizer, mid_text: list[int], at_start: bool, skip_special_tokens: bool
+        self,
+        backend: tokenizers.Tokenizer,
+        mid_text: list[int],
+        at_start: bool,
+        skip_special_tokens: bool,
+        texts: dict[int, str] | None,
     ) -> None:
         self._backend, self._mid_text, self._skip_special_tokens = backend, mid_text, skip_special_tokens
+        self._texts = texts
         self._stream = DecodeStream([] if at_start else mid_text, skip_special_tokens)
+        # Whether the text has begun and ends in a whole character, so that the stream holds nothing of use.
+        self._is_settled = not at_start
 
     def add(self, token_id: int) -> str:
         """The text that this token completes. The bytes of an unfinished character wait for the rest."""
+        texts = self._texts
+        if texts is None:
+            return self._step(token_id)
+        if not self._is_settled:
+            text = self._step(token_id)
+        elif token_id in texts:
+            return texts[token_id]
+        else:
+            self._stream = DecodeStream(self._mid_text, self._skip_special_tokens)
+            if text := self._step(token_id):
+                texts[token_id] = text
+        self._is_settled = bool(text)
+        return text
+
+    def _step(self, token_id: int) -> str:
         try:
             return self._stream.step(self._backend, token_id) or ""
         except Exception:

@@ -33,6 +33,8 @@ class Platform(ABC):
     traits: Traits
     ops: Operators
     collective_backend = "gloo"
+    # Whether a replay returns while the device is still at work.
+    is_asynchronous = False
 
     @abstractmethod
     def describe(self) -> str:
@@ -71,6 +73,10 @@ class Platform(ABC):
     def mirror(self, staging: Tensor) -> Tensor:
         """The device's side of a staging buffer: the buffer itself where the device is the host."""
         return staging
+
+    def fence(self) -> Callable[[], object]:
+        """Returns a function that waits for what the device has been given so far, and for nothing later."""
+        return lambda: None
 
     def survey(self) -> dict[str, str]:
         """Facts about the device for a bug report."""

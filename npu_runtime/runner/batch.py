@@ -1,5 +1,6 @@
 """What the scheduler hands to the runner and gets back, in plain Python."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ class Sequence:
     params: SamplingParams
     seed: int
     stop_token_ids: frozenset[int]  # with the end-of-sequence tokens, unless those are ignored
+    max_length: int = sys.maxsize  # it ends with this many tokens, if not before
     num_computed: int = 0  # the tokens whose keys and values are in `blocks`
     blocks: list[int] = field(default_factory=list)
     block_digests: list[bytes] = field(default_factory=list)
@@ -35,7 +37,7 @@ class Sequence:
 
 
 class Chunk(NamedTuple):
-    """The tokens of a sequence that one step computes."""
+    """The tokens of a prompt that one step computes. After a preemption, the answer so far counts too."""
 
     sequence: Sequence
     begin: int
@@ -46,10 +48,27 @@ class Chunk(NamedTuple):
         """Whether the step yields a token for it. Ask before that token is appended."""
         return self.end == len(self.sequence.token_ids)
 
+
+@dataclass(eq=False)
+class Batch:
+    """What one step computes: a token of each sequence that decodes, and then the chunks."""
+
+    decoding: list[Sequence] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    # Empty while the step that samples them is still running.
+    token_ids: list[int] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.decoding) + len(self.chunks)
+
     @property
-    def decodes(self) -> bool:
-        """Whether it is just the token that the step before yielded."""
-        return self.samples and self.begin == self.end - 1 and self.sequence.num_generated > 0
+    def sequences(self) -> list[Sequence]:
+        return self.decoding + [chunk.sequence for chunk in self.chunks] if self.chunks else self.decoding
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.decoding) + sum(end - begin for _, begin, end in self.chunks)
 
 
 class ScoredToken(NamedTuple):
@@ -58,6 +77,9 @@ class ScoredToken(NamedTuple):
     rank: int
 
 
-class Sample(NamedTuple):
-    token_id: int | None  # None if the logits were not finite
-    scores: list[ScoredToken] | None = None  # the sampled token, then the likeliest others
+class Samples(NamedTuple):
+    """By row of a batch. A row has one token, and one more for each accepted draft."""
+
+    token_ids: list[list[int]]  # negative if the logits were not finite
+    # Of the rows that ask for logprobs. For each token: its own score, then those of the likeliest others.
+    scores: dict[int, list[list[ScoredToken]]]

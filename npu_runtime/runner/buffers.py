@@ -1,18 +1,20 @@
-"""Turns a batch into a Step, in buffers whose addresses never change."""
+"""Turns a batch into a Step, in buffers whose addresses never change.
 
-from collections.abc import Iterable
+The buffers keep their contents. While a batch has the same rows, a step writes only positions and new blocks.
+"""
+
 from dataclasses import replace
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from npu_runtime.runner.batch import Chunk
-from npu_runtime.runner.seats import FLOAT_SETTINGS, INTEGER_SETTINGS, Seats
+from npu_runtime.runner.batch import Batch, Chunk
+from npu_runtime.runner.block_table import BlockTable
+from npu_runtime.runner.seats import FLOAT_SETTINGS, INTEGER_SETTINGS, Seating, Seats
 from npu_runtime.runner.staging import Staged
 from npu_runtime.sampling.randomness import uniforms
-from npu_runtime.step import PADDING_BLOCK, Purpose, SamplingBatch, SamplingOptions, Step
+from npu_runtime.step import Purpose, SamplingBatch, SamplingOptions, Step
 
 # Fields of Step, by what they have one value for.
 _PER_TOKEN = ("token_ids", "next_token_ids", "positions", "slots")
@@ -29,6 +31,13 @@ class StepShape(NamedTuple):
     sequences: int
     context: int
     depth: int = 0
+
+    @classmethod
+    def of(cls, batch: Batch, depth: int) -> "StepShape":
+        """Just large enough, with one padding row for an empty batch."""
+        sequences = max(len(batch), 1)
+        context = max([max(batch.positions, default=0) + 1, *(chunk.end for chunk in batch.chunks)])
+        return cls(max(batch.num_tokens, 1) + sequences * depth, sequences, context + depth, depth)
 
 
 class StepBuffers:
@@ -65,114 +74,120 @@ class StepBuffers:
             max_logprobs=limits.max_logprobs,
             options=options,
         )
+        self._table = BlockTable(host["block_table"], limits.block_size)
+        self._begins = np.zeros(shape.sequences, np.int32)
+        self._seating: Seating | None = None
 
-    def fill(self, chunks: list[Chunk], purpose: Purpose, peer_tokens: int = 0) -> Step:
-        """After `Seats.prepare`, if a chunk samples."""
-        padding, depth = self._shape.sequences - len(chunks), self._shape.depth
-        query_lens = [chunk.end - chunk.begin + depth for chunk in chunks] + [1 + depth] * padding
-        query_ends = tuple(accumulate(query_lens))
-        context_lens = tuple([chunk.end + depth for chunk in chunks] + [1 + depth] * padding)
-        host = self._integers.host
-        host["query_ends"][:], host["query_lens"][:], host["context_lens"][:] = (
-            query_ends,
-            query_lens,
-            context_lens,
-        )
-        host["last_rows"][:] = range(query_ends[-1]) if depth else host["query_ends"] - 1
-        self._fill_tokens(chunks, padding)
-        self._fill_states(chunks, padding)
-        self._fill_sampling(chunks, padding)
+    def fill(self, batch: Batch, purpose: Purpose) -> Step:
+        step = self.write(batch, self._seats.prepare(batch), purpose)
+        self.upload(batch)
+        return step
+
+    def write(self, batch: Batch, seating: Seating, purpose: Purpose, peer_tokens: int = 0) -> Step:
+        """All but the token ids, on the host. The last upload must have reached the device."""
+        host, depth, begins = self._integers.host, self._shape.depth, self._begins
+        if seating is not self._seating:
+            self._lay_out(batch, seating)
+        self._table.update(batch.sequences)
+        begins[: len(batch)] = batch.positions + [chunk.begin for chunk in batch.chunks]
+        positions, real = host["positions"], self._real_tokens
+        np.add(begins, host["query_lens"], out=host["context_lens"])
+        np.add(begins.take(self._owners), self._offsets, out=positions)
+        host["slots"][:real] = self._table.slots(self._owners[:real], positions[:real])
+        np.add(positions if depth else host["context_lens"], 1 if depth else 0, out=host["lengths"])
+        if self._limits.max_depth:
+            self._write_speculation()
+        if seating.options.random:
+            self._floats.host["uniform"][:] = uniforms(self._keys, host["lengths"] - host["prompt_lens"])
         step = Step(
             purpose=purpose,
             depth=depth,
             **self._tensors,
             sampling=self._sampling,
-            peer_tokens=max(peer_tokens, query_ends[-1]),
-            host_query_ends=query_ends,
-            host_context_lens=context_lens,
+            peer_tokens=max(peer_tokens, self._query_ends[-1]),
+            host_query_ends=self._query_ends,
+            host_context_lens=tuple(host["context_lens"].tolist()),
             host_block_table=host["block_table"],
             draft_passes=(),
         )
+        if not self._passes:
+            return step
+        passes = tuple(self._write_pass(index, step, len(batch)) for index in range(self._passes))
+        return replace(step, draft_passes=passes)
+
+    def upload(self, batch: Batch) -> None:
+        """Adds the token ids to what `write` wrote, and starts the copy to the device."""
+        host, depth = self._integers.host, self._shape.depth
+        token_ids = batch.token_ids
+        if depth or batch.chunks:
+            token_ids, filler = [], [0] * depth
+            # Where a suggestion is too short, any token will do as a draft.
+            for sequence, token_id in zip(batch.decoding, batch.token_ids, strict=True):
+                token_ids += [token_id, *sequence.drafts, *filler][: 1 + depth]
+            for sequence, begin, end in batch.chunks:
+                token_ids += sequence.token_ids[begin:end] + filler
+        host["token_ids"][: self._real_tokens] = token_ids
         if self._limits.has_draft_head:
-            self._fill_next_tokens(chunks)
-            passes = tuple(self._fill_pass(index, step, chunks, padding) for index in range(self._passes))
-            step = replace(step, draft_passes=passes)
+            self._write_next_tokens(batch)
         self._integers.upload()
         self._floats.upload()
-        return step
 
-    def _fill_tokens(self, chunks: list[Chunk], padding: int) -> None:
-        host, depth = self._integers.host, self._shape.depth
-        table = host["block_table"]
-        table.fill(PADDING_BLOCK)
-        token_ids: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        for row, (sequence, begin, end) in enumerate(chunks):
-            own = range(begin, end + depth)
-            blocks = sequence.blocks[: self._limits.blocks_for(own.stop)]
-            table[row, : len(blocks)] = blocks
-            # Where a suggestion is too short, any token will do as a draft.
-            token_ids += sequence.token_ids[begin:end] + (sequence.drafts + [0] * depth)[:depth]
-            positions += own
-            slots += self._slots_of(blocks, own)
-        host["token_ids"][:] = token_ids + [0] * padding * (1 + depth)
-        host["positions"][:] = positions + [*range(1 + depth)] * padding
-        host["slots"][:] = [*slots, *range(padding * (1 + depth))]
+    def _lay_out(self, batch: Batch, seating: Seating) -> None:
+        """Writes what changes only with the rows."""
+        host, seats, shape, rows = self._integers.host, self._seats, self._shape, len(batch)
+        query_lens, query_ends = host["query_lens"], host["query_ends"]
+        query_lens[:] = 1 + shape.depth
+        query_lens[len(batch.decoding) : rows] = [end - begin + shape.depth for _, begin, end in batch.chunks]
+        np.cumsum(query_lens, out=query_ends)
+        self._query_ends = tuple(query_ends.tolist())
+        # Of each token: its sequence's row, and its place among that row's tokens.
+        self._owners = np.arange(shape.sequences).repeat(query_lens)
+        self._offsets = np.arange(shape.tokens, dtype=np.int32) - (query_ends - query_lens).repeat(query_lens)
+        self._real_tokens = real = self._query_ends[rows - 1] if rows else 0
+        self._begins[rows:] = host["token_ids"][real:] = 0
+        host["slots"][real:] = np.arange(shape.tokens - real)
+        host["last_rows"][:] = np.arange(shape.tokens) if shape.depth else query_ends - 1
+        self._row_seats = np.full(shape.sequences, seats.spare, np.int32)
+        self._row_seats[:rows] = seating.seats
+        # Without speculation, a seat has just one slot.
+        host["state_slots"][:] = host["row_slots"][: shape.sequences] = self._row_seats
+        sampling = host["seats"]
+        sampling[:] = seats.spare
+        sampling[: rows * (1 + shape.depth)] = seating.sampling_seats.repeat(1 + shape.depth)
+        for name, values in zip(INTEGER_SETTINGS, seats.integers.take(sampling, axis=1), strict=True):
+            host[name][:] = values
+        for name, values in zip(FLOAT_SETTINGS, seats.floats.take(sampling, axis=1), strict=True):
+            self._floats.host[name][:] = values
+        self._keys = seats.random_keys.take(sampling)
+        self._seating = seating
 
-    def _slots_of(self, blocks: list[int], positions: Iterable[int]) -> list[int]:
-        size = self._limits.block_size
-        return [blocks[at // size] * size + at % size for at in positions]
-
-    def _fill_states(self, chunks: list[Chunk], padding: int) -> None:
-        host, ring = self._integers.host, self._seats.ring
-        slots = [ring.advance(chunk) for chunk in chunks] + [ring.first_slot(self._seats.spare)] * padding
+    def _write_speculation(self) -> None:
+        host, ring, depth = self._integers.host, self._seats.ring, self._shape.depth
+        slots = ring.advance(self._row_seats, self._begins, host["context_lens"] - depth)
         host["state_slots"][:] = slots
-        depth = self._shape.depth
-        host["row_slots"][:] = (
-            [ring.after(slot, row) for slot in slots for row in range(1 + depth)] if depth else slots
-        )
+        host["row_slots"][:] = ring.following(slots, depth).ravel() if depth else slots
+        if depth:
+            host["history_places"][:] = host["seats"] * self._seats.history.shape[1] + host["positions"]
 
-    def _fill_sampling(self, chunks: list[Chunk], padding: int) -> None:
-        seats, integers, floats = self._seats, self._integers.host, self._floats.host
-        rows, positions = integers["seats"], integers["positions"][integers["last_rows"]]
-        rows.reshape(self._shape.sequences, -1).T[:] = seats.of(chunks) + [seats.spare] * padding
-        integers["lengths"][:] = positions + 1
-        if self._shape.depth:
-            integers["history_places"][:] = rows * seats.history.shape[1] + positions
-        for name, values in zip(INTEGER_SETTINGS, seats.integers[:, rows], strict=True):
-            integers[name][:] = values
-        for name, values in zip(FLOAT_SETTINGS, seats.floats[:, rows], strict=True):
-            floats[name][:] = values
-        if np.any(floats["temperature"]):
-            floats["uniform"][:] = uniforms(
-                seats.random_keys[rows], integers["lengths"] - integers["prompt_lens"]
-            )
-
-    def _fill_next_tokens(self, chunks: list[Chunk]) -> None:
+    def _write_next_tokens(self, batch: Batch) -> None:
         host = self._integers.host
         following = host["next_token_ids"]
         following[:-1] = host["token_ids"][1:]
         following[host["last_rows"]] = -1 - np.arange(len(host["last_rows"]))
-        for chunk, end in zip(chunks, host["query_ends"], strict=False):
+        for chunk, end in zip(batch.chunks, self._query_ends[len(batch.decoding) :], strict=False):
             if not chunk.samples:
                 following[end - 1] = chunk.sequence.token_ids[chunk.end]
+        if self._passes:
+            host["passes token_ids"][:] = host["token_ids"][:: 1 + self._shape.depth]
 
-    def _fill_pass(self, index: int, step: Step, chunks: list[Chunk], padding: int) -> Step:
+    def _write_pass(self, index: int, step: Step, rows: int) -> Step:
         """The first pass pairs a sequence's last token with the position before it."""
         host, device = self._integers.host, self._integers.device
-        positions = [max(chunk.begin - 1, 0) + index for chunk in chunks]
-        slots = [
-            self._slots_of(chunk.sequence.blocks, [at])[0]
-            for chunk, at in zip(chunks, positions, strict=True)
-        ]
-        context_lens = tuple([at + 1 for at in positions] + [1] * padding)
-        query_ends = tuple(range(1, len(context_lens) + 1))
-        host[f"pass {index} positions"][:] = positions + [0] * padding
-        host[f"pass {index} slots"][:] = [*slots, *range(padding)]
-        host[f"pass {index} context_lens"][:] = context_lens
-        if index == 0:
-            host["passes token_ids"][:] = host["token_ids"][:: 1 + step.depth]
+        positions, slots, context_lens = (host[f"pass {index} {name}"] for name in _PER_PASS)
+        positions[:rows], positions[rows:] = np.maximum(self._begins[:rows] - 1, 0) + index, 0
+        slots[:rows] = self._table.slots(np.arange(rows), positions[:rows])
+        slots[rows:] = np.arange(len(slots) - rows)
+        np.add(positions, 1, out=context_lens)
         return replace(
             step,
             depth=0,
@@ -183,8 +198,8 @@ class StepBuffers:
             slots=device[f"pass {index} slots"],
             context_lens=device[f"pass {index} context_lens"],
             peer_tokens=step.peer_tokens // (1 + step.depth),
-            host_query_ends=query_ends,
-            host_context_lens=context_lens,
+            host_query_ends=tuple(range(1, len(positions) + 1)),
+            host_context_lens=tuple(context_lens.tolist()),
         )
 
 
@@ -192,14 +207,13 @@ def describe_step(
     seats: Seats,
     chunks: list[Chunk],
     purpose: Purpose,
-    options: SamplingOptions,
+    options: SamplingOptions | None = None,
     depth: int = 0,
-    peer_tokens: int = 0,
 ) -> Step:
-    """A step of exactly these chunks, or of one padding row if there are none, in buffers of its own."""
-    sequences = max(len(chunks), 1)
-    tokens = max(sum(chunk.end - chunk.begin for chunk in chunks), 1) + sequences * depth
-    context = max((chunk.end for chunk in chunks), default=1) + depth
-    return StepBuffers(seats, StepShape(tokens, sequences, context, depth), options).fill(
-        chunks, purpose, peer_tokens
-    )
+    """A step of exactly these chunks, in buffers of its own. By default it has the options that they use."""
+    batch = Batch(chunks=chunks)
+    seating = seats.prepare(batch)
+    buffers = StepBuffers(seats, StepShape.of(batch, depth), options or seating.options)
+    step = buffers.write(batch, seating, purpose)
+    buffers.upload(batch)
+    return step

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.distributed import peers
@@ -10,7 +11,7 @@ from npu_runtime.distributed.team import Team
 from npu_runtime.errors import UnavailableError
 from npu_runtime.models.checkpoint import Checkpoint
 from npu_runtime.models.tensor_files import head_folder
-from npu_runtime.runner.batch import Chunk, Sample
+from npu_runtime.runner.batch import Batch, Samples
 from npu_runtime.runner.messages import BatchWriter, read_samples_message
 from npu_runtime.runner.runner import Runner
 
@@ -26,38 +27,54 @@ class Replicas:
         checkpoint.architecture.shape(config)
         self._tp_size = config.tensor_parallel_size
         self._writers = [BatchWriter() for _ in range(config.data_parallel_size)]
+        self._active: list[int] = []
+        self._transfers: list[Any] = []
         folders = config.model_copy(update={"model": str(checkpoint.folder)}).with_folders(_spell_for_workers)
         self._team = Team(folders)
         with self._team.assembling():
             self.runner = Runner(own, checkpoint)
         self._close = weakref.finalize(self, self._team.close)
 
-    def run(self, batches: list[list[Chunk]], depth: int) -> list[list[Sample]]:
-        """The samples of each chunk in order. Raises UnavailableError for good once a rank is lost."""
+    def prepare(self, batches: list[Batch]) -> None:
+        """Workers learn of a batch only at its launch, so with several ranks nothing is gained before it."""
         if self._team is None:
-            return self.runner.run(batches[0], depth)
+            self.runner.prepare(batches[0])
+
+    def launch(self, batches: list[Batch], depth: int) -> None:
+        """This and `collect` raise UnavailableError for good once a rank is lost."""
+        if self._team is None:
+            self.runner.launch(batches[0], depth)
+            return
         # Replicas that share experts all take part in every step, with padding if they are idle.
-        active = [replica for replica, chunks in enumerate(batches) if chunks or self.runner.in_lockstep]
-        samples: list[list[Sample]] = []
+        self._active = [replica for replica, batch in enumerate(batches) if batch or self.runner.in_lockstep]
         with self._team.stepping():
-            transfers = []
-            for replica in active:
+            for replica in self._active:
                 workers = range(max(replica * self._tp_size, 1), (replica + 1) * self._tp_size)
-                transfers += peers.start_sending(
-                    [self._writers[replica].write(batches[replica]), depth], workers
-                )
-            for replica in active:
-                samples += (
+                if workers:
+                    message = self._writers[replica].write(batches[replica], depth)
+                    self._transfers += peers.start_sending(message, workers)
+            if 0 in self._active:
+                self.runner.launch(batches[0], depth)
+
+    def collect(self) -> list[Samples]:
+        """Of each replica's batch."""
+        if self._team is None:
+            return [self.runner.collect()]
+        samples = [Samples([], {}) for _ in self._writers]
+        transfers, self._transfers = self._transfers, []
+        with self._team.stepping():
+            for replica in self._active:
+                samples[replica] = (
                     read_samples_message(peers.receive(replica * self._tp_size))
                     if replica
-                    else self.runner.run(batches[0], depth)
+                    else self.runner.collect()
                 )
             for transfer in transfers:
                 transfer.wait()
         return samples
 
     def on_loss(self, action: Callable[[UnavailableError], None]) -> None:
-        """Calls `action` when a rank is lost, from any thread, even while `run` is blocked."""
+        """Calls `action` when a rank is lost, from any thread, even while a step is blocked."""
         if self._team:
             self._team.on_loss = action
             if self._team.loss:
@@ -65,6 +82,7 @@ class Replicas:
 
     def close(self) -> None:
         if self._team:
+            self._transfers = []
             self._close()
 
 

@@ -1,34 +1,27 @@
 """Reads a step's result, whose columns step.py names."""
 
+import numpy as np
 from torch import Tensor
 
-from npu_runtime.runner.batch import Chunk, Sample, ScoredToken
-from npu_runtime.runner.limits import Limits
-from npu_runtime.runner.seats import count_logprobs
-from npu_runtime.step import LOGPROB_COLUMN, NO_TOKEN, RANK_COLUMN, REJECTED, TOKEN_COLUMN, TOP_COLUMN
+from npu_runtime.runner.batch import Samples, ScoredToken
+from npu_runtime.runner.seats import Seating
+from npu_runtime.step import LOGPROB_COLUMN, RANK_COLUMN, REJECTED, TOKEN_COLUMN, TOP_COLUMN
 
 
-def read_samples(result: Tensor, chunks: list[Chunk], depth: int, limits: Limits) -> list[list[Sample]]:
-    """For each chunk, one sample and one more for each accepted draft."""
+def read_samples(result: Tensor, seating: Seating, depth: int, max_logprobs: int) -> Samples:
     # The step's one read-back, and its only wait for the device.
     rows = result.cpu().numpy().reshape(-1, 1 + depth, result.shape[1])
-    token_ids = rows[..., TOKEN_COLUMN].astype(int).tolist()
-    samples = []
-    for chunk, own_ids, own_rows in zip(chunks, token_ids, rows, strict=False):
-        count = count_logprobs(chunk.sequence.params, limits) if chunk.samples else -1
-        samples.append(
-            [
-                Sample(None)
-                if token_id == NO_TOKEN
-                else Sample(
-                    token_id,
-                    None if count < 0 else _read_scores(own_rows[row].tolist(), count, limits.max_logprobs),
-                )
-                for row, token_id in enumerate(own_ids)
-                if token_id != REJECTED
-            ]
-        )
-    return samples
+    token_ids = rows[: len(seating.seats), :, TOKEN_COLUMN].astype(np.int32).tolist()
+    if depth:
+        token_ids = [own[: own.index(REJECTED)] if REJECTED in own else own for own in token_ids]
+    scores = {
+        row: [
+            _read_scores(columns, count, max_logprobs) if token_id >= 0 else []
+            for token_id, columns in zip(token_ids[row], rows[row].tolist(), strict=False)
+        ]
+        for row, count in seating.scored
+    }
+    return Samples(token_ids, scores)
 
 
 def _read_scores(row: list[float], count: int, max_logprobs: int) -> list[ScoredToken]:

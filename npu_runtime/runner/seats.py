@@ -1,14 +1,16 @@
 """Each running request's sampling settings, written when it takes a seat."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from npu_runtime.platforms.platform import Platform
-from npu_runtime.runner.batch import Chunk, Sequence
+from npu_runtime.runner.batch import Batch, Sequence
 from npu_runtime.runner.limits import Limits
-from npu_runtime.runner.state_ring import StateRing
+from npu_runtime.runner.state_ring import Integers, StateRing
 from npu_runtime.sampling.guide import members_of
 from npu_runtime.sampling.params import MOST_BIASES, SamplingParams
 from npu_runtime.sampling.randomness import stream_key
@@ -18,6 +20,16 @@ from npu_runtime.step import NARROW_TOP_K, SamplingOptions
 INTEGER_SETTINGS = ("prompt_lens", "ban_until", "top_k", "num_logprobs", "num_biases")
 FLOAT_SETTINGS = ("temperature", "top_p", "min_p", "repetition", "presence", "frequency")
 _BAN_UNTIL = INTEGER_SETTINGS.index("ban_until")
+_NUM_LOGPROBS = INTEGER_SETTINGS.index("num_logprobs")
+
+
+class Seating(NamedTuple):
+    """The rows of a batch. Steps get the same object for as long as no row and no setting changes."""
+
+    seats: Integers
+    sampling_seats: Integers  # the spare one for a chunk that samples nothing
+    options: SamplingOptions
+    scored: list[tuple[int, int]]  # the rows that ask for logprobs, and for how many
 
 
 class Seats:
@@ -35,22 +47,37 @@ class Seats:
         self.bias_ids = platform.ops.zeros((count, MOST_BIASES), torch.int32)
         self.biases = platform.ops.zeros((count, MOST_BIASES), torch.float32)
         self._allowed: list[int | None] = [None] * count
-        self.ring = StateRing(limits.max_depth)
-        self._occupants: list[Sequence | None] = [None] * count
+        self.ring = StateRing(count, limits.max_depth)
+        self._steady: tuple[list[Sequence], Seating] | None = None
         self._write(self.spare, Sequence([], 0, SamplingParams(temperature=0), 0, frozenset()))
 
-    def of(self, chunks: list[Chunk]) -> list[int]:
-        """The seat that each chunk samples from."""
-        return [chunk.sequence.seat if chunk.samples else self.spare for chunk in chunks]
-
-    def prepare(self, chunks: list[Chunk]) -> SamplingOptions:
-        """Puts the settings of the chunks in place, and returns what they ask for."""
-        for sequence in (chunk.sequence for chunk in chunks if chunk.samples):
-            if self._occupants[sequence.seat] is not sequence:
-                self._write(sequence.seat, sequence)
+    def prepare(self, batch: Batch) -> Seating:
+        """Puts the batch's settings in place. A sequence brings its own with the last chunk of its prompt."""
+        if self._steady and not batch.chunks and batch.decoding == self._steady[0]:
+            return self._steady[1]
+        starting = [chunk.sequence for chunk in batch.chunks if chunk.samples]
+        for sequence in starting:
+            self._write(sequence.seat, sequence)
+        is_constrained = False
+        for sequence in starting:
             if sequence.allowed is not None:
                 self._constrain(sequence.seat, sequence.allowed, len(sequence.token_ids))
-        return SamplingOptions(*self._options[self.of(chunks)].any(axis=0).tolist())
+                is_constrained = True
+        for sequence, position in zip(batch.decoding, batch.positions, strict=True):
+            if sequence.allowed is not None:
+                self._constrain(sequence.seat, sequence.allowed, position + 1)
+                is_constrained = True
+        seats = np.array([sequence.seat for sequence in batch.sequences], np.int32)
+        sampling = seats.copy()
+        for row, chunk in enumerate(batch.chunks, start=len(batch.decoding)):
+            if not chunk.samples:
+                sampling[row] = self.spare
+        options = SamplingOptions(*self._options[sampling].any(axis=0).tolist())
+        counts = self.integers[_NUM_LOGPROBS, sampling].tolist() if options.scored else []
+        scored = [(row, count) for row, count in enumerate(counts) if count >= 0]
+        seating = Seating(seats, sampling, options, scored)
+        self._steady = None if batch.chunks or is_constrained else (batch.decoding, seating)
+        return seating
 
     def _constrain(self, seat: int, allowed: int, length: int) -> None:
         """The next token alone. Those after a draft are sampled freely, and the engine checks them."""
@@ -60,8 +87,6 @@ class Seats:
             self._allowed[seat] = allowed
 
     def _write(self, seat: int, sequence: Sequence) -> None:
-        # A preempted sequence may come back to an earlier seat, whose history has fallen behind.
-        self._occupants = [None if occupant is sequence else occupant for occupant in self._occupants]
         params, limits = sequence.params, self.limits
         ban_until = min(sequence.prompt_len + params.min_tokens, limits.max_model_len)
         top_k = min(params.top_k, limits.vocab_size) if params.top_k > 0 else limits.vocab_size
@@ -102,7 +127,7 @@ class Seats:
             (self.bias_ids, self.biases), zip(*params.logit_bias, strict=True), strict=False
         ):
             self._upload(table[seat, :num_biases], column)
-        self._occupants[seat], self._allowed[seat] = sequence, None
+        self._allowed[seat] = None
 
     def _upload(self, row: Tensor, values: ArrayLike) -> None:
         staging = self.platform.staging_buffer(len(row), row.dtype)

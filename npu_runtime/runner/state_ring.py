@@ -5,27 +5,30 @@ token, and puts the states after its drafts into the slots that follow. Where th
 tells how many were accepted.
 """
 
-from npu_runtime.runner.batch import Chunk
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int32]
 
 
 class StateRing:
-    def __init__(self, max_depth: int) -> None:
+    def __init__(self, seats: int, max_depth: int) -> None:
         self._length = 1 + max_depth
         # By seat: the slot of its last step, and where the next begins if no draft is accepted.
-        self._last: dict[int, tuple[int, int]] = {}
+        self.last_slots = np.zeros(seats, np.int32)
+        self._ends = np.zeros(seats, np.int32)
 
     def first_slot(self, seat: int) -> int:
         return seat * self._length
 
-    def after(self, slot: int, count: int) -> int:
-        return slot - slot % self._length + (slot + count) % self._length
+    def following(self, slots: Integers, depth: int) -> Integers:
+        """A row for each slot: itself, and the `depth` after it."""
+        own = slots[:, None]
+        return own - own % self._length + (own + np.arange(1 + depth, dtype=np.int32)) % self._length
 
-    def advance(self, chunk: Chunk) -> int:
-        """The slot with the state before the chunk. That is the seat's first if the sequence starts."""
-        seat = chunk.sequence.seat
-        slot = self.first_slot(seat)
-        if chunk.begin and seat in self._last:
-            last_slot, end = self._last[seat]
-            slot = self.after(last_slot, chunk.begin - end)
-        self._last[seat] = slot, chunk.end
-        return slot
+    def advance(self, seats: Integers, begins: Integers, ends: Integers) -> Integers:
+        """The slots with the state before these spans. That is the seat's first if its sequence starts."""
+        places = (self.last_slots[seats] + begins - self._ends[seats]) % self._length
+        slots: Integers = seats * self._length + np.where(begins, places, 0)
+        self.last_slots[seats], self._ends[seats] = slots, ends
+        return slots

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.distributed import peers
@@ -59,11 +59,14 @@ def work(address: Address, place: int | TorchrunPlace, model: str | None) -> NoR
 
 def _run_batches(runner: Runner, answers: bool) -> None:
     reader = BatchReader()
+    transfers: list[Any] = []
     while (message := peers.receive(0)) is not None:
-        batch, depth = message
-        samples = runner.run(reader.read(batch), depth)
-        for transfer in peers.start_sending(samples, [0]) if answers else ():
+        # Only now, since rank 0 may leave a step uncollected for as long as it is idle.
+        for transfer in transfers:
             transfer.wait()
+        runner.launch(*reader.read(message))
+        samples = runner.collect()
+        transfers = peers.start_sending(samples, [0]) if answers else []
 
 
 def _leave(message: str, cause: Exception | None = None) -> NoReturn:

@@ -52,6 +52,9 @@ class EmulatedMemory:
         self.capture = None
         self.checks_tags = True
         self.peak = None
+        self.is_replaying = False
+        # Copies that the host has not waited for: the pinned source, and what it held.
+        self.uploads = {}
         self._modes = ExitStack()
         self._tags = WeakIdKeyDictionary()
 
@@ -111,6 +114,15 @@ class EmulatedMemory:
     def synchronise(self, cause):
         expect(self.capture is None, f"{cause} makes the host wait during graph capture")
         self.counts["synchronisations"] += 1
+        self.is_replaying = False
+        self.finish_uploads(list(self.uploads))
+
+    def finish_uploads(self, sources):
+        for source in sources:
+            if source in self.uploads:
+                with self.on_the_device():
+                    unchanged = source.numpy().tobytes() == self.uploads.pop(source)
+                expect(unchanged, "the host wrote to a staging buffer that the device may still be copying")
 
     def _dispatch(self, operator, args, kwargs):
         given = tensors_in((args, kwargs))
@@ -151,6 +163,10 @@ class EmulatedMemory:
             non_blocking = kwargs.get("non_blocking") or (len(args) > 2 and args[2])
             if not (non_blocking and self.tag_of(from_host[0]) is Tag.PINNED):
                 self.synchronise("a copy")
+            else:
+                self.finish_uploads(from_host[:1])
+                with self.on_the_device():
+                    self.uploads[from_host[0]] = from_host[0].numpy().tobytes()
         try:
             check_static(operator, args)
         except RuntimeError:

@@ -18,6 +18,9 @@ class Graph:
         self.calls.append((operator, args, dict(kwargs), output))
 
     def replay(self):
+        # Graphs share their memory, and an ACL graph's update would reach the replay before.
+        expect(not self.memory.is_replaying, "a replay began before the last one's result was read")
+        self.memory.is_replaying = True
         self.memory.counts["launches"] += 1
         self.run()
 
@@ -31,6 +34,17 @@ class Graph:
                     recorded.copy_(fresh)
 
 
+class Event:
+    def __init__(self, memory):
+        self._memory, self._uploads = memory, []
+
+    def record(self):
+        self._uploads = list(self._memory.uploads)
+
+    def synchronize(self):
+        self._memory.finish_uploads(self._uploads)
+
+
 class Runtime:
     def __init__(self, memory, total_bytes=2 << 30):
         self.memory = memory
@@ -38,6 +52,9 @@ class Runtime:
 
     def CUDAGraph(self):  # noqa: N802
         return Graph(self.memory)
+
+    def Event(self):  # noqa: N802
+        return Event(self.memory)
 
     @contextmanager
     def graph(self, graph, pool=None):

@@ -143,9 +143,10 @@ def count_steps(llm, memory, prompt_len=5, **keys):
         random_prompts(prompt_len)[0], SamplingParams(**{"ignore_eos": True, "seed": 0, **keys})
     )
     counts = []
-    for _ in range(2):
+    for _ in range(3):
         memory.counts.clear()
         next(stream)
         counts.append(Counter(memory.counts))
     stream.close()
-    return counts
+    # The second starts two steps: its own, and the one that runs ahead.
+    return counts[::2]

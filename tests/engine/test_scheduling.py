@@ -9,13 +9,13 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from npu_runtime import SamplingParams
 from npu_runtime.engine.block_pool import BlockPool
 from npu_runtime.engine.scheduler import Scheduler
-from npu_runtime.runner.batch import Sequence
+from npu_runtime.runner.batch import Chunk, Sequence
 
 MAX_LENGTH = 24
 
 
-def sequence_of(tokens):
-    return Sequence(list(tokens), len(tokens), SamplingParams(), 0, frozenset())
+def sequence_of(tokens, max_length=100):
+    return Sequence(list(tokens), len(tokens), SamplingParams(), 0, frozenset(), max_length)
 
 
 @given(st.data(), st.integers(1, 8))
@@ -67,11 +67,11 @@ class Serving(RuleBasedStateMachine):
         self.block_size, self.seats, self.budget = block_size, seats, seats + spare_tokens
         self.pool = BlockPool(range(-(-MAX_LENGTH // block_size) + spare_blocks))
         self.scheduler = Scheduler(self.pool, block_size, seats, self.budget, caching)
-        self.final_lengths, self.cache = {}, {}
+        self.final_lengths, self.cache, self.ahead = {}, {}, None
 
     @rule(prompt=st.lists(st.integers(0, 1), min_size=1, max_size=12), new_tokens=st.integers(1, 12))
     def arrive(self, prompt, new_tokens):
-        sequence = sequence_of(prompt)
+        sequence = sequence_of(prompt, len(prompt) + new_tokens)
         self.final_lengths[sequence] = len(prompt) + new_tokens
         self.scheduler.add(sequence)
 
@@ -81,27 +81,41 @@ class Serving(RuleBasedStateMachine):
         self.finish(data.draw(st.sampled_from(list(self.final_lengths))))
 
     @precondition(lambda self: self.final_lengths)
-    @rule()
-    def step(self):
-        chunks = self.scheduler.schedule()
-        assert 0 < sum(end - begin for _, begin, end in chunks) <= self.budget
-        assert [chunk.sequence for chunk in chunks] == list(self.final_lengths)[: len(chunks)]
-        assert len(chunks) == len(self.scheduler.running), "a running sequence was left out of a step"
-        holders = Counter(block for sequence in self.scheduler.running for block in sequence.blocks)
+    @rule(allowance=st.integers(0, 16), looks_ahead=st.booleans())
+    def step(self, allowance, looks_ahead):
+        scheduler, batch, self.ahead = self.scheduler, self.ahead, None
+        if not batch:
+            batch = scheduler.schedule(allowance)
+            assert bool(allowance or scheduler.decoding) == (0 < batch.num_tokens <= self.budget)
+            assert sum(end - begin for _, begin, end in batch.chunks) <= allowance
+            assert batch.token_ids == [sequence.token_ids[-1] for sequence in batch.decoding]
+        live = [Chunk(each, at, at + 1) for each, at in zip(batch.decoding, batch.positions, strict=True)]
+        live = [chunk for chunk in live if chunk.sequence in self.final_lengths]
+        assert {chunk.sequence for chunk in live} == set(scheduler.decoding), "a stream was left out"
+        assert all(chunk.samples for chunk in live)
+        assert set(batch.sequences) >= set(list(self.final_lengths)[: len(live) + len(batch.chunks)])
+        if looks_ahead and not batch.chunks:
+            self.ahead = scheduler.schedule_ahead(allowance)
+        chunks = live + batch.chunks
+        holders = Counter(block for sequence in scheduler.running for block in sequence.blocks)
         for sequence, begin, end in chunks:
             for at in range(begin, end):
                 assert holders[self.slot(sequence, at)[0]] == 1
                 self.cache[self.slot(sequence, at)] = sequence.token_ids[: at + 1]
-        for chunk in chunks:
-            sequence = chunk.sequence
+        for sequence, _, end in chunks:
             assert all(
-                self.cache[self.slot(sequence, at)] == sequence.token_ids[: at + 1] for at in range(chunk.end)
+                self.cache[self.slot(sequence, at)] == sequence.token_ids[: at + 1] for at in range(end)
             )
-            self.scheduler.mark_computed(chunk)
-            if chunk.samples:
-                sequence.token_ids.append(sum(sequence.token_ids) % 2)
-                if len(sequence.token_ids) == self.final_lengths[sequence]:
-                    self.finish(sequence)
+        for chunk in batch.chunks:
+            scheduler.mark_computed(chunk)
+        sampled = [chunk.sequence for chunk in chunks if chunk.samples]
+        for sequence in sampled:
+            sequence.token_ids.append(sum(sequence.token_ids) % 2)
+        scheduler.mark_decoded()
+        for sequence in sampled:
+            if len(sequence.token_ids) == self.final_lengths[sequence]:
+                assert not self.ahead or sequence not in self.ahead.decoding
+                self.finish(sequence)
 
     @invariant()
     def seats_and_blocks_add_up(self):
@@ -115,9 +129,9 @@ class Serving(RuleBasedStateMachine):
         if not hasattr(self, "pool"):
             return
         # The oldest sequence advances in every step, which bounds the steps that are left.
-        for _ in range(len(self.final_lengths) * MAX_LENGTH):
+        for _ in range(len(self.final_lengths) * MAX_LENGTH + 1):
             if self.final_lengths:
-                self.step()
+                self.step(self.budget, looks_ahead=False)
         assert not self.final_lengths
         assert self.pool.num_free == self.pool.num_blocks
 
@@ -140,4 +154,29 @@ def test_a_long_prompt_is_cut_to_what_running_streams_leave():
     decoding, long = sequence_of([1]), sequence_of([2] * 30)
     scheduler.add(decoding)
     scheduler.add(long)
-    assert scheduler.schedule() == [(decoding, 0, 1), (long, 0, 7)]
+    assert scheduler.schedule(8).chunks == [(decoding, 0, 1), (long, 0, 7)]
+
+
+def test_a_stream_that_leaves_moves_only_the_last_row():
+    scheduler = Scheduler(BlockPool(range(20)), 4, max_sequences=5, max_tokens=8, prefix_caching=False)
+    sequences = [sequence_of([1]) for _ in range(5)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    for chunk in scheduler.schedule(8).chunks:
+        scheduler.mark_computed(chunk)
+        chunk.sequence.token_ids.append(1)
+    scheduler.remove(sequences[1])
+    assert scheduler.schedule(8).decoding == [sequences[row] for row in (0, 4, 2, 3)]
+
+
+def test_a_block_that_decoding_fills_is_offered_to_later_requests():
+    scheduler = Scheduler(BlockPool(range(20)), 4, max_sequences=2, max_tokens=8, prefix_caching=True)
+    first = sequence_of([1, 1, 1])
+    scheduler.add(first)
+    scheduler.mark_computed(*scheduler.schedule(8).chunks)
+    first.token_ids.append(2)
+    scheduler.schedule(8)
+    first.token_ids.append(3)
+    scheduler.mark_decoded()
+    scheduler.add(second := sequence_of(first.token_ids))
+    assert scheduler.schedule(8).chunks == [(second, 4, 5)]

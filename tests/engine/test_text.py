@@ -31,10 +31,9 @@ def tokenizer(folder):
 def answer(tokenizer, prompt_ids, token_ids, **params):
     """The pieces of a request to which the model answers with these tokens."""
     params = SamplingParams(**params)
-    sequence = Sequence(
-        list(prompt_ids), len(prompt_ids), params, 0, frozenset({EOS, *params.stop_token_ids})
-    )
-    request, pieces = Request(sequence, tokenizer, len(prompt_ids) + len(token_ids), None, 0, False), []
+    stops, length = frozenset({EOS, *params.stop_token_ids}), len(prompt_ids) + len(token_ids)
+    sequence = Sequence(list(prompt_ids), len(prompt_ids), params, 0, stops, length)
+    request, pieces = Request(sequence, tokenizer, None, 0, False), []
     while not request.ended:
         request.append(token_ids[len(pieces)], None)
         pieces.append(request.take_output().text)

@@ -60,17 +60,17 @@ class DraftLog:
     def follow(self, llm, monkeypatch):
         """Returns a list that gains (tokens so far, drafts, their logits) for each sequence of each step."""
         runner, entries = llm._engine.runner, []
-        run = runner.run
+        launch = runner.launch
 
-        def run_and_read(chunks, depth):
-            samples, ring = run(chunks, depth), runner._seats.ring
-            for sequence in (chunk.sequence for chunk in chunks if depth):
-                slot = ring._last[sequence.seat][0]
+        def launch_and_read(batch, depth):
+            launch(batch, depth)
+            ring = runner._seats.ring
+            for sequence in batch.decoding if depth else ():
+                slot, *later = ring.following(ring.last_slots[[sequence.seat]], depth)[0].tolist()
                 with runner.platform.activate():
-                    drafts = [self._drafts.cpu()[ring.after(slot, 1 + at), 0].item() for at in range(depth)]
+                    drafts = self._drafts.cpu()[later, 0].tolist()
                     logits = torch.stack([table.cpu()[slot].float() for table in self._tables[:depth]])
                 entries.append((list(sequence.token_ids), drafts, logits))
-            return samples
 
-        monkeypatch.setattr(runner, "run", run_and_read)
+        monkeypatch.setattr(runner, "launch", launch_and_read)
         return entries

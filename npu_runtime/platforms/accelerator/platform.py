@@ -40,6 +40,8 @@ class AcceleratorTraits(Traits):
 
 
 class AcceleratorPlatform(Platform):
+    is_asynchronous = True
+
     def __init__(self, traits: Traits, device: Device) -> None:
         self.traits, self.device = traits, device
         self.collective_backend = device.collective_backend
@@ -52,6 +54,12 @@ class AcceleratorPlatform(Platform):
 
     def mirror(self, staging: Tensor) -> Tensor:
         return self.ops.zeros(staging.shape, staging.dtype)
+
+    def fence(self) -> Callable[[], object]:
+        event = self.device.runtime.Event()
+        event.record()
+        wait: Callable[[], object] = event.synchronize
+        return wait
 
     def cache_budget(self, profile_run: Callable[[], object]) -> int:
         step_bytes = self.device.peak_bytes(profile_run)
