@@ -38,7 +38,7 @@ def main() -> None:
 
     analyzer, prompts = PerfAnalyzer(arguments.perf_analyzer), workload.random_prompts(PROMPT_WORDS)
     engine_core, server_core = sorted(os.sched_getaffinity(0))[:2]
-    alone = Worker(partial(Ours, arguments.model, eager=False), threads=1, cores={engine_core})
+    alone = Worker(partial(Ours, arguments.model), threads=1, cores={engine_core})
     os.sched_setaffinity(0, {server_core})
     rows = []
     with running_server(arguments.model) as (server, url):
@@ -49,7 +49,7 @@ def main() -> None:
             if is_served:
                 return sweep.measure(streams, streams).tokens_per_second
             return (
-                streams * NEW_TOKENS / float(sum(alone.call("time", [*islice(prompts, streams)], NEW_TOKENS)))
+                streams * NEW_TOKENS / float(alone.call("generate", [*islice(prompts, streams)], NEW_TOKENS))
             )
 
         for is_served in (False, True):

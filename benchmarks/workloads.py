@@ -4,6 +4,8 @@ import random
 import statistics
 from dataclasses import dataclass
 
+Rows = list[list[int]]
+
 
 @dataclass(frozen=True)
 class Case:
@@ -11,32 +13,37 @@ class Case:
     streams: int
     prompt_tokens: int
     decode_steps: int  # 0 times the prefill instead
+    continues: bool = False  # each round decodes on from the last, since the prompt takes so long
 
-    def tokens(self, vocab_size: int, seed: int) -> list[list[int]]:
-        """Each stream's prompt, and then what it is fed in each decode step.
-
-        All are random, as in llama.cpp's tool. Greedy answers to noise would repeat, and use few experts.
-        """
-        source, length = random.Random(seed), self.prompt_tokens + self.decode_steps
+    def tokens(self, length: int, vocab_size: int, seed: str) -> Rows:
+        """Random, also for decode steps: greedy answers to noise would repeat, and use few experts."""
+        source = random.Random(seed)
         return [[source.randrange(vocab_size) for _ in range(length)] for _ in range(self.streams)]
 
-    def rate(self, prefill_seconds: float, decode_seconds: float) -> float:
-        if self.decode_steps:
-            return self.streams * self.decode_steps / decode_seconds
-        return self.streams * self.prompt_tokens / prefill_seconds
+    def longest(self, rounds: int) -> int:
+        """A stream's tokens, with room for a warm-up and for the token that is sampled last."""
+        return self.prompt_tokens + self.decode_steps * (rounds if self.continues else 1) + WARM_UP_STEPS + 2
 
 
-CASES = (
-    Case("decode, 1 stream", streams=1, prompt_tokens=16, decode_steps=32),
-    Case("decode, 16 streams", streams=16, prompt_tokens=16, decode_steps=32),
-    Case("prefill, 512 tokens", streams=1, prompt_tokens=512, decode_steps=0),
-)
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+QUANTIZATIONS: dict[int, dict[str, str]] = {16: {}, 8: {"quantization": "int8"}}
+WARM_UP_STEPS = 2
+CASES = {
+    "single": Case("decode, 1 stream", streams=1, prompt_tokens=16, decode_steps=32),
+    "batch": Case("decode, 16 streams", streams=16, prompt_tokens=16, decode_steps=32),
+    "prefill": Case("prefill, 512 tokens", streams=1, prompt_tokens=512, decode_steps=0),
+    "long": Case("decode at 4,096 tokens", streams=1, prompt_tokens=4096, decode_steps=32, continues=True),
+}
+
+
+def paired_ratios(ours: list[float], theirs: list[float]) -> tuple[float, float, float]:
+    """The median, least and greatest of the rounds' ratios."""
+    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    return statistics.median(ratios), min(ratios), max(ratios)
 
 
 def paired_ratio(ours: list[float], theirs: list[float]) -> str:
-    """The median of the rounds' ratios, with their range."""
-    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    return "{:.2f} ({:.2f} to {:.2f})".format(*paired_ratios(ours, theirs))
 
 
 def markdown_table(header: list[str], rows: list[list[str]]) -> str:
