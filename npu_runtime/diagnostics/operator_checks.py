@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, islice, product
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from npu_runtime.platforms.capture_rules import OperatorInterceptor
+from npu_runtime.platforms.int8 import quantise
 from npu_runtime.platforms.operands import (
     CacheShape,
     Decay,
@@ -18,9 +19,11 @@ from npu_runtime.platforms.operands import (
     Experts,
     KvCache,
     LatentProjections,
+    Matrix,
     RecurrentState,
     Routing,
     StateShape,
+    StaticInput,
 )
 from npu_runtime.platforms.platform import Platform
 from npu_runtime.platforms.registry import create_oracle
@@ -46,6 +49,10 @@ TYPICAL_MODEL = ModelShape(
 
 # The largest error of one operator, as a share of its largest output.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+# Against the same int8 weights. The reference does not round its inputs to 8 bits, and platforms may.
+INT8_TOLERANCE = 5e-2
+# The checks with int8 weights, and the operator that each is about.
+INT8_CHECKS = {"int8_linear": "linear", "int8_experts": "experts"}
 
 _CONTEXT = 512
 _LOGPROBS = 5
@@ -104,6 +111,14 @@ class _Bench:
             yield self._ops.linear(
                 self._input(rows, width), self._ops.pack_linear(self._weight(2 * width, width), bias)
             )
+
+    def int8_linear(self) -> Iterator[Tensor]:
+        width = self._model.hidden_size
+        # The static range holds every input, and is off centre.
+        for static, rows in product((None, StaticInput(scale=0.05, offset=-9)), (1, 35)):
+            weight = replace(quantise(self._weight(2 * width, width)), static_input=static)
+            bias = self._weight(2 * width) * 16 if rows > 1 else None
+            yield self._ops.linear(self._input(rows, width), self._ops.pack_linear(weight, bias))
 
     def select_rows(self) -> Iterator[Tensor]:
         step = self._step(_BATCHES[1])
@@ -206,10 +221,15 @@ class _Bench:
         weights, ids = self._ops.route(self._ops.place(logits.to(self._ops.dtype)), routing, bias)
         yield torch.zeros(logits.shape).scatter(1, ids.cpu().long(), weights.cpu())
 
-    def experts(self) -> Iterator[Tensor]:
+    def int8_experts(self) -> Iterator[Tensor]:
+        return self.experts(quantise)
+
+    def experts(self, prepare: Callable[[Tensor], Matrix] = lambda matrix: matrix) -> Iterator[Tensor]:
         width, count = self._model.hidden_size, _HELD_EXPERTS
         shapes = ((2 * _EXPERT_SIZE, width), (width, _EXPERT_SIZE))
-        gate_up, down = (self._ops.pack_experts(self._matrices(count, *shape), count) for shape in shapes)
+        gate_up, down = (
+            self._ops.pack_experts(map(prepare, self._matrices(count, *shape)), count) for shape in shapes
+        )
         for tokens, held in product((1, 35), (range(count), range(count, 2 * count))):
             choices = torch.rand(tokens, held.stop, generator=self._generator).topk(2).indices
             choices[0, 0], choices[0, 1] = held[-1], 0
@@ -297,6 +317,11 @@ class _Bench:
         return self._ops.place(logits.to(self._ops.dtype))
 
 
+def check_names(model: ModelShape) -> list[str]:
+    names = model.operator_names
+    return names + [check for check, name in INT8_CHECKS.items() if model.int8 and name in names]
+
+
 def check_operator(name: str, platform: Platform, model: ModelShape) -> Outcome:
     dtype = platform.ops.dtype
     calls: Counter[str] = Counter()
@@ -319,4 +344,5 @@ def check_operator(name: str, platform: Platform, model: ModelShape) -> Outcome:
         else torch.tensor(torch.inf)
         for ours, theirs in zip(actual, expected, strict=True)
     ]
-    return Outcome(torch.stack(errors).max().item(), TOLERANCES[dtype], list(calls))
+    tolerance = INT8_TOLERANCE if name in INT8_CHECKS else TOLERANCES[dtype]
+    return Outcome(torch.stack(errors).max().item(), tolerance, list(calls))

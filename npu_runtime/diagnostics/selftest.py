@@ -14,7 +14,7 @@ from torch import Tensor
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.diagnostics.doctor import examine, format_survey
-from npu_runtime.diagnostics.operator_checks import TYPICAL_MODEL, check_operator
+from npu_runtime.diagnostics.operator_checks import INT8_CHECKS, TYPICAL_MODEL, check_names, check_operator
 from npu_runtime.engine.completion import Completion
 from npu_runtime.engine.engine import Engine
 from npu_runtime.errors import NpuError
@@ -57,7 +57,7 @@ class Selftest:
         self._report.write(f"settings: {self._config.model_dump_json(exclude_defaults=True)}\n\n")
         has_model = self._check("checkpoint", self._read_checkpoint)
         if self._check("platform", self._start_platform):
-            for name in self._model.operator_names:
+            for name in check_names(self._model):
                 self._check(name, partial(_check_operator, name, self._platform, self._model))
             if has_model and self._check("loading", self._load):
                 # Both switch rank 0 to eager steps, which other ranks would not follow.
@@ -85,7 +85,7 @@ class Selftest:
 
     def _start_platform(self) -> tuple[bool, str]:
         self._platform = create_platform(self._config.on_device(0), self._model)
-        return True, f"{self._platform.describe()}, {self._platform.ops.dtype}"
+        return True, f"{self._platform.describe()}, {self._platform.traits.describe_weights()}"
 
     def _load(self) -> tuple[bool, str]:
         self._engine = Engine(self._config)
@@ -93,7 +93,8 @@ class Selftest:
         return True, f"{runner.num_blocks} cache blocks, {len(runner.graphs)} graphs"
 
     def _conclude(self) -> None:
-        if operators := [name for name in self.failed if name in OPERATOR_NAMES]:
+        failed = dict.fromkeys(INT8_CHECKS.get(name, name) for name in self.failed)
+        if operators := [name for name in failed if name in OPERATOR_NAMES]:
             names = json.dumps([*self._config.fallback_operators, *operators])
             self._write(
                 f'\nTo run without the failed operators, set "fallback_operators": {names} in model.json.\n'

@@ -20,6 +20,9 @@ def with_fallbacks(operators: type[_Operators], names: Collection[str]) -> type[
     methods = set(names).union(*(group for group in operators.shared_layouts if not group.isdisjoint(names)))
     if not methods:
         return operators
-    calls = {name: call for name, call in operators.calls.items() if name not in methods}
-    members = {"calls": calls, **{name: getattr(Operators, name) for name in methods}}
+    members = {name: getattr(Operators, name) for name in methods}
+    for table in ("calls", "int8_calls"):
+        members[table] = {
+            name: call for name, call in getattr(operators, table).items() if name not in methods
+        }
     return type(operators.__name__, (operators,), members)

@@ -238,7 +238,10 @@ def top_k_top_p(logits, p, k):
 @stand_in(npu.npu_format_cast.default, EVERY_CHIP, any_format=("x",))
 def format_cast(x, acl_format):
     expect(acl_format in (2, 29), "only ND (2) and NZ (29) are modelled")
-    expect(x.is_contiguous() and x.dim() >= 2 and x.dtype in HALF, "a contiguous 16-bit matrix is needed")
+    expect(
+        x.is_contiguous() and x.dim() >= 2 and x.dtype in (*HALF, torch.int8),
+        "a contiguous matrix of 8 or 16 bits is needed",
+    )
     memory = EmulatedMemory.current()
     keeps_nz = acl_format == 29 and memory.internal_formats_allowed
     return memory.tag(x.clone(), Tag.NZ if keeps_nz else Tag.ND)

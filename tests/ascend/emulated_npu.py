@@ -10,7 +10,13 @@ from torch._dynamo.backends.common import aot_autograd
 from npu_runtime.platforms.ascend.chips import CHIPS
 from npu_runtime.platforms.ascend.device import NpuDevice
 from npu_runtime.platforms.ascend.platform import AscendPlatform
-from tests.ascend import aclnn_stand_ins, atb_stand_ins, delta_stand_ins, moe_stand_ins  # noqa: F401
+from tests.ascend import (  # noqa: F401
+    aclnn_stand_ins,
+    atb_stand_ins,
+    delta_stand_ins,
+    int8_stand_ins,
+    moe_stand_ins,
+)
 from tests.emulator.memory import DEVICE, EmulatedMemory, Tag, expect
 from tests.emulator.runtime import EmulatedDevice, Graph, Runtime
 

@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 import torch.distributed as dist
 
+from tests.ascend.int8_stand_ins import by_token, check_int8_groups
 from tests.ascend.stand_in import A2_A3, EVERY_CHIP, FLOAT, HALF, same_dtype, stand_in, within
 from tests.emulator.memory import EmulatedMemory, Tag, expect
 
@@ -69,12 +70,18 @@ def init_routing(
 
 
 @stand_in(npu.npu_grouped_matmul.default, EVERY_CHIP)
-def grouped_matmul(x, weight, group_list, split_item, group_type):
+def grouped_matmul(x, weight, scale, per_token_scale, group_list, split_item, group_type, output_dtype):
     (rows,), (stack,), memory = x, weight, EmulatedMemory.current()
-    same_dtype(HALF, rows, stack)
     same_dtype([torch.int64], group_list)
-    wanted = Tag.NZ if memory.chip == "310p" else Tag.ND
-    expect(not memory.checks_tags or memory.tag_of(stack) is wanted, f"the weight must be in {wanted.value}")
+    if scale is None:
+        same_dtype(HALF, rows, stack)
+        wanted, dtype = Tag.NZ if memory.chip == "310p" else Tag.ND, rows.dtype
+        expect(
+            not memory.checks_tags or memory.tag_of(stack) is wanted, f"the weight must be in {wanted.value}"
+        )
+    else:
+        dtype = check_int8_groups(rows, stack, *scale, *per_token_scale, output_dtype)
+        rows, stack = rows * per_token_scale[0][:, None], stack * scale[0].float()[:, None]
     expect((split_item, group_type) == (2, 0), "only one output, grouped by rows, is modelled")
     expect(
         stack.dim() == 3 and len(stack) == len(group_list) <= 1024, "each of up to 1024 groups needs a weight"
@@ -82,7 +89,7 @@ def grouped_matmul(x, weight, group_list, split_item, group_type):
     expect(memory.chip != "310p" or stack.shape[2] % 16 == 0, "N must be a multiple of 16")
     ends = [0, *group_list.tolist()]
     expect(ends == sorted(ends) and ends[-1] <= len(rows), "group_list must hold prefix sums within the rows")
-    output = rows.new_full((len(rows), stack.shape[2]), torch.nan)
+    output = torch.full((len(rows), stack.shape[2]), torch.nan, dtype=dtype)
     for matrix, (begin, end) in zip(stack, pairwise(ends), strict=True):
         output[begin:end] = rows[begin:end].float() @ matrix.float()
     return [output]
@@ -142,6 +149,7 @@ def dispatch(
     ep_rank_id,
     moe_expert_num,
     expert_scales,
+    quant_mode,
     expert_token_nums_type,
     comm_alg,
 ):
@@ -157,9 +165,9 @@ def dispatch(
     origins[: len(choices)] = choices
     received = torch.full((moe_expert_num,), len(choices), dtype=torch.int32)
     token_nums = counts if expert_token_nums_type else counts.cumsum(0)
+    expect(quant_mode in (0, 2), "tokens are sent as they are, or quantised by token")
     return (
-        rows,
-        torch.empty(room),
+        *(by_token(rows) if quant_mode else (rows, torch.empty(room))),
         origins,
         token_nums,
         received,

@@ -1,6 +1,7 @@
 """The A2 and A3: the fused calls of stock torch_npu."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -8,11 +9,27 @@ import torch_npu
 from torch import Tensor
 
 from npu_runtime.platforms import recurrence
-from npu_runtime.platforms.ascend import preflight
+from npu_runtime.platforms.ascend import preflight, static_int8
 from npu_runtime.platforms.ascend.device import NpuDevice
-from npu_runtime.platforms.ascend.operators import MASK_SIZE, AscendOperators, future_mask
+from npu_runtime.platforms.ascend.operators import (
+    BY_ROWS,
+    MASK_SIZE,
+    ONE_OUTPUT,
+    AscendOperators,
+    future_mask,
+    to_nz,
+)
 from npu_runtime.platforms.mixture import weigh
-from npu_runtime.platforms.operands import Decay, DeltaHeads, KvCache, LatentProjections, Routing, StateShape
+from npu_runtime.platforms.operands import (
+    Decay,
+    DeltaHeads,
+    KvCache,
+    LatentProjections,
+    Matrix,
+    PackedWeight,
+    Routing,
+    StateShape,
+)
 from npu_runtime.platforms.operators import project_heads
 from npu_runtime.platforms.runs import equal_length_runs, join
 from npu_runtime.step import NARROW_TOP_K, SamplingBatch, Step
@@ -23,6 +40,8 @@ _NO_MASK, _CAUSAL_FROM_THE_END = 0, 3
 # Up to this many queries, a sequence's latents are not worth expanding into keys and values.
 _MAX_ABSORBED_QUERIES = 16
 _GROUP_BY_BEST_TWO = 1
+# Int8 matrices that fill whole tiles of this width are kept as NZ.
+_INT8_TILE = 32
 
 
 class AclnnOperators(AscendOperators):
@@ -36,7 +55,13 @@ class AclnnOperators(AscendOperators):
         "gated_delta_rule": ("npu_recurrent_gated_delta_rule", "npu_chunk_gated_delta_rule"),
         "route": ("npu_moe_gating_top_k",),
     }
+    int8_calls: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "linear": ("npu_dynamic_quant", *static_int8.CALLS),
+        "experts": ("npu_dynamic_quant",),
+    }
     shared_layouts = (
+        frozenset({"linear", "pack_linear"}),
+        frozenset({"experts", "pack_experts"}),
         frozenset({"paged_attention", "latent_attention"}),
         frozenset({"gated_delta_rule", "allocate_matrices"}),
     )
@@ -44,6 +69,46 @@ class AclnnOperators(AscendOperators):
     def __init__(self, npu: NpuDevice, dtype: torch.dtype) -> None:
         super().__init__(npu, dtype)
         self._mask = future_mask(MASK_SIZE).to(torch.int8).to(self.device)
+
+    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> PackedWeight:
+        weight = self.fit(weight)
+        if isinstance(weight, Tensor):
+            return super().pack_linear(weight, bias)
+        data = _tiled(self.place_integers(weight.values.T))
+        if weight.static_input:
+            return static_int8.pack(self, weight, bias, data)
+        bias, (outputs, inputs) = None if bias is None else self.place_exact(bias), weight.shape
+        return PackedWeight(data, bias, outputs, inputs, self.place_exact(weight.scales))
+
+    def pack_experts(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:
+        stack = super().pack_experts(map(self.fit, matrices), count)
+        if stack.scales is None:
+            return stack
+        # The grouped product gives bfloat16 only for scales of that type.
+        dtype = torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float32
+        return replace(stack, data=_tiled(stack.data), scales=stack.scales.flatten(1).to(dtype))
+
+    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        if weight.scales is None:
+            return super().linear(x, weight)
+        if weight.static_input:
+            return static_int8.linear(x, weight)
+        integers, token_scales = torch_npu.npu_dynamic_quant(x)
+        product: Tensor = torch_npu.npu_quant_matmul(
+            integers,
+            weight.data,
+            weight.scales,
+            pertoken_scale=token_scales,
+            bias=weight.bias,
+            output_dtype=x.dtype,
+        )
+        return product
+
+    def grouped_linear(self, rows: Tensor, ends: Tensor, stack: PackedWeight) -> Tensor:
+        if stack.scales is None:
+            return super().grouped_linear(rows, ends, stack)
+        integers, token_scales = torch_npu.npu_dynamic_quant(rows)
+        return grouped_int8(integers, token_scales, ends, stack, rows.dtype)
 
     def allocate_matrices(self, shape: StateShape) -> Tensor:
         return self.zeros((shape.slots, shape.value_heads, shape.value_size, shape.key_size), self.dtype)
@@ -216,6 +281,26 @@ class AclnnOperators(AscendOperators):
             with_k = torch_npu.npu_top_k_top_p(logits, p=batch.top_p, k=top_k)
             kept = torch.where(batch.top_k[:, None] < vocab_size, with_k, kept)
         return kept
+
+
+def grouped_int8(
+    rows: Tensor, token_scales: Tensor, ends: Tensor, stack: PackedWeight, dtype: torch.dtype
+) -> Tensor:
+    product: Tensor = torch_npu.npu_grouped_matmul(
+        [rows],
+        [stack.data],
+        scale=[stack.scales],
+        per_token_scale=[token_scales],
+        group_list=ends,
+        split_item=ONE_OUTPUT,
+        group_type=BY_ROWS,
+        output_dtype=dtype,
+    )[0]
+    return product
+
+
+def _tiled(values: Tensor) -> Tensor:
+    return values if any(width % _INT8_TILE for width in values.shape[-2:]) else to_nz(values)
 
 
 def _cache_layout(cache: KvCache) -> tuple[int, ...]:

@@ -10,12 +10,18 @@ import torch.nn.functional as F  # noqa: N812
 import torch_npu
 from torch import Tensor
 
-from npu_runtime.platforms.ascend import preflight
-from npu_runtime.platforms.ascend.device import FORMAT_ND, FORMAT_NZ, NpuDevice
-from npu_runtime.platforms.ascend.operators import MASK_SIZE, AscendOperators, future_mask, init_routing
+from npu_runtime.platforms.ascend import preflight, static_int8
+from npu_runtime.platforms.ascend.device import FORMAT_ND, NpuDevice
+from npu_runtime.platforms.ascend.operators import (
+    MASK_SIZE,
+    AscendOperators,
+    future_mask,
+    init_routing,
+    to_nz,
+)
 from npu_runtime.platforms.ascend.stack import release
 from npu_runtime.platforms.mixture import weigh
-from npu_runtime.platforms.operands import CacheShape, KvCache, PackedWeight, Routing
+from npu_runtime.platforms.operands import CacheShape, KvCache, Matrix, PackedWeight, Routing
 from npu_runtime.platforms.operators import Operators
 from npu_runtime.platforms.runs import join
 from npu_runtime.step import Step
@@ -47,6 +53,11 @@ class AtbOperators(AscendOperators):
         "paged_attention": ("_npu_paged_attention", "_npu_flash_attention", "_npu_paged_attention_splitfuse"),
         "route": ("npu_moe_gating_top_k_softmax",),
     }
+    int8_calls: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "linear": ("npu_quant_grouped_matmul_dequant", *static_int8.CALLS),
+        "experts": ("npu_quant_grouped_matmul_dequant",),
+    }
+    int8_width_step = TILE
     shared_layouts = (
         frozenset({"linear", "pack_linear", "pack_tied_head"}),
         frozenset({"write_kv", "paged_attention", "allocate_kv", "read_kv"}),
@@ -66,25 +77,57 @@ class AtbOperators(AscendOperators):
             self._flash_mask = _tiled_mask(future)
             self._splitfuse_mask = _additive(future, _SPLITFUSE_HIDDEN)
 
-    def pack_linear(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:
-        return _to_nz(super().pack_linear(weight, bias))
+    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> PackedWeight:
+        weight = self.fit(weight)
+        if isinstance(weight, Tensor):
+            return _to_nz(super().pack_linear(weight, bias))
+        if weight.static_input:
+            # This chip wants the tiles of the untransposed matrix.
+            return static_int8.pack(self, weight, bias, to_nz(self.place_integers(weight.values)).T)
+        stack = self._pack_int8(weight.values[None], weight.scales[None])
+        return replace(stack, bias=None if bias is None else self.place(bias))
 
     def pack_tied_head(self, embedding: PackedWeight) -> PackedWeight:
         # A copy, since look-ups need the plain layout.
         return _to_nz(embedding)
 
-    def pack_experts(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
-        stack = super().pack_experts(matrices, count)
-        return replace(stack, data=torch_npu.npu_format_cast(stack.data, FORMAT_NZ))
+    def pack_experts(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:
+        given = list(map(self.fit, matrices))
+        if quantised := [matrix for matrix in given if not isinstance(matrix, Tensor)]:
+            return self._pack_int8(
+                torch.stack([matrix.values for matrix in quantised]),
+                torch.stack([matrix.scales for matrix in quantised]),
+            )
+        stack = super().pack_experts(given, count)
+        return replace(stack, data=to_nz(stack.data))
+
+    def _pack_int8(self, values: Tensor, scales: Tensor) -> PackedWeight:
+        _, outputs, inputs = values.shape
+        return PackedWeight(
+            to_nz(self.place_integers(values)), None, outputs, inputs, self.place_exact(scales)
+        )
 
     def allocate_kv(self, shape: CacheShape) -> KvCache:
         keys, values = (self.npu.empty_nz(_cache_layout(shape), self.dtype) for _ in range(2))
         return KvCache(keys, values, shape)
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        # With an NZ weight and a bias, torch_npu takes a legacy operator that a graph cannot capture.
-        product = F.linear(x, weight.data)
+        if weight.static_input:
+            return static_int8.linear(x, weight)
+        if weight.scales is None:
+            # With an NZ weight and a bias, torch_npu takes a legacy operator that a graph cannot capture.
+            product = F.linear(x, weight.data)
+        else:
+            # As one group, since this chip's plain int8 product takes no scale for each token.
+            ends = torch.full((1,), len(x), dtype=torch.int64, device=self.device)
+            product = self.grouped_linear(x, ends, weight)
         return product if weight.bias is None else product + weight.bias
+
+    def grouped_linear(self, rows: Tensor, ends: Tensor, stack: PackedWeight) -> Tensor:
+        if stack.scales is None:
+            return super().grouped_linear(rows, ends, stack)
+        product: Tensor = torch_npu.npu_quant_grouped_matmul_dequant(rows, stack.data, stack.scales, ends)
+        return product
 
     def swiglu(self, x: Tensor) -> Tensor:
         return Operators.swiglu(self, x) if x.shape[1] % 32 else super().swiglu(x)
@@ -204,7 +247,7 @@ def _to_nz(weight: PackedWeight) -> PackedWeight:
     # The NZ product fails on a matrix with one row or column.
     if min(weight.data.shape) == 1:
         return weight
-    return replace(weight, data=torch_npu.npu_format_cast(weight.data, FORMAT_NZ))
+    return replace(weight, data=to_nz(weight.data))
 
 
 def _additive(future: Tensor, hidden: float) -> Tensor:
@@ -215,5 +258,4 @@ def _tiled_mask(future: Tensor) -> Tensor:
     """A [rows, columns] mask as [1, columns / 16, rows padded to 16, 16], in the NZ format."""
     padded = F.pad(_additive(future, -torch.inf), (0, 0, 0, -len(future) % TILE))
     tiles = padded.view(1, len(padded), -1, TILE).transpose(1, 2).contiguous()
-    mask: Tensor = torch_npu.npu_format_cast(tiles, FORMAT_NZ)
-    return mask
+    return to_nz(tiles)

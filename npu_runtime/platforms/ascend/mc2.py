@@ -6,6 +6,7 @@ import torch_npu
 from torch import Tensor
 
 from npu_runtime.errors import ConfigError
+from npu_runtime.platforms.ascend.aclnn_operators import grouped_int8
 from npu_runtime.platforms.ascend.chips import Mc2Limits
 from npu_runtime.platforms.ascend.operators import AscendOperators
 from npu_runtime.platforms.group import Group
@@ -16,6 +17,7 @@ CALLS = ("npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2")
 
 _BUFFER_VARIABLE, _DEFAULT_BUFFER_MB = "HCCL_BUFFSIZE", 200
 _PREFIX_SUMS = 0
+_UNQUANTISED, _INT8_BY_TOKEN = 0, 2
 
 
 class Mc2Exchange:
@@ -31,15 +33,22 @@ class Mc2Exchange:
             self._limits.algorithm,
             self._limits.sends_weights,
         )
-        rows, _, origins, group_ends, counts, _, sent_weights = torch_npu.npu_moe_distribute_dispatch_v2(
+        # For int8 experts the tokens travel as int8, in half the bytes.
+        int8 = experts.gate_up.scales is not None
+        rows, scales, origins, ends, counts, _, sent_weights = torch_npu.npu_moe_distribute_dispatch_v2(
             x,
             ids,
             *ranks,
             expert_scales=weights if sends_weights else None,
+            quant_mode=_INT8_BY_TOKEN if int8 else _UNQUANTISED,
             expert_token_nums_type=_PREFIX_SUMS,
             comm_alg=algorithm,
         )
-        outputs = self._ops.grouped_mlp(rows, group_ends, experts)
+        if int8:
+            hidden = self._ops.swiglu(grouped_int8(rows, scales, ends, experts.gate_up, x.dtype))
+            outputs = self._ops.grouped_linear(hidden, ends, experts.down)
+        else:
+            outputs = self._ops.grouped_mlp(rows, ends, experts)
         combined: Tensor = torch_npu.npu_moe_distribute_combine_v2(
             outputs,
             ids,

@@ -9,18 +9,26 @@ import torch_npu
 from torch import Tensor
 
 from npu_runtime.platforms.ascend import preflight
-from npu_runtime.platforms.ascend.device import NpuDevice
-from npu_runtime.platforms.operands import CacheShape, Experts
+from npu_runtime.platforms.ascend.device import FORMAT_NZ, NpuDevice
+from npu_runtime.platforms.int8 import as_float
+from npu_runtime.platforms.operands import CacheShape, Experts, Matrix, PackedWeight
 from npu_runtime.platforms.operators import Operators
 from npu_runtime.step import Step
 
 # The fused attention calls take a mask of this size, whatever the length of the sequences.
 MASK_SIZE = 2048
-_COUNTS, _ONE_OUTPUT, _BY_ROWS = 1, 2, 0
+ONE_OUTPUT, BY_ROWS = 2, 0
+_COUNTS = 1
+_MAX_INT8_WIDTH = 65535
 
 
 def future_mask(size: int) -> Tensor:
     return torch.ones(size, size, dtype=torch.bool).triu(1)
+
+
+def to_nz(tensor: Tensor) -> Tensor:
+    tiled: Tensor = torch_npu.npu_format_cast(tensor, FORMAT_NZ)
+    return tiled
 
 
 class AscendOperators(Operators):
@@ -31,6 +39,7 @@ class AscendOperators(Operators):
         "rotary": ("npu_apply_rotary_pos_emb",),
         "experts": ("npu_moe_init_routing_v2", "npu_grouped_matmul", "npu_moe_token_unpermute"),
     }
+    int8_width_step = 1
 
     def __init__(self, npu: NpuDevice, dtype: torch.dtype) -> None:
         super().__init__(npu.torch_device, dtype)
@@ -45,6 +54,11 @@ class AscendOperators(Operators):
             yield self._attended
         finally:
             self._attended = None
+
+    def fit(self, matrix: Matrix) -> Matrix:
+        """In floats, if the chip's int8 products do not take its size."""
+        fits = all(width % self.int8_width_step == 0 and width <= _MAX_INT8_WIDTH for width in matrix.shape)
+        return matrix if fits else as_float(matrix, self.dtype)
 
     def check_step(self, step: Step, cache: CacheShape) -> None:
         preflight.check_tables(step, cache)
@@ -87,14 +101,14 @@ class AscendOperators(Operators):
 
     def grouped_mlp(self, rows: Tensor, ends: Tensor, experts: Experts) -> Tensor:
         """Of rows that are sorted by expert. Those past the last group's end come back unwritten."""
+        hidden = self.swiglu(self.grouped_linear(rows, ends, experts.gate_up))
+        return self.grouped_linear(hidden, ends, experts.down)
 
-        def multiply(x: Tensor, stack: Tensor) -> Tensor:
-            product: Tensor = torch_npu.npu_grouped_matmul(
-                [x], [stack], group_list=ends, split_item=_ONE_OUTPUT, group_type=_BY_ROWS
-            )[0]
-            return product
-
-        return multiply(self.swiglu(multiply(rows, experts.gate_up.data)), experts.down.data)
+    def grouped_linear(self, rows: Tensor, ends: Tensor, stack: PackedWeight) -> Tensor:
+        product: Tensor = torch_npu.npu_grouped_matmul(
+            [rows], [stack.data], group_list=ends, split_item=ONE_OUTPUT, group_type=BY_ROWS
+        )[0]
+        return product
 
     def combine(
         self, outputs: Tensor, places: Tensor, weights: Tensor, ends: Tensor, experts: Experts

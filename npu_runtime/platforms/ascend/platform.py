@@ -136,9 +136,10 @@ def _choose_operators(chip: Chip, config: EngineConfig) -> type[AscendOperators]
 def _unavailable(
     operators: type[AscendOperators], device: NpuDevice, config: EngineConfig, model: ModelShape
 ) -> list[str]:
+    chosen = with_fallbacks(operators, config.fallback_operators)
     missing = {
         name: absent
-        for name, calls in with_fallbacks(operators, config.fallback_operators).calls.items()
+        for name, calls in (*chosen.calls.items(), *(chosen.int8_calls.items() if model.int8 else ()))
         if name in model.operator_names
         and (absent := [call for call in calls if not device.has_operator(call)])
     }

@@ -1,0 +1,340 @@
+"""Int8 at load, and W8A8 checkpoints, against transformers on the dequantised weights.
+
+`reference` does not round activations, so there every stored number must be right to float32's tolerance.
+"""
+
+import fnmatch
+import io
+import itertools
+import json
+import logging
+import re
+import shutil
+from contextlib import closing
+from functools import cache, partial
+
+import pytest
+import torch
+
+from npu_runtime import ConfigError, EngineConfig, SamplingParams
+from npu_runtime.diagnostics.plan import Assumptions, plan
+from npu_runtime.diagnostics.selftest import Selftest
+from npu_runtime.models import download
+from npu_runtime.models.architecture import Architecture
+from npu_runtime.models.checkpoint import Checkpoint
+from npu_runtime.platforms import int8
+from npu_runtime.platforms.host import peak_tensor_bytes
+from npu_runtime.platforms.operands import Int8Matrix, StaticInput
+from npu_runtime.platforms.operators import Operators
+from npu_runtime.training.train import Training
+from tests.emulator.scenarios import FIXED_DEPTH
+from tests.server.harness import Server, text_of, write_repository
+from tests.support import checkpoints, drafts, heads, oracle, quantised, routers
+from tests.support.checkpoints import random_prompts
+from tests.support.quantised import W8A8_TOLERANCE, compressed, edit_json, modelslim
+from tests.support.ranks import FOR_FOUR, layout
+
+full = pytest.mark.full
+SMALL = {"max_num_seqs": 3, "max_model_len": 96, "compilation_config": {"cudagraph_capture_sizes": [3]}}
+GREEDY = SamplingParams(temperature=0, max_tokens=5, logprobs=20, ignore_eos=True)
+PROMPTS = random_prompts(1, 9, 60)
+EXACT = oracle.TOLERANCES["float32"]
+STORED = {
+    "static": ("llama-biased", partial(modelslim, kind="W8A8", floats="down_proj", int64_scales=True)),
+    "static, smoothed": ("llama", partial(modelslim, kind="W8A8", shifted=True)),
+    "static, latent": ("deepseek-v3", partial(modelslim, kind="W8A8")),
+    "dynamic": ("qwen3.5-moe", partial(modelslim, kind="W8A8_DYNAMIC")),
+    "mix, smoothed": ("qwen2", partial(modelslim, kind="W8A8_MIX", shifted=True)),
+    "by channel": (
+        "qwen3-moe",
+        partial(compressed, ignore=["re:.*0.self_attn.k_proj", "re:.*2.mlp.experts.3"]),
+    ),
+    "by tensor": ("llama-biased", partial(compressed, static=True, per_tensor=True)),
+    "stacked": ("granite-moe", compressed),
+}
+
+
+@pytest.fixture(scope="module")
+def stored(tiny, tmp_path_factory):
+    return cache(lambda name: STORED[name][1](tiny(STORED[name][0]), tmp_path_factory.mktemp("int8")))
+
+
+def check(llm, dequantised, share):
+    for prompt, completion in zip(PROMPTS, llm.generate(PROMPTS, GREEDY), strict=True):
+        oracle.check_greedy_completion(dequantised, "float32", share, prompt, completion)
+    assert llm.stats.replayed_steps > 0
+
+
+def tolerance(platform):
+    return EXACT if platform == "reference" else W8A8_TOLERANCE
+
+
+def on_both_platforms(names, quick):
+    """Those outside `quick` are marked `full`."""
+    cases = itertools.product(names, ("reference", "cpu"))
+    return [pytest.param(*case, marks=[full] * (case not in quick)) for case in cases]
+
+
+@pytest.mark.parametrize(
+    ("variant", "platform"),
+    on_both_platforms(
+        ["qwen2", "granite-moe", "qwen3.5-moe", "deepseek-v3"],
+        quick=[("qwen3.5-moe", "reference"), ("granite-moe", "cpu")],
+    ),
+)
+def test_int8_at_load(tiny, load, tmp_path, caplog, variant, platform):
+    with caplog.at_level(logging.INFO):
+        llm = load(variant, platform=platform, quantization=" Int8", **SMALL)
+    assert ": int8 and float32," in caplog.text
+    check(llm, quantised.as_loaded(tiny(variant), tmp_path / "twin", platform == "cpu"), tolerance(platform))
+    model = llm._engine.runner.model
+    assert (model.logits.weight.scales is not None) == (platform == "cpu")
+    assert (model.logits.weight is model.embedding.table) == model.spec.tied_head
+    with pytest.raises(oracle.MismatchError):
+        check(llm, tiny(variant), EXACT)
+
+
+@pytest.mark.parametrize(
+    ("name", "platform"),
+    on_both_platforms(
+        STORED, quick=[("static", "reference"), ("by channel", "reference"), ("static, smoothed", "cpu")]
+    ),
+)
+def test_w8a8_checkpoints_load_as_they_are(stored, load, name, platform):
+    llm = load(stored(name).quantised, platform=platform, **SMALL)
+    # A static layer's bias comes back rounded to a step of its output.
+    rounded = platform == "reference" and name in ("static", "static, smoothed")
+    check(llm, stored(name).dequantised, 1e-3 if rounded else tolerance(platform))
+    _, block = llm._engine.runner.model._layers[1]
+    assert block.mixer._output.scales is not None
+
+
+def test_only_a_static_layer_has_a_calibrated_input(stored):
+    def static_input(name):
+        tensors = Checkpoint(stored(name).quantised).tensors
+        return tensors.read_int8("model.layers.0.self_attn.o_proj.weight", (72, 72), ()).static_input
+
+    assert static_input("static") == static_input("by tensor") is not None
+    assert static_input("mix, smoothed") is static_input("stacked") is None
+
+
+def test_fused_projections_take_an_input_range_that_covers_each():
+    parts = [
+        Int8Matrix(torch.ones(1, 1, dtype=torch.int8), torch.ones(1), static)
+        for static in (StaticInput(0.1, -128), StaticInput(0.1, 127))
+    ]
+    scale, offset = int8.join_outputs(parts, torch.float32).static_input
+    assert ((-128 - offset) * scale, (127 - offset) * scale) == pytest.approx((-25.5, 25.5), abs=0.11)
+
+
+def test_quantising_holds_little_beside_the_result():
+    matrix = torch.randn(2048, 2048).bfloat16()
+    matrix[5] = 0
+    assert peak_tensor_bytes(lambda: int8.quantise(matrix)) < 1.6 * matrix.numel()
+    result = int8.quantise(matrix)
+    errors = (int8.as_float(result, torch.float32) - matrix).abs()
+    assert (errors <= 0.501 * result.scales[:, None]).all()
+    assert set(result.values.abs().amax(1).tolist()) == {0, 127}
+
+
+@pytest.mark.parametrize("variant", ["qwen3.5-moe", pytest.param("deepseek-v3", marks=full)])
+def test_batches_chunks_graphs_and_drafts_change_no_bit_on_cpu(tiny, load, tmp_path, monkeypatch, variant):
+    _, settings = heads.add_head(tiny(variant), tmp_path / "model", "mtp")
+    run = partial(load, tmp_path / "model", quantization="int8", dtype="bfloat16")
+    params = [GREEDY.model_copy(update={"max_tokens": 12})] * len(PROMPTS)
+    alone = run(max_num_seqs=1, enforce_eager=True).generate(PROMPTS, params)
+    assert run(**SMALL, max_num_batched_tokens=7).generate(PROMPTS, params) == alone
+    drafts.let_scripts_overrule_heads(monkeypatch)
+    llm = run(**SMALL, speculative_config=settings | FIXED_DEPTH)
+    drafts.script(llm, monkeypatch, PROMPTS, alone, 0.75)
+    assert llm.generate(PROMPTS, params) == alone
+    assert llm.stats.accepted_by_position[1] > 0
+
+
+@pytest.mark.parametrize(
+    ("variant", "method"), [("deepseek-v3", "mtp"), ("llama", "eagle"), ("llama", "eagle3")]
+)
+def test_draft_heads_are_int8_and_routers_are_not(tiny, load, tmp_path, monkeypatch, variant, method):
+    source = (
+        checkpoints.write(tmp_path / "deep", variant, num_hidden_layers=6)
+        if method == "eagle3"
+        else tiny(variant)
+    )
+    _, settings = heads.add_head(source, tmp_path / "model", method)
+    float_outputs, pack = set(), Operators.pack_linear
+
+    def noting(ops, weight, bias):
+        float_outputs.update([len(weight)] if isinstance(weight, torch.Tensor) else [])
+        return pack(ops, weight, bias)
+
+    monkeypatch.setattr(Operators, "pack_linear", noting)
+    keys = {"quantization": "int8", "speculative_config": settings | FIXED_DEPTH, "enforce_eager": True}
+    llm = load(tmp_path / "model", platform="reference", **SMALL, **keys)
+    llm.generate(PROMPTS[:1], GREEDY)
+    assert llm.stats.drafted_tokens > 0
+    # The logit heads, and DeepSeek's routers.
+    others = {"mtp": {16}, "eagle": set(), "eagle3": {heads.Eagle3.DRAFT_VOCAB_SIZE}}[method]
+    assert float_outputs == {checkpoints.VOCAB_SIZE, *others}
+
+
+@full
+@pytest.mark.parametrize(
+    ("variant", "kind", "platform", "sizes"),
+    [
+        ("llama-biased", "W8A8", "reference", layout(tp=2)),
+        ("qwen3.5-moe", "W8A8_DYNAMIC", "reference", layout(tp=2)),
+        ("granite-moe", None, "cpu", layout(tp=2, ep=True)),
+    ],
+)
+def test_ranks(load, tmp_path, variant, kind, platform, sizes):
+    source = checkpoints.write(tmp_path / "source", variant, routers.make_decisive, **FOR_FOUR)
+    if kind:
+        (folder, twin), share = modelslim(source, tmp_path, kind), 1e-3
+    else:
+        folder, twin, share = source, quantised.as_loaded(source, tmp_path / "twin", True), W8A8_TOLERANCE
+    with closing(
+        load(folder, platform=platform, quantization=None if kind else "int8", **SMALL, **sizes)
+    ) as llm:
+        check(llm, twin, share)
+
+
+def group(config):
+    return config["quantization_config"]["config_groups"]["group_0"]
+
+
+O_PROJ = "model.layers.0.self_attn.o_proj"
+DESCRIPTION = "quant_model_description.json"
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "edit", "message"),
+    [
+        (
+            "static",
+            DESCRIPTION,
+            lambda keys: keys.update({f"{O_PROJ}.weight": "W4A8_DYNAMIC"}),
+            "W4A8_DYNAMIC",
+        ),
+        ("static", DESCRIPTION, lambda keys: keys.update(group_size=64), "each 64 weights"),
+        ("static", DESCRIPTION, lambda keys: keys.update(metadata={"quarot": {}}), "rotations"),
+        ("stacked", "config.json", lambda keys: group(keys)["weights"].update(num_bits=4), "weights int4"),
+        ("stacked", "config.json", lambda keys: group(keys)["weights"].update(type="float"), "float8"),
+        ("stacked", "config.json", lambda keys: group(keys)["weights"].update(symmetric=False), "asymmetric"),
+        ("stacked", "config.json", lambda keys: group(keys).update(input_activations=None), "unquantised"),
+        ("stacked", "config.json", lambda keys: group(keys).update(targets=["re:("]), "no valid 'targets'"),
+        ("stacked", "config.json", lambda keys: keys.pop("quantization_config"), "is int8, but"),
+    ],
+)
+def test_other_schemes_are_refused(stored, load, tmp_path, name, file, edit, message):
+    folder = shutil.copytree(stored(name).quantised, tmp_path / "model")
+    edit_json(folder / file, edit)
+    with pytest.raises(ConfigError, match=message):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("part", "tensor", "message"),
+    [
+        ("weight_zero_point", torch.ones(72, 1), "only symmetric"),
+        ("weight_scale", torch.ones(72, 2), "one scale for each of the 72 outputs"),
+        ("input_scale", torch.zeros(1), "never calibrated"),
+        ("input_scale", torch.ones(72), "one finite number"),
+        ("weight", torch.ones(72, 72), "not int8"),
+    ],
+)
+def test_wrong_tensors_are_refused(stored, load, tmp_path, part, tensor, message):
+    folder = shutil.copytree(stored("by tensor").quantised, tmp_path / "model")
+    checkpoints.edit_tensors(folder, lambda tensors: tensors.update({f"{O_PROJ}.{part}": tensor}))
+    with pytest.raises(ConfigError, match=message):
+        load(folder)
+
+
+def test_the_key_must_agree_with_the_checkpoint(stored, load, tmp_path):
+    static = stored("static").quantised
+    for folder, key, message in [
+        ("llama", "ascend", "not quantised; use 'int8'"),
+        (static, "compressed_tensors", "the checkpoint's is 'ascend'"),
+        ("llama", "awq", "choose from int8, ascend, compressed-tensors"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            load(folder, quantization=key)
+    for key, float_layers_stay in (("Ascend", True), ("int8", False)):
+        _, block = load(static, quantization=key, **SMALL)._engine.runner.model._layers[0]
+        assert (block._mlp._down.scales is None) == float_layers_stay
+    rotated = shutil.copytree(static, tmp_path / "model")
+    edit_json(rotated / DESCRIPTION, lambda keys: keys.update(optional={"quarot": {}}))
+    load(rotated, speculative_config={"method": "ngram"}, **SMALL)
+    with pytest.raises(ConfigError, match="rotated this checkpoint's hidden states"):
+        load(rotated, speculative_config={"method": "eagle3", "model": "a/head"})
+
+
+def test_a_download_takes_modelslims_files(stored, load, tmp_path, monkeypatch):
+    def snapshot(model, allow_patterns, ignore_patterns):
+        for path in stored("static").quantised.iterdir():
+            if any(fnmatch.fnmatch(path.name, pattern) for pattern in allow_patterns):
+                shutil.copy(path, tmp_path)
+        return tmp_path
+
+    monkeypatch.setattr(download, "snapshot_download", snapshot)
+    check(load(download.model_folder("some/model"), **SMALL), stored("static").dequantised, W8A8_TOLERANCE)
+
+
+def test_plan_counts_int8_weights(stored, tmp_path):
+    def mebibytes(folder, **keys):
+        config = EngineConfig(model=folder, dtype="float16", max_model_len=16, **{"platform": "cuda"} | keys)
+        facts = plan(config, Architecture(folder), Assumptions(1 << 34, 1))
+        return float(re.fullmatch(r"(.*) MiB", facts["weights per rank"])[1])
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "vocab_size": 8192, "head_dim": 128}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 8}
+    folders = [shutil.copytree(each, tmp_path / str(at)) for at, each in enumerate(stored("static"))]
+    folders.append(shutil.copytree(stored("by tensor").quantised, tmp_path / "compressed"))
+    for folder in folders:
+        edit_json(folder / "config.json", lambda keys: keys.update(sizes))
+    static, plain, by_tensor = folders
+    # In Mi weights: 32 in the layers, of which 8 are down projections, and 16 in the two ends.
+    assert [
+        mebibytes(plain),
+        mebibytes(plain, quantization="int8"),
+        mebibytes(plain, quantization="int8", platform="cpu"),
+        mebibytes(static),
+        mebibytes(by_tensor),
+    ] == pytest.approx([96, 64, 48, 72, 64], abs=0.3)
+
+
+@full
+def test_selftest_checks_the_int8_operators(tiny):
+    config = EngineConfig(model=tiny("granite-moe"), platform="cpu", quantization="int8", **SMALL)
+    selftest = Selftest(config, io.StringIO(), console := io.StringIO())
+    selftest.run()
+    assert re.search(r"int8_linear +ok .*\nint8_experts +ok ", console.getvalue())
+    assert selftest.failed == []
+
+
+@full
+def test_train_mtp_learns_from_an_int8_model(tiny, load, tmp_path):
+    config = EngineConfig(model=tiny("qwen2"), platform="cpu", quantization="int8", max_model_len=64)
+    Training(config, tmp_path, 3, 64, [], lambda *_: None).run()
+    llm = load(
+        "qwen2", quantization="int8", speculative_config={"method": "mtp", "model": tmp_path, **FIXED_DEPTH}
+    )
+    assert llm.generate(PROMPTS, GREEDY) == load("qwen2", quantization="int8").generate(PROMPTS, GREEDY)
+    assert llm.stats.drafted_tokens > 0
+
+
+@full
+def test_triton_serves_smollm_in_int8(smollm, tmp_path):
+    prompt, settings = (
+        "France is in Europe, and its capital is",
+        {"quantization": "INT8", "max_model_len": 64},
+    )
+    write_repository(
+        tmp_path / "models", llm={"model": smollm, "platform": "cpu", "max_num_seqs": 1, **settings}
+    )
+    with Server("--model-repository", tmp_path / "models") as server:
+        server.wait_until_ready()
+        with server.grpc() as stream:
+            parameters = json.dumps({"temperature": 0, "max_tokens": 4})
+            text = text_of(stream.ask(prompt, sampling_parameters=parameters))
+        assert "int8 and bfloat16" in server.output
+    assert "Paris" in text
