@@ -23,7 +23,7 @@ option(NPU_KERNEL_HOST "Also build the programs that run kernels under qemu and 
 set(kernel_dir ${PROJECT_SOURCE_DIR}/npu_runtime/platforms/cpu/csrc)
 set(kernel_sources
   attention.cpp library.cpp linear.cpp mixture.cpp product.cpp recurrence.cpp rowwise.cpp sampling.cpp
-  speculation.cpp thread_pool.cpp)
+  speculation.cpp thread_pool.cpp write_kv.cpp)
 list(TRANSFORM kernel_sources PREPEND ${kernel_dir}/)
 
 # One library per instruction set, so that the linker cannot mix their inline functions.
@@ -32,6 +32,8 @@ function(add_kernels isa header)
   target_compile_definitions(kernels_${isa} PRIVATE NPU_ISA_HEADER="isa/${header}.h")
   # With contraction on, the compiler could round a loop's body and its tail differently.
   target_compile_options(kernels_${isa} PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno ${ARGN})
+  # Parsing the intrinsics once, not for each file, saves a third of the time.
+  set_target_properties(kernels_${isa} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_link_libraries(kernels_${isa} PRIVATE Threads::Threads)
   install(TARGETS kernels_${isa} LIBRARY DESTINATION ${package_dir}/lib)
   if(NPU_KERNEL_HOST)

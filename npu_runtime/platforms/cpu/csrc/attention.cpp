@@ -1,4 +1,4 @@
-// The paged KV cache: writes, and causal attention for any mix of prefill and decode.
+// Causal attention over the paged KV cache, for any mix of prefill and decode.
 //
 // A row is one query head of one token. The rows that share a KV head form tiles, so grouped heads read
 // their keys once. Segments of the context start at fixed positions, are attended to each on its own, and
@@ -6,7 +6,7 @@
 // context.
 #include <cmath>
 
-#include "kernels.h"
+#include "head_cache.h"
 #include "tile.h"
 
 namespace npu {
@@ -15,61 +15,7 @@ namespace {
 constexpr int64_t kSegment = 256;
 constexpr int kTileRows = 6;
 constexpr int64_t kRowsPerTask = 8 * kTileRows;
-constexpr int64_t kTasksPerThread = 8, kMostSharedFloats = 1 << 24;
-constexpr float kLargestHalf = 65504;
-
-// One KV head's part of the cache.
-template <class T>
-class HeadCache {
- public:
-  HeadCache(const KvCache& cache, int64_t head)
-      : block_size_(cache.block_size),
-        key_size_(cache.head_size + cache.rope_size),
-        value_panels_(ceil_div(cache.head_size, kLanes)),
-        keys_(static_cast<T*>(cache.keys) + head * cache.blocks * block_size_ * key_size_),
-        values_(static_cast<T*>(cache.values) + head * cache.blocks * block_size_ * value_panels_ * kLanes) {}
-
-  // The panel whose lane `slot % 16` is this slot's key.
-  T* key_panel(int64_t slot) const { return keys_ + slot / kLanes * kLanes * key_size_; }
-
-  // This slot's row in the first value panel. Later panels follow at `value_panel_stride`.
-  T* value_row(int64_t slot) const {
-    const int64_t offset = slot % block_size_;
-    return values_ + ((slot - offset) * value_panels_ + offset) * kLanes;
-  }
-
-  int64_t value_panels() const { return value_panels_; }
-  int64_t value_panel_stride() const { return block_size_ * kLanes; }
-
- private:
-  int64_t block_size_, key_size_, value_panels_;
-  T *keys_, *values_;
-};
-
-void narrow(float value, float& to) { to = value; }
-void narrow(float value, Half& to) { to = isa::to_half(std::clamp(value, -kLargestHalf, kLargestHalf)); }
-
-template <class T>
-void write(const WriteKv& args, ThreadPool& pool) {
-  const int64_t head_size = args.cache.head_size;
-  // Neighbouring tokens share cache lines and padding rows share slots, so threads split the heads.
-  for_each_row(pool, args.cache.kv_heads, args.rows * 2 * head_size, [&](int64_t head) {
-    const HeadCache<T> cache(args.cache, head);
-    for (int64_t row = 0; row < args.rows; ++row) {
-      const int64_t slot = args.slots[row];
-      const float* key = args.key + row * args.key_stride + head * head_size;
-      const float* value = args.value + row * args.value_stride + head * head_size;
-      T* const key_lane = cache.key_panel(slot) + slot % kLanes;
-      for (int64_t i = 0; i < head_size; ++i) narrow(key[i], key_lane[i * kLanes]);
-      for (int64_t i = 0; i < args.cache.rope_size; ++i) narrow(value[i], key_lane[(head_size + i) * kLanes]);
-      if (args.cache.rope_size) continue;
-      T* const value_row = cache.value_row(slot);
-      for (int64_t i = 0; i < head_size; ++i) {
-        narrow(value[i], value_row[i / kLanes * cache.value_panel_stride() + i % kLanes]);
-      }
-    }
-  });
-}
+constexpr int64_t kMostSharedFloats = 1 << 24;
 
 // Up to kRowsPerTask rows of one sequence and one KV head.
 struct Task {
@@ -384,14 +330,6 @@ void attend(const PagedAttention& args, ThreadPool& pool) {
 }
 
 }  // namespace
-
-Error run(const WriteKv& args, ThreadPool& pool) {
-  if (!all_within(args.slots, args.rows, 0, args.cache.blocks * args.cache.block_size)) {
-    return "write_kv: a slot is outside the cache";
-  }
-  args.cache.element == Element::kHalf ? write<Half>(args, pool) : write<float>(args, pool);
-  return nullptr;
-}
 
 Error run(const PagedAttention& args, ThreadPool& pool) {
   if (Error error = check(args)) return error;

@@ -19,7 +19,9 @@ class FloatProduct {
     float values[kGroup];
   };
 
-  static int strip_panels(int64_t rows) { return tile_panels(std::min<int64_t>(rows, kTileRows)); }
+  static int strip_panels(int64_t rows, int64_t /*panels_per_task*/) {
+    return tile_panels(std::min<int64_t>(rows, kTileRows));
+  }
 
   static void prepare(InputGroup* inputs, const Product& args, Range rows) {
     const int64_t width = args.weight.in_features, groups = ceil_div(width, kGroup);
@@ -40,8 +42,7 @@ class FloatProduct {
     if (args.rows > kTileRows) return run_tiles(inputs, args, block);
     const Range depth{0, ceil_div(args.weight.in_features, kGroup)};
     for (int64_t strip = block.strips.begin; strip < block.strips.end; ++strip) {
-      run_tile(args, {inputs, block.rows, strip, block.spacing, depth},
-               {kStreamPrefetchBytes, 2 * kRowBytes});
+      run_tile(args, block, {inputs, block.rows, strip, depth}, {kStreamPrefetchBytes, 2 * kRowBytes});
     }
   }
 
@@ -54,7 +55,7 @@ class FloatProduct {
   struct Tile {
     const InputGroup* inputs;
     Range rows;
-    int64_t strip, spacing;
+    int64_t strip;
     Range groups;
   };
 
@@ -83,7 +84,7 @@ class FloatProduct {
         }
         for (int64_t tile = 0; tile < tiles; ++tile) {
           const Range rows{block.rows.begin + parts[tile].begin, block.rows.begin + parts[tile].end};
-          run_tile(args, {inputs + parts[tile].begin * groups, rows, strip, block.spacing, depth},
+          run_tile(args, block, {inputs + parts[tile].begin * groups, rows, strip, depth},
                    {to_next * kGroupBytes + tile * stride * depth.size() * kGroup / 2, stride});
         }
       }
@@ -91,21 +92,22 @@ class FloatProduct {
   }
 
   // Adds the tile's groups to its part of the output. Columns past the output's edge go to spare memory.
-  static void run_tile(const Product& args, const Tile& tile, Prefetch ahead) {
+  static void run_tile(const Product& args, const Block& block, const Tile& tile, Prefetch ahead) {
     const int64_t width = args.weight.out_features, groups = ceil_div(args.weight.in_features, kGroup);
-    const int64_t rows = tile.rows.size(), count = strip_panels(args.rows);
+    const int64_t rows = tile.rows.size(), count = block.panels;
     const bool starts = tile.groups.begin == 0;
     float* const out = args.out + tile.rows.begin * args.out_stride;
     float biases[kMostPanels][kLanes], spare[kMostPanels][kTileRows * kLanes];
-    Panel panels[kMostPanels];
+    Panel panels[kMostPanels] = {};
     for (int i = 0; i < count; ++i) {
-      const int64_t panel = tile.strip + i * tile.spacing, column = std::min(panel * kLanes, width);
+      const int64_t panel = tile.strip + i * block.spacing, column = std::min(panel * kLanes, width);
       const T* weights =
           static_cast<const T*>(args.weight.panels) + (panel * groups + tile.groups.begin) * kGroup * kLanes;
       const bool ragged = width - column < kLanes;
       float* const to = ragged ? spare[i] : out + column;
       const int64_t stride = ragged ? kLanes : args.out_stride;
       panels[i] = {weights, starts ? biases[i] : to, to, starts ? 0 : stride, stride};
+      for (int64_t row = 0; row < rows; ++row) prefetch(to + row * stride, 0);
       store(biases[i], args.bias ? load_up_to(args.bias + column, width - column) : splat(0));
       for (int64_t row = 0; ragged && !starts && row < rows; ++row) {
         store(to + row * kLanes, load_up_to(out + row * args.out_stride + column, width - column));
@@ -119,7 +121,7 @@ class FloatProduct {
       add_groups<known, tile_panels(known)>(panels, inputs, tile.groups.size(), ahead);
     });
     for (int i = 0; i < count; ++i) {
-      const int64_t column = std::min((tile.strip + i * tile.spacing) * kLanes, width);
+      const int64_t column = std::min((tile.strip + i * block.spacing) * kLanes, width);
       for (int64_t row = 0; panels[i].to == spare[i] && row < rows; ++row) {
         copy_lanes(out + row * args.out_stride + column, spare[i] + row * kLanes, width - column);
       }

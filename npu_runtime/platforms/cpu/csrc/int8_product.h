@@ -21,7 +21,10 @@ class Int8Product {
     int32_t start;  // cancels isa::kWeightOffset
   };
 
-  static int strip_panels(int64_t rows) { return rows <= 2 ? kMostPanels : 2; }
+  // Few rows are bound by memory, and take more streams unless that leaves too few tasks.
+  static int strip_panels(int64_t rows, int64_t panels_per_task) {
+    return rows <= kBlockRows / 8 && panels_per_task >= 4 ? 4 : 2;
+  }
 
   static void prepare(InputGroup* inputs, const Product& args, Range rows) {
     const int64_t width = args.weight.in_features;
@@ -45,7 +48,6 @@ class Int8Product {
   // x86 adds two products of bytes in 16 bits, which 2 * 255 * 64 just fits.
   static constexpr float kLargestInput = 64;
   static constexpr float kLeastPeak = 1e-30f;
-  static constexpr int kMostPanels = 4;
   static constexpr int kSteps = kGroup / kInterleaved<int8_t>;
   // The registers' worth of outputs whose weights take half of the registers.
   static constexpr int kHeld = isa::kRegisters / 2 / kSteps;
@@ -77,7 +79,7 @@ class Int8Product {
   __attribute__((noinline)) static void run_strip(const InputGroup* inputs, const Product& args,
                                                   const Block& block, int64_t strip) {
     const int64_t rows = block.rows.size(), groups = ceil_div(args.weight.in_features, kGroup);
-    const int64_t panels = strip_panels(args.rows), parts = panels * kParts;
+    const int64_t panels = block.panels, parts = panels * kParts;
     const auto* const first = static_cast<const int8_t*>(args.weight.panels) + strip * groups * kGroupBytes;
     isa::Floats sums[kBlockRows * 2 * kParts];
     std::fill_n(sums, rows * parts, isa::splat(0));

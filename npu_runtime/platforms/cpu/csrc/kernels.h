@@ -255,6 +255,9 @@ Error run(const Likeliest&, ThreadPool&);
 Error run(const Accept&, ThreadPool&);
 Error run(const FillIn&, ThreadPool&);
 
+// Says that this call comes soon.
+void expect(const Linear&, ThreadPool&);
+
 inline bool all_within(const int32_t* values, int64_t count, int64_t low, int64_t end) {
   bool within = true;
   for (int64_t i = 0; i < count; ++i) within &= values[i] >= low && values[i] < end;

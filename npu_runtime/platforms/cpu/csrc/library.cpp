@@ -50,6 +50,18 @@ constexpr Kernel kKernels[] = {
     kernel<FillIn>("fill_in"),
 };
 
+constexpr int64_t kLinear = 1;
+static_assert(kKernels[kLinear].name == "linear");
+
+const char* after(const char* call) {
+  return call + sizeof(int64_t) + kKernels[read_unaligned<int64_t>(call)].argument_bytes;
+}
+
+void expect_next_linear(const char* call, const char* end, ThreadPool& pool) {
+  while (call < end && read_unaligned<int64_t>(call) != kLinear) call = after(call);
+  if (call < end) expect(read_unaligned<Linear>(call + sizeof(int64_t)), pool);
+}
+
 }  // namespace
 }  // namespace npu
 
@@ -81,12 +93,13 @@ int64_t npu_find_kernel(const char* name, int64_t num_arguments) {
   return -1;
 }
 
-const char* npu_run(void* pool, const char* program, int64_t num_bytes) try {
-  for (const char* end = program + num_bytes; program < end;) {
-    const npu::Kernel& kernel = npu::kKernels[npu::read_unaligned<int64_t>(program)];
-    program += sizeof(int64_t);
-    if (npu::Error error = kernel.call(program, *static_cast<npu::ThreadPool*>(pool))) return error;
-    program += kernel.argument_bytes;
+const char* npu_run(void* handle, const char* program, int64_t num_bytes) try {
+  auto& pool = *static_cast<npu::ThreadPool*>(handle);
+  for (const char* end = program + num_bytes; program < end; program = npu::after(program)) {
+    const auto index = npu::read_unaligned<int64_t>(program);
+    if (index == npu::kLinear) npu::expect_next_linear(npu::after(program), end, pool);
+    const npu::Kernel& kernel = npu::kKernels[index];
+    if (npu::Error error = kernel.call(program + sizeof(index), pool)) return error;
   }
   return nullptr;
 } catch (const std::bad_alloc&) {

@@ -40,6 +40,10 @@ void pack_panel(const Pack& args, int64_t panel) {
   }
 }
 
+Product product_of(const Linear& args) {
+  return {args.out, args.x, args.rows, args.weight.out_features, args.x_stride, args.weight, args.bias};
+}
+
 }  // namespace
 
 Error run(const Pack& args, ThreadPool& pool) {
@@ -51,11 +55,12 @@ Error run(const Pack& args, ThreadPool& pool) {
 }
 
 Error run(const Linear& args, ThreadPool& pool) {
-  const int64_t width = args.weight.out_features;
-  const Product product{args.out, args.x, args.rows, width, args.x_stride, args.weight, args.bias};
+  const Product product = product_of(args);
   multiply(&product, 1, pool);
   return nullptr;
 }
+
+void expect(const Linear& args, ThreadPool& pool) { pool.expect(streams_of(product_of(args), pool)); }
 
 Error run(const HeadLinear& args, ThreadPool& pool) {
   const int64_t in = args.weights.in_features, out = args.weights.out_features;

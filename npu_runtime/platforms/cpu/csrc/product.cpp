@@ -10,15 +10,25 @@ namespace npu {
 namespace {
 
 constexpr int64_t kStripsPerTask = 4;
-constexpr int64_t kTasksPerThread = 8;
 
 template <class T>
 using KernelFor = std::conditional_t<std::is_same_v<T, int8_t>, Int8Product, FloatProduct<T>>;
 
 // How one product is cut. Its tasks take the strips of one block of rows, then those of the next.
 struct Split {
-  int64_t first_task, row_blocks, strips, strip_blocks;
+  int64_t first_task, row_blocks, strip_panels, strips, strip_blocks;
 };
+
+template <class Kernel>
+Split split_of(const Product& product, int64_t first_task, int64_t wanted_tasks) {
+  const int64_t row_blocks = ceil_div(product.rows, Kernel::kBlockRows),
+                wanted = ceil_div(wanted_tasks, row_blocks);
+  const int64_t panels = ceil_div(product.weight.out_features, kLanes);
+  const int64_t strip_panels = Kernel::strip_panels(product.rows, panels / wanted);
+  const int64_t strips = ceil_div(panels, strip_panels);
+  return {first_task, row_blocks, strip_panels, strips,
+          ceil_div(strips, std::clamp<int64_t>(strips / wanted, 1, kStripsPerTask))};
+}
 
 // Numbers the tasks of all calls, so that a thread can tell whose inputs it holds.
 std::atomic<int64_t> tasks_so_far{0};
@@ -38,13 +48,8 @@ void multiply_with(const Product* products, int64_t count, ThreadPool& pool) {
   Split* const splits = scratch<Split>(count);
   int64_t tasks = 0;
   for (int64_t i = 0; i < count; ++i) {
-    const int64_t row_blocks = ceil_div(products[i].rows, Kernel::kBlockRows);
-    const int64_t strips =
-        ceil_div(products[i].weight.out_features, Kernel::strip_panels(products[i].rows) * kLanes);
-    const int64_t wanted = ceil_div(pool.threads() * kTasksPerThread, count * row_blocks);
-    splits[i] = {tasks, row_blocks, strips,
-                 ceil_div(strips, std::clamp<int64_t>(strips / wanted, 1, kStripsPerTask))};
-    tasks += row_blocks * splits[i].strip_blocks;
+    splits[i] = split_of<Kernel>(products[i], tasks, ceil_div(pool.threads() * kTasksPerThread, count));
+    tasks += splits[i].row_blocks * splits[i].strip_blocks;
   }
   const int64_t first_number = tasks_so_far.fetch_add(tasks, std::memory_order_relaxed);
   pool.parallel_for(tasks, [&](int64_t task) {
@@ -53,7 +58,8 @@ void multiply_with(const Product* products, int64_t count, ThreadPool& pool) {
     const Product& product = products[split - splits];
     const int64_t own = task - split->first_task, strip_block = own % split->strip_blocks;
     const Block block{part_of(product.rows, split->row_blocks, own / split->strip_blocks),
-                      part_of(split->strips, split->strip_blocks, strip_block), split->strips};
+                      part_of(split->strips, split->strip_blocks, strip_block), split->strip_panels,
+                      split->strips};
     Kernel::run(inputs_of<Kernel>(product, block.rows, first_number + task - strip_block), product, block);
   });
 }
@@ -65,6 +71,16 @@ void multiply(const Product* products, int64_t count, ThreadPool& pool) {
   with_element_type(products->weight.element, [&](auto element) {
     multiply_with<KernelFor<decltype(element)>>(products, count, pool);
   });
+}
+
+Streams streams_of(const Product& product, const ThreadPool& pool) {
+  Streams streams{};
+  with_element_type(product.weight.element, [&](auto element) {
+    const Split split = split_of<KernelFor<decltype(element)>>(product, 0, pool.threads() * kTasksPerThread);
+    const int64_t panel_bytes = round_up(product.weight.in_features, kGroup) * kLanes * sizeof(element);
+    streams = {product.weight.panels, split.strip_panels, split.strips * panel_bytes, split.strip_blocks};
+  });
+  return streams;
 }
 
 PackedWeight matrix_of(const PackedWeight& stack, int64_t index) {

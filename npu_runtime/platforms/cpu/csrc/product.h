@@ -19,6 +19,9 @@ struct Product {
 // Each product has at least one row, and all have one element type.
 void multiply(const Product* products, int64_t count, ThreadPool& pool);
 
+// What `multiply` reads for this product alone.
+Streams streams_of(const Product& product, const ThreadPool& pool);
+
 // One of the matrices that lie end to end in `stack`.
 PackedWeight matrix_of(const PackedWeight& stack, int64_t index);
 
@@ -40,7 +43,7 @@ void with_element_type(Element element, Body body) {
 // apart, so that the next strip continues each of several long streams, which memory serves fastest.
 struct Block {
   Range rows, strips;
-  int64_t spacing;
+  int64_t panels, spacing;  // of a strip
 };
 
 }  // namespace npu

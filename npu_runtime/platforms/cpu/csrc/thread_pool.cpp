@@ -1,5 +1,6 @@
 #include "thread_pool.h"
 
+#include <algorithm>
 #include <chrono>
 
 namespace npu {
@@ -9,11 +10,18 @@ namespace {
 constexpr auto kSpinBeforeSleep = std::chrono::milliseconds(2);
 constexpr int kSpinsPerYield = 256;
 
+}  // namespace
+
+int64_t ThreadPool::first_task(int thread, int64_t count) const {
+  return thread * (count / threads()) + std::min<int64_t>(thread, count % threads());
+}
+
 // Spins for a few microseconds, then offers the core to any other thread that wants it.
 template <class Condition>
-bool spin_until(Condition condition) {
+bool ThreadPool::spin_until(int thread, Condition condition) {
   for (int spin = 0; spin < kSpinsPerYield; ++spin) {
     if (condition()) return true;
+    lookahead_.fetch_some(shares_[thread].cursor, [&](int64_t count) { return first_task(thread, count); });
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -24,13 +32,11 @@ bool spin_until(Condition condition) {
   return false;
 }
 
-}  // namespace
-
 ThreadPool::ThreadPool(int threads) : shares_(threads) {
   for (int thread = 1; thread < threads; ++thread) {
     workers_.emplace_back([this, thread] {
       while (!stopping_) {
-        wait_for_work(shares_[thread]);
+        wait_for_work(thread);
         work(thread);
       }
     });
@@ -45,19 +51,16 @@ ThreadPool::~ThreadPool() {
 
 void ThreadPool::run(int64_t count, const void* context, Function function) {
   unfinished_.store(count, std::memory_order_relaxed);
-  int64_t begin = 0;
-  for (int thread = 0; thread < threads(); ++thread) {
+  for (int thread = 0; thread < threads() && thread < count; ++thread) {
     Share& share = shares_[thread];
-    const int64_t size = count / threads() + (thread < count % threads());
-    if (size == 0) break;
-    share.end = begin += size;
+    share.end = first_task(thread + 1, count);
     share.function = function;
     share.context = context;
-    share.unclaimed = size;
+    share.unclaimed = share.end - first_task(thread, count);
     if (share.asleep) wake(share);
   }
   work(0);
-  while (!spin_until([this] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
+  while (!spin_until(0, [this] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
   }
 }
 
@@ -76,10 +79,11 @@ void ThreadPool::work(int thread) noexcept {
   if (finished > 0) unfinished_.fetch_sub(finished, std::memory_order_release);
 }
 
-void ThreadPool::wait_for_work(Share& share) {
+void ThreadPool::wait_for_work(int thread) {
+  Share& share = shares_[thread];
   const auto wanted = [&] { return share.unclaimed > 0 || stopping_; };
   const auto deadline = std::chrono::steady_clock::now() + kSpinBeforeSleep;
-  while (!spin_until(wanted)) {
+  while (!spin_until(thread, wanted)) {
     if (std::chrono::steady_clock::now() < deadline) continue;
     // One wake-up is enough even if its tasks are gone by then: more loops follow at once.
     std::unique_lock lock(share.mutex);

@@ -12,7 +12,12 @@
 #include <thread>
 #include <vector>
 
+#include "lookahead.h"
+
 namespace npu {
+
+// Enough for threads of unequal speed to finish together.
+constexpr int64_t kTasksPerThread = 8;
 
 struct Range {
   int64_t begin, end;
@@ -31,6 +36,8 @@ class ThreadPool {
   ~ThreadPool();
 
   int threads() const { return static_cast<int>(shares_.size()); }
+
+  void expect(const Streams& streams) { lookahead_.announce(streams); }
 
   template <class Task>
   void parallel_for(int64_t count, const Task& task) {
@@ -54,25 +61,30 @@ class ThreadPool {
     std::atomic<bool> asleep{false};
     std::mutex mutex;
     std::condition_variable wake;
+    alignas(128) Lookahead::Cursor cursor;
   };
 
   void run(int64_t count, const void* context, Function function);
   // A task that throws ends the process: other threads would still be using its loop.
   void work(int thread) noexcept;
-  void wait_for_work(Share& share);
+  void wait_for_work(int thread);
+  int64_t first_task(int thread, int64_t count) const;
+  template <class Condition>
+  bool spin_until(int thread, Condition condition);
   static void wake(Share& share);
 
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
   std::atomic<bool> stopping_{false};
   alignas(128) std::atomic<int64_t> unfinished_{0};
+  Lookahead lookahead_;
 };
 
-// Scratch memory of the calling thread, valid until it asks for the same type again. It starts as zeros.
+// Scratch memory of the calling thread, valid until it asks for the same type again.
 template <class T>
 T* scratch(int64_t count) {
-  struct alignas(64) Line {
-    char bytes[64];
+  struct alignas(kCacheLine) Line {
+    char bytes[kCacheLine];
   };
   thread_local std::vector<Line> memory;
   const size_t lines = count * sizeof(T) / sizeof(Line) + 1;

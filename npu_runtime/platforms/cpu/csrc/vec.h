@@ -86,6 +86,17 @@ NPU_INLINE void store(float* to, const Vec& values) {
   }
 }
 
+// Saturates, and keeps NaN.
+NPU_INLINE void store(Half* to, const Vec& values) {
+  constexpr float kLargest = 65504;
+  NPU_UNROLL
+  for (int i = 0; i < kParts; ++i) {
+    const isa::Floats part = values.part[i] > kLargest ? isa::splat(kLargest) : values.part[i];
+    const auto halves = isa::to_halves(part < -kLargest ? isa::splat(-kLargest) : part);
+    std::memcpy(to + i * kRegisterLanes, &halves, sizeof(halves));
+  }
+}
+
 // Out of line, since few rows are ragged and many loops are unrolled.
 __attribute__((noinline, cold)) inline void copy_lanes(float* to, const float* from, int64_t count) {
   for (int64_t i = 0; i < count; ++i) to[i] = from[i];

@@ -17,7 +17,9 @@ inline Floats splat(float value) { return _mm512_set1_ps(value); }
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Floats widen(const Half* from) { return _mm512_maskz_cvtph_ps(0xffff, read_unaligned<__m256i>(from)); }
 inline float to_float(Half value) { return _cvtsh_ss(value.bits); }
-inline Half to_half(float value) { return {_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT)}; }
+inline auto to_halves(Floats values) {
+  return _mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT);
+}
 
 inline Ints dot_bytes(Ints weights, Ints x, Ints sums) {
   const __m512i pairs = _mm512_maddubs_epi16(bit_cast<__m512i>(weights), bit_cast<__m512i>(x));

@@ -1,6 +1,7 @@
 // Primitives for any little-endian CPU, in the compiler's generic vectors. No fused multiply-add.
 #pragma once
 
+#include <array>
 #include <cmath>
 
 #include "generic_dot.h"
@@ -38,6 +39,10 @@ inline Half to_half(float value) {
   const uint32_t fields = magnitude < 0x1p-14f ? static_cast<uint32_t>(std::lrint(magnitude * 0x1p24f))
                                                : ((bits + 0xfff + (bits >> 13 & 1)) >> 13) - (112 << 10);
   return {static_cast<uint16_t>(fields | (std::signbit(value) ? 0x8000 : 0))};
+}
+
+inline std::array<Half, 4> to_halves(Floats values) {
+  return {to_half(values[0]), to_half(values[1]), to_half(values[2]), to_half(values[3])};
 }
 
 }  // namespace npu::isa
