@@ -33,7 +33,7 @@ def pack(ops: Operators, weight: Int8Matrix, bias: Tensor | None, data: Tensor) 
 
 
 def linear(x: Tensor, weight: PackedWeight) -> Tensor:
-    assert weight.static_input
+    assert weight.static_input is not None
     integers = torch_npu.npu_quantize(x, *weight.static_input, torch.qint8, axis=-1, div_mode=False)
     product: Tensor = torch_npu.npu_quant_matmul(
         integers, weight.data, weight.scales, bias=weight.bias, output_dtype=x.dtype
