@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sized
 from functools import cached_property
 from numbers import Integral
+from typing import Any
 
 import llguidance
 
@@ -114,8 +115,12 @@ class Intake:
         return self._check_ids("the prompt", prompt)
 
     def _check_ids(self, where: str, token_ids: Iterable[object]) -> list[int]:
+        given: list[Any] = list(token_ids)
         checked, size = [], self._limits.vocab_size
-        for token_id in token_ids:
+        # The loop would hold the GIL, and so the engine's thread, for milliseconds on a long prompt.
+        if set(map(type, given)) == {int} and min(given) >= 0 and max(given) < size:
+            return given
+        for token_id in given:
             if not isinstance(token_id, Integral) or not 0 <= int(token_id) < size:
                 raise InvalidRequestError(
                     f"{where} holds {quote(token_id)}, but token ids go from 0 to {size - 1}"

@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.distributed import peers
@@ -28,7 +27,6 @@ class Replicas:
         self._tp_size = config.tensor_parallel_size
         self._writers = [BatchWriter() for _ in range(config.data_parallel_size)]
         self._active: list[int] = []
-        self._transfers: list[Any] = []
         folders = config.model_copy(update={"model": str(checkpoint.folder)}).with_folders(_spell_for_workers)
         self._team = Team(folders)
         with self._team.assembling():
@@ -48,20 +46,22 @@ class Replicas:
         # Replicas that share experts all take part in every step, with padding if they are idle.
         self._active = [replica for replica, batch in enumerate(batches) if batch or self.runner.in_lockstep]
         with self._team.stepping():
+            transfers = []
             for replica in self._active:
                 workers = range(max(replica * self._tp_size, 1), (replica + 1) * self._tp_size)
                 if workers:
                     message = self._writers[replica].write(batches[replica], depth)
-                    self._transfers += peers.start_sending(message, workers)
+                    transfers += peers.start_sending(message, workers)
             if 0 in self._active:
                 self.runner.launch(batches[0], depth)
+            for transfer in transfers:
+                transfer.wait()
 
     def collect(self) -> list[Samples]:
         """Of each replica's batch."""
         if self._team is None:
             return [self.runner.collect()]
         samples = [Samples([], {}) for _ in self._writers]
-        transfers, self._transfers = self._transfers, []
         with self._team.stepping():
             for replica in self._active:
                 samples[replica] = (
@@ -69,8 +69,6 @@ class Replicas:
                     if replica
                     else self.runner.collect()
                 )
-            for transfer in transfers:
-                transfer.wait()
         return samples
 
     def on_loss(self, action: Callable[[UnavailableError], None]) -> None:
@@ -82,7 +80,6 @@ class Replicas:
 
     def close(self) -> None:
         if self._team:
-            self._transfers = []
             self._close()
 
 

@@ -24,7 +24,10 @@ class StateRing:
     def following(self, slots: Integers, depth: int) -> Integers:
         """A row for each slot: itself, and the `depth` after it."""
         own = slots[:, None]
-        return own - own % self._length + (own + np.arange(1 + depth, dtype=np.int32)) % self._length
+        rows: Integers = (
+            own - own % self._length + (own + np.arange(1 + depth, dtype=np.int32)) % self._length
+        )
+        return rows
 
     def advance(self, seats: Integers, begins: Integers, ends: Integers) -> Integers:
         """The slots with the state before these spans. That is the seat's first if its sequence starts."""

@@ -11,9 +11,13 @@ import torch
 
 from npu_runtime import NpuError, SamplingParams
 from npu_runtime.platforms.cpu.platform import CpuPlatform
+from npu_runtime.platforms.cuda.platform import CudaPlatform
 from npu_runtime.platforms.registry import PLATFORMS
 from npu_runtime.runner.buffers import StepBuffers
 from npu_runtime.step import Purpose
+from tests.emulator.memory import EmulatedMemory
+from tests.emulator.runtime import Runtime
+from tests.platforms.test_cuda import EmulatedGpu
 from tests.support.checkpoints import EOS, VOCAB_SIZE, edit_tensors, random_prompts
 
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
@@ -132,6 +136,17 @@ def test_a_device_starts_the_next_step_before_a_token_is_handed_out(load, platfo
     llm = load(platform=platform)
     stream = llm.stream([5, 6], GREEDY.model_copy(update={"max_tokens": 4}))
     assert [(len(part.token_ids), steps_of(llm)) for part in stream] == [(1, count) for count in launched]
+
+
+def test_only_the_fence_keeps_the_host_off_a_buffer_that_is_being_copied(load, monkeypatch):
+    device = EmulatedGpu(Runtime(EmulatedMemory()))
+    monkeypatch.setitem(PLATFORMS, "emulated", lambda config, model: CudaPlatform(config, model, device))
+    llm = load(platform="emulated", max_num_seqs=1, max_model_len=16, num_gpu_blocks_override=2)
+    params = GREEDY.model_copy(update={"max_tokens": 4})
+    llm.generate([[5, 6]], params)
+    monkeypatch.setattr(CudaPlatform, "fence", lambda platform: lambda: None)
+    with pytest.raises(NpuError, match="may still be copying"):
+        llm.generate([[5, 6]], params)
 
 
 def test_no_step_runs_for_a_sequence_that_a_token_has_stopped(load):

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer as LibraryTokenizer
 from npu_runtime import SamplingParams
 from npu_runtime.engine.request import Request
 from npu_runtime.engine.stop_strings import StopStrings
-from npu_runtime.engine.tokenizer import Tokenizer
+from npu_runtime.engine.tokenizer import Detokenizer, Tokenizer
 from npu_runtime.runner.batch import Sequence
 from tests.support import checkpoints
 from tests.support.checkpoints import BOS, EOS
@@ -76,6 +76,17 @@ def test_stop_tokens_and_special_tokens_in_the_text(tokenizer):
     assert text([fox, fox, fox], stop="ox", min_tokens=1) == " fox f"
     assert text([fox], detokenize=False) == ""
     assert tokenizer.token_text(fox) == " fox"
+
+
+@given(st.lists(st.integers(0, 280), max_size=12), st.booleans())
+def test_remembered_texts_are_those_that_a_stream_decodes(tokenizer, token_ids, skip_special_tokens):
+    # The stream by itself rewrites bytes that an invalid one follows, so those are left out.
+    token_ids = [token for token in token_ids if "\ufffd" not in tokenizer.token_text(token)]
+    token_ids += tokenizer.encode("é the 😀 fox")
+    stream = Detokenizer(tokenizer._backend, tokenizer._mid_text, False, skip_special_tokens, texts=None)
+    expected = list(map(stream.add, token_ids))
+    for _ in range(2):
+        assert list(map(tokenizer.continuing([9], skip_special_tokens).add, token_ids)) == expected
 
 
 def test_a_chat_prompt_has_one_bos_and_its_messages_stay_text(tokenizer):
