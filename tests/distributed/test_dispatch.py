@@ -136,12 +136,19 @@ def test_a_layout_that_cannot_work_is_refused(load, variant, keys, cause):
         load(variant, **keys)
 
 
-@pytest.mark.parametrize("variant", ["qwen3.5", "deepseek-v3", "granite-moe"])
-def test_the_plan_is_what_the_engine_loads(tiny, load, monkeypatch, variant):
-    placed, place = [], Operators.place
-    monkeypatch.setattr(Operators, "place", lambda ops, x: placed.append(x.numel() * 4) or place(ops, x))
+@pytest.mark.parametrize(
+    ("variant", "quantization"), [("qwen3.5", None), ("deepseek-v3", "int8"), ("granite-moe", None)]
+)
+def test_the_plan_is_what_the_engine_loads(tiny, load, monkeypatch, variant, quantization):
+    placed = []
+
+    def counting(place):
+        return lambda ops, x: placed.append(x.nbytes) or place(ops, x)
+
+    for name in ("place", "place_exact", "place_integers"):
+        monkeypatch.setattr(Operators, name, counting(getattr(Operators, name)))
     monkeypatch.setattr("npu_runtime.diagnostics.plan._size", str)
-    runner = load(variant, platform="reference")._engine.runner
+    runner = load(variant, platform="reference", quantization=quantization)._engine.runner
     weight_bytes = sum(placed)
     facts = plan(runner.platform.traits.config, Architecture(tiny(variant)), Assumptions(1 << 30, 1))
     assert facts["weights per rank"] == str(weight_bytes)
