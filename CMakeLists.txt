@@ -1,6 +1,9 @@
 cmake_minimum_required(VERSION 3.18)
 project(triton_npu LANGUAGES CXX)
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 9)
+  message(FATAL_ERROR "The kernels need GCC 9 or later. Set CXX to such a compiler.")
+endif()
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()

@@ -42,6 +42,11 @@ def test_embed_reads_every_row_back_from_the_packing(kernels, dtype):
     assert torch.equal(ops.embed(order, ops.pack_embedding(table)), table[order].float())
 
 
+def test_no_rows_give_no_rows():
+    ops = CpuOperators(Kernels(best_instruction_set(), 2), torch.float32)
+    assert ops.linear(torch.zeros(0, 4), ops.pack_linear(torch.randn(8, 4), None)).shape == (0, 8)
+
+
 def test_16_bit_weights_stay_at_16_bits(kernels):
     weight = torch.randn(128, 96).bfloat16()
     assert CpuOperators(kernels, torch.bfloat16).pack_linear(weight, None).data.nbytes == weight.nbytes

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from npu_runtime.platforms.cpu.library import KernelError
+from npu_runtime.platforms.cpu.library import KernelError, Kernels, best_instruction_set
 from npu_runtime.platforms.cpu.operators import CpuOperators
 from npu_runtime.platforms.operands import Experts, Routing
 
@@ -67,6 +67,15 @@ def test_a_row_does_not_depend_on_the_others(ops, reference):
     x[0] = torch.nan
     assert torch.equal(run(ops)[1:], torch.cat([run(ops, slice(1, 2)), run(ops, slice(2, None))]))
     assert run(reference)[1:].isfinite().all()
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_experts_give_the_same_bits_however_threads_share_them(threads):
+    """Each expert has more rows than one run holds. Few threads take whole runs, and many take parts."""
+    ops = CpuOperators(Kernels(best_instruction_set(), threads), torch.bfloat16)
+    _, run, _ = problem(1000, range(12), torch.bfloat16)
+    rows = [0, 517, 999]
+    assert torch.equal(run(ops)[rows], torch.cat([run(ops, slice(row, row + 1)) for row in rows]))
 
 
 @pytest.mark.parametrize(("gate_width", "silu"), [(37, True), (37, False), (1, False)])

@@ -96,6 +96,14 @@ def test_kernel_and_reference_choose_the_same_tokens(ops, reference, vocab_size)
     assert torch.equal(logits, original)
 
 
+@pytest.mark.parametrize("top_p", [0.3, 0.9, 0.99])
+def test_top_p_alone_reaches_the_last_token_of_its_nucleus_in_a_large_vocabulary(ops, top_p):
+    logits = torch.randn(20011).mul(3).sort(descending=True).values
+    nucleus = TopPLogitsWarper(top_p)(None, logits[None].double()).isfinite().sum()
+    batch = sampling_batch(1, len(logits), top_p=top_p, uniform=1 - 2**-24)
+    assert ops.sample(logits[None], batch).item() == nucleus - 1
+
+
 def test_a_ban_holds_only_below_its_length(sampler):
     logits = torch.tensor([[0.0, 3, 2, 1]] * 2)
     batch = sampling_batch(2, 4, history=[0, 0], banned=[1, 2], ban_until=[3, 2], temperature=0)

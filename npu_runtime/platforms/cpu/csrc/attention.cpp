@@ -300,15 +300,21 @@ std::vector<Task> cut_long_tasks(std::vector<Task>& tasks, const KvCache& cache,
   const auto floats = [&](const Task& task) {
     return task.rows * task.segments.size() * summary_size(cache);
   };
-  int64_t total = 0, used = 0;
+  int64_t total = 0, wanted = 0, used = 0;
+  const auto parts_of = [&](const Task& task) {
+    return threads == 1
+               ? 1
+               : std::min(ceil_div(floats(task) * threads * kTasksPerThread, total), task.segments.size());
+  };
   for (const Task& task : tasks) total += floats(task);
+  for (const Task& task : tasks) wanted += parts_of(task) > 1 ? floats(task) : 0;
+  float* const shared = &scratch<SharedFloat>(std::min(wanted, kMostSharedFloats))->value;
   std::vector<Task> pieces, cut;
   for (Task task : tasks) {
     const int64_t segments = task.segments.size();
-    int64_t parts = std::min(ceil_div(floats(task) * threads * kTasksPerThread, total), segments);
-    if (threads == 1 || used + floats(task) > kMostSharedFloats) parts = 1;
+    const int64_t parts = used + floats(task) > kMostSharedFloats ? 1 : parts_of(task);
     if (parts > 1) {
-      task.shared = &scratch<SharedFloat>(std::min(total, kMostSharedFloats))[used].value;
+      task.shared = shared + used;
       used += floats(task);
       cut.push_back(task);
     }

@@ -115,7 +115,7 @@ struct Experts {
   float* out;
   const float *x, *weights;
   const int32_t* ids;
-  float* workspace;  // rows * top_k * hidden
+  float* workspace;  // rows * top_k * (hidden + 3 * inner)
   int64_t rows, top_k, first, count;
   PackedWeight gate_up, down;
 };

@@ -111,11 +111,11 @@ struct Grouping {
 };
 
 // Puts the outputs of some successive runs into their places in the workspace.
-void run_mlps(const Experts& args, const Grouping& grouping, Range runs, ThreadPool& pool) {
+// `projected` has room for three times their inner features.
+void run_mlps(const Experts& args, const Grouping& grouping, Range runs, float* projected, ThreadPool& pool) {
   const int64_t hidden = args.gate_up.in_features, inner = args.down.in_features;
   const int64_t first = grouping.runs[runs.begin].places.begin;
   const int64_t rows = grouping.runs[runs.end - 1].places.end - first;
-  float* const projected = scratch<float>(rows * 3 * inner);
   float* const gated = projected + rows * 2 * inner;
   Product* const ups = scratch<Product>(2 * runs.size());
   Product* const downs = ups + runs.size();
@@ -151,10 +151,11 @@ Error run(const Experts& args, ThreadPool& pool) {
     // A thread takes a run through both products, so what lies between them stays in its cache.
     pool.parallel_for(runs, [&](int64_t index) {
       thread_local ThreadPool alone(1);
-      run_mlps(args, grouping, {index, index + 1}, alone);
+      run_mlps(args, grouping, {index, index + 1}, scratch<float>(kMostRowsInRun * 3 * args.down.in_features),
+               alone);
     });
   } else if (runs > 0) {
-    run_mlps(args, grouping, {0, runs}, pool);
+    run_mlps(args, grouping, {0, runs}, args.workspace + args.rows * args.top_k * hidden, pool);
   }
   for_each_row(pool, args.rows, args.top_k * hidden, [&](int64_t row) {
     float* __restrict const out = args.out + row * hidden;

@@ -22,7 +22,7 @@ struct Split {
 template <class Kernel>
 Split split_of(const Product& product, int64_t first_task, int64_t wanted_tasks) {
   const int64_t row_blocks = ceil_div(product.rows, Kernel::kBlockRows),
-                wanted = ceil_div(wanted_tasks, row_blocks);
+                wanted = ceil_div(wanted_tasks, std::max<int64_t>(row_blocks, 1));
   const int64_t panels = ceil_div(product.weight.out_features, kLanes);
   const int64_t strip_panels = Kernel::strip_panels(product.rows, panels / wanted);
   const int64_t strips = ceil_div(panels, strip_panels);
