@@ -82,7 +82,7 @@ class LlamaBuild:
         self.version = _revision(tree)
         wanted = ("libllama.so", "libggml.so", "libggml-base.so")
         libraries = [path for name in wanted for path in (tree / "build").resolve().rglob(name)]
-        if not libraries:
+        if not any(path.name == "libllama.so" for path in libraries):
             raise SystemExit(f"{tree / 'build'} has no libllama.so; build it with -DBUILD_SHARED_LIBS=ON")
         command = ["c++", "-O2", "-w", _HERE / "llama_driver.cpp", "-o", self.driver, *libraries]
         command += [f"-I{tree}/include", f"-I{tree}/ggml/include", *["-DIK"] * self.is_ik]

@@ -94,7 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="plain or gzipped")
     parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--windows", type=int, default=16)
+    parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--llama-cpp", type=Path, metavar="TREE", help="as for benchmarks.peers")
     parser.add_argument("--gguf", type=Path, default=Path(), metavar="FOLDER")
