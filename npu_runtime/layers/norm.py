@@ -9,6 +9,8 @@ class RmsNorm:
         self, weights: Weights, width: int, epsilon: float, offset: float = 0, scale: float = 1
     ) -> None:
         self._ops = weights.ops
+        # Older releases of ModelSlim keep the original norm, and put the smoothed one below it.
+        weights = weights.under("module") if weights.has("module.weight") else weights
         self._weight = weights.ops.place((weights.tensor("weight", width).float() + offset) * scale)
         self._epsilon = epsilon
         bias = weights.added_bias("", width)

@@ -75,6 +75,9 @@ class Decoder:
             spec.tied_head,
             spec.embedding_scale,
         )
+        if spec.logit_scale != 1:
+            # That scale is folded into the last norm, and would miss the bias.
+            weights.refuse_bias("lm_head", spec.vocab_size, width)
         self._layers = []
         for index, layer in enumerate(spec.layers):
             own = body.under(f"layers.{index}")

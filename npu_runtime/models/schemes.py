@@ -12,6 +12,10 @@ from npu_runtime.validation import quote, read_json_object
 # Older releases of ModelSlim put the scheme into the name.
 MODELSLIM_DESCRIPTION = "quant_model_description*.json"
 _MODELSLIM_TYPES = ("FLOAT", "W8A8", "W8A8_DYNAMIC", "W8A8_MIX")
+_NORM_BEFORE = {
+    r"self_attn\.(?:[qkv]|q_a)_proj|self_attn\.kv_a_proj_with_mqa": "input_layernorm",
+    r"mlp\.(?:.*(?:gate|up)_proj|gate)": "post_attention_layernorm",
+}
 
 
 class Fp8Block(NamedTuple):
@@ -56,6 +60,11 @@ class ModelSlim(Int8Scheme):
                 self.rotated = True
         if any(name.endswith(".div.mul_scale") for name in description):
             raise _unsupported(folder, "smoothing at run time")
+        for module, kind in self._types.items():
+            for projections, norm in _NORM_BEFORE.items():
+                smoothed, found = re.subn(f"({projections})$", f"{norm}.module", module)
+                if found and kind == "FLOAT" and smoothed in self._types:
+                    raise _unsupported(folder, f"both a smoothed and a plain norm before {module}")
 
     def covers(self, module: str) -> bool:
         return self._types.get(_text_name(module), "FLOAT") != "FLOAT"

@@ -62,8 +62,10 @@ def _load_experts(weights: Weights, spec: MoeSpec, hidden_size: int, by_expert: 
         gate_up = _stacked(weights, names.gate_up, (count, 2 * inner, hidden_size), held, (rows,))
         down = _stacked(weights, names.down, (count, hidden_size, inner), held, (range(hidden_size), own))
     else:
-        gate_up = _separate(weights, ("gate_proj", "up_proj"), (inner, hidden_size), held, (own,))
-        down = _separate(weights, ("down_proj",), (hidden_size, inner), held, (range(hidden_size), own))
+        gate_up = _separate(weights, ("gate_proj", "up_proj"), (inner, hidden_size), held, count, (own,))
+        down = _separate(
+            weights, ("down_proj",), (hidden_size, inner), held, count, (range(hidden_size), own)
+        )
     pack = weights.ops.pack_experts
     return Experts(pack(gate_up, len(held)), pack(down, len(held)), held, count)
 
@@ -77,13 +79,18 @@ def _stacked(
 
 
 def _separate(
-    weights: Weights, projections: tuple[str, ...], shape: tuple[int, int], held: range, part: Part
+    weights: Weights,
+    projections: tuple[str, ...],
+    shape: tuple[int, int],
+    held: range,
+    count: int,
+    part: Part,
 ) -> Iterator[Matrix]:
-    modules = [[f"experts.{expert}.{projection}" for projection in projections] for expert in held]
-    # One stack has one type.
+    modules = [[f"experts.{expert}.{projection}" for projection in projections] for expert in range(count)]
+    # One stack has one type, and ranks that exchange tokens must agree on it.
     if not all(weights.is_int8(f"{module}.weight") for own in modules for module in own):
         weights = weights.in_float()
-    for own in modules:
+    for own in modules[held.start : held.stop]:
         for module in own:
             weights.refuse_bias(module, *shape)
         matrices = [weights.matrix(f"{module}.weight", *shape, part=part) for module in own]

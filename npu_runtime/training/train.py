@@ -155,7 +155,8 @@ def _read_ends(runner: Runner) -> tuple[Tensor, Tensor]:
     token_ids = torch.arange(model.spec.vocab_size, dtype=torch.int32, device=ops.device)
     identity = ops.place(torch.eye(model.spec.hidden_size))
     embedding = torch.cat([model.embedding(rows).float().clone() for rows in token_ids.split(_ROWS_AT_ONCE)])
-    return embedding, model.logits(identity).float().T.contiguous()
+    bias = model.logits(ops.place(torch.zeros(1, model.spec.hidden_size))).float().clone()
+    return embedding, (model.logits(identity).float() - bias).T.contiguous()
 
 
 def _commonest_tokens(texts: list[Text], config: HeadConfig) -> Tensor:

@@ -165,6 +165,7 @@ def dispatch(
     origins[: len(choices)] = choices
     received = torch.full((moe_expert_num,), len(choices), dtype=torch.int32)
     token_nums = counts if expert_token_nums_type else counts.cumsum(0)
+    expect(bool((_everyones(torch.tensor([quant_mode]), group_ep) == quant_mode).all()), "ranks send alike")
     expect(quant_mode in (0, 2), "tokens are sent as they are, or quantised by token")
     return (
         *(by_token(rows) if quant_mode else (rows, torch.empty(room))),

@@ -42,6 +42,7 @@ EXACT = oracle.TOLERANCES["float32"]
 STORED = {
     "static": ("llama-biased", partial(modelslim, kind="W8A8", floats="down_proj", int64_scales=True)),
     "static, smoothed": ("llama", partial(modelslim, kind="W8A8", shifted=True)),
+    "dynamic, older": ("llama", partial(modelslim, kind="W8A8_DYNAMIC", shifted=True, wrapped=True)),
     "static, latent": ("deepseek-v3", partial(modelslim, kind="W8A8")),
     "dynamic": ("qwen3.5-moe", partial(modelslim, kind="W8A8_DYNAMIC")),
     "mix, smoothed": ("qwen2", partial(modelslim, kind="W8A8_MIX", shifted=True)),
@@ -107,6 +108,12 @@ def test_w8a8_checkpoints_load_as_they_are(stored, load, name, platform):
     check(llm, stored(name).dequantised, 1e-3 if rounded else tolerance(platform))
     _, block = llm._engine.runner.model._layers[1]
     assert block.mixer._output.scales is not None
+
+
+def test_a_float_layer_after_a_smoothed_norm_of_an_older_release_is_refused(tiny, tmp_path):
+    pair = modelslim(tiny("llama"), tmp_path, "W8A8_DYNAMIC", floats="1.self_attn.v_proj", wrapped=True)
+    with pytest.raises(ConfigError, match=r"plain norm before model.layers.1.self_attn.v_proj"):
+        Checkpoint(pair.quantised)
 
 
 def test_only_a_static_layer_has_a_calibrated_input(stored):

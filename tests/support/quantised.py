@@ -72,8 +72,11 @@ def as_loaded(source, folder, ends):
     return _copy(source, folder, tensors)
 
 
-def modelslim(source, folder, kind, floats="no layer", shifted=False, int64_scales=False):
-    """Experts are always dynamic. `shifted` moves a bias into the attention's norm, as smoothing does."""
+def modelslim(source, folder, kind, floats="no layer", shifted=False, int64_scales=False, wrapped=False):
+    """Experts are always dynamic. `shifted` moves a bias into the attention's norm, as smoothing does.
+
+    `wrapped` keeps that norm below another, as older releases do.
+    """
     plain, ranges = _read(source), _input_ranges(source)
     stored, kinds = dict(plain), {}
     for name in _projections(plain):
@@ -93,6 +96,9 @@ def modelslim(source, folder, kind, floats="no layer", shifted=False, int64_scal
             stored.pop(f"{module}.bias", None)
             stored |= {f"{module}.{part}": tensor for part, tensor in parts.items()}
             kinds |= {f"{module}.{part}": own_kind for part in parts if part != "bias"}
+    for name in [name for name in stored if wrapped and "input_layernorm" in name]:
+        stored[name.replace("layernorm", "layernorm.module")] = stored.pop(name)
+        stored[name.replace("bias", "weight")] = torch.ones_like(plain[name.replace("bias", "weight")])
     quantised = _copy(source, folder / "quantised")
     description = {"model_quant_type": kind, "version": "1.0.0", "metadata": {}, "group_size": 0}
     description |= dict.fromkeys(stored, "FLOAT") | kinds
