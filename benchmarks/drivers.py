@@ -131,9 +131,11 @@ class Vllm(Driver):
     def __init__(self, python: Path, model: Path, dtype: str, threads: int, longest: int) -> None:
         # What vLLM's guide to CPUs preloads, and the binding that it would give its worker.
         root, cores = python.absolute().parent.parent, sorted(os.sched_getaffinity(0))[:threads]
-        preloaded = [*filter(None, [find_library("tcmalloc_minimal")]), *root.glob("lib/libiomp5.so")]
+        preloaded = [str(path) for path in root.glob("lib/libiomp5.so")]
+        if tcmalloc := find_library("tcmalloc_minimal"):
+            preloaded.insert(0, tcmalloc)
         environment = {
-            "LD_PRELOAD": ":".join(map(str, preloaded)),
+            "LD_PRELOAD": ":".join(preloaded),
             "OMP_NUM_THREADS": str(threads),
             "KMP_AFFINITY": f"granularity=fine,explicit,proclist=[{','.join(map(str, cores))}]",
             "KMP_BLOCKTIME": "5",

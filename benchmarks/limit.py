@@ -60,7 +60,7 @@ class ModelSize(NamedTuple):
 
 
 def _tensor_shapes(folder: Path) -> dict[str, list[int]]:
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for path in folder.glob("model*.safetensors"):
         with safe_open(path, "numpy") as file:
             shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
