@@ -225,6 +225,8 @@ class Runner:
         # Largest first, so that the smaller graphs fit into the memory that it leaves in the shared pool.
         shapes.sort(key=lambda shape: shape.size * (1 + shape.depth))
         self.graphs = [self._capture(*shape) for shape in reversed(shapes)][::-1]
+        # The first step may write into these buffers before any read-back has waited for their copies.
+        self.platform.fence()()
         self._wait_for_peers()
 
     def _capture(self, size: int, depth: int, options: SamplingOptions) -> Graph:
