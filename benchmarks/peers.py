@@ -90,7 +90,7 @@ class Bench:
         """How to start each contender, and the files of its weights."""
         arguments, threads = self._arguments, self._arguments.threads
         checkpoint = list(folder.glob("model*.safetensors"))
-        ours = partial(Ours, str(folder), **QUANTIZATIONS[bits])
+        ours = partial(Ours, str(folder), platform="cpu", **QUANTIZATIONS[bits])
         launchers: dict[str, tuple[Callable[[], Contender], list[Path]]] = {
             OURS: (partial(Worker, ours, threads, os.sched_getaffinity(0)), checkpoint)
         }

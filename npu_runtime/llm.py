@@ -74,6 +74,7 @@ class LLM:
 
     def _add(self, requests: list[Request]) -> None:
         with self._lock:
+            self._drop_abandoned()
             for request in requests:
                 self._engine.add(request)
 
@@ -86,6 +87,9 @@ class LLM:
                         raise request.error
                     if request.ended or (request.has_output and not until_end):
                         return request.take_output()
-                while self._abandoned:
-                    self._engine.remove(self._abandoned.pop())
+                self._drop_abandoned()
                 self._engine.step()
+
+    def _drop_abandoned(self) -> None:
+        while self._abandoned:
+            self._engine.remove(self._abandoned.pop())

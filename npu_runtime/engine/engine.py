@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import add
@@ -86,6 +87,10 @@ class Engine:
         # On an asynchronous device, the step that runs between two calls of `step`.
         self._flight: _Flight | None = None
         self._has_stepped = self._is_one_batch = False
+        # Set where nobody reads the streams, so that prompts are not paced.
+        self.is_offline = False
+        # By the sequence that has yet to compute their prompt.
+        self._followers: Counter[Sequence] = Counter()
         # What the profile run and the captures routed does not count.
         self.expert_tokens = [0] * len(runner.take_expert_load())
         self._requests: dict[Sequence, Request] = {}
@@ -138,6 +143,8 @@ class Engine:
         self._is_one_batch = not self._has_stepped
         self._requests[sequence], self._scheduler_of[sequence] = request, scheduler
         scheduler.add(sequence)
+        if leader:
+            self._followers[leader] += 1
 
     def remove(self, request: Request) -> None:
         """Frees what the request holds. Does nothing if it has ended."""
@@ -159,18 +166,25 @@ class Engine:
             return [self._fail(request, loss) for request in list(self._requests.values())]
         except Exception as cause:
             logger.exception("a step failed")
-            error = NpuError(f"the engine failed in a step of this request: {cause}")
-            requests = [self._requests.get(sequence) for batch in batches for sequence in batch.sequences]
-            return [self._fail(request, error) for request in requests if request]
+            return self._fail_all(batches, NpuError(f"the engine failed in a step of this request: {cause}"))
         advanced: list[Request] = []
-        for scheduler, batch, own in zip(self._schedulers, batches, samples, strict=True):
-            advanced += self._advance(scheduler, batch, own)
+        try:
+            for scheduler, batch, own in zip(self._schedulers, batches, samples, strict=True):
+                advanced += self._advance(scheduler, batch, own)
+        except KeyboardInterrupt:
+            # Some sequences have their new token by now, and not yet their new position.
+            self._fail_all(batches, NpuError("a step of this request was interrupted"))
+            raise
         self._speculator.record([own.token_ids for own in samples])
         return advanced
 
     def _load(self) -> Load:
         streams = sum([len(scheduler.decoding) for scheduler in self._schedulers])
-        return Load(streams, len(self._requests) - streams, self._is_one_batch)
+        for leader in [each for each in self._followers if each.num_generated or each not in self._requests]:
+            del self._followers[leader]
+        prompts = len(self._requests) - streams
+        distinct = max(prompts - self._followers.total(), min(prompts, 1))
+        return Load(streams, distinct, self._is_one_batch or self.is_offline)
 
     def _schedule(self) -> tuple[list[Batch], Load]:
         load = self._load()
@@ -257,6 +271,10 @@ class Engine:
             request.append(token_id, scores[place] if scores else None)
             if request.ended:
                 return
+
+    def _fail_all(self, batches: list[Batch], error: NpuError) -> list[Request]:
+        requests = [self._requests.get(sequence) for batch in batches for sequence in batch.sequences]
+        return [self._fail(request, error) for request in requests if request]
 
     def _fail(self, request: Request, error: NpuError) -> Request:
         request.fail(error)

@@ -57,7 +57,9 @@ class Pacer:
             # Disturbances only ever add time, so a longer one is believed slowly.
             self._decode_seconds = min(seconds, 1.25 * self._decode_seconds or seconds)
             return
-        self._least_seconds = min(self._least_seconds, seconds)
+        # If even the smallest chunk is too slow, the fixed cost has risen, and smaller chunks would not help.
+        has_risen = prompt_tokens <= _LEAST_TOKENS and seconds > self._gap()
+        self._least_seconds = min(self._least_seconds * (2 if has_risen else 1), seconds)
         self._knows_least |= load.streams > 0 and prompt_tokens <= _LEAST_TOKENS
         # A short step is slow for its tokens, and says little about a longer one.
         if seconds > self._gap() or prompt_tokens > self._tokens_per_second * seconds:

@@ -65,6 +65,7 @@ class Writer:
     def __init__(self, engine: Engine, prompts: list[str], seed: int) -> None:
         self._engine, self._prompts, self._random = engine, prompts, random.Random(seed)
         engine.runner.proposer = self._recorder = _Recorder(engine.runner)
+        engine.is_offline = True
         self._conversations: dict[Request, _Conversation] = {}
         self._answers: deque[str] = deque(maxlen=_QUOTABLE_ANSWERS)
 

@@ -64,6 +64,7 @@ def serve(engine, seed, requests=40):
             del live[cancelled]
         for request in engine.step() if engine.has_work else ():
             assert request in live
+            assert request.error is None
             if request.ended:
                 del live[request]
         ran_ahead += engine._flight is not None
@@ -167,6 +168,24 @@ def test_a_fault_with_a_step_in_flight_fails_its_requests_and_no_later_one(load,
         patch.setattr(llm._engine.runner, stage, lambda *_: 1 / 0)
         with pytest.raises(NpuError, match="failed in a step"):
             next(stream)
+    assert llm.generate([[5, 6]], GREEDY) == expected
+
+
+def test_an_interrupt_between_two_tokens_ends_the_streams_that_it_left_half_way(load, monkeypatch):
+    llm = load()
+    expected = llm.generate([[5, 6]], GREEDY)
+    first, second = llm.stream([5, 6], GREEDY), llm.stream([7, 8], GREEDY)
+    next(first), next(second)
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(llm._engine._schedulers[0], "mark_decoded", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            next(second)
+    with pytest.raises(NpuError, match="interrupted"):
+        list(first)
     assert llm.generate([[5, 6]], GREEDY) == expected
 
 

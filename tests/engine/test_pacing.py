@@ -32,9 +32,9 @@ ON_EACH = pytest.mark.parametrize(
 )
 
 
-def prefill(hardware, load, tokens, disturbed_step=None):
+def prefill(hardware, load, tokens, disturbed_step=None, pacer=None):
     """The prompt tokens of each step until these are done, on an engine that has served a short prompt."""
-    pacer, steps = Pacer(hardware.max_tokens), []
+    pacer, steps = pacer or Pacer(hardware.max_tokens), []
     pacer.record(Load(0, 1, True), 20, 3 * hardware.seconds(20))
     pacer.record(load, 0, hardware.decode)
     while tokens:
@@ -73,6 +73,13 @@ def test_a_backlog_is_worked_off_at_nearly_full_speed(hardware):
     assert paced < 1.07 * alone
 
 
+def test_chunks_recover_when_the_host_becomes_slower():
+    pacer, load = Pacer(2048), Load(4, 1, False)
+    prefill(Hardware(0.005, 0.15, 0.0001, 2048), load, 4000, pacer=pacer)
+    steps = prefill(Hardware(0.005, 0.9, 0.0001, 2048), load, 30_000, pacer=pacer)
+    assert max(steps[-6:]) > 1000
+
+
 def test_a_prompt_after_a_quiet_spell_does_not_wait():
     pacer, load = Pacer(512), Load(4, 1, False)
     allowed = []
@@ -101,6 +108,15 @@ def test_a_stream_gets_a_token_in_every_step_while_a_prompt_is_cut_up(load):
     assert chunks[0] == 16
     assert all(chunks[::3])
     assert not any(chunks[1::3] + chunks[2::3])
+
+
+def test_answers_that_share_a_prompt_are_no_backlog(load):
+    engine = load()._engine
+    start(engine, 3, 600)
+    engine.step()
+    for request in engine.intake.accept(*random_prompts(500), SamplingParams(n=8)):
+        engine.add(request)
+    assert engine._load() == Load(streams=1, prompts=1, is_one_batch=False)
 
 
 def test_most_steps_are_replays_when_a_request_arrives_before_each(load):
