@@ -13,8 +13,9 @@ template <class T>
 class FloatProduct {
  public:
   static constexpr int64_t kBlockRows = 96;
+  static constexpr int kTileRows = kParts == 1 ? 12 : 6;
 
-  // Laid out [tile, group, row of the tile], so that a tile reads one stream whatever the stride of x.
+  // A tile's groups are laid out [run, row of the tile], so it reads them in order whatever the stride of x.
   struct InputGroup {
     float values[kGroup];
   };
@@ -30,10 +31,11 @@ class FloatProduct {
       const Range part = part_of(rows.size(), tiles, tile);
       for (int64_t row = 0; row < part.size(); ++row) {
         const float* const x = args.input(rows.begin + part.begin + row);
-        for (int64_t k = 0; k < groups * kGroup; k += kLanes) {
-          InputGroup& group = inputs[part.begin * groups + k / kGroup * part.size() + row];
-          store(group.values + k % kGroup, load_up_to(x + std::min(k, width), width - k));
-        }
+        float* const runs = reinterpret_cast<float*>(inputs + part.begin * groups) + row * kRun;
+        int64_t k = 0;
+        for (; k + kRun <= width; k += kRun) std::memcpy(runs + k * part.size(), x + k, kRun * sizeof(float));
+        for (; k < groups * kGroup; ++k)
+          runs[k / kRun * kRun * part.size() + k % kRun] = k < width ? x[k] : 0;
       }
     }
   }
@@ -47,7 +49,7 @@ class FloatProduct {
   }
 
  private:
-  static constexpr int kTileRows = kParts == 1 ? 12 : 6, kMostPanels = tile_panels(1);
+  static constexpr int kRun = 4, kMostPanels = tile_panels(1);
   static constexpr int64_t kSliceGroups = 24;
   static constexpr int64_t kRowBytes = kLanes * sizeof(T), kGroupBytes = kGroup * kRowBytes;
   static constexpr int64_t kStreamPrefetchBytes = 1024;
@@ -139,11 +141,14 @@ class FloatProduct {
       NPU_UNROLL
       for (int row = 0; row < Rows; ++row) sums[row][i] = load(panels[i].from + row * panels[i].from_stride);
     }
-    for (int64_t group = 0; group < groups; ++group, inputs += Rows) {
-      accumulate(sums, reinterpret_cast<const float*>(inputs), kGroup, weights, kGroup, ahead);
-      ahead.offset += ahead.stride * kGroup / 2 - kGroupBytes;
+    const auto* x = reinterpret_cast<const float*>(inputs);
+#pragma GCC unroll 1
+    for (int64_t k = 0; k < groups * kGroup; k += kRun, x += Rows * kRun) {
+      accumulate_pair(sums, x, kRun, weights, 0, ahead);
+      accumulate_pair(sums, x, kRun, weights, 2, ahead);
+      ahead.offset -= kRun * kRowBytes;
       NPU_UNROLL
-      for (const T*& panel : weights) panel += kGroup * kLanes;
+      for (const T*& panel : weights) panel += kRun * kLanes;
     }
     NPU_UNROLL
     for (int i = 0; i < Panels; ++i) {

@@ -12,7 +12,7 @@ namespace npu {
 
 class Int8Product {
  public:
-  static constexpr int64_t kBlockRows = 64;
+  static constexpr int64_t kBlockRows = 64, kTileRows = 1;
 
   // Laid out [group, row].
   struct InputGroup {

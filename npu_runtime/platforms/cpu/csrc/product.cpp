@@ -57,9 +57,13 @@ void multiply_with(const Product* products, int64_t count, ThreadPool& pool) {
     const Split* split = std::partition_point(splits, splits + count, begun) - 1;
     const Product& product = products[split - splits];
     const int64_t own = task - split->first_task, strip_block = own % split->strip_blocks;
-    const Block block{part_of(product.rows, split->row_blocks, own / split->strip_blocks),
-                      part_of(split->strips, split->strip_blocks, strip_block), split->strip_panels,
-                      split->strips};
+    const Range tiles =
+        part_of(ceil_div(product.rows, Kernel::kTileRows), split->row_blocks, own / split->strip_blocks);
+    const Block block{
+        {tiles.begin * Kernel::kTileRows, std::min(tiles.end * Kernel::kTileRows, product.rows)},
+        part_of(split->strips, split->strip_blocks, strip_block),
+        split->strip_panels,
+        split->strips};
     Kernel::run(inputs_of<Kernel>(product, block.rows, first_number + task - strip_block), product, block);
   });
 }

@@ -51,12 +51,25 @@ NPU_INLINE void accumulate_row(Vec (&sums)[Rows][Panels], const float* x, int64_
     for (int i = 0; i < kHeld; ++i) weights[i] = load_row<Second>(panels[first + i] + k * kLanes);
     NPU_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      const Vec input = splat(x[row * x_stride + k + Second]);
+      // Reading x in each product saves an instruction and costs a load. Every other row balances the two.
+      const bool reload = Panels == 2 && row % 2;
       NPU_UNROLL
-      for (int i = 0; i < kHeld; ++i)
-        sums[row][first + i] = multiply_add(input, weights[i], sums[row][first + i]);
+      for (int i = 0; i < kHeld * kParts; ++i) {
+        isa::add_product(sums[row][first + i / kParts].part[i % kParts], weights[i / kParts].part[i % kParts],
+                         x[row * x_stride + k + Second], reload);
+      }
     }
   }
+}
+
+template <int Rows, int Panels, class T>
+NPU_INLINE void accumulate_pair(Vec (&sums)[Rows][Panels], const float* x, int64_t x_stride,
+                                const T* const (&panels)[Panels], int64_t k, Prefetch& ahead) {
+  NPU_UNROLL
+  for (const T* panel : panels) prefetch(panel, ahead.offset);
+  ahead.offset += ahead.stride;
+  accumulate_row<0>(sums, x, x_stride, panels, k);
+  accumulate_row<1>(sums, x, x_stride, panels, k);
 }
 
 // sums[row][panel] += x[row, :depth] . panels[panel]
@@ -65,12 +78,7 @@ NPU_INLINE void accumulate(Vec (&sums)[Rows][Panels], const float* x, int64_t x_
                            const T* const (&panels)[Panels], int64_t depth, Prefetch ahead) {
   int64_t k = 0;
 #pragma GCC unroll 1
-  for (; k + 2 <= depth; k += 2, ahead.offset += ahead.stride) {
-    NPU_UNROLL
-    for (const T* panel : panels) prefetch(panel, ahead.offset);
-    accumulate_row<0>(sums, x, x_stride, panels, k);
-    accumulate_row<1>(sums, x, x_stride, panels, k);
-  }
+  for (; k + 2 <= depth; k += 2) accumulate_pair(sums, x, x_stride, panels, k, ahead);
   if (k < depth) accumulate_row<0>(sums, x, x_stride, panels, k);
 }
 

@@ -26,4 +26,13 @@ inline Ints dot_bytes(Ints weights, Ints x, Ints sums) {
   return sums + bit_cast<Ints>(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
 }
 
+// In assembly, since the compiler would never read a number twice.
+inline void add_product(Floats& sums, Floats weights, const float& x, bool reload) {
+  if (reload) {
+    asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(weights), "m"(x));
+  } else {
+    sums = multiply_add(splat(x), weights, sums);
+  }
+}
+
 }  // namespace npu::isa
