@@ -42,9 +42,10 @@ class FloatProduct {
 
   static void run(const InputGroup* inputs, const Product& args, const Block& block) {
     if (args.rows > kTileRows) return run_tiles(inputs, args, block);
+    const int64_t distance = kStreamPrefetchBytes * (block.panels == 1 ? 2 : 1);
     const Range depth{0, ceil_div(args.weight.in_features, kGroup)};
     for (int64_t strip = block.strips.begin; strip < block.strips.end; ++strip) {
-      run_tile(args, block, {inputs, block.rows, strip, depth}, {kStreamPrefetchBytes, 2 * kRowBytes});
+      run_tile(args, block, {inputs, block.rows, strip, depth}, {distance, 2 * kRowBytes});
     }
   }
 
