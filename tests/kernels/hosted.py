@@ -10,7 +10,8 @@ import torch
 from npu_runtime.platforms.cpu.library import KernelError, Kernels, best_instruction_set
 
 _SOURCE = Path(__file__).parents[2]
-_SANITIZE = "-DCMAKE_CXX_FLAGS=-g -fno-sanitize-recover=all -fsanitize="
+# With more optimisation or debug information, the unrolled loops take many minutes to compile.
+_SANITIZE = "-DCMAKE_CXX_FLAGS_RELEASE=-O1 -g1 -fno-sanitize-recover=all -fsanitize="
 _AARCH64 = [
     "-DCMAKE_SYSTEM_NAME=Linux",
     "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
