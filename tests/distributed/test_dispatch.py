@@ -163,6 +163,7 @@ def run_plan(folder, name, *flags):
 
 
 @pytest.mark.parametrize("name", RELEASED)
+@pytest.mark.full
 def test_the_plans_in_the_docs_are_true(tmp_path, name):
     docs = (Path(__file__).parents[2] / "docs" / "parallel.md").read_text()
     flags, _, rest = docs.split(f"$ triton-npu plan {name} ")[1].partition("\n")

@@ -186,6 +186,7 @@ def test_any_cpu_operator_can_fall_back(tiny, load, name):
     oracle.check_greedy_completion(tiny(variant), "float16", oracle.CPU_16_BIT_TOLERANCE, prompt, completion)
 
 
+@pytest.mark.full
 def test_doctor_and_selftest_as_commands(tiny, tmp_path):
     def run(*arguments):
         return subprocess.run([COMMAND, *arguments], cwd=tmp_path, capture_output=True, text=True)
