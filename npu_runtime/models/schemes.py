@@ -43,7 +43,7 @@ class ModelSlim(Int8Scheme):
     key = "ascend"
 
     def __init__(self, description: Mapping[str, Any], folder: Path) -> None:
-        self._types = {
+        self._types: dict[str, str] = {
             _text_name(name.removesuffix(".weight")): kind
             for name, kind in description.items()
             if name.endswith(".weight")
@@ -116,7 +116,7 @@ def read_scheme(folder: Path, config: Mapping[str, Any]) -> Scheme:
     """`config` holds the keys of config.json."""
     if description := min(folder.glob(MODELSLIM_DESCRIPTION), default=None):
         return ModelSlim(read_json_object(description), folder)
-    settings = config.get("quantization_config") or config.get("compression_config")
+    settings: Any = config.get("quantization_config") or config.get("compression_config")
     match settings:
         case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if (
             min(rows, columns) > 0
