@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_
 
 from npu_runtime import vllm_keys
 from npu_runtime.errors import ConfigError
+from npu_runtime.request_limits import DEFAULT_LIMITS, RequestLimits
 from npu_runtime.validation import Settings, choose_from, quote, read_json_object
 
 _DTYPE_SPELLINGS = {
@@ -119,6 +120,7 @@ class EngineConfig(Settings):
     device_ids: tuple[NonNegativeInt, ...] = ()
     compilation_config: CompilationConfig = CompilationConfig()
     speculative_config: SpeculativeConfig | None = None
+    request_limits: RequestLimits = DEFAULT_LIMITS
     fallback_operators: tuple[str, ...] = ()
     # The platform validates it.
     additional_config: dict[str, Any] = Field(default_factory=dict)

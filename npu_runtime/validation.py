@@ -49,8 +49,10 @@ def check_utf8(text: str, name: str) -> str:
 def parse_json(text: str | bytes, name: str, error: type[NpuError]) -> Any:
     try:
         return json.loads(text)
-    except (ValueError, RecursionError) as cause:
+    except ValueError as cause:
         raise error(f"{name} is not valid JSON: {cause}") from None
+    except RecursionError:
+        raise error(f"{name} is nested too deeply, by hundreds of levels") from None
 
 
 def parse_json_object(text: str | bytes, name: str, error: type[NpuError]) -> dict[str, Any]:

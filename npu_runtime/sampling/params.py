@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError
+from npu_runtime.request_limits import RequestLimits
 from npu_runtime.sampling.structure import Structure
 from npu_runtime.validation import Settings
 
@@ -31,15 +32,14 @@ class SamplingParams(Settings):
     # Bounded so that a penalised logit stays finite in float32.
     repetition_penalty: float = Field(default=1, ge=1e-9, le=1e9)
     seed: int | None = None
-    # Bounded because the engine's thread searches for each of them after every token.
-    stop: tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...] = Field(default=(), max_length=256)
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     stop_token_ids: tuple[_TokenId, ...] = ()
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     detokenize: bool = True
     logprobs: int | None = Field(default=None, ge=-1)
-    n: int = Field(default=1, ge=1, le=128)
+    n: int = Field(default=1, ge=1)
     # As pairs, so that the parameters stay hashable.
     logit_bias: tuple[tuple[_TokenId, float], ...] = Field(default=(), max_length=MOST_BIASES)
     allowed_token_ids: tuple[_TokenId, ...] | None = Field(default=None, min_length=1)
@@ -96,6 +96,14 @@ class SamplingParams(Settings):
             )
         if self.stop and not self.detokenize:
             raise InvalidRequestError(f"{self.subject}: 'stop' needs 'detokenize' to be true")
+        return self
+
+    @model_validator(mode="after")
+    def _check_limits(self, validation: ValidationInfo) -> "SamplingParams":
+        limits = RequestLimits.of(validation)
+        limits.check("max_n", self.n, "'n' is {}")
+        limits.check("max_stop_strings", len(self.stop), "'stop' has {} strings")
+        limits.check("max_stop_length", max(map(len, self.stop), default=0), "a 'stop' has {} characters")
         return self
 
     @property

@@ -3,15 +3,15 @@
 import json
 from typing import Any
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from npu_runtime.errors import InvalidRequestError
-from npu_runtime.validation import Settings, parse_json_object
+from npu_runtime.request_limits import RequestLimits
+from npu_runtime.validation import Settings
 
 _KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 # They choose among vLLM's grammar libraries. Triton's OpenAI frontend sends them.
 _IGNORED = ("backend", "_backend", "backend_was_auto", "_backend_was_auto", "disable_fallback")
-_MOST_BYTES = 256 << 10
 
 
 class Structure(Settings):
@@ -32,9 +32,9 @@ class Structure(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _read(cls, given: Any) -> Any:
+    def _read(cls, given: Any, validation: ValidationInfo) -> Any:
         if isinstance(given, str):
-            given = parse_json_object(given, "'structured_outputs'", InvalidRequestError)
+            given = RequestLimits.of(validation).read_parameters(given, "'structured_outputs'")
         if not isinstance(given, dict):
             return given
         return {key: value for key, value in given.items() if key not in _IGNORED and value is not None}
@@ -45,10 +45,10 @@ class Structure(Settings):
         return json.dumps(value) if isinstance(value, dict) else value
 
     @model_validator(mode="after")
-    def _check_kind(self) -> "Structure":
+    def _check_kind(self, validation: ValidationInfo) -> "Structure":
         given = self.model_dump(exclude_defaults=True)
-        if len(json.dumps(given, ensure_ascii=False).encode()) > _MOST_BYTES:
-            raise ValueError(f"it is larger than {_MOST_BYTES >> 10} KiB")
+        size = len(json.dumps(given, ensure_ascii=False).encode())
+        RequestLimits.of(validation).check("max_schema_bytes", size, "'structured_outputs' has {} bytes")
         if sum(kind in given for kind in _KINDS) != 1:
             raise ValueError(f"give exactly one of {', '.join(_KINDS)}")
         if self.disable_additional_properties:

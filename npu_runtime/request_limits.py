@@ -1,0 +1,54 @@
+"""How much one request may ask of a server. docs/operations.md has the table."""
+
+from typing import Any
+
+from pydantic import Field, PositiveInt, ValidationInfo
+
+from npu_runtime.errors import ConfigError, InvalidRequestError
+from npu_runtime.validation import Settings, parse_json_object
+
+
+class RequestLimits(Settings):
+    subject = "model.json, in 'request_limits'"
+    error = ConfigError
+
+    max_prompt_bytes: PositiveInt = 8 << 20
+    max_parameter_bytes: PositiveInt = 4 << 20
+    # Python's own JSON functions give up a little below 1,000 levels.
+    max_parameter_depth: int = Field(default=128, ge=1, le=500)
+    max_stop_strings: PositiveInt = 256
+    max_stop_length: PositiveInt = 1024
+    max_n: PositiveInt = 128
+    max_schema_bytes: PositiveInt = 256 << 10
+    max_waiting_requests: PositiveInt = 10_000
+
+    @staticmethod
+    def of(validation: ValidationInfo) -> "RequestLimits":
+        """Those that were given to `model_validate` as its context."""
+        return validation.context or DEFAULT_LIMITS
+
+    def describe(self, key: str) -> str:
+        return f"the server's limit {key!r} is {getattr(self, key)}"
+
+    def check(self, key: str, amount: int, what: str) -> None:
+        """`what` has `{}` for the amount."""
+        if amount > getattr(self, key):
+            raise InvalidRequestError(f"{what.format(amount)}, but {self.describe(key)}")
+
+    def read_parameters(self, text: str | bytes, name: str) -> dict[str, Any]:
+        self.check("max_parameter_bytes", len(text), f"{name} has {{}} bytes")
+        parameters = parse_json_object(text, name, InvalidRequestError)
+        self.check("max_parameter_depth", _depth_of(parameters), f"{name} is nested {{}} levels deep")
+        return parameters
+
+
+DEFAULT_LIMITS = RequestLimits()
+
+
+def _depth_of(parsed: dict[str, Any]) -> int:
+    level: list[Any] = [parsed]
+    depth = 0
+    while level:
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level, depth = [each for own in members for each in own if type(each) in (dict, list)], depth + 1
+    return depth
