@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,8 +20,9 @@ def rotary_table(rope: Rope, size: int, max_positions: int) -> Tensor:
         raise ConfigError(f"RoPE scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
     frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
     frequencies, magnitude = _SCALINGS[kind](frequencies, rope)
-    angles = torch.outer(torch.arange(max_positions).float(), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * magnitude
+    angles = torch.outer(torch.arange(max_positions).float(), frequencies).numpy()
+    # On a busy machine torch's first cosine can be inexact in one thread's share (pytorch issue 188792).
+    return torch.from_numpy(np.concatenate([np.cos(angles), np.sin(angles)], axis=1)) * magnitude
 
 
 def context_length(rope: Rope, max_position_embeddings: int) -> int:
