@@ -12,10 +12,15 @@ import tokenizers
 from jinja2 import TemplateError
 from tokenizers import decoders
 from tokenizers.decoders import DecodeStream
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
 from npu_runtime.errors import ConfigError, InvalidRequestError
+from npu_runtime.models.damage import refuse_placeholder
 from npu_runtime.models.download import TOKENIZER_FILES, model_folder
+from npu_runtime.validation import quote, read_json_object
+
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 
 @contextmanager
@@ -28,17 +33,42 @@ def _ascii_alias(folder: Path) -> Iterator[str]:
         os.close(descriptor)
 
 
+def _existing(folder: Path, *names: str) -> list[Path]:
+    return [folder / name for name in names if (folder / name).exists()]
+
+
+def _check_class(path: Path) -> None:
+    """transformers would load any of its classes that the file names, even a model, which reads pickles."""
+    name = str(read_json_object(path).get("tokenizer_class"))
+    found = tokenizer_class_from_name(name.removesuffix("Fast"))
+    if found and not (isinstance(found, type) and issubclass(found, PreTrainedTokenizerBase)):
+        raise ConfigError(f"{path}: 'tokenizer_class' is {quote(name)}, which is no tokenizer that can load")
+
+
+def _load(folder: Path) -> tuple[Any, tokenizers.Tokenizer]:
+    # Without these files, transformers would build an empty tokenizer and raise nothing.
+    vocabularies = _existing(folder, *_VOCABULARIES)
+    if not vocabularies:
+        raise ConfigError(f"{folder} has no tokenizer: tokenizer.json is missing")
+    refuse_placeholder(vocabularies[0])
+    for path in _existing(folder, "config.json", "tokenizer_config.json"):
+        _check_class(path)
+    try:
+        with _ascii_alias(folder) as alias:
+            pretrained = AutoTokenizer.from_pretrained(alias, trust_remote_code=False)
+        return pretrained, pretrained.backend_tokenizer
+    except Exception as cause:  # the tokenizers library raises plain Exception
+        # Its message names no file.
+        for path in _existing(folder, *_VOCABULARIES[:2], "special_tokens_map.json", "added_tokens.json"):
+            read_json_object(path)
+        raise ConfigError(
+            f"cannot load the tokenizer from {vocabularies[0]} and the files beside it: {cause}"
+        ) from cause
+
+
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        # Without these files, transformers would build an empty tokenizer and raise nothing.
-        if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
-            raise ConfigError(f"{folder} has no tokenizer: tokenizer.json is missing")
-        try:
-            with _ascii_alias(folder) as alias:
-                self._pretrained = AutoTokenizer.from_pretrained(alias, trust_remote_code=False)
-            self._backend: tokenizers.Tokenizer = self._pretrained.backend_tokenizer
-        except Exception as cause:  # the tokenizers library raises plain Exception
-            raise ConfigError(f"cannot load the tokenizer in {folder}: {cause}") from cause
+        self._pretrained, self._backend = _load(folder)
         self._backend.no_truncation()
         self._backend.no_padding()
         self.eos_token_id: int | None = self._pretrained.eos_token_id
@@ -57,6 +87,15 @@ class Tokenizer:
     def of(cls, model: str) -> "Tokenizer":
         """Of a hub id or a folder. Downloads no weights."""
         return cls(model_folder(model, TOKENIZER_FILES))
+
+    def check_fits(self, vocab_size: int) -> None:
+        """Fine-tunes often add a padding token that the model lacks. A prompt that holds one is refused."""
+        size = self._backend.get_vocab_size(with_added_tokens=False)
+        if size > vocab_size:
+            raise ConfigError(
+                f"the tokenizer has {size} tokens, but 'vocab_size' in config.json is {vocab_size}, "
+                "so it belongs to another model"
+            )
 
     def encode(self, text: str) -> list[int]:
         # Unlike `encode`, the batch form releases the GIL, so a long prompt does not hold up the engine.

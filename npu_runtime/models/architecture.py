@@ -10,6 +10,7 @@ from transformers import AutoConfig
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
+from npu_runtime.layers.rotary import rotary_table
 from npu_runtime.models import deepseek_v3, granite_moe, llama, qwen2, qwen3, qwen3_5
 from npu_runtime.models.schemes import Int8Scheme, check_choice, read_scheme
 from npu_runtime.models.spec import DecoderSpec
@@ -30,6 +31,21 @@ _ARCHITECTURES: dict[str, Callable[[Any], DecoderSpec]] = {
     "qwen3_5_moe": qwen3_5.describe_moe,
     "qwen3_5_moe_text": qwen3_5.describe_moe,
 }
+_SIZES = (
+    "hidden_size",
+    "max_position_embeddings",
+    "num_attention_heads",
+    "num_experts_per_tok",
+    "num_hidden_layers",
+    "num_key_value_heads",
+    "vocab_size",
+)
+
+
+def _check_sizes(config: Any) -> None:
+    for key in _SIZES:
+        if (size := getattr(config, key, None)) is not None and size < 1:
+            raise ValueError(f"{key!r} cannot be {size}")
 
 
 class Architecture:
@@ -42,7 +58,8 @@ class Architecture:
         model_type = str(keys.pop("model_type", None))
         if model_type not in _ARCHITECTURES:
             raise ConfigError(
-                f"model type {quote(model_type)} is not supported; these are: {', '.join(_ARCHITECTURES)}"
+                f"{path}: model type {quote(model_type)} is not supported; "
+                f"these are: {', '.join(_ARCHITECTURES)}"
             )
         self.scheme = read_scheme(folder, keys)
         keys.pop("quantization_config", None)
@@ -50,11 +67,16 @@ class Architecture:
         import_device_libraries()
         try:
             outer = AutoConfig.for_model(model_type, **keys)
+            text = outer.get_text_config()
+            _check_sizes(text)
+            text.tie_word_embeddings = bool(text.tie_word_embeddings or outer.tie_word_embeddings)
+            self.spec = _ARCHITECTURES[model_type](text)
+            # transformers only warns of wrong values among the parameters of RoPE.
+            rotary_table(self.spec.rope, self.spec.rotary_size, 1)
+        except ConfigError:
+            raise
         except Exception as cause:  # its validators raise unrelated types
-            raise ConfigError(f"{path} is not valid: {cause}") from cause
-        text = outer.get_text_config()
-        text.tie_word_embeddings = bool(text.tie_word_embeddings or outer.tie_word_embeddings)
-        self.spec = _ARCHITECTURES[model_type](text)
+            raise ConfigError(f"{path} is not valid: {' '.join(str(cause).split())}") from cause
         dtype = text.dtype or outer.dtype
         self.dtype = dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
         self.eos_token_id = text.eos_token_id

@@ -1,9 +1,8 @@
 """A folder's tensors, read in parts."""
 
-import pickle
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
@@ -12,12 +11,12 @@ from torch import Tensor
 
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.weights import Part, TensorSource, take
+from npu_runtime.models.damage import refuse_placeholder
 from npu_runtime.models.download import model_folder
 from npu_runtime.models.int8_tensors import Int8Tensors
 from npu_runtime.models.schemes import Fp8Block, Int8Scheme, Scheme, read_scheme
-from npu_runtime.validation import read_json_object
+from npu_runtime.validation import quote, read_json_object
 
-_TORCH_FILE = "pytorch_model.bin"
 # ModelSlim's come first, since it may copy the original's index too.
 _ENTRY_FILES = (
     "quant_model_weight*.safetensors.index.json",
@@ -25,12 +24,30 @@ _ENTRY_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
 )
+# Most EAGLE heads are published only as a pickle.
+_CONVERSION = (
+    'python -c "import torch, safetensors.torch as s; s.save_file({k: v.contiguous().clone() for k, v in '
+    "torch.load('pytorch_model.bin', 'cpu', weights_only=True).items()}, 'model.safetensors')\""
+)
 
 
 class Safetensors(TensorSource):
     def __init__(self, folder: Path, scheme: Scheme = None) -> None:
         self.folder, self._scheme = folder, scheme
         self._files = self._index_tensors()
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._files.keys()
+
+    def as_source(self) -> TensorSource:
+        return Int8Tensors(self, self._scheme) if isinstance(self._scheme, Int8Scheme) else self
+
+    def check_files(self, names: Iterable[str]) -> None:
+        """Reads only the headers of the files that hold these tensors, which shows one that is cut short."""
+        for file_name in sorted({self._files[name] for name in names}):
+            with self._open(file_name):
+                pass
 
     def has(self, name: str) -> bool:
         return name in self._files
@@ -60,69 +77,70 @@ class Safetensors(TensorSource):
             raise ConfigError(
                 f"the checkpoint in {self.folder} has no tensor {name}, which config.json implies"
             )
-        tensor = self._tensor(name)
-        if shape is not None and tensor.shape != shape:
-            raise ConfigError(
-                f"tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
-            )
-        return tensor
-
-    def _tensor(self, name: str) -> Tensor:
         # Mapped anew for each tensor, so that pages already packed do not count as this process's memory.
         with self._open(self._files[name]) as file:
             tensor: Tensor = file.get_tensor(name)
+        if shape is not None and tensor.shape != shape:
+            raise ConfigError(
+                f"in {self.folder}, tensor {name} has shape {list(tensor.shape)}, "
+                f"but config.json implies {list(shape)}"
+            )
         return tensor
 
     def _index_tensors(self) -> dict[str, str]:
-        for path in (path for pattern in _ENTRY_FILES for path in sorted(self.folder.glob(pattern))):
-            if path.suffix == ".json":
-                return dict(read_json_object(path).get("weight_map", {}))
-            with self._open(path.name) as file:
-                return dict.fromkeys(file.keys(), path.name)
-        raise ConfigError(
-            f"{self.folder} has neither model.safetensors nor model.safetensors.index.json; "
-            "other weight formats are not loaded"
-        )
+        path = _entry_file(self.folder)
+        if path is None:
+            raise ConfigError(
+                f"{self.folder} has neither model.safetensors nor model.safetensors.index.json; "
+                "other weight formats are not loaded"
+            )
+        if path.suffix == ".json":
+            return _read_index(path)
+        with self._open(path.name) as file:
+            return dict.fromkeys(file.keys(), path.name)
 
     @contextmanager
     def _open(self, name: str) -> Iterator[Any]:
+        path = self.folder / name
         try:
-            with safe_open(self.folder / name, "pt") as file:
+            with safe_open(path, "pt") as file:
                 yield file
         except (OSError, SafetensorError) as cause:
-            raise ConfigError(f"{self.folder / name} is missing, cut short or damaged: {cause}") from None
+            refuse_placeholder(path)
+            raise ConfigError(f"{path} is cut short, damaged or from another checkpoint: {cause}") from None
 
 
-class _TorchFile(Safetensors):
-    """Through torch's restricted reader, which builds tensors and runs no code."""
-
-    def _index_tensors(self) -> dict[str, str]:
-        try:
-            self._tensors = dict(torch.load(self.folder / _TORCH_FILE, "cpu", weights_only=True, mmap=True))
-        except (OSError, RuntimeError, TypeError, ValueError, pickle.UnpicklingError) as cause:
-            raise ConfigError(
-                f"{self.folder / _TORCH_FILE} is damaged, or holds more than tensors"
-            ) from cause
-        return dict.fromkeys(self._tensors, _TORCH_FILE)
-
-    def _tensor(self, name: str) -> Tensor:
-        tensor: Tensor = self._tensors[name]
-        return tensor
+def _entry_file(folder: Path) -> Path | None:
+    return next((path for pattern in _ENTRY_FILES for path in sorted(folder.glob(pattern))), None)
 
 
-def open_tensors(folder: Path, scheme: Scheme) -> TensorSource:
-    files = Safetensors(folder, scheme)
-    return Int8Tensors(files, scheme) if isinstance(scheme, Int8Scheme) else files
+def _read_index(path: Path) -> dict[str, str]:
+    files = read_json_object(path).get("weight_map")
+    if not (files and isinstance(files, dict)):
+        raise ConfigError(f"{path} has no 'weight_map' from tensors to files")
+    if wrong := [name for name in files.values() if not isinstance(name, str)] or [
+        name for name in set(files.values()) if not _stays_inside(name)
+    ]:
+        raise ConfigError(f"{path} names {quote(wrong[0])}, which is not a file inside its folder")
+    return files
+
+
+def _stays_inside(name: str) -> bool:
+    # Links are not resolved, since the hub's cache is made of them.
+    return name.isprintable() and not PurePath(name).is_absolute() and ".." not in PurePath(name).parts
 
 
 def head_folder(name: str) -> Path:
-    return model_folder(name, ["config.json", "model*.safetensors*", _TORCH_FILE])
+    return model_folder(name, ["config.json", "model*.safetensors*"])
 
 
 def find_head(name: str) -> tuple[Path, TensorSource]:
-    """Most EAGLE heads are published only in torch's own format."""
     folder = head_folder(name)
-    only_torch = (folder / _TORCH_FILE).exists() and not any(folder.glob("model*.safetensors"))
-    if only_torch:
-        return folder, _TorchFile(folder)
-    return folder, open_tensors(folder, read_scheme(folder, read_json_object(folder / "config.json")))
+    scheme = read_scheme(folder, read_json_object(folder / "config.json"))
+    if not _entry_file(folder):
+        raise ConfigError(
+            f"the draft head {quote(name)} has no model.safetensors. A pytorch_model.bin is a pickle, which "
+            "is never loaded. To convert one, run this in a folder that holds it and its config.json, and "
+            f"name that folder as the head:\n  {_CONVERSION}"
+        )
+    return folder, Safetensors(folder, scheme).as_source()

@@ -276,12 +276,13 @@ def test_the_key_must_agree_with_the_checkpoint(stored, load, tmp_path):
 
 
 def test_a_download_takes_modelslims_files(stored, load, tmp_path, monkeypatch):
-    def snapshot(model, allow_patterns, ignore_patterns):
+    def snapshot(model, allow_patterns, **options):
         for path in stored("static").quantised.iterdir():
             if any(fnmatch.fnmatch(path.name, pattern) for pattern in allow_patterns):
                 shutil.copy(path, tmp_path)
         return tmp_path
 
+    monkeypatch.setattr(download, "model_info", lambda model, timeout: None)
     monkeypatch.setattr(download, "snapshot_download", snapshot)
     check(load(download.model_folder("some/model"), **SMALL), stored("static").dequantised, W8A8_TOLERANCE)
 

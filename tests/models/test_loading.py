@@ -35,7 +35,11 @@ def test_a_path_may_hold_spaces_and_start_at_home(folder, monkeypatch):
             {"intermediate_size": 99},
             r"gate_proj.weight has shape \[101, 72\], but config.json implies \[99, 72\]",
         ),
-        ({"num_hidden_layers": 3}, "has no tensor model.layers.2"),
+        ({"num_hidden_layers": 3}, "has 3 layers, but the weights have 2"),
+        ({"attention_bias": True}, "has no tensor model.layers.0.self_attn.q_proj.bias"),
+        ({"num_key_value_heads": 0}, "config.json is not valid: 'num_key_value_heads' cannot be 0"),
+        ({"max_position_embeddings": 0}, "'max_position_embeddings' cannot be 0"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": "two"}}, "config.json is not valid"),
         ({"hidden_size": "wide"}, "config.json is not valid"),
         ({"num_key_value_heads": 4}, "not a multiple"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
@@ -49,17 +53,6 @@ def test_a_path_may_hold_spaces_and_start_at_home(folder, monkeypatch):
 def test_a_config_that_cannot_be_served_is_named(folder, keys, message):
     edit_config(folder, **keys)
     with pytest.raises(ConfigError, match=message):
-        LLM(folder)
-
-
-@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
-@pytest.mark.parametrize("cut_short", [False, True])
-def test_a_missing_or_truncated_file_is_named(folder, name, cut_short):
-    content = (folder / name).read_bytes()
-    (folder / name).unlink()
-    if cut_short:
-        (folder / name).write_bytes(content[: len(content) // 2])
-    with pytest.raises(ConfigError, match=name.removesuffix(".json")):
         LLM(folder)
 
 

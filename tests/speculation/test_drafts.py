@@ -1,7 +1,10 @@
 """A mistake in drafting only lowers acceptance, so the drafts themselves are compared."""
 
 import json
+import shlex
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ from safetensors.torch import save_file
 
 from npu_runtime import ConfigError, SamplingParams
 from npu_runtime.platforms.operators import Operators
+from npu_runtime.speculation.drafter import Drafter
 from npu_runtime.speculation.proposer import Proposer
 from npu_runtime.step import Purpose
 from tests.emulator.scenarios import FIXED_DEPTH
@@ -84,7 +88,7 @@ def test_a_head_drafts_as_well_after_accepted_runs_and_steps_without_drafts(spec
 def test_every_proposer_gets_each_kind_of_step(speculating, load, monkeypatch, variant, method):
     folder, _, settings = speculating(variant, method)
     seen = set()
-    for kind in (Proposer, *Proposer.__subclasses__()):
+    for kind in (Proposer, Drafter):
         for name in {"draft", "observe"} & vars(kind).keys():
             original = vars(kind)[name]
 
@@ -182,12 +186,23 @@ def test_a_head_that_does_not_fit_is_named(speculating, load, tmp_path):
         load(speculative_config=settings | {"method": "mtp"})
     config = json.loads((settings["model"] / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"hidden_size": 64}))
-    torch.save({}, tmp_path / "pytorch_model.bin")
+    save_file({}, tmp_path / "model.safetensors")
     with pytest.raises(ConfigError, match="is for a model of width 64"):
         load(speculative_config={"method": "eagle", "model": tmp_path})
-    torch.save({"code": print}, tmp_path / "pytorch_model.bin")
-    with pytest.raises(ConfigError, match="holds more than tensors"):
-        load(speculative_config={"method": "eagle", "model": tmp_path})
+
+
+def test_a_pickled_head_is_refused_with_a_conversion_that_works(speculating, load, monkeypatch, tmp_path):
+    folder, head, settings = speculating("llama", "eagle")
+    shutil.copy(settings["model"] / "config.json", tmp_path)
+    torch.save(head.state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(ConfigError, match="is a pickle, which is never loaded") as refusal:
+        load(folder, speculative_config=settings | {"model": tmp_path})
+    command = str(refusal.value).splitlines()[-1].strip()
+    assert command in (Path(__file__).parents[2] / "docs" / "speculation.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec(shlex.split(command)[-1], {})
+    token_ids, drafted, logits = logged_drafts(load, monkeypatch, folder, settings | {"model": tmp_path})[0]
+    torch.testing.assert_close(logits, head.draft_logits(token_ids, drafted), atol=1e-3, rtol=0)
 
 
 def test_eagle3_in_its_other_published_layouts(speculating, load, monkeypatch, tmp_path):

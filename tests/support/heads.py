@@ -199,8 +199,5 @@ def add_head(source, folder, method):
     head, own_folder = {"eagle": Eagle, "eagle3": Eagle3}[method](target), folder / "head"
     own_folder.mkdir()
     (own_folder / "config.json").write_text(json.dumps(head.config.to_dict()))
-    if method == "eagle":
-        torch.save(head.state_dict(), own_folder / "pytorch_model.bin")
-    else:
-        save_file(head.state_dict(), own_folder / "model.safetensors")
+    save_file(head.state_dict(), own_folder / "model.safetensors")
     return head, {"method": method, "model": own_folder}
