@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
@@ -26,7 +26,6 @@ _DTYPE_SPELLINGS = {
 _QUANTIZATIONS = ("int8", "ascend", "compressed-tensors")
 _GRAPH_MODES = ("FULL_DECODE_ONLY", "NONE")
 _MOST_RANKS = 1024
-_METHODS = ("mtp", "eagle", "eagle3", "ngram", "suffix")
 MAX_DEPTH = 15
 
 _ModelName = Annotated[
@@ -51,6 +50,23 @@ class CompilationConfig(Settings):
         return mode.strip().upper()
 
 
+class Method(NamedTuple):
+    """Where a method's code is, as "module:name" in speculation/. Names, so that settings need no torch."""
+
+    proposer: str | None = None  # takes the SpeculativeConfig, and drafts on the host
+    head: str | None = None  # takes a HeadFolder, and loads the head that `model` names
+    built_in_head: str | None = None  # takes the checkpoint's Weights and its Decoder
+
+
+METHODS = {
+    "mtp": Method(head="mtp:load_trained", built_in_head="mtp:load_built_in"),
+    "eagle": Method(head="eagle:load"),
+    "eagle3": Method(head="eagle:load_version_3"),
+    "ngram": Method(proposer="ngram:NgramProposer"),
+    "suffix": Method(proposer="suffix:SuffixProposer"),
+}
+
+
 class SpeculativeConfig(Settings):
     subject = "model.json, in 'speculative_config'"
     error = ConfigError
@@ -68,22 +84,23 @@ class SpeculativeConfig(Settings):
 
     @property
     def has_head(self) -> bool:
-        return self.method not in ("ngram", "suffix")
+        return METHODS[self.method].proposer is None
 
     @field_validator("method")
     @classmethod
     def _spell_method(cls, method: str) -> str:
         # vLLM also names MTP after the model, as in "deepseek_mtp".
         spelling = "mtp" if method.strip().lower().endswith("_mtp") else method.strip().lower()
-        if spelling not in _METHODS:
-            raise ValueError(choose_from(spelling, _METHODS))
+        if spelling not in METHODS:
+            raise ValueError(choose_from(spelling, METHODS))
         return spelling
 
     @model_validator(mode="after")
     def _check_method(self) -> "SpeculativeConfig":
-        if self.method.startswith("eagle") and not self.model:
+        method = METHODS[self.method]
+        if not (self.model or method.proposer or method.built_in_head):
             raise ValueError(f"method {self.method!r} needs 'model', the head's folder or Hugging Face id")
-        if self.model and not self.has_head:
+        if self.model and not method.head:
             raise ValueError(f"method {self.method!r} takes no 'model'")
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise ValueError("'prompt_lookup_min' must not exceed 'prompt_lookup_max'")

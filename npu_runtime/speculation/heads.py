@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -10,10 +11,11 @@ from torch import Tensor
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.mixer import Stream
 from npu_runtime.layers.norm import RmsNorm
+from npu_runtime.layers.rotary import Rope, rotary_table
 from npu_runtime.layers.vocabulary import Embedding, LogitHead
-from npu_runtime.layers.weights import Outputs, Weights
+from npu_runtime.layers.weights import Weights
 from npu_runtime.models.decoder import Block, Decoder, States
-from npu_runtime.models.spec import LayerSpec, MtpNames
+from npu_runtime.models.spec import LayerSpec
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,32 @@ class HeadSource:
     stream: Stream
     target: Decoder
     draft_vocab_size: int | None = None  # None to use the model's own head
+
+
+@dataclass(frozen=True)
+class HeadFolder:
+    """A head that is stored apart from the model that it drafts for."""
+
+    path: Path
+    weights: Weights
+    target: Decoder
+
+    def source(self, layer: LayerSpec, epsilon: float, rope: Rope, rotary_size: int) -> HeadSource:
+        ranks, stream = self.weights.groups.tensor.size, self.target.stream
+        if not layer.mixer.splits_over(ranks):
+            raise ConfigError(
+                f"'tensor_parallel_size' ({ranks}) does not divide the draft head's attention heads"
+            )
+        cos_sin = self.weights.ops.place(rotary_table(rope, rotary_size, len(stream.cos_sin)))
+        return HeadSource(self.weights, layer, Stream(stream.hidden_size, epsilon, 0, cos_sin), self.target)
+
+    def check_fit(self, hidden_size: int, vocab_size: int) -> None:
+        spec = self.target.spec
+        if (hidden_size, vocab_size) != (spec.hidden_size, spec.vocab_size):
+            raise ConfigError(
+                f"the head in {self.path} is for a model of width {hidden_size} with {vocab_size} tokens, "
+                f"but this one has {spec.hidden_size} and {spec.vocab_size}"
+            )
 
 
 class Drafted(NamedTuple):
@@ -67,72 +95,6 @@ class DraftHead(ABC):
             self._embedding = Embedding.load(
                 weights, "embed_tokens.weight", (spec.vocab_size, spec.hidden_size)
             )
-
-
-class MtpHead(DraftHead):
-    def __init__(self, source: HeadSource, names: MtpNames) -> None:
-        width = source.stream.hidden_size
-        super().__init__(source, names.block, width)
-        self._embedding_norm, self._hidden_norm = (
-            self._norm(names.embedding_norm),
-            self._norm(names.hidden_norm),
-        )
-        self._projection = source.weights.linear([Outputs.all(names.projection, width)], 2 * width)
-        self._input_norm, self._output_norm = (
-            self._norm(f"{names.block}.input_layernorm"),
-            self._norm(names.norm),
-        )
-
-    def enter(self, token_ids: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        both = self._ops.concat([self._embedding_norm(self._embedding(token_ids)), self._hidden_norm(hidden)])
-        return self._input_norm.add(self._ops.linear(both, self._projection), None)
-
-    def leave(self, x: Tensor, residual: Tensor) -> Drafted:
-        normed, _ = self._output_norm.add(x, residual)
-        return Drafted(normed, normed)
-
-
-class EagleHead(DraftHead):
-    """It has no norm before its attention, and none at its end."""
-
-    def __init__(self, source: HeadSource) -> None:
-        weights, width = source.weights, source.stream.hidden_size
-        super().__init__(source, "layers.0", width)
-        self._prefer_own_embedding()
-        self._projection = weights.linear([Outputs.all("fc", width)], 2 * width, weights.has("fc.bias"))
-
-    def enter(self, token_ids: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        x = self._ops.linear(self._ops.concat([self._embedding(token_ids), hidden]), self._projection)
-        return x, x
-
-    def leave(self, x: Tensor, residual: Tensor) -> Drafted:
-        total = self._ops.add(x, residual)
-        return Drafted(total, total)
-
-
-class Eagle3Head(DraftHead):
-    """It starts from several of the model's inner states, and its attention reads the embedding too."""
-
-    def __init__(self, source: HeadSource, taps: tuple[int, ...], norm_before_residual: bool) -> None:
-        weights, width = source.weights, source.stream.hidden_size
-        block = "midlayer" if weights.has("midlayer.hidden_norm.weight") else "layers.0"
-        super().__init__(source, block, 2 * width)
-        self._prefer_own_embedding()
-        self.taps, self._norm_before_residual = taps, norm_before_residual
-        self._projection = weights.linear([Outputs.all("fc", width)], len(taps) * width)
-        self._embedding_norm = self._norm(f"{block}.input_layernorm")
-        self._hidden_norm, self._output_norm = self._norm(f"{block}.hidden_norm"), self._norm("norm")
-
-    def condition(self, states: States) -> Tensor:
-        return self._ops.linear(self._ops.concat(states.tapped), self._projection)
-
-    def enter(self, token_ids: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        normed = self._hidden_norm(hidden)
-        both = self._ops.concat([self._embedding_norm(self._embedding(token_ids)), normed])
-        return both, normed if self._norm_before_residual else hidden
-
-    def leave(self, x: Tensor, residual: Tensor) -> Drafted:
-        return Drafted(*self._output_norm.add(x, residual))
 
 
 def _draft_token_ids(weights: Weights, count: int, vocab_size: int) -> Tensor | None:
