@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 # A message's first frame holds its length, and for a usual step all the rest too.
 _FRAME_BYTES, _LENGTH_BYTES = 4096, 8
 _FOREVER = timedelta(days=10_000)
+_UNUSED_TAG = 1
 
 
 def largest(values: Sequence[int]) -> list[int]:
@@ -30,12 +32,25 @@ def start_sending(message: Any, ranks: Sequence[int]) -> list[Any]:
 
 
 def receive(rank: int) -> Any:
-    """Has no time limit, since a worker may be idle for any time. Fails if the sender's process ends."""
+    """Has no time limit, since a worker may be idle for any time. Fails if the connection ends."""
     framed = _receive_bytes(rank, _FRAME_BYTES)
     end = _LENGTH_BYTES + int.from_bytes(framed[:_LENGTH_BYTES], "little")
     if end > _FRAME_BYTES:
         framed += _receive_bytes(rank, end - _FRAME_BYTES)
     return json.loads(framed[_LENGTH_BYTES:end])
+
+
+def disconnect() -> None:
+    """Fails all that waits in a gloo group of this process, here and on the other ranks.
+
+    gloo has no abort, but a receive that times out closes every connection of its group.
+    """
+    for group, (backend, _) in list(dist.distributed_c10d._world.pg_map.items()):
+        if backend == "gloo":
+            # One whose connection is closed already fails without closing the rest.
+            for peer in set(range(group.size())) - {group.rank()}:
+                with suppress(RuntimeError):
+                    group.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def _receive_bytes(rank: int, count: int) -> bytearray:

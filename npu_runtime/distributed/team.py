@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.distributed import peers
-from npu_runtime.distributed.heartbeat import LONGEST_SILENCE, Heartbeat
+from npu_runtime.distributed.heartbeat import LONGEST_SILENCE, Heartbeat, StuckError
 from npu_runtime.distributed.rendezvous import Rendezvous
 from npu_runtime.errors import ConfigError, UnavailableError
 from npu_runtime.platforms.platform import COLLECTIVE_TIMEOUT
@@ -60,10 +60,13 @@ class Team:
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
+        heartbeat = self._heartbeat
         if self.loss:
             raise copy(self.loss)
+        assert heartbeat
         try:
-            yield
+            with heartbeat.timing_step():
+                yield
         except BaseException as cause:
             # A copy, since a traceback that was kept would keep the process groups and their ports.
             loss = copy(self._lose(cause))
@@ -72,16 +75,11 @@ class Team:
             raise
 
     def close(self) -> None:
-        if not self.loss and self._heartbeat:
-            self._heartbeat.stop()
-        if not self.loss:
-            self.loss = UnavailableError("the engine is closed")
-            with suppress(RuntimeError, subprocess.TimeoutExpired):
-                for transfer in peers.start_sending(None, range(1, self._config.world_size)):
-                    transfer.wait(LONGEST_SILENCE)
-                for worker in self._workers.values():
-                    worker.wait(_EXIT_SECONDS)
-        self._kill_workers()
+        # After this, no other thread looks for the cause of a loss, which needs the store.
+        with self._losing:
+            is_whole, self.loss = not self.loss, self.loss or UnavailableError("the engine is closed")
+        if not (is_whole and self._dismiss_workers()):
+            self._cut_off_workers()
         self._heartbeat = None
         self._rendezvous.close()
         if dist.is_initialized():
@@ -112,13 +110,14 @@ class Team:
     def _lose(self, cause: BaseException) -> UnavailableError:
         with self._losing:
             if self.loss is None:
-                reason = self._workers_cause() or f"a step failed, or a rank is gone ({cause!r})"
+                unknown = f"a step failed, or a rank is gone ({cause!r})"
+                reason = cause if isinstance(cause, StuckError) else self._workers_cause() or unknown
                 self.loss = UnavailableError(
                     f"the engine has stopped: {reason}; unload the model, and load it again"
                 )
                 logger.error("%s", self.loss)
                 self.on_loss(self.loss)
-                self._kill_workers()
+                self._cut_off_workers()
             return self.loss
 
     def _workers_cause(self) -> str | None:
@@ -133,11 +132,31 @@ class Team:
     def _exits(self) -> dict[int, int]:
         return {rank: code for rank, worker in self._workers.items() if (code := worker.poll()) is not None}
 
-    def _kill_workers(self) -> None:
-        workers, self._workers = self._workers, {}
-        for worker in workers.values():
+    def _dismiss_workers(self) -> bool:
+        """Whether all have left in good order."""
+        if not (self._heartbeat and self._heartbeat.stop()):
+            return False
+        try:
+            for transfer in peers.start_sending(None, range(1, self._config.world_size)):
+                transfer.wait(LONGEST_SILENCE)
+        except RuntimeError:
+            return False
+        return self._await_exits()
+
+    def _cut_off_workers(self) -> None:
+        """Those of other hosts end when their connections do, and so does a wait for them here."""
+        for worker in self._workers.values():
             worker.kill()
-        for worker in workers.values():
-            # One that is stuck in a driver may take long to go.
-            with suppress(subprocess.TimeoutExpired):
-                worker.wait(_EXIT_SECONDS)
+        peers.disconnect()
+        self._await_exits()
+        self._workers = {}
+
+    def _await_exits(self) -> bool:
+        # One that is stuck in a driver may take long to go, even when it is killed.
+        deadline = time.monotonic() + _EXIT_SECONDS
+        try:
+            for worker in self._workers.values():
+                worker.wait(deadline - time.monotonic())
+        except subprocess.TimeoutExpired:
+            return False
+        return True

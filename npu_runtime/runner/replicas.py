@@ -27,8 +27,7 @@ class Replicas:
         self._tp_size = config.tensor_parallel_size
         self._writers = [BatchWriter() for _ in range(config.data_parallel_size)]
         self._active: list[int] = []
-        folders = config.model_copy(update={"model": str(checkpoint.folder)}).with_folders(_spell_for_workers)
-        self._team = Team(folders)
+        self._team = Team(_for_workers(config, checkpoint))
         with self._team.assembling():
             self.runner = Runner(own, checkpoint)
         self._close = weakref.finalize(self, self._team.close)
@@ -83,6 +82,11 @@ class Replicas:
             self._close()
 
 
-def _spell_for_workers(model: str) -> str:
+def _for_workers(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig:
     """They have another working directory, and maybe another encoding of file names."""
-    return os.fsencode(head_folder(model)).decode(errors="replace")
+
+    def locate(name: str) -> str:
+        folder = checkpoint.folder if name == config.model else head_folder(name)
+        return os.fsencode(folder).decode(errors="replace")
+
+    return config.with_folders(locate)

@@ -49,7 +49,7 @@ def work(address: Address, place: int | TorchrunPlace, model: str | None) -> NoR
             heartbeat = Heartbeat(lambda cause: _leave(f"{name} ends, since another rank is gone"))
             runner = Runner(config.on_device(rank % config.ranks_per_node), checkpoint)
         heartbeat.mark_loaded()
-        _run_batches(runner, answers=rank % config.tensor_parallel_size == 0)
+        _run_batches(runner, heartbeat, answers=rank % config.tensor_parallel_size == 0)
     except Exception as cause:
         message = f"{name} failed: {cause}"
         rendezvous.report_failure(message)
@@ -57,15 +57,16 @@ def work(address: Address, place: int | TorchrunPlace, model: str | None) -> NoR
     os._exit(0)
 
 
-def _run_batches(runner: Runner, answers: bool) -> None:
+def _run_batches(runner: Runner, heartbeat: Heartbeat, answers: bool) -> None:
     reader = BatchReader()
     transfers: list[Any] = []
     while (message := peers.receive(0)) is not None:
         # Only now, since rank 0 may leave a step uncollected for as long as it is idle.
         for transfer in transfers:
             transfer.wait()
-        runner.launch(*reader.read(message))
-        samples = runner.collect()
+        with heartbeat.timing_step():
+            runner.launch(*reader.read(message))
+            samples = runner.collect()
         transfers = peers.start_sending(samples, [0]) if answers else []
 
 
