@@ -1,16 +1,28 @@
 """model.json as one typed, validated object. docs/configuration.md describes each key."""
 
+import logging
 import os
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from npu_runtime import vllm_keys
 from npu_runtime.errors import ConfigError
 from npu_runtime.request_limits import DEFAULT_LIMITS, RequestLimits
 from npu_runtime.validation import Settings, choose_from, quote, read_json_object
+
+logger = logging.getLogger(__name__)
 
 _DTYPE_SPELLINGS = {
     "auto": "auto",
@@ -28,9 +40,17 @@ _GRAPH_MODES = ("FULL_DECODE_ONLY", "NONE")
 _MOST_RANKS = 1024
 MAX_DEPTH = 15
 
+
+def _refuse_nul(name: str) -> str:
+    if "\0" in name:
+        raise ValueError("no folder has a NUL character in its name")
+    return name
+
+
 _ModelName = Annotated[
     str,
     Field(min_length=1),
+    AfterValidator(_refuse_nul),
     BeforeValidator(lambda model: os.fspath(model) if isinstance(model, os.PathLike) else model),
 ]
 
@@ -258,9 +278,18 @@ def read_config(path: Path) -> EngineConfig:
         beside = path.parent / system_path(model)
         return str(beside) if os.path.isdir(beside) else model  # noqa: PTH112
 
-    return EngineConfig.model_validate(read_json_object(path)).with_folders(locate)
+    def note_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1:
+                logger.warning("%s has the key %s %d times, and the last counts", path, quote(key), count)
+        return dict(pairs)
+
+    keys = read_json_object(path, object_pairs_hook=note_repeats)
+    return EngineConfig.model_validate(keys).with_folders(locate)
 
 
 def config_for(model: str) -> EngineConfig:
     """The settings for a command's MODEL argument: a hub id, a folder, or the path of a model.json."""
-    return read_config(Path(model)) if model.lower().endswith(".json") else EngineConfig(model=model)
+    if model.lower().endswith(".json"):
+        return read_config(Path(os.path.expanduser(model)))  # noqa: PTH111
+    return EngineConfig(model=model)

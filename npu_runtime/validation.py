@@ -22,6 +22,7 @@ from npu_runtime.errors import ConfigError, InvalidRequestError, NpuError
 
 _LONGEST_COMPARED_NAME = 64
 _MOST_REPORTED_PROBLEMS = 5
+_QUOTED_CHARACTERS = 20
 
 _shortener = reprlib.Repr()
 _shortener.maxstring = 120
@@ -46,25 +47,40 @@ def check_utf8(text: str, name: str) -> str:
     return text
 
 
-def parse_json(text: str | bytes, name: str, error: type[NpuError]) -> Any:
+def parse_json(text: str | bytes, name: str, error: type[NpuError], **options: Any) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, **options)
+    except json.JSONDecodeError as cause:
+        raise error(f"{name} is not valid JSON: {cause}{_explain_syntax(cause)}") from None
     except ValueError as cause:
         raise error(f"{name} is not valid JSON: {cause}") from None
     except RecursionError:
         raise error(f"{name} is nested too deeply, by hundreds of levels") from None
 
 
-def parse_json_object(text: str | bytes, name: str, error: type[NpuError]) -> dict[str, Any]:
-    parsed = parse_json(text, name, error)
+def _explain_syntax(cause: json.JSONDecodeError) -> str:
+    """The parser says what it expected, but not what it found."""
+    before, found = cause.doc[: cause.pos].rstrip(), cause.doc[cause.pos : cause.pos + _QUOTED_CHARACTERS]
+    if not found:
+        return "; it ends too early" if before else "; it is empty"
+    if found.startswith(("//", "/*", "#")):
+        return "; JSON has no comments, so remove this one"
+    if found.startswith(("}", "]")) and before.endswith(","):
+        return f"; remove the trailing comma before this {found[0]}"
+    return f", at {found.splitlines()[0]!r}"
+
+
+def parse_json_object(text: str | bytes, name: str, error: type[NpuError], **options: Any) -> dict[str, Any]:
+    parsed = parse_json(text, name, error, **options)
     if not isinstance(parsed, dict):
         raise error(f"{name} must be a JSON object, not {quote(parsed)}")
     return parsed
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json_object(path: Path, **options: Any) -> dict[str, Any]:
+    """`options` go to `json.loads`."""
     try:
-        return parse_json_object(path.read_bytes(), str(path), ConfigError)
+        return parse_json_object(path.read_bytes(), str(path), ConfigError, **options)
     except OSError as cause:
         raise ConfigError(f"cannot read {path}: {cause.strerror}") from None
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from npu_runtime import ConfigError, InvalidRequestError, SamplingParams, UnsupportedRequestError
-from npu_runtime.config import EngineConfig, read_config
+from npu_runtime.config import EngineConfig, config_for, local_folder, read_config
 
 
 def read(tmp_path, content):
@@ -11,7 +11,7 @@ def read(tmp_path, content):
     return read_config(tmp_path / "model.json")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_model_json_as_people_write_it(tmp_path, encoding):
     text = (
         '{"model": "a/b",\r\n"dtype": "BF16", "enforce_eager": "True", "enable_prefix_caching": "false",\r\n'
@@ -22,9 +22,40 @@ def test_model_json_as_people_write_it(tmp_path, encoding):
     )
 
 
-def test_a_relative_model_is_found_beside_the_file(tmp_path):
-    (tmp_path / "weights").mkdir()
-    assert read(tmp_path, '{"model": "weights"}').model == str(tmp_path / "weights")
+def test_nested_settings_and_lists_as_people_write_them(tmp_path):
+    written = {
+        "model": "a/b",
+        "gpu_memory_utilization": "0.5",
+        "max_model_len": 2048.0,
+        "device_ids": "0, 1",
+        "compilation_config": {"cudagraph_mode": "none", "cudagraph_capture_sizes": ["2"]},
+        "speculative_config": {"method": " NGram", "adaptive_depth": "no"},
+    }
+    assert read(tmp_path, json.dumps(written)) == EngineConfig(
+        model="a/b",
+        gpu_memory_utilization=0.5,
+        max_model_len=2048,
+        device_ids=(0, 1),
+        compilation_config={"cudagraph_mode": "NONE", "cudagraph_capture_sizes": [2]},
+        speculative_config={"method": "ngram", "adaptive_depth": False},
+    )
+
+
+@pytest.mark.parametrize("model", ["my 模型", "./my 模型/", "~/settings/my 模型", "settings/my 模型"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_folder_is_found_beside_the_file_at_home_or_in_the_working_directory(
+    tmp_path, monkeypatch, model, encoding
+):
+    (folder := tmp_path / "settings" / "my 模型").mkdir(parents=True)
+    (folder.parent / "model.json").write_text(f'{{"model": "{model}"}}', encoding)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert local_folder(config_for("~/settings/model.json").model) == folder
+
+
+def test_a_repeated_key_is_named_and_the_last_counts(tmp_path, caplog):
+    assert read(tmp_path, '{"model": "m", "seed": 1, "seed": 2}').seed == 2
+    assert caplog.messages == [f"{tmp_path / 'model.json'} has the key 'seed' 2 times, and the last counts"]
 
 
 @pytest.mark.parametrize(
@@ -45,6 +76,15 @@ def test_a_relative_model_is_found_beside_the_file(tmp_path):
         ("{}", "'model' is required"),
         ("[]", "must be a JSON object"),
         ('{"model": "m",}', "not valid JSON.*line 1"),
+        ('{"model": "m",\n}', "trailing comma"),
+        ('{"model": "m", "device_ids": [0, ]}', "trailing comma"),
+        ('{"model": "m", // mine\n"seed": 1}', "line 1 .*JSON has no comments"),
+        ('# mine\n{"model": "m"}', "JSON has no comments"),
+        ('{"model": "m", "enforce_eager": True}', "at 'True}'"),
+        ("{“model”: “m”}", "at '“model”"),
+        ('{"model": "m"', "it ends too early"),
+        ("\r\n", "it is empty"),
+        ('{"model": "模型"}'.encode("gbk"), "'utf-8' codec can't decode"),
     ],
 )
 def test_a_wrong_model_json_is_explained(tmp_path, text, message):
@@ -82,7 +122,7 @@ def test_sampling_parameters_as_clients_send_them():
         ({"stop_token_ids": [-2]}, "'stop_token_ids' cannot be -2"),
         ({"min_tokens": 17}, r"'min_tokens' \(17\) exceeds 'max_tokens' \(16\)"),
         ({"stop": "a", "detokenize": False}, "needs 'detokenize'"),
-        ({"stop": ["a"] * 257}, "at most 256 items"),
+        ({"stop": ["a"] * 257}, "'max_stop_strings' is 256"),
         ({"logprobs": False}, "'logprobs' cannot be False"),
         ({"best_of": 1}, "no such setting, so remove it"),
         ({"x" * 100_000: 1}, r"^.{,300}$"),
