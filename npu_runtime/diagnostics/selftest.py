@@ -15,16 +15,15 @@ from torch import Tensor
 from npu_runtime.config import EngineConfig
 from npu_runtime.diagnostics.doctor import examine, format_survey
 from npu_runtime.diagnostics.operator_checks import INT8_CHECKS, TYPICAL_MODEL, check_names, check_operator
-from npu_runtime.engine.completion import Completion
 from npu_runtime.engine.engine import Engine
-from npu_runtime.errors import NpuError
+from npu_runtime.llm import LLM
 from npu_runtime.models.checkpoint import Checkpoint
 from npu_runtime.models.download import model_folder
 from npu_runtime.platforms.operators import OPERATOR_NAMES
 from npu_runtime.platforms.platform import Forward, Platform
 from npu_runtime.platforms.registry import create_platform
 from npu_runtime.platforms.traits import ModelShape
-from npu_runtime.runner.runner import Graph
+from npu_runtime.runner.runner import Graph, Runner
 from npu_runtime.sampling.params import SamplingParams
 from npu_runtime.step import LOGPROB_COLUMN, TOKEN_COLUMN, SamplingOptions, Step
 
@@ -39,6 +38,14 @@ _VARIANTS: tuple[dict[str, Any], ...] = (
 )
 _PROMPT = "The quick brown fox jumps over the lazy dog, and then "
 _TIMED_STEPS = 32
+
+
+class _Subject(LLM):
+    """With its engine in view, which the public class keeps to itself."""
+
+    @property
+    def engine(self) -> Engine:
+        return self._engine
 
 
 class Selftest:
@@ -63,8 +70,8 @@ class Selftest:
                 # Both switch rank 0 to eager steps, which other ranks would not follow.
                 alone = self._config.world_size == 1
                 if alone:
-                    self._check("graph against eager", partial(_compare_graph_with_eager, self._engine))
-                self._check("speed", partial(_measure_speed, self._engine, also_eagerly=alone))
+                    self._check("graph against eager", partial(_compare_graph_with_eager, self._llm))
+                self._check("speed", partial(_measure_speed, self._llm, also_eagerly=alone))
         self._conclude()
 
     def _check(self, name: str, check: Callable[[], tuple[bool, str]]) -> bool:
@@ -88,8 +95,8 @@ class Selftest:
         return True, f"{self._platform.describe()}, {self._platform.traits.describe_weights()}"
 
     def _load(self) -> tuple[bool, str]:
-        self._engine = Engine(self._config)
-        runner = self._engine.runner
+        self._llm = _Subject(self._config)
+        runner = self._llm.engine.runner
         return True, f"{runner.num_blocks} cache blocks, {len(runner.graphs)} graphs"
 
     def _conclude(self) -> None:
@@ -119,9 +126,9 @@ def _check_operator(name: str, platform: Platform, model: ModelShape) -> tuple[b
     )
 
 
-def _compare_graph_with_eager(engine: Engine) -> tuple[bool, str]:
+def _compare_graph_with_eager(llm: _Subject) -> tuple[bool, str]:
     """Repeats each replay eagerly on the same inputs, for a batch of each sampling variant."""
-    runner, limits = engine.runner, engine.runner.limits
+    runner, limits = llm.engine.runner, llm.engine.runner.limits
     if not runner.graphs:
         return True, "skipped, since graphs are off"
     agreements: defaultdict[SamplingOptions, list[bool]] = defaultdict(list)
@@ -142,21 +149,15 @@ def _compare_graph_with_eager(engine: Engine) -> tuple[bool, str]:
             agreements[step.sampling.options].append(bool(same[row, :columns].all()))
         return replayed
 
-    prompt = engine.tokenizer.encode(_PROMPT * 30)
+    prompt = llm.engine.tokenizer.encode(_PROMPT * 30)
     # The longest crosses into a new block while it decodes, and the batch shrinks as the others end.
     longest = min(len(prompt), max(limits.block_size, 16) - 4, limits.max_model_len - 2)
-    batch = [(prompt[: max(longest // part, 1)], tokens) for part, tokens in ((4, 5), (1, 12), (2, 8))]
-    with _using(
-        engine, [replace(each, replay=partial(replay_and_compare, each.replay)) for each in runner.graphs]
-    ):
+    prompts = [prompt[: max(longest // part, 1)] for part in (4, 1, 2)]
+    compared = [replace(each, replay=partial(replay_and_compare, each.replay)) for each in runner.graphs]
+    with _using(runner, compared):
         for keys in _VARIANTS:
-            _complete(
-                engine,
-                [
-                    (ids, SamplingParams(max_tokens=tokens, ignore_eos=True, seed=0, **keys))
-                    for ids, tokens in batch
-                ],
-            )
+            params = partial(SamplingParams, ignore_eos=True, seed=0, **keys)
+            llm.generate(prompts, [params(max_tokens=tokens) for tokens in (5, 12, 8)])
     worst = min((sum(each) / len(each) for each in agreements.values()), default=0)
     return (
         worst >= _LEAST_AGREEMENT,
@@ -164,36 +165,25 @@ def _compare_graph_with_eager(engine: Engine) -> tuple[bool, str]:
     )
 
 
-def _measure_speed(engine: Engine, also_eagerly: bool) -> tuple[bool, str]:
+def _measure_speed(llm: _Subject, also_eagerly: bool) -> tuple[bool, str]:
     def rate(streams: int) -> float:
         params = SamplingParams(temperature=0, max_tokens=_TIMED_STEPS, ignore_eos=True)
         started = time.perf_counter()
-        completions = _complete(engine, [([0], params)] * streams)
+        completions = llm.generate([[0]] * streams, params)
         return sum(len(each.token_ids) for each in completions) / (time.perf_counter() - started)
 
-    streams = min(engine.runner.limits.max_num_seqs, 16)
+    streams = min(llm.engine.runner.limits.max_num_seqs, 16)
     detail = f"{rate(1):.0f} tokens/s at 1 stream, {rate(streams):.0f} at {streams}"
     if not also_eagerly:
         return True, detail
-    with _using(engine, graphs=[]):
+    with _using(llm.engine.runner, graphs=[]):
         return True, f"{detail}; {rate(1):.0f} at 1 stream without graphs"
 
 
-def _complete(engine: Engine, work: list[tuple[list[int], SamplingParams]]) -> list[Completion]:
-    requests = [engine.intake.accept(prompt, params)[0] for prompt, params in work]
-    for request in requests:
-        engine.add(request)
-    while engine.has_work:
-        engine.step()
-    if errors := [request.error for request in requests if request.error]:
-        raise NpuError(errors[0])
-    return [request.take_output() for request in requests]
-
-
 @contextmanager
-def _using(engine: Engine, graphs: list[Graph]) -> Iterator[None]:
-    usual, engine.runner.graphs = engine.runner.graphs, graphs
+def _using(runner: Runner, graphs: list[Graph]) -> Iterator[None]:
+    usual, runner.graphs = runner.graphs, graphs
     try:
         yield
     finally:
-        engine.runner.graphs = usual
+        runner.graphs = usual

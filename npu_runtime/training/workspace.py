@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
@@ -44,7 +45,7 @@ class Workspace:
 
     def texts(self) -> list[Text]:
         texts: list[Text] = []
-        for shard in map(load_file, self._shards()):
+        for shard in map(_read, self._shards()):
             lengths = shard["lengths"].tolist()
             texts += map(Text, shard["token_ids"].split(lengths), shard["hidden"].split(lengths))
         return texts
@@ -57,11 +58,13 @@ class Workspace:
             token_ids, hidden = (torch.cat(part) for part in zip(*texts, strict=True))
             lengths = torch.tensor([len(text.token_ids) for text in texts])
             shard = save({"token_ids": token_ids, "hidden": hidden, "lengths": lengths})
-            _write(self._work / f"texts-{len(self._shards()):05}.safetensors", shard)
+            # After the last one, since an earlier one may have been deleted.
+            number = max((int(path.stem[-5:]) + 1 for path in self._shards()), default=0)
+            _write(self._work / f"texts-{number:05}.safetensors", shard)
 
     def parameters(self) -> dict[str, Tensor] | None:
         path = self._work / "parameters.safetensors"
-        return load_file(path) if path.exists() else None
+        return _read(path) if path.exists() else None
 
     def save_head(
         self, config: HeadConfig, parameters: dict[str, Tensor], vocabulary: dict[str, Tensor]
@@ -72,7 +75,14 @@ class Workspace:
         _write(self._folder / "config.json", json.dumps(config.model_dump(), indent=2).encode())
 
     def _shards(self) -> list[Path]:
-        return sorted(self._work.glob("texts-*.safetensors"))
+        return sorted(self._work.glob(f"texts-{'[0-9]' * 5}.safetensors"))
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as cause:
+        raise ConfigError(f"{path} is damaged, so delete it and run the command again: {cause}") from None
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from npu_runtime import ConfigError, EngineConfig, SamplingParams
 from npu_runtime.speculation.head_format import HeadConfig
+from npu_runtime.training.generation import Text
 from npu_runtime.training.head import TrainableHead
 from npu_runtime.training.train import Training
 from npu_runtime.training.workspace import Workspace
@@ -124,6 +125,19 @@ def test_an_interrupted_run_resumes(tiny, tmp_path, monkeypatch):
     Training(config, tmp_path, 5, 100, [], lambda seconds, activity: spent.append(seconds)).run()
     assert 3.5 <= spent[0] < spent[-1] <= 5
     assert Workspace(tmp_path, config.model).text_bytes() == before
+
+
+def test_a_damaged_file_of_texts_is_named_and_can_be_deleted(tmp_path):
+    workspace = Workspace(tmp_path, "m")
+    for length in (2, 3):
+        workspace.add_texts([Text(torch.zeros(length), torch.zeros(length, 1))])
+    first = tmp_path / "training" / "texts-00000.safetensors"
+    first.write_bytes(b"")
+    with pytest.raises(ConfigError, match=f"{first.name} is damaged, so delete it"):
+        workspace.texts()
+    first.unlink()
+    workspace.add_texts([Text(torch.zeros(4), torch.zeros(4, 1))])
+    assert [len(text.token_ids) for text in workspace.texts()] == [3, 4]
 
 
 def test_other_folders_and_later_formats_are_refused(tiny, load, trained, tmp_path):
