@@ -75,9 +75,12 @@ class TritonPythonModel:
         _log_to_stderr(args["model_name"])
         settings = place_instance(read_config(folder / "model.json"), args)
         declined = parameter(config, "REPORT_CUSTOM_METRICS").lower() == "false"
-        labels = {"model": args["model_name"], "version": args["model_version"]}
         service = Service(
-            Engine(settings), labels, publishes_metrics=not (declined or settings.disable_log_stats)
+            Engine(settings),
+            settings.request_limits,
+            args["model_name"],
+            args["model_version"],
+            publishes_metrics=not (declined or settings.disable_log_stats),
         )
         self._cleanup.callback(service.close)
         self._lifeline.on_stop(service.drain)

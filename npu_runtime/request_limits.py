@@ -21,6 +21,8 @@ class RequestLimits(Settings):
     max_n: PositiveInt = 128
     max_schema_bytes: PositiveInt = 256 << 10
     max_waiting_requests: PositiveInt = 10_000
+    # Triton gives up on its models after 30 s.
+    max_unload_seconds: float = Field(default=25, ge=0)
 
     @staticmethod
     def of(validation: ValidationInfo) -> "RequestLimits":

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import add
@@ -12,9 +11,10 @@ from typing import NamedTuple
 from npu_runtime.config import EngineConfig
 from npu_runtime.engine.block_pool import BlockPool
 from npu_runtime.engine.intake import Intake
-from npu_runtime.engine.pacer import Load, Pacer
+from npu_runtime.engine.pacer import Arrivals, Load, Pacer
 from npu_runtime.engine.request import Request
 from npu_runtime.engine.scheduler import Drafts, Scheduler
+from npu_runtime.engine.slow_guides import SlowGuides
 from npu_runtime.engine.speculator import Speculator
 from npu_runtime.engine.tokenizer import Tokenizer
 from npu_runtime.errors import NpuError, UnavailableError
@@ -71,6 +71,8 @@ class Engine:
             logger.info("prefix caching is off: cache blocks do not hold this model's recurrent state")
             prefix_caching = False
         blocks = range(limits.padding_blocks, limits.padding_blocks + runner.num_blocks)
+        self.seats = limits.max_num_seqs * config.data_parallel_size
+        self._slow_guides = SlowGuides()
         self._schedulers = [
             Scheduler(
                 BlockPool(blocks),
@@ -79,18 +81,16 @@ class Engine:
                 limits.max_num_batched_tokens,
                 prefix_caching,
                 Drafts(limits.max_depth, limits.has_draft_head),
+                self._slow_guides.held,
             )
             for _ in range(config.data_parallel_size)
         ]
         self._speculator = Speculator(config.speculative_config, runner)
-        self._pacer = Pacer(limits.max_num_batched_tokens)
+        self._pacer, self._arrivals = Pacer(limits.max_num_batched_tokens), Arrivals()
         # On an asynchronous device, the step that runs between two calls of `step`.
         self._flight: _Flight | None = None
-        self._has_stepped = self._is_one_batch = False
         # Set where nobody reads the streams, so that prompts are not paced.
         self.is_offline = False
-        # By the sequence that has yet to compute their prompt.
-        self._followers: Counter[Sequence] = Counter()
         # What the profile run and the captures routed does not count.
         self.expert_tokens = [0] * len(runner.take_expert_load())
         self._requests: dict[Sequence, Request] = {}
@@ -138,13 +138,10 @@ class Engine:
         scheduler = (
             self._scheduler_of[leader] if leader in self._scheduler_of else min(self._schedulers, key=len)
         )
-        if not self._requests:
-            self._has_stepped = False
-        self._is_one_batch = not self._has_stepped
+        awaits_leader = leader is not None and leader in self._requests and not leader.num_generated
+        self._arrivals.add(leader if awaits_leader else None, is_first=not self._requests)
         self._requests[sequence], self._scheduler_of[sequence] = request, scheduler
-        scheduler.add(sequence)
-        if leader:
-            self._followers[leader] += 1
+        scheduler.add(sequence, request.priority)
 
     def remove(self, request: Request) -> None:
         """Frees what the request holds. Does nothing if it has ended."""
@@ -152,14 +149,24 @@ class Engine:
         if self._requests.pop(sequence, None):
             self.runner.proposer.finish(sequence, sequence.token_ids[sequence.prompt_len :])
             self._scheduler_of.pop(sequence).remove(sequence)
+            self._arrivals.end_prompt(sequence)
+            self._slow_guides.drop(sequence)
 
     def step(self) -> list[Request]:
         """Completes one batch on each replica. Returns the requests that have new output or have failed.
 
         On an asynchronous device the next may be running by then, which hides the work on this one's text.
         """
-        flight, self._flight, self._has_stepped = self._flight, None, True
+        if failed := self._slow_guides.release():
+            for request in failed:
+                self.remove(request)
+            return failed
+        self._arrivals.count_step()
+        flight, self._flight = self._flight, None
         batches, load = (flight.batches, flight.load) if flight else self._schedule()
+        if self._slow_guides.held and not any(batches):
+            self._slow_guides.await_any()
+            return []
         try:
             samples = self._complete(flight or self._launch(batches, load, self._speculator.prepare(batches)))
         except UnavailableError as loss:
@@ -179,12 +186,9 @@ class Engine:
         return advanced
 
     def _load(self) -> Load:
-        streams = sum([len(scheduler.decoding) for scheduler in self._schedulers])
-        for leader in [each for each in self._followers if each.num_generated or each not in self._requests]:
-            del self._followers[leader]
-        prompts = len(self._requests) - streams
-        distinct = max(prompts - self._followers.total(), min(prompts, 1))
-        return Load(streams, distinct, self._is_one_batch or self.is_offline)
+        streams = sum([len(scheduler.streams()) for scheduler in self._schedulers])
+        prompts = len(self._requests) - streams - len(self._slow_guides.held)
+        return self._arrivals.load(streams, prompts, self.is_offline)
 
     def _schedule(self) -> tuple[list[Batch], Load]:
         load = self._load()
@@ -239,19 +243,26 @@ class Engine:
         for row, chunk in enumerate(batch.chunks, start=len(sampled)):
             if chunk.samples:
                 sampled.append((row, chunk.sequence))
+                self._arrivals.end_prompt(chunk.sequence)
             if not chunk.samples or token_ids[row][0] >= 0:
                 scheduler.mark_computed(chunk)
         for row, sequence in sampled:
             # It may have stopped, or been cancelled, since this step was launched.
             if request := requests.get(sequence):
                 own = token_ids[row]
-                if len(own) > 1 or own[0] < 0 or row in scores:
-                    self._append_each(request, own, scores.get(row))
-                else:
-                    request.append(own[0], None)
+                try:
+                    if len(own) > 1 or own[0] < 0 or row in scores:
+                        self._append_each(request, own, scores.get(row))
+                    else:
+                        request.append(own[0], None)
+                except Exception as cause:
+                    logger.exception("a token could not be added to its answer")
+                    self._fail(request, NpuError(f"the engine failed on this request's answer: {cause}"))
                 advanced.append(request)
                 if request.ended:
                     ended.append(request)
+                elif request.awaits_guide:
+                    self._slow_guides.hold(request)
         scheduler.mark_decoded()
         for request in ended:
             self.remove(request)

@@ -1,5 +1,6 @@
 """Checks a prompt and its parameters against the loaded model, and makes a Request of each answer."""
 
+import contextlib
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Sized
@@ -22,6 +23,11 @@ from npu_runtime.validation import check_utf8, quote
 
 Prompt = str | list[int]
 
+# About 5 ms of tokenizing.
+_QUICK_CHARACTERS = 16 << 10
+# Few texts have more.
+_USUAL_CHARACTERS_PER_TOKEN = 8
+
 
 class Intake:
     """Touches nothing that a step uses, so it may run on any thread."""
@@ -37,7 +43,22 @@ class Intake:
         }
         self._seeds = random.Random(seed)
 
-    def accept(self, prompt: Prompt, params: SamplingParams, whole_characters: bool = False) -> list[Request]:
+    def prepare_for_grammars(self) -> None:
+        """Otherwise the first grammar holds the GIL, and so every stream, for up to a second."""
+        with contextlib.suppress(UnsupportedRequestError):
+            _ = self._grammar_vocabulary
+
+    def is_slow(self, prompt: Prompt, params: SamplingParams) -> bool:
+        """Whether `accept` may take more than a few milliseconds."""
+        return bool(params.structured_outputs or params.bad_words) or len(prompt) > _QUICK_CHARACTERS
+
+    def seeded(self, params: SamplingParams) -> SamplingParams:
+        """With the seed that `accept` would draw now."""
+        return params.model_copy(update={"seed": self._seed_of(params)})
+
+    def accept(
+        self, prompt: Prompt, params: SamplingParams, whole_characters: bool = False, priority: int = 0
+    ) -> list[Request]:
         limits = self._limits
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(f"the parameters must be a SamplingParams, not {quote(params)}")
@@ -55,7 +76,7 @@ class Intake:
         )
         if params.min_tokens and len(stop_token_ids) == limits.vocab_size:
             raise InvalidRequestError("'min_tokens' cannot be met, since every token is a stop token")
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        seed = self._seed_of(params)
         max_length = min(len(token_ids) + (params.max_tokens or limits.max_model_len), limits.max_model_len)
         guide = self._guide(params, stop_token_ids)
         allowed = guide.allowed() if guide else None
@@ -72,9 +93,12 @@ class Intake:
             )
             sequence.leader = requests[0].sequence if index else None
             requests.append(
-                Request(sequence, self._tokenizer, guide and guide.copy(), index, whole_characters)
+                Request(sequence, self._tokenizer, guide and guide.copy(), index, whole_characters, priority)
             )
         return requests
+
+    def _seed_of(self, params: SamplingParams) -> int:
+        return self._seeds.getrandbits(64) if params.seed is None else params.seed
 
     def _guide(self, params: SamplingParams, stop_token_ids: frozenset[int]) -> Guide | None:
         listed, structure = params.allowed_token_ids, params.structured_outputs
@@ -89,7 +113,6 @@ class Intake:
 
     @cached_property
     def _grammar_vocabulary(self) -> llguidance.LLTokenizer:
-        """Made on first use, since that takes up to a second."""
         try:
             return self._tokenizer.for_grammars(self._limits.vocab_size, sorted(self._eos_token_ids))
         except ValueError as cause:
@@ -101,11 +124,11 @@ class Intake:
         most = self._limits.max_model_len - 1
         limit = f"'max_model_len' is {self._limits.max_model_len} tokens, which includes the answer"
         if isinstance(prompt, str) and prompt:
-            if len(prompt) > most * self._tokenizer.longest_token:
+            if self._is_far_too_long(check_utf8(prompt, "the prompt"), most):
                 raise InvalidRequestError(
                     f"the prompt is too long: it has {len(prompt)} characters, and {limit}"
                 )
-            prompt = self._tokenizer.encode(check_utf8(prompt, "the prompt"))
+            prompt = self._tokenizer.encode(prompt)
         if isinstance(prompt, bytes) or not isinstance(prompt, Sized):
             raise InvalidRequestError(f"a prompt is a text or a list of token ids, not {quote(prompt)}")
         if len(prompt) == 0:
@@ -113,6 +136,19 @@ class Intake:
         if len(prompt) > most:
             raise InvalidRequestError(f"the prompt is too long: it has {len(prompt)} tokens, and {limit}")
         return self._check_ids("the prompt", prompt)
+
+    def _is_far_too_long(self, text: str, most_tokens: int) -> bool:
+        """Judges by ever longer beginnings, since tokenizing takes about 200 bytes for each character."""
+        tokenizer = self._tokenizer
+        if len(text) > most_tokens * tokenizer.longest_token:
+            return True
+        end = max(most_tokens * _USUAL_CHARACTERS_PER_TOKEN, _QUICK_CHARACTERS)
+        while end < len(text):
+            # A cut through a token makes at most one of each of its bytes.
+            if len(tokenizer.encode(text[:end])) > most_tokens + 4 * tokenizer.longest_token:
+                return True
+            end *= 2
+        return False
 
     def _check_ids(self, where: str, token_ids: Iterable[object]) -> list[int]:
         given: list[Any] = list(token_ids)

@@ -5,7 +5,10 @@ cuts prompts to what takes a few decode steps' time, and keeps such steps apart,
 """
 
 import math
+from collections import Counter
 from typing import NamedTuple
+
+from npu_runtime.runner.batch import Sequence
 
 # The time of a step with a prompt, in decode steps. Nobody notices one that is shorter than the second.
 _GAP_IN_STEPS, _HARMLESS_SECONDS = 8, 0.05
@@ -19,6 +22,33 @@ class Load(NamedTuple):
     prompts: int
     # Whether all came at once. Then no stream was running when a prompt arrived, and only throughput counts.
     is_one_batch: bool
+
+
+class Arrivals:
+    """Tells the load from how requests came. Answers that share a prompt count as one."""
+
+    def __init__(self) -> None:
+        self._has_stepped = self._is_one_batch = False
+        # By the sequence that has yet to compute their prompt.
+        self._followers: Counter[Sequence] = Counter()
+        self._num_followers = 0
+
+    def add(self, leader: Sequence | None, is_first: bool) -> None:
+        self._has_stepped &= not is_first
+        self._is_one_batch = not self._has_stepped
+        if leader:
+            self._followers[leader] += 1
+            self._num_followers += 1
+
+    def count_step(self) -> None:
+        self._has_stepped = True
+
+    def end_prompt(self, sequence: Sequence) -> None:
+        self._num_followers -= self._followers.pop(sequence, 0)
+
+    def load(self, streams: int, prompts: int, is_offline: bool) -> Load:
+        distinct = max(prompts - self._num_followers, min(prompts, 1))
+        return Load(streams, distinct, self._is_one_batch or is_offline)
 
 
 class Pacer:

@@ -1,5 +1,7 @@
 """One request's progress: turns its sampled tokens into text, and decides when it ends."""
 
+from collections.abc import Callable
+
 from npu_runtime.engine.completion import Completion, FinishReason, Logprob
 from npu_runtime.engine.stop_strings import StopStrings
 from npu_runtime.engine.tokenizer import Tokenizer
@@ -18,13 +20,15 @@ class Request:
         guide: Guide | None,
         index: int,
         whole_characters: bool,
+        priority: int,
     ) -> None:
-        self.sequence, self.index = sequence, index
+        self.sequence, self.guide, self.index, self.priority = sequence, guide, index, priority
         self.finish_reason: FinishReason | None = None
         self.error: NpuError | None = None
         self.ended = False
+        # While set, `sequence.allowed` is out of date, and `constrain` must come before the next token.
+        self.awaits_guide = False
         params = sequence.params
-        self._guide = guide
         self._whole_characters = whole_characters and params.detokenize
         self._released = sequence.prompt_len
         self._tokenizer = tokenizer
@@ -68,8 +72,17 @@ class Request:
         """Whether a token that was sampled without its constraints is the one that they would have given."""
         sequence = self.sequence
         return sequence.allowed is None or (
-            sequence.can_use_drafts and bool(sequence.allowed >> token_id & 1)
+            sequence.can_use_drafts and not self.awaits_guide and bool(sequence.allowed >> token_id & 1)
         )
+
+    def constrain(self, find_allowed: Callable[[], int]) -> None:
+        self.awaits_guide = False
+        try:
+            self.sequence.allowed = find_allowed()
+        except NpuError as error:
+            self.fail(error)
+        except Exception as cause:
+            self.fail(NpuError(f"the constraints of this request failed: {cause}"))
 
     def _follow(self, token_id: int, scores: list[ScoredToken] | None) -> None:
         """Its logprobs, the grammar, and the ends that a token itself brings."""
@@ -81,16 +94,15 @@ class Request:
             output.logprobs.append(
                 {token: Logprob(logprob, rank, text_of(token)) for token, logprob, rank in scores}
             )
-        completes_grammar = self._guide is not None and self._guide.advance(token_id)
+        completes_grammar = self.guide is not None and self.guide.advance(token_id)
         if completes_grammar or token_id in sequence.stop_token_ids:
             self._finish("stop")
         elif len(sequence.token_ids) >= sequence.max_length:
             self._finish("length")
-        elif self._guide:
-            try:
-                sequence.allowed = self._guide.allowed()
-            except NpuError as error:
-                self.fail(error)
+        elif self.guide and self.guide.is_slow:
+            self.awaits_guide = True
+        elif self.guide:
+            self.constrain(self.guide.allowed)
 
     def _cut(self, decoded: str) -> str:
         """The text that the stop strings release."""
@@ -117,5 +129,5 @@ class Request:
 
     def empty_output(self) -> Completion:
         return Completion(
-            self.sequence.prompt_len, "", [], None, [] if self._is_scored else None, None, self.index
+            self.sequence.prompt_len, logprobs=[] if self._is_scored else None, index=self.index
         )

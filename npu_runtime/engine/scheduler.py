@@ -1,14 +1,15 @@
 """Decides which tokens each step computes.
 
-Every sequence that decodes has a token in every step. Prompts get what they are allowed of the rest, oldest
-first. Chunks, prefix hits and recomputation after preemption differ only in where `num_computed` stands.
+Every sequence that decodes has a token in every step, unless it is held. Prompts get what they are allowed of
+the rest. Chunks, prefix hits and recomputation after preemption differ only in where `num_computed` stands.
 """
 
-from collections import OrderedDict
+from collections.abc import Collection
 from itertools import filterfalse
 from typing import NamedTuple
 
 from npu_runtime.engine.block_pool import BlockPool, block_digest
+from npu_runtime.engine.waiting import WaitingLine
 from npu_runtime.runner.batch import NO_SEAT, Batch, Chunk, Sequence
 
 
@@ -32,13 +33,15 @@ class Scheduler:
         max_tokens: int,
         prefix_caching: bool,
         drafts: Drafts = NO_DRAFTS,
+        held: Collection[Sequence] = (),
     ) -> None:
-        self._drafts = drafts
+        """`held` has, at any time, the sequences that may not sample yet."""
+        self._drafts, self._held = drafts, held
         self.running: list[Sequence] = []  # oldest first
         # Those of `running` that are past their prompts, by row. Few rows change when one leaves.
         self.decoding: list[Sequence] = []
         self._prefilling: list[Sequence] = []
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.waiting = WaitingLine()
         self.preemptions = self.prefix_hit_tokens = self.prefix_query_tokens = 0
         self._pool = pool
         self._block_size = block_size
@@ -53,12 +56,16 @@ class Scheduler:
     def cache_usage(self) -> float:
         return 1 - self._pool.num_free / self._pool.num_blocks
 
-    def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
+    def add(self, sequence: Sequence, priority: int = 0) -> None:
+        self.waiting.add(sequence, priority)
+
+    def streams(self) -> list[Sequence]:
+        """Those that decode in the next step."""
+        return [*filterfalse(self._held.__contains__, self.decoding)] if self._held else self.decoding.copy()
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.waiting:
-            del self.waiting[sequence]
+            self.waiting.remove(sequence)
         else:
             self._unseat(sequence)
 
@@ -68,7 +75,7 @@ class Scheduler:
         for sequence in self._outgrowing(self.decoding, ahead=0):
             while sequence.seat != NO_SEAT and not self._grow(sequence, ahead=0):
                 self._preempt(self.running[-1])
-        decoding = self.decoding.copy()
+        decoding = self.streams()
         chunks: list[Chunk] = []
         budget = min(prompt_tokens, self._max_tokens - len(decoding))
         while budget > 0:
@@ -88,10 +95,10 @@ class Scheduler:
         """
         decoding = self.decoding.copy()
         for sequence in self.decoding:
+            if sequence.allowed is not None:
+                return None
             if sequence.num_computed + 2 >= sequence.max_length:
                 _vacate(decoding, sequence)
-            elif sequence.allowed is not None:
-                return None
         if not all(self._grow(sequence, ahead=1) for sequence in self._outgrowing(decoding, ahead=1)):
             return None
         if prompt_tokens and (self._prefilling or self._admit()):
@@ -122,7 +129,7 @@ class Scheduler:
 
     def _admit(self) -> bool:
         """Seats the first ready sequence if all its tokens fit, so that no prefill is begun in vain."""
-        sequence = next(filterfalse(self._awaits_leader, self.waiting), None) if self._free_seats else None
+        sequence = next(filter(self._is_ready, self.waiting), None) if self._free_seats else None
         if sequence is None:
             return False
         reusable = self._reusable_blocks(sequence)
@@ -131,7 +138,7 @@ class Scheduler:
         blocks = self._pool.acquire(cached, self._blocks_needed(sequence) - len(cached))
         if blocks is None:
             return False
-        del self.waiting[sequence]
+        self.waiting.remove(sequence)
         sequence.blocks, sequence.seat = blocks, self._free_seats.pop()
         sequence.admissions += 1
         sequence.num_computed = len(cached) * self._block_size
@@ -144,6 +151,9 @@ class Scheduler:
     def _reusable_blocks(self, sequence: Sequence) -> int:
         # The last token is always computed, since its logits are needed.
         return (len(sequence.token_ids) - 1) // self._block_size if self._prefix_caching else 0
+
+    def _is_ready(self, sequence: Sequence) -> bool:
+        return sequence not in self._held and not self._awaits_leader(sequence)
 
     def _awaits_leader(self, sequence: Sequence) -> bool:
         """Whether another is computing blocks that this one can then take from the cache."""
@@ -167,8 +177,7 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self._unseat(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        self.waiting.put_back(sequence)
         self.preemptions += 1
 
     def _unseat(self, sequence: Sequence) -> None:

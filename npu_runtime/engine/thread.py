@@ -1,7 +1,6 @@
 """Runs an engine on a thread of its own, which sleeps while there is nothing to do."""
 
 import logging
-import math
 import queue
 import threading
 import time
@@ -15,7 +14,9 @@ from npu_runtime.errors import NpuError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
-_SHUTTING_DOWN = "the model is shutting down"
+SHUTTING_DOWN = "the model is shutting down"
+# A step that takes longer is stuck.
+_LAST_STEP_SECONDS = 10
 _COLLECTING_SECONDS = 1
 
 Update = tuple[Request, Completion | NpuError]
@@ -31,11 +32,10 @@ class EngineThread:
         self._engine = engine
         self._deliver = deliver
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        # Guards the next two, since a loss is reported while this thread may be stuck in a step.
+        # Guards the next two, since requests are also failed while this thread may be stuck in a step.
         self._lock = threading.RLock()
         self._live: set[Request] = set()
-        self._refusal: NpuError | None = None
-        self._deadline = math.inf
+        self.refusal: NpuError | None = None
         self._next_collection = 0.0
         self._may_exit = False
         self._finished = threading.Event()
@@ -45,8 +45,8 @@ class EngineThread:
 
     def submit(self, requests: list[Request]) -> None:
         with self._lock:
-            if self._refusal:
-                self._deliver([(request, self._refusal) for request in requests])
+            if self.refusal:
+                self._deliver([(request, self.refusal) for request in requests])
                 return
             self._live.update(requests)
             for request in requests:
@@ -58,29 +58,31 @@ class EngineThread:
     def drain(self, seconds: float) -> None:
         """Refuses new requests, and fails those that have not ended within this time."""
         with self._lock:
-            self._refusal = self._refusal or UnavailableError(_SHUTTING_DOWN)
-            self._deadline = min(self._deadline, time.monotonic() + seconds)
+            self.refusal = self.refusal or UnavailableError(SHUTTING_DOWN)
+            deadline = threading.Timer(seconds, self._refuse_all, [self.refusal])
+        deadline.daemon = True
+        deadline.start()
 
     def stop(self, drain_seconds: float) -> None:
         """Drains, and waits for the last update."""
         self.drain(drain_seconds)
         self._commands.put(self._allow_exit)
-        self._finished.wait()
+        self._finished.wait(drain_seconds + _LAST_STEP_SECONDS)
 
     def _loop(self) -> None:
         while self._live or not self._may_exit:
             try:
                 if not (self._live and self._engine.has_work) or not self._commands.empty():
                     self._commands.get()()
-                elif time.monotonic() < self._deadline:
-                    self._step()
                 else:
-                    self._refuse_all(UnavailableError(_SHUTTING_DOWN))
-            except Exception as cause:
+                    self._step()
+            except BaseException as cause:
                 # The engine survives a failed model step. After any other fault its state is unknown.
                 logger.exception("the engine has stopped")
                 self._break(UnavailableError(f"the engine has stopped: {cause}"))
-        self._finished.set()
+        # Another thread may be delivering the last updates.
+        with self._lock:
+            self._finished.set()
 
     def _step(self) -> None:
         advanced = self._engine.step()
@@ -120,6 +122,6 @@ class EngineThread:
 
     def _refuse_all(self, error: NpuError) -> None:
         with self._lock:
-            self._refusal = error
+            self.refusal = error
             failed, self._live = self._live, set()
             self._deliver([(request, error) for request in failed])

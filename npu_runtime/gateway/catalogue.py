@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from npu_runtime.triton.repository import tokenizer_of
+from npu_runtime.request_limits import RequestLimits
+from npu_runtime.triton.repository import limits_of, tokenizer_of
 
 if TYPE_CHECKING:
     from npu_runtime.engine.tokenizer import Tokenizer
@@ -22,6 +23,9 @@ class Catalogue:
         """Triton's name for each."""
         names = sorted({path.parents[1].name for path in self._repository.glob("*/*/model.json")})
         return {**self._aliases, **{name: name for name in names}}
+
+    def limits(self, engine: str) -> RequestLimits:
+        return limits_of(self._repository / engine)
 
     def tokenizer(self, engine: str) -> "Tokenizer":
         with self._loading:

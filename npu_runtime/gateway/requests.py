@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 from pydantic import Field, StrictInt
 
 from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError
+from npu_runtime.request_limits import RequestLimits
 from npu_runtime.sampling.params import SamplingParams
 from npu_runtime.validation import Settings, quote
 
@@ -50,14 +51,14 @@ class CompletionBody(Body):
         prompt = self.prompt
         return [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
 
-    def params(self, keys: dict[str, Any]) -> SamplingParams:
-        params = SamplingParams.model_validate(keys)
+    def params(self, keys: dict[str, Any], limits: RequestLimits) -> SamplingParams:
+        params = SamplingParams.model_validate(keys, context=limits)
         if self.suffix or self.best_of not in (1, params.n):
             raise UnsupportedRequestError("'suffix' and 'best_of' are not supported")
         if self.echo and (params.logprobs is not None or not isinstance(self.prompts()[0], str)):
             raise UnsupportedRequestError("'echo' is not supported with 'logprobs' or a prompt of token ids")
-        if len(self.prompts()) * params.n > _MOST_ANSWERS:
-            raise InvalidRequestError(f"the prompts and 'n' ask for more than {_MOST_ANSWERS} answers")
+        if len(self.prompts()) * params.n > (most := max(_MOST_ANSWERS, limits.max_n)):
+            raise InvalidRequestError(f"the prompts and 'n' ask for more than {most} answers")
         return params
 
 
@@ -72,14 +73,14 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0)
 
-    def params(self, keys: dict[str, Any]) -> SamplingParams:
+    def params(self, keys: dict[str, Any], limits: RequestLimits) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("'top_logprobs' needs 'logprobs' to be true")
         own = {
             "max_tokens": self.max_completion_tokens or keys.get("max_tokens"),
             "logprobs": self.top_logprobs if self.logprobs else None,
         }
-        return SamplingParams.model_validate(keys | own)
+        return SamplingParams.model_validate(keys | own, context=limits)
 
     def template_variables(self) -> dict[str, Any]:
         effort = self.reasoning_effort

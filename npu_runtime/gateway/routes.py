@@ -56,7 +56,8 @@ class Routes:
 
     async def _complete(self, request: Request) -> Reply:
         body, keys = CompletionBody.read(await read_body(request))
-        engine, prompts, params = await self._engine_named(body.model), body.prompts(), body.params(keys)
+        engine = await self._engine_named(body.model)
+        prompts, params = body.prompts(), body.params(keys, self._catalogue.limits(engine))
         choices: list[Choice] = [
             TextChoice(params.logprobs, prompt if body.echo else "")
             for prompt in prompts
@@ -76,7 +77,7 @@ class Routes:
                 "this model's chat template has no place for 'tools'; "
                 "leave them out, or force a call with 'tool_choice'"
             )
-        params, messages = body.params(keys), read_messages(body.messages)
+        params, messages = body.params(keys, self._catalogue.limits(engine)), read_messages(body.messages)
         prompt = await asyncio.to_thread(
             tokenizer.chat_prompt, messages, body.tools or None, body.template_variables()
         )

@@ -13,7 +13,9 @@ from npu_runtime.sampling.structure import Structure
 # Bounded, since a model that is refused its likeliest token may fill its whole answer with whitespace.
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"
 # llguidance recurses along a chain of rules or references, which overflows a usual stack.
-_STACK_BYTES = 512 << 20
+_LEAST_STACK_BYTES, _STACK_BYTES_PER_CHARACTER = 512 << 20, 2048
+# The size for new threads is one setting for the whole process.
+_STACK_SIZE_LOCK = threading.Lock()
 # Its converter is written in Python, and would hold up every stream.
 _LONGEST_GBNF = 16 << 10
 
@@ -24,8 +26,8 @@ def compile_structure(structure: Structure, vocabulary: llguidance.LLTokenizer) 
     except Exception as cause:  # its converters fail in many ways
         raise InvalidRequestError(f"'structured_outputs' is not valid: {cause}") from None
     limits = llguidance.LLParserLimits(verbose_errors=False)
-    with ThreadPoolExecutor(1) as compiler:
-        usual = threading.stack_size(_STACK_BYTES)
+    with ThreadPoolExecutor(1) as compiler, _STACK_SIZE_LOCK:
+        usual = threading.stack_size(max(_LEAST_STACK_BYTES, _STACK_BYTES_PER_CHARACTER * len(grammar)))
         try:
             compiled = compiler.submit(llguidance.LLMatcher, vocabulary, grammar, log_level=0, limits=limits)
         finally:

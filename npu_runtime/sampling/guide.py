@@ -1,5 +1,6 @@
 """Which tokens an answer may take next. A set of tokens is an integer with one bit for each."""
 
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from npu_runtime.errors import InvalidRequestError
 
 _LONGEST_REASON = 500
+_SLOW_SECONDS = 0.002
 
 
 def token_set(token_ids: Iterable[int]) -> int:
@@ -33,9 +35,15 @@ class Guide:
     stops: int
     min_tokens: int
     _answer: list[int] = field(default_factory=list)
+    # Of the grammar's recent tokens. It halves with each quick one.
+    _seconds: float = 0
 
     def __post_init__(self) -> None:
         self._lead_lengths = {len(lead) for lead in self.bad_endings}
+
+    @property
+    def is_slow(self) -> bool:
+        return self._seconds > _SLOW_SECONDS
 
     def copy(self) -> "Guide":
         return replace(self, matcher=self.matcher and self.matcher.deep_copy(), _answer=[*self._answer])
@@ -49,7 +57,9 @@ class Guide:
     def allowed(self) -> int:
         allowed, length = self.permitted, len(self._answer)
         if self.matcher:
+            started = time.thread_time()
             allowed &= int.from_bytes(self.matcher.compute_bitmask(), "little")
+            self._seconds = max(time.thread_time() - started, self._seconds / 2)
             if self.matcher.is_error():
                 reason = self.matcher.get_error().strip()[:_LONGEST_REASON]
                 raise InvalidRequestError(f"'structured_outputs' cannot be followed: {reason}")

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from npu_runtime.engine.completion import Completion
 from npu_runtime.errors import CancelledError, InvalidRequestError, NpuError, UnsupportedRequestError
+from npu_runtime.request_limits import RequestLimits
 from npu_runtime.sampling.params import SamplingParams
-from npu_runtime.triton.tensors import Inputs, Interface, failure_of, response_of, strings
+from npu_runtime.triton.tensors import QUEUEING_KEYS, Inputs, Interface, failure_of, response_of, strings
+from npu_runtime.validation import Settings
 
 NO_ID = -1
 
@@ -46,12 +49,23 @@ _UNSUPPORTED_INPUTS = {"image": "images", "embedding_request": "embeddings"}
 _ERROR_PREFIX = "Error generating stream: "
 
 
+class Queueing(Settings):
+    """Triton's parameters of these names. Zero is none."""
+
+    subject = "request parameters"
+    error = InvalidRequestError
+
+    priority: int = Field(default=0, ge=0, lt=1 << 64)
+    timeout: int = Field(default=0, ge=0, lt=1 << 64)  # microseconds
+
+
 @dataclass(frozen=True)
 class Call:
     """What a client asked for."""
 
     prompt: str | list[int]
     params: SamplingParams
+    queueing: Queueing
     stream: bool
     echo: bool
     extra_outputs: frozenset[str]
@@ -66,22 +80,29 @@ def complete_config(config: Any) -> None:
     config.set_model_transaction_policy({"decoupled": True})
 
 
-def read_call(inputs: Inputs) -> Call:
+def read_call(inputs: Inputs, limits: RequestLimits) -> Call:
     for name, feature in _UNSUPPORTED_INPUTS.items():
         if name in inputs:
             raise UnsupportedRequestError(f"{feature} are not supported, so leave out the input {name!r}")
     if ("text_input" in inputs) == ("input_ids" in inputs):
         raise InvalidRequestError("give the prompt as one of the inputs 'text_input' and 'input_ids'")
-    prompt = inputs.arrays["input_ids"].tolist() if "input_ids" in inputs else inputs.text("text_input")
+    prompt = _token_ids(inputs, limits) if "input_ids" in inputs else inputs.prompt("text_input", limits)
     stream = inputs.get("stream", False)
     echo = not inputs.get("exclude_input_in_output", stream)
     if stream and echo:
         # Clients of the vLLM backend compare this text exactly.
         raise InvalidRequestError("When streaming, `exclude_input_in_output` = False is not allowed.")
     extra_outputs = frozenset(name for name in _ON_REQUEST if inputs.get(f"return_{name}"))
-    return Call(
-        prompt, SamplingParams.model_validate(inputs.sampling_parameters()), stream, echo, extra_outputs
-    )
+    keys = inputs.parameters(limits)
+    queueing = Queueing.model_validate({key: keys.pop(key) for key in QUEUEING_KEYS if key in keys})
+    params = SamplingParams.model_validate(keys, context=limits)
+    return Call(prompt, params, queueing, stream, echo, extra_outputs)
+
+
+def _token_ids(inputs: Inputs, limits: RequestLimits) -> list[int]:
+    array = inputs.arrays["input_ids"]
+    limits.check("max_prompt_bytes", array.nbytes, "the prompt is too long: its ids have {} bytes")
+    return list(array.tolist())
 
 
 def output_response(

@@ -25,14 +25,23 @@ class Exchange:
     names_error_code: bool
     arrived_at: float
     call: Call
-    requests: list[Request]
     cancel_handle: str
-    answers: list[Progress] = field(init=False)
+    # Both are empty while its prompt is tokenized and its grammar compiled.
+    requests: list[Request] = field(default_factory=list)
+    answers: list[Progress] = field(default_factory=list)
     has_sent: bool = False
+    is_closed: bool = False
 
-    def __post_init__(self) -> None:
-        self.answers = [Progress(request.empty_output()) for request in self.requests]
-        self._unfinished = len(self.requests)
+    def attach(self, requests: list[Request]) -> None:
+        self.requests, self._unfinished = requests, len(requests)
+        self.answers = [Progress(request.empty_output()) for request in requests]
+
+    @property
+    def has_timed_out(self) -> bool:
+        """As in Triton's own queues, the timeout no longer counts once a request runs."""
+        timeout = self.call.queueing.timeout
+        is_late = 0 < timeout < (time.monotonic() - self.arrived_at) * 1e6
+        return is_late and not any(request.sequence.admissions for request in self.requests)
 
     @property
     def ended(self) -> bool:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from npu_runtime.config import EngineConfig, read_config
 from npu_runtime.errors import ConfigError
+from npu_runtime.request_limits import RequestLimits
 
 if TYPE_CHECKING:
     from npu_runtime.engine.tokenizer import Tokenizer
@@ -50,12 +51,26 @@ def link_repository(target: Path, repository: Path) -> None:
 
 
 def tokenizer_of(model: Path) -> "Tokenizer":
-    """That of the model's highest version, as its model.json stands now. Loaded on first use."""
+    """Loaded on first use."""
+    return _load_tokenizer(*_current_settings(model))
+
+
+def limits_of(model: Path) -> RequestLimits:
+    return _load_settings(*_current_settings(model)).request_limits
+
+
+def _current_settings(model: Path) -> tuple[Path, int]:
+    """The model.json of the highest version, and when it was changed."""
     versions = [path for path in model.glob("*/model.json") if path.parent.name.isdecimal()]
     if not versions:
         raise ConfigError(f"the repository has no model {model.name!r} with a model.json")
     settings = max(versions, key=lambda path: int(path.parent.name))
-    return _load_tokenizer(settings, settings.stat().st_mtime_ns)
+    return settings, settings.stat().st_mtime_ns
+
+
+@lru_cache(maxsize=8)
+def _load_settings(settings: Path, changed_at: int) -> EngineConfig:
+    return read_config(settings.resolve())
 
 
 @lru_cache(maxsize=8)
@@ -63,4 +78,4 @@ def _load_tokenizer(settings: Path, changed_at: int) -> "Tokenizer":
     # Imported here, so that an idle ensemble or gateway costs neither start-up time nor much memory.
     from npu_runtime.engine.tokenizer import Tokenizer
 
-    return Tokenizer.of(read_config(settings.resolve()).model)
+    return Tokenizer.of(_load_settings(settings, changed_at).model)

@@ -11,12 +11,13 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from npu_runtime.engine.request import Request
-from npu_runtime.engine.thread import Update
-from npu_runtime.errors import CancelledError, NpuError
+from npu_runtime.engine.thread import SHUTTING_DOWN, Update
+from npu_runtime.errors import CancelledError, NpuError, UnavailableError
 from npu_runtime.triton import contract
 from npu_runtime.triton.cancellation import CancelInbox
 from npu_runtime.triton.exchange import Exchange
 from npu_runtime.triton.metrics import Metrics
+from npu_runtime.triton.unloading import UnloadWatch
 
 logger = logging.getLogger(__name__)
 
@@ -24,28 +25,45 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 _LONGEST_POLL_SECONDS = 2
 _POLLING_SHARE_OF_TIME = 0.02
+# Between two chances to send, so that a long queue puts no gaps into streams.
+_QUESTIONS_AT_ONCE = 32
 
 
 class Responder:
     """Ends each request with exactly one final flag.
 
-    An exchange leaves `_open` before its final flag is sent, and nothing else holds its sender. So no
-    call can follow the flag, when Triton has already freed what the sender points to.
+    An exchange is marked closed before its final flag is sent, and only open ones are used. So no call can
+    follow the flag, when Triton has already freed what the sender points to.
     """
 
     def __init__(
-        self, metrics: Metrics, cancellations: CancelInbox, cancel: Callable[[Request], None]
+        self,
+        metrics: Metrics,
+        cancellations: CancelInbox,
+        unloading: UnloadWatch,
+        cancel: Callable[[Request], None],
     ) -> None:
+        self.closed_answers = 0
         self._metrics, self._cancellations, self._cancel = metrics, cancellations, cancel
+        self._unloading = unloading
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._open: dict[Request, Exchange] = {}
+        self._open: set[Exchange] = set()
+        self._exchange_of: dict[Request, Exchange] = {}
         self._due: dict[Exchange, None] = {}
-        self._next_poll = 0.0
+        self._unasked: list[Exchange] = []
+        self._next_poll = self._polling_seconds = 0.0
         self._thread = threading.Thread(target=self._loop, name="npu-responder", daemon=True)
         self._thread.start()
 
     def open(self, exchange: Exchange) -> None:
-        self._inbox.put(lambda: self._open.update(dict.fromkeys(exchange.requests, exchange)))
+        self._inbox.put(lambda: self._open.add(exchange))
+
+    def attach(self, exchange: Exchange, requests: list[Request]) -> None:
+        """Before the engine gets them."""
+        self._inbox.put(lambda: self._attach(exchange, requests))
+
+    def fail(self, exchange: Exchange, error: NpuError) -> None:
+        self._inbox.put(lambda: None if exchange.is_closed else self._fail(exchange, error))
 
     def refuse(self, sender: Any, error: NpuError, names_code: bool) -> None:
         self._inbox.put(lambda: _send_final(sender, contract.error_response(error, names_code)))
@@ -69,22 +87,33 @@ class Responder:
                     _logging_errors(action)
             while self._due:
                 _logging_errors(self._send_next)
-            if not self._open or time.monotonic() >= self._next_poll:
-                _logging_errors(self._poll)
+            if not self._open or (not self._unasked and time.monotonic() >= self._next_poll):
+                _logging_errors(self._begin_poll)
+            if self._unasked:
+                _logging_errors(self._ask_some)
 
     def _receive(self) -> list[Callable[[], None] | None]:
+        patience = 0 if self._unasked else max(self._next_poll - time.monotonic(), 0)
         try:
-            first = self._inbox.get(
-                timeout=max(self._next_poll - time.monotonic(), 0) if self._open else None
-            )
+            first = self._inbox.get(timeout=patience if self._open else None)
         except queue.Empty:
             return []
         return [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]
 
+    def _attach(self, exchange: Exchange, requests: list[Request]) -> None:
+        if exchange.is_closed:
+            for request in requests:
+                self._cancel(request)
+        else:
+            exchange.attach(requests)
+            self._exchange_of.update(dict.fromkeys(requests, exchange))
+
     def _merge(self, updates: list[Update]) -> None:
         for request, update in updates:
-            exchange = self._open.get(request)
+            exchange = self._exchange_of.get(request)
             if exchange is None:
+                # Its cancellation may have reached the engine before it did.
+                self._cancel(request)
                 continue
             if isinstance(update, NpuError):
                 self._fail(exchange, update)
@@ -113,18 +142,29 @@ class Responder:
         self._close(exchange, response)
         self._metrics.observe_completed(exchange)
 
-    def _poll(self) -> None:
-        started = time.monotonic()
-        self._next_poll = started + _POLL_SECONDS
+    def _begin_poll(self) -> None:
+        pause = min(max(self._polling_seconds / _POLLING_SHARE_OF_TIME, _POLL_SECONDS), _LONGEST_POLL_SECONDS)
+        self._next_poll, self._polling_seconds = time.monotonic() + pause, 0
         handles = set(filter(None, self._cancellations.handles()))
-        for exchange in set(self._open.values()):
+        is_overdue = bool(self._open) and self._unloading.is_overdue()
+        for exchange in list(self._open):
             if exchange.cancel_handle in handles:
                 self._abort(exchange, response=None)
-            elif exchange.sender.is_cancelled():
-                self._fail(exchange, CancelledError())
+            elif is_overdue:
+                self._fail(exchange, UnavailableError(SHUTTING_DOWN))
+            elif exchange.has_timed_out:
+                waited = f"{exchange.call.queueing.timeout} microseconds"
+                self._fail(exchange, UnavailableError(f"the request waited past its 'timeout' of {waited}"))
+        self._unasked = list(self._open)
         self._metrics.publish()
-        pause = (time.monotonic() - started) / _POLLING_SHARE_OF_TIME
-        self._next_poll = started + min(max(pause, _POLL_SECONDS), _LONGEST_POLL_SECONDS)
+
+    def _ask_some(self) -> None:
+        started = time.monotonic()
+        for _ in range(min(_QUESTIONS_AT_ONCE, len(self._unasked))):
+            exchange = self._unasked.pop()
+            if not exchange.is_closed and exchange.sender.is_cancelled():
+                self._fail(exchange, CancelledError())
+        self._polling_seconds += time.monotonic() - started
 
     def _fail(self, exchange: Exchange, error: NpuError) -> None:
         if exchange.cancel_handle and exchange.has_sent and not isinstance(error, CancelledError):
@@ -140,9 +180,12 @@ class Responder:
         self._close(exchange, response)
 
     def _close(self, exchange: Exchange, response: Any) -> None:
+        exchange.is_closed = True
+        self._open.remove(exchange)
+        self.closed_answers += exchange.call.params.n
         self._due.pop(exchange, None)
         for request in exchange.requests:
-            del self._open[request]
+            del self._exchange_of[request]
         _send_final(exchange.sender, response)
 
 

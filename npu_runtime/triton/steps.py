@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from npu_runtime.chat import read_messages
 from npu_runtime.errors import ConfigError, InvalidRequestError, NpuError, UnsupportedRequestError
+from npu_runtime.request_limits import RequestLimits
 from npu_runtime.triton import cancellation
 from npu_runtime.triton.contract import NO_ID
-from npu_runtime.triton.repository import MODEL_NAME, tokenizer_of
+from npu_runtime.triton.repository import MODEL_NAME, limits_of, tokenizer_of
 from npu_runtime.triton.tensors import Inputs, Interface, failure_of, response_of, strings
 from npu_runtime.validation import check_utf8, choose_from, parse_json
 
@@ -31,8 +32,6 @@ _FOR_THE_ENGINE = {
     "true": ("BOOL", [1]),
 }
 _FROM_THE_ENGINE = {"cancel_handle": ("STRING", [1]), "deferred_error": ("STRING", [1])}
-# Tokenizing takes about 200 bytes for each.
-_MOST_CHARACTERS = 4 << 20
 
 
 class EnsembleStep(ABC):
@@ -89,9 +88,12 @@ class ChatTemplate(EnsembleStep):
     )
 
     def _run(self, inputs: Inputs) -> Outputs:
-        messages = read_messages(parse_json(inputs.get("messages"), "'messages'", InvalidRequestError))
-        prompt = self._tokenizer.chat_prompt(messages, variables=inputs.json_object("chat_template_kwargs"))
-        params = {"max_tokens": None, **inputs.sampling_parameters()}
+        limits, given = limits_of(self._llm), inputs.get("messages")
+        limits.check("max_prompt_bytes", len(given), "the prompt is too long: 'messages' has {} bytes")
+        messages = read_messages(parse_json(given, "'messages'", InvalidRequestError))
+        variables = inputs.json_object("chat_template_kwargs", limits)
+        prompt = self._tokenizer.chat_prompt(messages, variables=variables)
+        params = {"max_tokens": None, **inputs.parameters(limits)}
         return {
             "prompt": strings(check_utf8(prompt, "the conversation")),
             **_for_the_engine(params, inputs.get("stream", False), exclude_input=True),
@@ -146,23 +148,20 @@ class Preprocessing(EnsembleStep):
     def _run(self, inputs: Inputs) -> Outputs:
         if inputs.get("beam_width", 1) != 1:
             raise UnsupportedRequestError("beam search is not supported, so 'beam_width' must be 1")
-        text = inputs.text("text_input")
-        if len(text) > _MOST_CHARACTERS:
-            raise InvalidRequestError(
-                f"the prompt is too long: it has more than {_MOST_CHARACTERS} characters"
-            )
+        limits = limits_of(self._llm)
+        text = inputs.prompt("text_input", limits)
         if not (text and (token_ids := self._tokenizer.encode(text))):
             raise InvalidRequestError("the prompt is empty")
         stream = inputs.get("stream", False)
         return {
             "input_ids": np.array(token_ids, np.int32),
             **_for_the_engine(
-                self._params(inputs), stream, stream or inputs.get("exclude_input_in_output", False)
+                self._params(inputs, limits), stream, stream or inputs.get("exclude_input_in_output", False)
             ),
         }
 
-    def _params(self, inputs: Inputs) -> dict[str, Any]:
-        params = inputs.sampling_parameters() | {"max_tokens": inputs.get("max_tokens")}
+    def _params(self, inputs: Inputs, limits: RequestLimits) -> dict[str, Any]:
+        params = inputs.parameters(limits) | {"max_tokens": inputs.get("max_tokens")}
         params |= {
             name: inputs.get(tensor) for tensor, (_, name) in _SAMPLING_TENSORS.items() if tensor in inputs
         }

@@ -1,6 +1,5 @@
 """Declaring, reading and writing Triton's tensors."""
 
-import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,18 +8,18 @@ import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
 from npu_runtime.errors import InvalidRequestError, NpuError
-from npu_runtime.validation import parse_json_object
+from npu_runtime.request_limits import RequestLimits
 
 _TRITON_PARAMETERS = {
     "id",
-    "priority",
-    "timeout",
     "headers",
     "binary_data_output",
     "sequence_id",
     "sequence_start",
     "sequence_end",
 }
+
+QUEUEING_KEYS = ("priority", "timeout")
 
 # By name: the type, and the dimensions.
 Declarations = Mapping[str, tuple[str, list[int]]]
@@ -68,26 +67,33 @@ class Inputs:
     def text(self, name: str) -> str:
         return "".join(self.texts(name)[:1])
 
+    def prompt(self, name: str, limits: RequestLimits) -> str:
+        limits.check("max_prompt_bytes", len(self.get(name, b"")), "the prompt is too long: it has {} bytes")
+        return self.text(name)
+
     def texts(self, name: str) -> list[str]:
         try:
             return [each.decode() for each in self.arrays[name].flat] if name in self else []
         except UnicodeDecodeError as cause:
             raise InvalidRequestError(f"{name!r} is not valid UTF-8 at byte {cause.start}") from None
 
-    def json_object(self, name: str) -> dict[str, Any]:
-        return parse_json_object(self.get(name, b"{}"), repr(name), InvalidRequestError)
+    def json_object(self, name: str, limits: RequestLimits) -> dict[str, Any]:
+        return limits.read_parameters(self.get(name, b"{}"), repr(name))
 
-    def sampling_parameters(self) -> dict[str, Any]:
-        """The tensor of this name, or else the request's parameters."""
-        if "sampling_parameters" in self:
-            return self.json_object("sampling_parameters")
+    def parameters(self, limits: RequestLimits) -> dict[str, Any]:
+        """The tensor `sampling_parameters`, or else the request's own. Its `QUEUEING_KEYS` count always."""
         try:
-            given = json.loads(self._request.parameters())
+            own = limits.read_parameters(self._request.parameters().encode(), "'parameters'")
         except UnicodeDecodeError:
             raise InvalidRequestError("the request parameters are not valid UTF-8") from None
+        if timeout := self._request.timeout():
+            own["timeout"] = timeout
+        if "sampling_parameters" in self:
+            queueing = {key: own[key] for key in QUEUEING_KEYS if key in own}
+            return queueing | self.json_object("sampling_parameters", limits)
         return {
             key: value
-            for key, value in given.items()
+            for key, value in own.items()
             if not (key.startswith("triton_") or key in _TRITON_PARAMETERS)
         }
 

@@ -180,3 +180,18 @@ def test_a_block_that_decoding_fills_is_offered_to_later_requests():
     scheduler.mark_decoded()
     scheduler.add(second := sequence_of(first.token_ids))
     assert scheduler.schedule(8).chunks == [(second, 4, 5)]
+
+
+def test_seats_go_to_the_preempted_then_by_priority_and_then_by_arrival():
+    scheduler = Scheduler(BlockPool(range(2)), 2, max_sequences=2, max_tokens=8, prefix_caching=False)
+    oldest, preempted = sequence_of([1, 1]), sequence_of([1, 1])
+    scheduler.add(oldest)
+    scheduler.add(preempted)
+    for chunk in scheduler.schedule(8).chunks:
+        scheduler.mark_computed(chunk)
+        chunk.sequence.token_ids.append(1)
+    later = [sequence_of([1]) for _ in range(5)]
+    for sequence, priority in zip(later, (0, 2, 1, 2, 0), strict=True):
+        scheduler.add(sequence, priority)
+    assert scheduler.schedule(8).decoding == [oldest]
+    assert list(scheduler.waiting) == [preempted, *(later[index] for index in (2, 1, 3, 0, 4))]

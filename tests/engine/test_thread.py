@@ -85,3 +85,21 @@ def test_stopping_ends_each_request_once(harness, drain_seconds, all_finish):
     finished = [request for request, update in updates if getattr(update, "finish_reason", None)]
     assert sorted(failed + finished, key=id) == sorted(requests, key=id)
     assert (not failed) == all_finish
+
+
+def test_a_drain_ends_requests_while_a_step_is_stuck(harness, monkeypatch):
+    stuck, released, step = threading.Event(), threading.Event(), harness.engine.step
+    monkeypatch.setattr(harness.engine, "step", lambda: stuck.set() or (released.wait() and step()))
+    harness.thread.submit([harness.request()])
+    stuck.wait()
+    harness.thread.drain(0)
+    assert "shutting down" in str(harness.updates.get(timeout=60)[1])
+    released.set()
+
+
+def test_a_panic_in_native_code_hangs_no_request(harness, monkeypatch):
+    def panic():
+        raise BaseException("as pyo3 raises it")
+
+    monkeypatch.setattr(harness.engine, "step", panic)
+    assert isinstance(harness.outcome(harness.request()), UnavailableError)

@@ -160,8 +160,8 @@ class Server:
             return errors.get(timeout=PATIENCE)
 
     @contextmanager
-    def grpc(self):
-        with triton.InferenceServerClient(self.address("grpc")) as client:
+    def grpc(self, options=None):
+        with triton.InferenceServerClient(self.address("grpc"), channel_args=options) as client:
             stream = Stream(client)
             yield stream
             stream.cancel()
@@ -185,7 +185,7 @@ class Stream:
             iter(self._requests.get, None), timeout=PATIENCE
         )
 
-    def send(self, text, request_id="", model="llm", parameters=None, **inputs):
+    def send(self, text, request_id="", model="llm", parameters=None, timeout=None, **inputs):
         if isinstance(inputs.get("sampling_parameters"), dict):
             inputs["sampling_parameters"] = json.dumps(inputs["sampling_parameters"])
         tensors = [
@@ -194,7 +194,7 @@ class Stream:
             if value is not None
         ]
         request = triton._utils._get_inference_request(
-            model, tensors, "", request_id, None, 0, False, False, 0, None, parameters
+            model, tensors, "", request_id, None, 0, False, False, 0, timeout, parameters
         )
         request.parameters["triton_enable_empty_final_response"].bool_param = True
         self._requests.put(request)

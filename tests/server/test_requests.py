@@ -9,7 +9,7 @@ import grpc
 import numpy as np
 import pytest
 
-from tests.server.harness import GREEDY, PROMPT, Server, text_of, write_repository
+from tests.server.harness import GREEDY, PROMPT, Server, text_of, wait_for, write_repository
 
 ENDLESS = {"temperature": 0, "max_tokens": 2000, "ignore_eos": True}
 EXTRA_OUTPUTS = ["finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens"]
@@ -18,7 +18,7 @@ RETURN_ALL = {f"return_{name}": True for name in EXTRA_OUTPUTS}
 BAD_REQUESTS = {
     "'sampling_parameters' is not valid JSON": {"sampling_parameters": '{"max_tokens": '},
     "must be a JSON object": {"sampling_parameters": "[1]"},
-    "recursion": {"sampling_parameters": "[" * 100_000},
+    "nested too deeply": {"sampling_parameters": "[" * 100_000},
     "unknown key 'temprature', the nearest valid key is 'temperature'": {"parameters": {"temprature": 1}},
     "'top_p' cannot be 7": {"sampling_parameters": '{"top_p": 7}'},
     "valid string": {"sampling_parameters": '{"\\ud800": 7}'},
@@ -146,6 +146,49 @@ def test_grpc_error_codes(tiny, tmp_path):
             error = server.grpc_error(**inputs)
             assert error.status() == str(code)
             assert cause in error.message()
+
+
+@pytest.mark.parametrize(
+    "prompt", ["a\0b", "🦊 狐狸", "{{ 7 * 7 }} {% raw %} {0} %s ${HOME}", "\ufeffa\r\nb"]
+)
+def test_a_prompt_stays_text(server, stream, expect, prompt):
+    whole = prompt + expect(prompt, max_tokens=3).text
+    params = GREEDY | {"max_tokens": 3}
+    assert text_of(stream.ask(prompt, sampling_parameters=params)) == whole
+    assert server.generate({"text_input": prompt, **params})[1]["text_output"] == whole
+
+
+def test_parameters_as_people_type_them(server, stream, expect):
+    typed = {"temperature": "0", "max_tokens": "12", "stop": " is", "include_stop_str_in_output": "False"}
+    whole = PROMPT + expect(stop=" is").text
+    assert whole != PROMPT + expect(stop=" is", include_stop_str_in_output=True).text
+    saved = "\ufeff" + json.dumps(typed, indent=1).replace("\n", "\r\n")
+    assert text_of(stream.ask(PROMPT, sampling_parameters=saved)) == whole
+    assert text_of(stream.ask(PROMPT, parameters=typed)) == whole
+    assert server.generate({"text_input": PROMPT, "parameters": typed})[1]["text_output"] == whole
+
+
+def test_a_list_of_stop_ids_and_a_temperature_as_text_both_take_effect(stream, expect):
+    stop = expect(temperature=0.1, seed=3).token_ids[4]
+    params = {"temperature": "0.1", "seed": 3, "max_tokens": 12, "stop_token_ids": [stop]}
+    (response,) = stream.ask(PROMPT, sampling_parameters=params, return_finish_reason=True)
+    assert response.outputs["finish_reason"] == "stop"
+    assert response.outputs["text_output"] == PROMPT + expect(**params).text
+    assert expect(**params).text != expect(**params | {"temperature": 1}).text
+
+
+def test_a_client_that_stops_reading_holds_up_nobody(server, stream, expect):
+    params = {"max_tokens": 40, "ignore_eos": True, "logprobs": 20, "n": 4}
+    # A small window, so that Triton cannot write the answer.
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    with server.grpc(options) as deaf:
+        server.settled_steps()
+        before = server.metric("vllm:generation_tokens_total")
+        deaf.send(PROMPT, stream=True, sampling_parameters=params, return_logprobs=True)
+        wait_for(lambda: server.metric("vllm:generation_tokens_total") == before + 160)
+        assert text_of(stream.ask(PROMPT, stream=True, sampling_parameters=GREEDY)) == expect().text
+        assert server.metric("vllm:kv_cache_usage_perc") < 0.01
+        assert not deaf.until_final()[-1].error
 
 
 def test_invalid_utf8_is_named(stream):

@@ -1,0 +1,39 @@
+"""Notices that Triton is unloading the model, which it tells a backend only once all requests have ended."""
+
+import math
+import time
+
+import triton_python_backend_utils as pb_utils
+
+_ASKING_SECONDS = 0.5
+# From 26.03 on Triton answers by calling the model's `is_ready`, which needs the GIL that the question holds.
+# Response parameters, of 25.01, are the last change before it that a backend can see.
+_MAY_ASK = not hasattr(pb_utils.InferenceResponse, "parameters")
+
+
+class UnloadWatch:
+    """For the responder's thread, while it has requests."""
+
+    def __init__(self, model: str, version: str, patience: float) -> None:
+        self._model, self._version, self._patience = model, version, patience
+        self._next_question = 0.0
+        # Warm-up requests come before the model is ready.
+        self._was_ready = False
+        self._deadline = math.inf
+
+    def is_overdue(self) -> bool:
+        now = time.monotonic()
+        if _MAY_ASK and now >= self._next_question:
+            self._next_question = now + _ASKING_SECONDS
+            if self._is_ready():
+                self._was_ready, self._deadline = True, math.inf
+            elif self._was_ready:
+                self._deadline = min(self._deadline, now + self._patience)
+        return now >= self._deadline
+
+    def _is_ready(self) -> bool:
+        try:
+            return bool(pb_utils.is_model_ready(self._model, self._version))
+        except pb_utils.TritonModelException:
+            # The whole server is stopping.
+            return False

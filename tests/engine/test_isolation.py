@@ -1,0 +1,99 @@
+"""A request that is slow, huge or broken costs the others nothing."""
+
+import threading
+from itertools import count
+
+import pytest
+
+from npu_runtime import InvalidRequestError, NpuError, SamplingParams
+from npu_runtime.engine.request import Request
+from npu_runtime.engine.tokenizer import Tokenizer
+from npu_runtime.sampling.guide import Guide
+from tests.support import drafts, heads
+from tests.support.checkpoints import random_prompts
+
+PLAIN = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
+LETTERS = {"structured_outputs": {"regex": "[a-z]{20}"}, "max_tokens": 30}
+
+
+def test_streams_and_prompts_go_on_while_a_grammar_is_stuck(load, monkeypatch):
+    llm, guided, freed = load(), SamplingParams(temperature=0, **LETTERS), threading.Event()
+    expected, expected_plain = llm.generate(["the", "a dog " * 20], [guided, PLAIN])
+    stuck, allowed = llm.stream("the", guided), Guide.allowed
+    monkeypatch.setattr(Guide, "is_slow", True)
+    monkeypatch.setattr(Guide, "allowed", lambda guide: freed.wait(60) and allowed(guide))
+    first = next(stuck)
+    assert llm.generate("a dog " * 20, PLAIN) == [expected_plain]
+    freed.set()
+    second = next(stuck)
+    assert len(second.token_ids) == 1
+    assert first.text + second.text + "".join(part.text for part in stuck) == expected.text
+
+
+def test_a_grammar_is_slow_while_its_tokens_take_long(load, monkeypatch):
+    (request,) = load()._engine.intake.accept("the", SamplingParams(**LETTERS))
+    readings, verdicts = iter([0, 0.02, *[0] * 8]), []
+    monkeypatch.setattr("time.thread_time", lambda: next(readings))
+    for _ in range(5):
+        request.guide.allowed()
+        verdicts.append(request.guide.is_slow)
+    assert verdicts == [True, True, True, True, False]
+
+
+@pytest.mark.parametrize(("variant", "method"), [("llama", "eagle"), ("qwen3.5", "ngram")])
+def test_sitting_steps_out_changes_no_answer(tiny, load, monkeypatch, tmp_path, variant, method):
+    folder, settings = tiny(variant), {"method": method}
+    if method == "eagle":
+        folder = tmp_path / "model"
+        _, settings = heads.add_head(tiny(variant), folder, method)
+    params = [
+        SamplingParams(seed=1, temperature=temperature, frequency_penalty=1, logprobs=1, **keys)
+        for keys in (LETTERS, {"max_tokens": 30}, LETTERS | {"stop": "e"})
+        for temperature in (0, 1)
+    ]
+    prompts = random_prompts(*range(10, 16))
+    expected = load(folder, enforce_eager=True).generate(prompts, params)
+    drafts.let_scripts_overrule_heads(monkeypatch)
+    fixed = settings | {"num_speculative_tokens": 3, "adaptive_depth": False}
+    llm = load(folder, speculative_config=fixed, max_model_len=64, num_gpu_blocks_override=9)
+    drafts.script(llm, monkeypatch, prompts, expected, 0.7)
+    guides, turns = llm._engine._slow_guides, count()
+    release = guides.release
+    monkeypatch.setattr(Guide, "is_slow", True)
+    monkeypatch.setattr(guides, "release", lambda: [] if next(turns) % 3 else release())
+    assert llm.generate(prompts, params) == expected
+    assert llm.stats.preemptions > 0
+    assert not guides.held
+    assert llm.stats.kv_cache_usage == 0
+
+
+def test_a_slow_grammar_that_leaves_no_token_fails_alone(load, monkeypatch):
+    llm = load()
+    monkeypatch.setattr(Guide, "is_slow", True)
+    with pytest.raises(InvalidRequestError, match="leave no token"):
+        llm.generate("the", SamplingParams(structured_outputs={"regex": "yz"}, bad_words=["z"]))
+    assert llm.stats.running == 0
+    assert llm.generate("the", PLAIN)[0].finish_reason == "length"
+
+
+def test_a_fault_in_one_answer_fails_only_that_request(load, monkeypatch):
+    llm = load()
+    expected = llm.generate("the", PLAIN)[0]
+    healthy = llm.stream("the", PLAIN)
+    first = next(healthy)
+    monkeypatch.setattr(Request, "_cut", lambda request, text: 1 / 0)
+    with pytest.raises(NpuError, match="division by zero"):
+        llm.generate("a dog", SamplingParams(stop="x"))
+    assert first.text + "".join(part.text for part in healthy) == expected.text
+
+
+def test_a_prompt_far_too_long_is_refused_by_its_beginning(smollm, load, monkeypatch):
+    llm, lengths, encode = load(smollm, max_model_len=4096, max_num_seqs=1), [], Tokenizer.encode
+    monkeypatch.setattr(
+        Tokenizer, "encode", lambda self, text: lengths.append(len(text)) or encode(self, text)
+    )
+    with pytest.raises(InvalidRequestError, match="too long: it has 300000 characters"):
+        llm.generate("word " * 60_000)
+    assert sum(lengths) < 40_000
+    (few_long_tokens,) = llm._engine.intake.accept(" internationally" * 4000, PLAIN)
+    assert few_long_tokens.sequence.prompt_len == 4000

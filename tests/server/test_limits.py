@@ -1,0 +1,144 @@
+"""A server with one seat and low limits."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import openai
+import pytest
+
+from tests.server.harness import PROMPT, Server, wait_for, write_repository
+
+LIMITS = {
+    "max_prompt_bytes": 1000,
+    "max_parameter_bytes": 400_000,
+    "max_parameter_depth": 8,
+    "max_stop_strings": 2,
+    "max_stop_length": 5,
+    "max_n": 200,
+    "max_schema_bytes": 300_000,
+    "max_waiting_requests": 4,
+    "max_unload_seconds": 1,
+}
+ENDLESS = {"temperature": 0, "max_tokens": 8000, "ignore_eos": True}
+ONE_TOKEN = {"max_tokens": 1}
+PAST_A_LIMIT = [
+    ("max_prompt_bytes", {"text": "狐" * 334}),
+    ("max_prompt_bytes", {"text": None, "input_ids": np.ones(251, np.int32)}),
+    ("max_parameter_bytes", {"sampling_parameters": "{}" + " " * 400_000}),
+    ("max_parameter_bytes", {"parameters": {"stop": "a" * 400_000}}),
+    ("max_parameter_depth", {"sampling_parameters": '{"stop": [[[[[[[[]]]]]]]]}'}),
+    ("max_parameter_depth", {"parameters": {"structured_outputs": '{"json": [[[[[[[[]]]]]]]]}'}}),
+    ("max_stop_strings", {"sampling_parameters": {"stop": ["a", "b", "c"]}}),
+    ("max_stop_length", {"parameters": {"stop": "abcdef"}}),
+    ("max_n", {"parameters": {"n": 201}}),
+    ("max_schema_bytes", {"sampling_parameters": {"structured_outputs": {"regex": "a" * 300_000}}}),
+]
+
+
+@pytest.fixture(scope="module")
+def server(smollm, tmp_path_factory):
+    settings = {"model": smollm, "platform": "cpu", "max_num_seqs": 1, "request_limits": LIMITS}
+    repository = write_repository(tmp_path_factory.mktemp("strict"), llm=settings)
+    flags = ["--", "--model-control-mode=explicit", "--load-model=llm"]
+    with Server("--model-repository", repository, *flags, openai=True).wait_until_ready() as server:
+        yield server
+        assert "Traceback" not in server.output
+
+
+@contextmanager
+def seat_taken(server):
+    with server.grpc() as occupant:
+        occupant.send(PROMPT, stream=True, sampling_parameters=ENDLESS)
+        occupant.receive()
+        yield occupant
+    wait_for(lambda: server.metric("vllm:num_requests_running") == 0)
+
+
+def wait_for_queue(server, length):
+    wait_for(lambda: server.metric("vllm:num_requests_waiting") == length)
+
+
+@pytest.mark.parametrize(("key", "inputs"), PAST_A_LIMIT, ids=[key for key, _ in PAST_A_LIMIT])
+def test_a_refusal_names_its_limit(stream, key, inputs):
+    (response,) = stream.ask(**{"text": PROMPT, **inputs}, return_error_code=True)
+    assert response.error.startswith("[INVALID_ARG]")
+    assert f"{key!r} is {LIMITS[key]}" in response.error
+
+
+def test_a_request_at_the_limits_is_served(stream):
+    params = {"stop": ["abcde", "b"], "max_tokens": 1}
+    assert not stream.ask(" the" * 250, sampling_parameters=params)[-1].error
+
+
+def test_the_gateway_has_the_limits_of_the_engine(server):
+    complete = server.openai().completions.create
+    assert len(complete(model="llm", prompt="a", n=129, **ONE_TOKEN).choices) == 129
+    with pytest.raises(openai.BadRequestError, match="max_stop_strings"):
+        complete(model="llm", prompt="a", stop=["a", "b", "c"])
+
+
+def test_a_full_queue_is_unavailable_until_it_has_room(server, stream):
+    with seat_taken(server):
+        for number in range(5):
+            stream.send(PROMPT, str(number), sampling_parameters=ONE_TOKEN, return_error_code=True)
+        refused = stream.receive()
+        assert (refused.request_id, refused.final) == ("4", True)
+        assert refused.error.startswith("[UNAVAILABLE]")
+        assert "'max_waiting_requests' is 4" in refused.error
+        with pytest.raises(openai.InternalServerError, match=r"503.*queue is full"):
+            server.openai().completions.create(model="llm", prompt="a")
+    assert [(each.request_id, each.error) for each in (stream.receive() for _ in range(4))] == [
+        (str(number), "") for number in range(4)
+    ]
+    assert not stream.ask(PROMPT, sampling_parameters=ONE_TOKEN)[-1].error
+
+
+def test_priority_orders_the_queue(server, stream):
+    with seat_taken(server):
+        for priority in (0, 7, "1"):
+            stream.send(PROMPT, str(priority), sampling_parameters=ONE_TOKEN | {"priority": priority})
+        wait_for_queue(server, 3)
+    assert [stream.receive().request_id for _ in range(3)] == ["1", "7", "0"]
+
+
+def test_a_priority_over_http_passes_a_request_without_one(server, stream):
+    with ThreadPoolExecutor(1) as client, server.grpc() as earlier:
+        with server.grpc() as occupant:
+            occupant.send(PROMPT, stream=True, sampling_parameters=ENDLESS)
+            occupant.receive()
+            earlier.send(PROMPT, sampling_parameters=ENDLESS)
+            urgent = client.submit(server.generate, {"text_input": PROMPT, "priority": 1, **ONE_TOKEN})
+            wait_for_queue(server, 2)
+        assert urgent.result()[0] == 200
+        wait_for_queue(server, 0)
+        assert server.metric("vllm:num_requests_running") == 1
+
+
+def test_a_timeout_ends_a_request_that_waits_but_not_one_that_runs(server, stream):
+    with seat_taken(server):
+        assert "'timeout' of 1000 microseconds" in stream.ask(PROMPT, timeout=1000)[0].error
+        _, body = server.generate({"text_input": PROMPT, "timeout": 2000, "sampling_parameters": "{}"})
+        assert "'timeout' of 2000 microseconds" in body["error"]
+        wait_for_queue(server, 0)
+    params = ENDLESS | {"max_tokens": 100}
+    assert not stream.ask(PROMPT, timeout=500_000, sampling_parameters=params)[-1].error
+
+
+def test_a_grammar_that_compiles_slowly_holds_up_no_later_request(stream):
+    fields = {f"field {number}": {"type": "string", "maxLength": 50 + number} for number in range(2000)}
+    schema = {"type": "object", "properties": fields}
+    stream.send(PROMPT, "slow", sampling_parameters=ONE_TOKEN | {"structured_outputs": {"json": schema}})
+    stream.send(PROMPT, "quick", sampling_parameters=ONE_TOKEN)
+    assert [stream.receive().request_id for _ in range(2)] == ["quick", "slow"]
+
+
+def test_an_unload_ends_a_long_request(server):
+    """The last test, since it takes the model away."""
+    _, backend = server.descendants()
+    body = {"text_input": PROMPT, "stream": True, **ENDLESS}
+    with server.open("models/llm/generate_stream", body) as events:
+        assert b"text_output" in events.readline()
+        server.open("repository/models/llm/unload", {}).close()
+        assert b"shutting down" in events.read().strip().splitlines()[-1]
+    wait_for(lambda: not backend.is_running())
