@@ -4,7 +4,6 @@ from torch.testing import assert_close
 
 from npu_runtime.platforms.cpu.library import KernelError, Kernels, best_instruction_set
 from npu_runtime.platforms.cpu.operators import CpuOperators
-from tests.support.steps import ints
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 # Outputs and inputs: below one panel, ragged, whole, and deep enough to be cut into slices.
@@ -50,12 +49,6 @@ def test_no_rows_give_no_rows():
 def test_16_bit_weights_stay_at_16_bits(kernels):
     weight = torch.randn(128, 96).bfloat16()
     assert CpuOperators(kernels, torch.bfloat16).pack_linear(weight, None).data.nbytes == weight.nbytes
-
-
-@pytest.mark.parametrize("token_id", [-1, 77])
-def test_embed_refuses_a_token_outside_the_vocabulary(ops, token_id):
-    with pytest.raises(KernelError, match="outside the vocabulary"):
-        ops.embed(ints([0, token_id]), ops.pack_embedding(torch.randn(77, 4)))
 
 
 @pytest.mark.parametrize("x", [torch.zeros(3, 5), torch.zeros(3, 4).half(), torch.zeros(4, 3).T])

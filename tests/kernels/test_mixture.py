@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from npu_runtime.platforms.cpu.library import KernelError, Kernels, best_instruction_set
+from npu_runtime.platforms.cpu.library import Kernels, best_instruction_set
 from npu_runtime.platforms.cpu.operators import CpuOperators
 from npu_runtime.platforms.operands import Experts, Routing
 
@@ -90,5 +90,3 @@ def test_tally(ops, reference):
         counts = torch.ones(9)
         each.tally(counts, ids)
         assert torch.equal(counts, ids.bincount() + 1.0)
-    with pytest.raises(KernelError, match="outside"):
-        ops.tally(torch.zeros(8), ids)

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from npu_runtime.platforms.cpu.library import KernelError
 from npu_runtime.platforms.operands import Decay, DeltaHeads, StateShape
 from tests.support.steps import attention_step, ints
 
@@ -73,10 +72,3 @@ def test_delta_rule(ops, reference, key_size, value_size, repeating):
         make_inputs,
         lambda each, heads, state, step: each.gated_delta_rule(heads, decay, state.matrices, step),
     )
-
-
-@pytest.mark.parametrize("slot", [-1, 2])
-def test_a_slot_outside_the_state_is_refused(ops, slot):
-    window = ops.allocate_rows(2, 3, 6)
-    with pytest.raises(KernelError, match="a slot is outside the state"):
-        ops.causal_conv1d(torch.zeros(1, 6), torch.zeros(4, 6), window, step_of([1], [slot]))

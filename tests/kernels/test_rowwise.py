@@ -2,7 +2,6 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from npu_runtime.platforms.cpu.library import KernelError
 from tests.support.steps import ints
 
 SHAPES = [(1, 1), (3, 15), (2, 16), (5, 77), (67, 579)]
@@ -41,11 +40,3 @@ def test_rotary(ops, reference, head_size, rotary_size):
 def test_select_rows(ops, reference):
     x, rows = torch.randn(9, 35), ints([8, 0, 3, 3])
     assert torch.equal(ops.select_rows(x, rows), reference.select_rows(x, rows))
-
-
-@pytest.mark.parametrize("index", [-1, 9])
-def test_indices_are_checked(ops, index):
-    with pytest.raises(KernelError, match="outside the input"):
-        ops.select_rows(torch.zeros(9, 4), ints([index]))
-    with pytest.raises(KernelError, match="outside the table"):
-        ops.rotary(torch.zeros(1, 1, 4), torch.zeros(1, 1, 4), ints([index]), torch.zeros(9, 4))

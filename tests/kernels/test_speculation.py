@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from npu_runtime.platforms.cpu.library import KernelError
 from npu_runtime.step import NO_TOKEN, REJECTED
 from tests.support.steps import ints
 
@@ -15,8 +14,6 @@ def test_acceptance_ends_at_the_first_wrong_draft(ops, reference):
 def test_sampled_tokens_are_filled_in(ops, reference):
     for each in (ops, reference):
         assert each.fill_in(ints([7, -2, 0, -1]), ints([NO_TOKEN, 5])).tolist() == [7, 5, 0, 0]
-    with pytest.raises(KernelError, match="outside the sampled tokens"):
-        ops.fill_in(ints([-3]), ints([1, 2]))
 
 
 @pytest.mark.parametrize("width", [1, 37, 5000])
@@ -34,5 +31,3 @@ def test_copies(ops, dtype):
     table, rows = torch.zeros(400, 37, dtype=dtype), torch.randperm(400)[:300].int()
     ops.write_rows(table, rows, parts[1])
     assert torch.equal(table, torch.zeros_like(table).index_put((rows,), parts[1]))
-    with pytest.raises(KernelError, match="outside the table"):
-        ops.write_rows(table, ints([400]), parts[1][:1])

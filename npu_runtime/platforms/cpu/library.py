@@ -44,6 +44,8 @@ def _load(instruction_set: str) -> ctypes.CDLL:
     library.npu_best_instruction_set.restype = ctypes.c_char_p
     library.npu_create_pool.restype = ctypes.c_void_p
     library.npu_destroy_pool.argtypes = [ctypes.c_void_p]
+    library.npu_scratch_bytes.argtypes = [ctypes.c_int64, ctypes.c_int64]
+    library.npu_scratch_bytes.restype = ctypes.c_int64
     library.npu_find_kernel.argtypes = [ctypes.c_char_p, ctypes.c_int64]
     library.npu_find_kernel.restype = ctypes.c_int64
     library.npu_run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64]
@@ -69,6 +71,10 @@ class Kernels:
         weakref.finalize(self, self._library.npu_destroy_pool, self._pool).atexit = False
         self._encodings: dict[str, tuple[int, struct.Struct]] = {}
         self._recording: Program | None = None
+
+    def scratch_bytes(self, in_features: int) -> int:
+        """About the most that the kernels allocate for themselves, if no weight has more inputs."""
+        return int(self._library.npu_scratch_bytes(self.threads, in_features))
 
     def launch(self, name: str, *arguments: Argument) -> None:
         if name not in self._encodings:

@@ -36,7 +36,6 @@ from npu_runtime.step import TOP_COLUMN, SamplingBatch, Step
 LANES = 16
 _TILE_COLUMNS = 4 * LANES
 _GROUP = 32
-_BLOCK_ROWS = 96
 
 
 class CpuOperators(Operators):
@@ -56,11 +55,7 @@ class CpuOperators(Operators):
         self._launch = kernels.launch
         self._empty = kernels.activations.empty
         self._weights = WeightArena()
-        self._most_inputs = 0
-
-    def scratch_bytes(self, threads: int) -> int:
-        """About the most that the kernels allocate for themselves: attention's, and each thread's inputs."""
-        return (64 << 20) + threads * _BLOCK_ROWS * self._most_inputs * torch.float32.itemsize
+        self.most_in_features = 0
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return map_zeros(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
@@ -90,7 +85,7 @@ class CpuOperators(Operators):
             self._launch(
                 "pack", data[index], _dense(plain, data.dtype), ELEMENT_CODES[data.dtype], *plain.shape
             )
-        self._most_inputs = max(self._most_inputs, inputs)
+        self.most_in_features = max(self.most_in_features, inputs)
         return PackedWeight(data, None, outputs, inputs, self.place(torch.stack(scales)) if scales else None)
 
     def pack_embedding(self, weight: Matrix) -> PackedWeight:

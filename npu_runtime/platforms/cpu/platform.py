@@ -61,7 +61,7 @@ class CpuPlatform(Platform):
             with self._kernels.recording():
                 torch_bytes = host.peak_tensor_bytes(profile_run)
         step_bytes = self._kernels.activations.num_bytes + torch_bytes
-        step_bytes += self.ops.scratch_bytes(self._kernels.threads)
+        step_bytes += self._kernels.scratch_bytes(self.ops.most_in_features)
         return self.traits.cache_budget(host.memory(config.ranks_per_node), step_bytes)
 
     def capture(self, forward: Forward, step: Step) -> Forward:

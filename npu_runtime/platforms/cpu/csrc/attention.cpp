@@ -28,10 +28,6 @@ struct Task {
 // A row's summary of some keys: its weighted values, then its largest score and the sum of its weights.
 int64_t summary_size(const KvCache& cache) { return round_up(cache.head_size, kLanes) + kLanes; }
 
-int64_t query_begin(const PagedAttention& args, int64_t sequence) {
-  return sequence == 0 ? 0 : args.query_ends[sequence - 1];
-}
-
 template <class T>
 class TaskAttention {
  public:
@@ -83,7 +79,7 @@ class TaskAttention {
   }
 
   int64_t token_of(int64_t row) const {
-    return query_begin(args_, task_.sequence) + (task_.first_row + row) / group_;
+    return rows_of(args_.query_ends, task_.sequence).begin + (task_.first_row + row) / group_;
   }
   int64_t head_of(int64_t row) const { return task_.kv_head * group_ + (task_.first_row + row) % group_; }
 
@@ -259,12 +255,12 @@ class TaskAttention {
 };
 
 Error check(const PagedAttention& args) {
+  if (!covers_rows(args.query_ends, args.sequences, args.rows)) {
+    return "paged_attention: the query lengths do not match the tokens";
+  }
   for (int64_t sequence = 0; sequence < args.sequences; ++sequence) {
-    const int64_t queries = args.query_ends[sequence] - query_begin(args, sequence);
+    const int64_t queries = rows_of(args.query_ends, sequence).size();
     const int64_t context = args.context_lens[sequence];
-    if (queries < 1 || args.query_ends[sequence] > args.rows) {
-      return "paged_attention: the query lengths do not match the tokens";
-    }
     if (context < queries || context > args.table_width * args.cache.block_size) {
       return "paged_attention: a context length does not fit its queries or its block table";
     }
@@ -280,7 +276,7 @@ std::vector<Task> list_tasks(const PagedAttention& args) {
   const int64_t group = args.query_heads / args.cache.kv_heads;
   std::vector<Task> tasks;
   for (int64_t sequence = 0; sequence < args.sequences; ++sequence) {
-    const int64_t tokens = args.query_ends[sequence] - query_begin(args, sequence);
+    const int64_t tokens = rows_of(args.query_ends, sequence).size();
     for (int64_t kv_head = 0; kv_head < args.cache.kv_heads; ++kv_head) {
       for (int64_t row = 0; row < tokens * group; row += kRowsPerTask) {
         const int64_t rows = std::min(tokens * group - row, kRowsPerTask);
@@ -336,6 +332,8 @@ void attend(const PagedAttention& args, ThreadPool& pool) {
 }
 
 }  // namespace
+
+int64_t attention_scratch_bytes() { return kMostSharedFloats * sizeof(float); }
 
 Error run(const PagedAttention& args, ThreadPool& pool) {
   if (Error error = check(args)) return error;

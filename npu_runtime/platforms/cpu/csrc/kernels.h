@@ -258,10 +258,27 @@ Error run(const FillIn&, ThreadPool&);
 // Says that this call comes soon.
 void expect(const Linear&, ThreadPool&);
 
+// The most that kernels allocate for themselves: attention once, and products in each thread.
+int64_t attention_scratch_bytes();
+int64_t product_scratch_bytes(int64_t in_features);
+
 inline bool all_within(const int32_t* values, int64_t count, int64_t low, int64_t end) {
   bool within = true;
   for (int64_t i = 0; i < count; ++i) within &= values[i] >= low && values[i] < end;
   return within;
+}
+
+inline Range rows_of(const int32_t* query_ends, int64_t sequence) {
+  return {sequence == 0 ? 0 : query_ends[sequence - 1], query_ends[sequence]};
+}
+
+// Whether each sequence has a row and each row a sequence. A row left out would keep stale values.
+inline bool covers_rows(const int32_t* query_ends, int64_t sequences, int64_t rows) {
+  int64_t end = 0;
+  for (int64_t sequence = 0; sequence < sequences; end = query_ends[sequence++]) {
+    if (query_ends[sequence] <= end) return false;
+  }
+  return end == rows;
 }
 
 // Calls `body(row)` for each row, in parallel once there is enough work to pay for it.

@@ -84,6 +84,10 @@ void* npu_create_pool(int threads) { return new npu::ThreadPool(threads); }
 
 void npu_destroy_pool(void* pool) { delete static_cast<npu::ThreadPool*>(pool); }
 
+int64_t npu_scratch_bytes(int64_t threads, int64_t in_features) {
+  return npu::attention_scratch_bytes() + threads * npu::product_scratch_bytes(in_features);
+}
+
 int64_t npu_find_kernel(const char* name, int64_t num_arguments) {
   for (const npu::Kernel& kernel : npu::kKernels) {
     if (kernel.name == name && kernel.argument_bytes == num_arguments * 8) {

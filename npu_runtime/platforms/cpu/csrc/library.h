@@ -11,6 +11,9 @@ NPU_EXPORT const char* npu_best_instruction_set();
 NPU_EXPORT void* npu_create_pool(int threads);
 NPU_EXPORT void npu_destroy_pool(void* pool);
 
+// About the most that the kernels allocate for themselves, if no weight has more inputs than this.
+NPU_EXPORT int64_t npu_scratch_bytes(int64_t threads, int64_t in_features);
+
 // A kernel's index, or -1 if none has this name and takes this many eight-byte arguments.
 NPU_EXPORT int64_t npu_find_kernel(const char* name, int64_t num_arguments);
 

@@ -71,10 +71,14 @@ void multiply_with(const Product* products, int64_t count, ThreadPool& pool) {
 }  // namespace
 
 void multiply(const Product* products, int64_t count, ThreadPool& pool) {
-  if (count == 0) return;
   with_element_type(products->weight.element, [&](auto element) {
     multiply_with<KernelFor<decltype(element)>>(products, count, pool);
   });
+}
+
+int64_t product_scratch_bytes(int64_t in_features) {
+  using Widest = FloatProduct<float>;
+  return Widest::kBlockRows * ceil_div(in_features, kGroup) * sizeof(Widest::InputGroup);
 }
 
 Streams streams_of(const Product& product, const ThreadPool& pool) {

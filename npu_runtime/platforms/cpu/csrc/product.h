@@ -16,7 +16,7 @@ struct Product {
   const float* input(int64_t row) const { return x + (x_rows ? x_rows[row] : row) * x_stride; }
 };
 
-// All have one element type.
+// One or more, all of one element type.
 void multiply(const Product* products, int64_t count, ThreadPool& pool);
 
 // What `multiply` reads for this product alone.

@@ -14,15 +14,9 @@ constexpr int64_t kChannelsPerTask = 512;
 constexpr int kPanels = tile_panels(1);
 constexpr float kNormEpsilon = 1e-6f;
 
-int64_t first_row(const StatefulBatch& batch, int64_t sequence) {
-  return sequence == 0 ? 0 : batch.query_ends[sequence - 1];
-}
-
 Error check(const StatefulBatch& batch) {
-  for (int64_t sequence = 0; sequence < batch.sequences; ++sequence) {
-    if (batch.query_ends[sequence] <= first_row(batch, sequence) || batch.query_ends[sequence] > batch.rows) {
-      return "recurrence: the query lengths do not match the tokens";
-    }
+  if (!covers_rows(batch.query_ends, batch.sequences, batch.rows)) {
+    return "recurrence: the query lengths do not match the tokens";
   }
   const bool inside = all_within(batch.slots, batch.sequences, 0, batch.num_slots) &&
                       (!batch.token_slots || all_within(batch.token_slots, batch.rows, 0, batch.num_slots));
@@ -39,7 +33,8 @@ void for_each_part(ThreadPool& pool, const StatefulBatch& batch, int64_t parts, 
 
 void convolve(const CausalConv1d& args, int64_t sequence, int64_t part) {
   const int64_t begin = part * kChannelsPerTask, end = std::min(begin + kChannelsPerTask, args.channels);
-  const int64_t first = first_row(args.batch, sequence), last = args.batch.query_ends[sequence];
+  const Range rows = rows_of(args.batch.query_ends, sequence);
+  const int64_t first = rows.begin, last = rows.end;
   const int64_t kept = args.taps - 1;
   float* const state = args.state + args.batch.slots[sequence] * kept * args.channels;
   const auto input = [&](int64_t row) -> const float* {
@@ -130,7 +125,8 @@ void recur(const GatedDeltaRule& args, int64_t sequence, int64_t head) {
   float* state = state_in(args.batch.slots[sequence]);
   float* const query = scratch<float>(2 * key_size);
   float* const key = query + key_size;
-  for (int64_t row = first_row(args.batch, sequence); row < args.batch.query_ends[sequence]; ++row) {
+  const Range rows = rows_of(args.batch.query_ends, sequence);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
     to_unit_length(query, args.query + row * args.query_stride + key_offset, key_size,
                    1 / std::sqrt(key_size));
     to_unit_length(key, args.key + row * args.key_stride + key_offset, key_size, 1);

@@ -211,7 +211,11 @@ void score(float* out, const float* logits, int32_t token, int64_t count, const 
   const int64_t size = args.vocab_size;
   const Scores scores(logits, size);
   const float peak = scores.peak;
-  if (!std::isfinite(peak)) return;
+  if (!std::isfinite(peak)) {
+    // A ban hid such a logit from the choice, but every logprob depends on it.
+    out[0] = kNoToken;
+    return;
+  }
   out[2] = 1;
   scores.for_each_from(logits[token], [&](int32_t other) { out[2] += logits[other] > logits[token]; });
   std::vector<int32_t> ids;

@@ -9,6 +9,15 @@
 #include "vec.h"
 
 namespace npu {
+namespace isa {
+
+// A template, so that an instruction set's own version is preferred.
+template <class Register>
+inline void add_product(Register& sums, Register weights, const float& x, bool /*reload*/) {
+  sums = multiply_add(splat(x), weights, sums);
+}
+
+}  // namespace isa
 
 // Few rows take several panels at once, to keep enough independent sums in flight.
 constexpr int tile_panels(int rows) {

@@ -24,8 +24,4 @@ inline Ints dot_bytes(Ints weights, Ints x, Ints sums) {
   return sums + bit_cast<Ints>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
 
-inline void add_product(Floats& sums, Floats weights, const float& x, bool /*reload*/) {
-  sums = multiply_add(splat(x), weights, sums);
-}
-
 }  // namespace npu::isa

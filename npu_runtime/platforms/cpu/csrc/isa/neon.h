@@ -25,8 +25,4 @@ inline Ints dot_bytes(Ints weights, Ints x, Ints sums) {
 #endif
 }
 
-inline void add_product(Floats& sums, Floats weights, const float& x, bool /*reload*/) {
-  sums = multiply_add(splat(x), weights, sums);
-}
-
 }  // namespace npu::isa

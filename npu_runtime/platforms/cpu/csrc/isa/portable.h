@@ -45,8 +45,4 @@ inline std::array<Half, 4> to_halves(Floats values) {
   return {to_half(values[0]), to_half(values[1]), to_half(values[2]), to_half(values[3])};
 }
 
-inline void add_product(Floats& sums, Floats weights, const float& x, bool /*reload*/) {
-  sums = multiply_add(splat(x), weights, sums);
-}
-
 }  // namespace npu::isa
