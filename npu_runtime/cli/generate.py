@@ -1,6 +1,7 @@
 """`triton-npu generate`: one answer from the engine, without Triton."""
 
 import argparse
+import io
 import sys
 import time
 from typing import Any
@@ -42,6 +43,9 @@ def run(arguments: argparse.Namespace) -> None:
     if prompt and llm.has_chat_template and not arguments.raw:
         prompt = llm.chat_prompt([{"role": "user", "content": prompt}])
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # The model may write characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="replace")
     started = time.perf_counter()
     arrivals = []
     for part in llm.stream(prompt, params):

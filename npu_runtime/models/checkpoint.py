@@ -8,7 +8,9 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from npu_runtime.errors import ConfigError
+from npu_runtime.layers.attention import AttentionSpec
 from npu_runtime.models.architecture import Architecture
+from npu_runtime.models.schemes import Int8Scheme
 from npu_runtime.models.tensor_files import Safetensors
 from npu_runtime.validation import quote, read_json_object
 
@@ -27,6 +29,7 @@ class Checkpoint:
             self.eos_token_ids |= _as_set(read_json_object(generation).get("eos_token_id"), generation)
         files = Safetensors(folder, self.architecture.scheme)
         self._check_layers(files)
+        self._check_attention(files)
         self.tensors = files.as_source()
 
     def _check_layers(self, files: Safetensors) -> None:
@@ -42,6 +45,19 @@ class Checkpoint:
         # People cut a large model down this way to try it on few devices.
         if stored > count:
             logger.warning("%s; the others are left out, which spoils the answers", mismatch)
+
+    def _check_attention(self, files: Safetensors) -> None:
+        """Llama's layout is a part of Qwen's, so its config.json would load their weights without a word."""
+        if attention := self.architecture.spec.find(AttentionSpec):
+            # Smoothing gives a bias to any projection of an int8 checkpoint.
+            biased = attention.qkv_bias or isinstance(self.architecture.scheme, Int8Scheme)
+            for part, is_used in (("q_proj.bias", biased), ("q_norm.weight", attention.qk_norm)):
+                if not is_used and files.has(name := f"model.layers.0.self_attn.{part}"):
+                    logger.warning(
+                        "config.json in %s has no use for tensor %s, so it may be another model's",
+                        self.folder,
+                        name,
+                    )
 
 
 def _as_set(given: Any, source: Path) -> set[int]:

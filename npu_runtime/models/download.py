@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from huggingface_hub import constants, model_info, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 
 from npu_runtime.config import local_folder
 from npu_runtime.errors import ConfigError
@@ -26,13 +26,7 @@ def model_folder(model: str, wanted_files: Sequence[str] = _WANTED_FILES) -> Pat
             model, allow_patterns=list(wanted_files), ignore_patterns=["*/*"], local_files_only=bool(outage)
         )
     except Exception as cause:  # the hub client lets its HTTP library's own errors through
-        reason = (
-            f"the cache has no complete copy, and {outage}. Download it on another machine and name its "
-            "folder, or set HF_ENDPOINT to a mirror"
-            if outage
-            else f"and its download from Hugging Face failed: {cause}"
-        )
-        raise ConfigError(f"model {quote(model)} is not a folder, {reason}") from cause
+        raise ConfigError(f"model {quote(model)} is not a folder, {_explain(cause, outage)}") from cause
     if outage and not constants.HF_HUB_OFFLINE:
         logger.warning("%s, so the cached copy of %s is used", outage, model)
     return Path(snapshot)
@@ -48,3 +42,14 @@ def _find_outage(model: str) -> str | None:
     except Exception as cause:
         return f"{constants.ENDPOINT} cannot be reached ({cause})"
     return None
+
+
+def _explain(cause: Exception, outage: str | None) -> str:
+    if outage:
+        return (
+            f"the cache has no complete copy, and {outage}. Download it on another machine and name its "
+            "folder, or set HF_ENDPOINT to a mirror"
+        )
+    if isinstance(cause, RepositoryNotFoundError):
+        return f"and {constants.ENDPOINT} does not offer it. If it is gated or private, set HF_TOKEN"
+    return f"and its download from Hugging Face failed: {' '.join(str(cause).split())}"

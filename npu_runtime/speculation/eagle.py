@@ -66,6 +66,8 @@ def load_version_3(folder: HeadFolder) -> DraftHead:
     if not (isinstance(taps, list) and all(tap in range(layers) for tap in taps)):
         raise ConfigError(f"the EAGLE-3 head reads the layers {quote(taps)}, but the model has {layers}")
     vocab_size = keys.get("draft_vocab_size") or folder.target.spec.vocab_size
+    if not isinstance(vocab_size, int) or vocab_size < 1:
+        raise ConfigError(f"{folder.path / 'config.json'}: 'draft_vocab_size' cannot be {quote(vocab_size)}")
     source = replace(_source(folder), draft_vocab_size=vocab_size)
     return Eagle3Head(source, tuple(taps), bool(keys.get("norm_before_residual")))
 

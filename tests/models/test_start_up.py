@@ -1,5 +1,6 @@
 """Whatever keeps a model from starting gives one message, from the Python API and from the commands."""
 
+import io
 import json
 import logging
 import os
@@ -7,6 +8,8 @@ import shutil
 import signal
 import socket
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
@@ -97,7 +100,7 @@ def folder(tiny, tmp_path):
 
 
 @pytest.fixture
-def fails(monkeypatch, capfd):
+def command(monkeypatch, capfd):
     """Runs a command in this process, which saves importing torch, and returns its standard error."""
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(signal, "signal", lambda number, handler: None)
@@ -105,10 +108,10 @@ def fails(monkeypatch, capfd):
     monkeypatch.setattr(logger, "handlers", [])
     level = logger.level
 
-    def run(*arguments):
+    def run(*arguments, status=1):
         monkeypatch.setattr(sys, "argv", ["triton-npu", *map(str, arguments)])
         capfd.readouterr()
-        assert main() == 1
+        assert main() == status
         return capfd.readouterr().err
 
     yield run
@@ -116,13 +119,19 @@ def fails(monkeypatch, capfd):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_api_and_generate_name_a_fault_in_one_line(folder, fails, fault):
+def test_the_api_and_generate_name_a_fault_in_one_line(folder, command, fault):
     damage, message = FAULTS[fault]
     damage(folder)
     with pytest.raises(ConfigError, match=message) as refusal:
         LLM(read_config(folder / "model.json"))
     assert "\n" not in str(refusal.value)
-    assert fails("generate", folder / "model.json", "the") == f"triton-npu: {refusal.value}\n"
+    assert command("generate", folder / "model.json", "the") == f"triton-npu: {refusal.value}\n"
+
+
+def test_generate_writes_to_a_terminal_that_lacks_a_character(folder, command, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    command("generate", folder / "model.json", "the", "--temperature=2", "--seed=0", status=0)
+    assert b"??" in terminal.buffer.getvalue()
 
 
 @pytest.mark.full
@@ -149,10 +158,17 @@ def test_a_file_that_only_an_unused_head_needs_may_be_absent(folder, load):
     assert load(folder).generate("the")[0].token_ids
 
 
-def test_a_config_with_fewer_layers_loads_with_a_warning(folder, load, caplog):
-    edit_config(folder, num_hidden_layers=1, layer_types=None)
+@pytest.mark.parametrize(
+    ("keys", "warning"),
+    [
+        ({"num_hidden_layers": 1, "layer_types": None}, "has 1 layers, but the weights have 2"),
+        ({"model_type": "llama"}, "has no use for tensor model.layers.0.self_attn.q_proj.bias"),
+    ],
+)
+def test_a_config_that_leaves_weights_out_loads_with_a_warning(folder, load, caplog, keys, warning):
+    edit_config(folder, **keys)
     load(folder)
-    assert "has 1 layers, but the weights have 2" in caplog.text
+    assert warning in caplog.text
 
 
 def test_a_tokenizer_may_exceed_the_vocabulary_only_by_added_tokens(folder):
@@ -196,29 +212,52 @@ def test_no_pickle_is_loaded(folder, monkeypatch):
     assert "'tokenizer_class' is 'Qwen2ForCausalLM'" in str(refusal.value)
 
 
-@pytest.fixture(params=["refusing", "silent"])
-def dead_hub(request, monkeypatch, tmp_path):
-    """Points the hub's client, in this process and its children, at an empty cache and a dead port."""
+@pytest.fixture
+def use_hub(monkeypatch, tmp_path):
+    """Points the hub's client, in this process and its children, at an empty cache and a local port."""
+
+    def use(port):
+        endpoint = f"http://127.0.0.1:{port}"
+        settings = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_ETAG_TIMEOUT": 1}
+        for name, value in (settings | {"HF_ENDPOINT": endpoint, "no_proxy": "127.0.0.1"}).items():
+            monkeypatch.setenv(name, str(value))
+        for name, value in (settings | {"ENDPOINT": endpoint}).items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
+        return endpoint
+
+    return use
+
+
+@pytest.fixture(params=["refusing", pytest.param("silent", marks=pytest.mark.full)])
+def dead_hub(request, use_hub):
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         if request.param == "silent":
             port.listen()
-        endpoint = f"http://127.0.0.1:{port.getsockname()[1]}"
-        variables = {"HF_ENDPOINT": endpoint, "HF_HUB_CACHE": tmp_path / "hub", "HF_HUB_ETAG_TIMEOUT": 1}
-        for name, value in (variables | {"no_proxy": "127.0.0.1"}).items():
-            monkeypatch.setenv(name, str(value))
-        monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
-        yield endpoint
+        yield use_hub(port.getsockname()[1])
+
+
+def test_a_name_that_the_hub_lacks(use_hub):
+    class Unknown(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(404)
+            self.send_header("X-Error-Code", "RepoNotFound")
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Unknown) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        endpoint = use_hub(hub.server_port)
+        with pytest.raises(ConfigError, match=f"is not a folder, and {endpoint} does not offer it"):
+            model_folder("modles/llama")
+        hub.shutdown()
 
 
 @pytest.mark.timeout(60)
-def test_no_network_and_no_cached_copy(dead_hub, fails):
+def test_no_network_and_no_cached_copy(dead_hub, command):
     with pytest.raises(ConfigError, match=f"no complete copy, and {dead_hub} cannot be reached") as refusal:
         LLM("some/model")
-    assert fails("generate", "some/model", "the") == f"triton-npu: {refusal.value}\n"
+    assert command("generate", "some/model", "the") == f"triton-npu: {refusal.value}\n"
     with Server("some/model") as server:
         assert server.process.wait(PATIENCE) == 1
         assert server.output == f"triton-npu: {refusal.value}\n"

@@ -179,7 +179,7 @@ def test_settings_that_cannot_work_are_named(load, settings, keys, cause):
 
 
 def test_a_head_that_does_not_fit_is_named(speculating, load, tmp_path):
-    _, _, settings = speculating("qwen3", "eagle3")
+    folder, _, settings = speculating("qwen3", "eagle3")
     with pytest.raises(ConfigError, match=r"reads the layers \[2, 1, -1\], but the model has 2"):
         load(speculative_config=settings)
     with pytest.raises(ConfigError, match="is not a head from `triton-npu train-mtp`"):
@@ -189,6 +189,9 @@ def test_a_head_that_does_not_fit_is_named(speculating, load, tmp_path):
     save_file({}, tmp_path / "model.safetensors")
     with pytest.raises(ConfigError, match="is for a model of width 64"):
         load(speculative_config={"method": "eagle", "model": tmp_path})
+    (tmp_path / "config.json").write_text(json.dumps(config | {"draft_vocab_size": "many"}))
+    with pytest.raises(ConfigError, match="'draft_vocab_size' cannot be 'many'"):
+        load(folder, speculative_config=settings | {"model": tmp_path})
 
 
 def test_a_pickled_head_is_refused_with_a_conversion_that_works(speculating, load, monkeypatch, tmp_path):
