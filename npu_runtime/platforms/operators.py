@@ -55,7 +55,7 @@ OPERATOR_NAMES = (
     "report",
 )
 
-# Attention takes as many sequences at a time as keep its temporary tensors to this size.
+# Attention takes as many sequences and queries at a time as keep its temporary tensors to this size.
 _ATTENTION_ELEMENTS = 1 << 26
 
 
@@ -142,6 +142,14 @@ class Operators:
         """Before the step in which a sequence starts."""
         state.window[slot].zero_()
         state.matrices[slot].zero_()
+
+    def clear_kv(self, cache: KvCache, slots: Tensor) -> None:
+        shape = cache.shape
+        key, value = (
+            self.allocate_rows(len(slots), shape.kv_heads, size)
+            for size in (shape.head_size, shape.rope_size or shape.head_size)
+        )
+        self.write_kv(key, value, cache, slots)
 
     # The model.
 
@@ -232,18 +240,29 @@ class Operators:
             queries = run.rectangle(query)
             key_positions = torch.arange(table.shape[1] * shape.block_size, device=query.device)
             query_positions = context_lens[:, None] + torch.arange(-run.query_len, 0, device=query.device)
-            per_key = max(shape.kv_heads * shape.head_size, run.query_len * query.shape[1])
-            at_once = max(_ATTENTION_ELEMENTS // (len(key_positions) * per_key), 1)
-            for first in range(0, len(table), at_once):
-                rows = slice(first, first + at_once)
-                keys, values = self.read_kv(cache, table[rows])
-                if shape.rope_size:
-                    keys, values = torch.cat([keys, values], dim=-1), keys
-                future = key_positions > query_positions[rows, :, None]
-                # A weight of zero does not cancel a NaN that an earlier owner left in the block.
-                values = values.masked_fill(future[:, -1, :, None, None], 0)
-                outputs.append(self.attend(queries[rows], keys, values, future, scale).flatten(0, 1))
+            per_key = _ATTENTION_ELEMENTS // len(key_positions)
+            widest = max(shape.kv_heads * shape.head_size, run.query_len * query.shape[1])
+            # A sequence's queries are cut only where it has the call to itself, so the outputs stay in order.
+            parts = _slices(run.query_len, per_key // self.held_scores(query.shape[1], shape.kv_heads))
+            for rows in _slices(len(table), per_key // widest):
+                keys, values = self._read_context(
+                    cache, table[rows], key_positions >= context_lens[rows, None]
+                )
+                for part in parts:
+                    future = key_positions > query_positions[rows, part, None]
+                    outputs.append(
+                        self.attend(queries[rows, part], keys, values, future, scale).flatten(0, 1)
+                    )
         return join(outputs)
+
+    def _read_context(self, cache: KvCache, block_table: Tensor, unused: Tensor) -> tuple[Tensor, Tensor]:
+        """Zeros where the [B, L] `unused` is set, since no mask cancels a NaN that lies there."""
+        keys, values = (x.masked_fill(unused[..., None, None], 0) for x in self.read_kv(cache, block_table))
+        return (torch.cat([keys, values], dim=-1), keys) if cache.shape.rope_size else (keys, values)
+
+    def held_scores(self, heads: int, kv_heads: int) -> int:
+        """How many numbers a tensor of `attend` holds for each pair of a query and a key."""
+        return heads
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, future: Tensor, scale: float) -> Tensor:
         """[B, Q, H, D] queries over [B, L, kv_heads, D] keys, except where the [B, Q, L] `future` is set."""
@@ -345,7 +364,12 @@ class Operators:
         """The step's result, in the columns that step.py names. Those not asked for may hold anything."""
         if not batch.options.scored:
             return tokens[:, None].float()
-        return token_choice.report(logits.float(), tokens, batch.max_logprobs)
+        return token_choice.report(logits.float(), tokens, batch)
+
+
+def _slices(count: int, most: int) -> list[slice]:
+    size = max(most, 1)
+    return [slice(first, first + size) for first in range(0, count, size)]
 
 
 def project_heads(x: Tensor, stack: PackedWeight) -> Tensor:

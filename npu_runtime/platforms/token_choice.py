@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 
-from npu_runtime.step import SamplingBatch
+from npu_runtime.step import NO_TOKEN, SamplingBatch
+
+# Penalties read as many positions of the history at a time as keep a temporary tensor to this size.
+_HISTORY_ELEMENTS = 1 << 23
 
 
 def add_biases(logits: Tensor, batch: SamplingBatch) -> Tensor:
@@ -13,15 +16,18 @@ def add_biases(logits: Tensor, batch: SamplingBatch) -> Tensor:
 
 
 def penalise(logits: Tensor, batch: SamplingBatch) -> Tensor:
-    history = batch.history.index_select(0, batch.seats).long()
-    positions = torch.arange(history.shape[1], device=logits.device)
-    written = positions < batch.lengths[:, None]
-    generated = written & (positions >= batch.prompt_lens[:, None])
-    seen = torch.zeros_like(logits).scatter_add(1, history, written.float()) > 0
-    counts = torch.zeros_like(logits).scatter_add(1, history, generated.float())
+    seen = counts = torch.zeros_like(logits)
+    width = max(_HISTORY_ELEMENTS // max(len(logits), len(batch.history)), 1)
+    for first in range(0, batch.history.shape[1], width):
+        history = batch.history[:, first : first + width].index_select(0, batch.seats).long()
+        positions = torch.arange(first, first + history.shape[1], device=logits.device)
+        written = positions < batch.lengths[:, None]
+        generated = written & (positions >= batch.prompt_lens[:, None])
+        seen = seen.scatter_add(1, history, written.float())
+        counts = counts.scatter_add(1, history, generated.float())
 
     repetition = batch.repetition[:, None]
-    logits = torch.where(seen, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
+    logits = torch.where(seen > 0, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
     return logits - (batch.frequency[:, None] * counts + batch.presence[:, None] * (counts > 0))
 
 
@@ -57,10 +63,12 @@ def draw(logits: Tensor, uniform: Tensor) -> Tensor:
     return probabilities.masked_fill(passed, 2).argmax(-1)
 
 
-def report(logits: Tensor, tokens: Tensor, max_logprobs: int) -> Tensor:
+def report(logits: Tensor, tokens: Tensor, batch: SamplingBatch) -> Tensor:
     logprobs = logits.log_softmax(-1)
     index = tokens.clamp(min=0).long()[:, None]
     rank = (logits > logits.gather(1, index)).sum(-1, keepdim=True) + 1
-    top_ids = logits.topk(max_logprobs).indices
-    columns = [tokens[:, None], logprobs.gather(1, index), rank, top_ids, logprobs.gather(1, top_ids)]
+    top_ids, own = logits.topk(batch.max_logprobs).indices, logprobs.gather(1, index)
+    # A ban may have hidden a logit that is not finite from the choice, but every logprob depends on it.
+    spoilt = (own[:, 0] != own[:, 0]) & (tokens >= 0) & (batch.num_logprobs >= 0)
+    columns = [tokens.masked_fill(spoilt, NO_TOKEN)[:, None], own, rank, top_ids, logprobs.gather(1, top_ids)]
     return torch.cat([column.float() for column in columns], dim=1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from torch import Tensor
@@ -29,7 +30,7 @@ from npu_runtime.runner.profile import CacheCost, fit_context, largest_batch, la
 from npu_runtime.runner.results import read_samples
 from npu_runtime.runner.seats import Seating, Seats
 from npu_runtime.speculation.loading import load_proposer
-from npu_runtime.step import EVERY_OPTION, Purpose, SamplingOptions, Step
+from npu_runtime.step import EVERY_OPTION, NO_TOKEN, Purpose, SamplingOptions, Step
 
 
 @dataclass(frozen=True)
@@ -104,14 +105,20 @@ class Runner:
             else:
                 result = self.forward(step)
                 self.eager_steps += 1
-        self._launched = result, seating, depth
+        self._launched = result, seating, step
 
     def collect(self) -> Samples:
-        """Waits for the step. A chunk has real samples only if it ends its prompt."""
+        """Waits for the step. A chunk has real samples only if it ends its prompt.
+
+        Any row may get NO_TOKEN. Its keys and values are then gone, so its sequence cannot go on.
+        """
         with self.platform.activate():
-            result, seating, depth = self._launched
+            result, seating, step = self._launched
             del self._launched
-            return read_samples(result, seating, depth, self.limits.max_logprobs)
+            samples = read_samples(result, seating, step.depth, self.limits.max_logprobs)
+            if NO_TOKEN in chain.from_iterable(samples.token_ids):
+                self._erase_failures(samples, step)
+            return samples
 
     def forward(self, step: Step) -> Tensor:
         """The whole step: draft, compute, sample and accept. Every mode of execution runs this."""
@@ -161,7 +168,7 @@ class Runner:
         graph = None if prefills else self._graph_for(tokens, depth, options)
         buffers = graph.buffers if graph else StepBuffers(self._seats, StepShape.of(batch, depth), options)
         step = buffers.write(batch, seating, Purpose.SERVE, 0 if graph else tokens * (1 + depth))
-        self._ops.check_step(step, self._cache_shape)
+        self._ops.check_step(step, self._kv_caches[0].shape)
         return _Prepared(batch, seating, buffers, step, graph)
 
     def _graph_for(self, size: int, depth: int, options: SamplingOptions) -> Graph | None:
@@ -172,6 +179,15 @@ class Runner:
         for seat in (chunk.sequence.seat for chunk in chunks if chunk.begin == 0):
             for state in self.states:
                 self._ops.clear_state(state, self._seats.ring.first_slot(seat))
+
+    def _erase_failures(self, samples: Samples, step: Step) -> None:
+        """A kernel may give the unused end of a block a weight of zero, which does not cancel a NaN."""
+        for own, (begin, end) in zip(samples.token_ids, pairwise((0, *step.host_query_ends)), strict=False):
+            if NO_TOKEN in own:
+                # The tokens before a draft that failed may still be kept.
+                slots = step.slots[begin + own.index(NO_TOKEN) : end].clone()
+                for cache in self._kv_caches:
+                    self._ops.clear_kv(cache, slots)
 
     def _load_model(self, checkpoint: Checkpoint) -> None:
         config, platform, dispatch = self._config, self.platform, self.dispatch
@@ -197,9 +213,9 @@ class Runner:
             self._seats = Seats(self.platform, self.limits)
         size = self.limits.cache_size(self.limits.padding_blocks + self.num_blocks)
         self.caches: list[Cache] = [mixer.allocate(size) for mixer in self.model.mixers]
-        self.proposer.allocate(size)
-        self.states = [cache for cache in self.caches if isinstance(cache, RecurrentState)]
-        self._cache_shape = next(cache.shape for cache in self.caches if isinstance(cache, KvCache))
+        caches = self.caches + self.proposer.allocate(size)
+        self.states = [cache for cache in caches if isinstance(cache, RecurrentState)]
+        self._kv_caches = [cache for cache in caches if isinstance(cache, KvCache)]
 
     def _count_affordable_blocks(self) -> int:
         limits, chunks = self.limits, largest_batch(self.limits)

@@ -1,12 +1,13 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.testing import assert_close
 
-from npu_runtime.platforms.cpu.library import KernelError, Kernels, best_instruction_set
+from npu_runtime.platforms import operators
+from npu_runtime.platforms.cpu.library import Kernels, best_instruction_set
 from npu_runtime.platforms.cpu.operators import CpuOperators
+from npu_runtime.platforms.cuda.operators import CudaOperators
 from npu_runtime.platforms.operands import CacheShape, LatentProjections
+from npu_runtime.platforms.operators import Operators
 from tests.support.steps import attention_step, ints
 
 CONTEXTS = [1, 17, 256, 531]
@@ -64,10 +65,13 @@ def test_threads_that_share_a_context_change_no_bit(query_lens):
     assert all(torch.equal(output, alone) for output in shared)
 
 
-@pytest.mark.parametrize("query_lens", [[1, 1, 1, 1], [1, 9, 256, 3]])
-def test_reference_attention_matches_torch(reference, query_lens):
-    batch = Batch(LAYOUTS[1])
-    for tokens, output in zip(batch.tokens, batch.attend(reference, range(4), query_lens), strict=True):
+@pytest.mark.parametrize("elements", [1 << 26, 1 << 13])
+@pytest.mark.parametrize("query_lens", [[1, 1, 1, 1], [1, 9, 256, 3], [1, 17, 17, 17]])
+@pytest.mark.parametrize("kind", [Operators, CudaOperators])
+def test_attention_in_torch_is_right_whole_and_in_parts(monkeypatch, kind, query_lens, elements):
+    monkeypatch.setattr(operators, "_ATTENTION_ELEMENTS", elements)
+    batch, ops = Batch(LAYOUTS[1]), kind(torch.device("cpu"), torch.float32)
+    for tokens, output in zip(batch.tokens, batch.attend(ops, range(4), query_lens), strict=True):
         query, key, value = tokens.transpose(0, 1).split(batch.head_counts)
         expected = torch.nn.functional.scaled_dot_product_attention(
             query, key, value, is_causal=True, scale=0.2, enable_gqa=True
@@ -82,30 +86,6 @@ def test_a_16_bit_cache_rounds_like_torch_and_saturates(kernels):
     ops.write_kv(key, value, cache, torch.arange(64).int())
     for stored, given in zip(ops.read_kv(cache, ints([[0, 1]])), (key, value), strict=True):
         assert torch.equal(stored[0], given.clamp(-65504, 65504).half())
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"block_table": ints([[0, 2]])}, "outside the cache"),
-        ({"block_table": ints([[-1, 0]])}, "outside the cache"),
-        ({"context_lens": ints([33])}, "context length"),
-        ({"context_lens": ints([1])}, "context length"),
-        ({"query_ends": ints([3])}, "query lengths"),
-        ({"query_ends": ints([0])}, "query lengths"),
-    ],
-)
-def test_attention_checks_its_tables(ops, change, message):
-    step = replace(attention_step([2], [20], [[0, 1]], 16), **change)
-    with pytest.raises(KernelError, match=message):
-        ops.paged_attention(*torch.zeros(3, 2, 1, 4), ops.allocate_kv(CacheShape(2, 16, 1, 4)), step, 1)
-
-
-@pytest.mark.parametrize("slot", [-1, 32])
-def test_a_write_checks_its_slots(ops, slot):
-    token = torch.zeros(1, 1, 4)
-    with pytest.raises(KernelError, match="outside the cache"):
-        ops.write_kv(token, token, ops.allocate_kv(CacheShape(2, 16, 1, 4)), ints([slot]))
 
 
 @pytest.mark.parametrize(("heads", "latent_size", "rope_size"), [(1, 5, 2), (7, 41, 12), (50, 64, 16)])

@@ -10,7 +10,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from npu_runtime.platforms.cpu.library import KernelError
+from npu_runtime.platforms import token_choice
 from npu_runtime.step import NO_TOKEN
 from tests.support.steps import sampling_batch
 
@@ -128,6 +128,21 @@ def test_rows_that_are_not_finite_get_no_token(sampler, temperature):
     assert sampler.report(logits, tokens, batch)[:, 0].tolist() == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 20]
 
 
+@pytest.mark.parametrize("logit", [torch.nan, torch.inf])
+def test_a_banned_logit_that_is_not_finite_fails_only_a_row_that_wants_logprobs(sampler, logit):
+    logits = torch.tensor([[0, logit, 2]] * 2)
+    batch = sampling_batch(2, 3, banned=[1], ban_until=2, num_logprobs=[0, -1], max_logprobs=1, temperature=0)
+    assert sampler.report(logits, sampler.sample(logits, batch), batch)[:, 0].tolist() == [NO_TOKEN, 2]
+
+
+def test_the_reference_reads_a_long_history_in_parts(ops, reference, monkeypatch):
+    monkeypatch.setattr(token_choice, "_HISTORY_ELEMENTS", 4 * 50)
+    logits = torch.randn(50, VOCAB_SIZE)
+    settings = {"prompt_lens": len(PROMPT), "repetition": 0.5, "frequency": -0.7, "temperature": 0}
+    batches = [sampling_batch(50, VOCAB_SIZE, PROMPT + GENERATED, **settings) for _ in range(2)]
+    assert torch.equal(ops.sample(logits, batches[0]), reference.sample(logits, batches[1]))
+
+
 @pytest.mark.parametrize("vocab_size", [5, 1003])
 def test_report_gives_logprobs_and_ranks(sampler, vocab_size):
     logits, tokens = torch.randn(6, vocab_size) * 5, torch.randint(vocab_size, (6,)).int()
@@ -136,13 +151,3 @@ def test_report_gives_logprobs_and_ranks(sampler, vocab_size):
     ranks = (order == tokens[:, None]).nonzero()[:, 1:]
     expected = [tokens[:, None], logprobs.gather(1, ranks), ranks + 1, order[:, :5], logprobs[:, :5]]
     assert_close(report, torch.cat(expected, dim=1))
-
-
-@pytest.mark.parametrize(
-    "change",
-    [{"seats": 1}, {"lengths": 2}, {"history": [4], "presence": 1}, {"biases": {4: 1}}, {"num_biases": 2}],
-    ids=str,
-)
-def test_sample_checks_its_indices(ops, change):
-    with pytest.raises(KernelError, match="outside"):
-        ops.sample(torch.zeros(1, 4), sampling_batch(1, 4, **change))

@@ -8,12 +8,10 @@ import torch
 
 from npu_runtime import ConfigError, EngineConfig, SamplingParams
 from npu_runtime.diagnostics.selftest import Selftest
-from npu_runtime.platforms.cuda.platform import CudaDevice, CudaPlatform
-from npu_runtime.platforms.registry import PLATFORMS
+from npu_runtime.platforms.cuda.platform import CudaDevice
 from tests.emulator import scenarios
-from tests.emulator.memory import EmulatedMemory
-from tests.emulator.runtime import EmulatedDevice, Runtime
-from tests.support import checkpoints, heads
+from tests.emulator.runtime import EmulatedDevice
+from tests.support import checkpoints, heads, quantised
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 ON_BOTH = pytest.mark.parametrize("platform", ["emulated_cuda", pytest.param("cuda", marks=needs_gpu)])
@@ -24,11 +22,8 @@ class EmulatedGpu(EmulatedDevice, CudaDevice):
 
 
 @pytest.fixture(autouse=True)
-def memory(monkeypatch):
-    memory = EmulatedMemory()
-    device = EmulatedGpu(Runtime(memory, total_bytes=256 << 20))
-    monkeypatch.setitem(PLATFORMS, "emulated_cuda", lambda config, model: CudaPlatform(config, model, device))
-    return memory
+def memory(gpu):
+    return gpu.runtime.memory
 
 
 @ON_BOTH
@@ -61,6 +56,15 @@ def test_experts_in_bfloat16_take_the_grouped_product(load, tmp_path, memory, pl
     llm = load(folder, platform=platform, dtype="bfloat16", **scenarios.CROWDED, **scenarios.TWO_SIZES)
     scenarios.check_crowded_batch(llm, folder)
     assert platform == "cuda" or memory.calls["_grouped_mm"]
+
+
+@ON_BOTH
+@pytest.mark.parametrize("variant", ["granite-moe", pytest.param("qwen3.5-moe", marks=pytest.mark.full)])
+def test_int8(tiny, load, tmp_path, platform, variant):
+    llm = load(variant, platform=platform, quantization="int8", **scenarios.CROWDED, **scenarios.TWO_SIZES)
+    # Only the weights are rounded here, so the float model with those weights agrees to float32's tolerance.
+    scenarios.check_crowded_batch(llm, quantised.as_loaded(tiny(variant), tmp_path / "twin", False))
+    assert llm.stats.replayed_steps > 0
 
 
 @ON_BOTH

@@ -22,10 +22,14 @@ class CudaOperators(Operators):
         "latent_attention": ("scaled_dot_product_attention",),
         "experts": ("grouped_mm",),
     }
-    shared_layouts = (frozenset({"paged_attention", "latent_attention", "attend"}),)
+    shared_layouts = (frozenset({"paged_attention", "latent_attention", "attend", "held_scores"}),)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return F.rms_norm(x, weight.shape, weight, epsilon)
+
+    def held_scores(self, heads: int, kv_heads: int) -> int:
+        # The fused call holds only its mask.
+        return heads // kv_heads
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, future: Tensor, scale: float) -> Tensor:
         _, num_queries, heads, _ = queries.shape
@@ -33,8 +37,6 @@ class CudaOperators(Operators):
         # The kernels that take a mask want equal head counts, so a group's heads become more queries.
         grouped = queries.unflatten(2, (kv_heads, -1)).permute(0, 2, 3, 1, 4).flatten(2, 3)
         visible = torch.logical_not(future).repeat(1, heads // kv_heads, 1).unsqueeze(1)
-        # The mask is added to the scores, which would not remove a stale NaN.
-        keys = keys.masked_fill(future[:, -1, :, None, None], 0)
         output = F.scaled_dot_product_attention(
             grouped, keys.transpose(1, 2), values.transpose(1, 2), visible, scale=scale
         )
