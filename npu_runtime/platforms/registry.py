@@ -8,7 +8,7 @@ import torch
 from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.ascend.chips import CHIPS
-from npu_runtime.platforms.ascend.stack import Stack
+from npu_runtime.platforms.ascend.stack import Stack, installed_torch_npu
 from npu_runtime.platforms.ascend.start import import_torch_npu, start_ascend
 from npu_runtime.platforms.ascend.traits import AscendTraits
 from npu_runtime.platforms.cpu.platform import CpuPlatform, CpuTraits
@@ -26,20 +26,17 @@ def _detect(config: EngineConfig, model: ModelShape) -> Platform:
     return start_cuda(config, model) if torch.cuda.is_available() else CpuPlatform(config, model)
 
 
-PLATFORMS: dict[str, Callable[[EngineConfig, ModelShape], Platform]] = {
-    "auto": _detect,
-    **{chip.name: partial(start_ascend, forced=chip) for chip in CHIPS},
-    "cuda": start_cuda,
-    "cpu": CpuPlatform,
-    "reference": ReferencePlatform,
-}
+_Start = Callable[[EngineConfig, ModelShape], Platform]
+_Plan = Callable[[EngineConfig, ModelShape], Traits]
 
-TRAITS: dict[str, Callable[[EngineConfig, ModelShape], Traits]] = {
-    **{chip.name: partial(AscendTraits, chip=chip) for chip in CHIPS},
-    "cuda": CudaTraits,
-    "cpu": CpuTraits,
-    "reference": ReferenceTraits,
+# By its name in model.json: what starts a platform, and what says how it would run a model.
+_KNOWN: dict[str, tuple[_Start, _Plan]] = {
+    **{chip.name: (partial(start_ascend, forced=chip), partial(AscendTraits, chip=chip)) for chip in CHIPS},
+    "cuda": (start_cuda, CudaTraits),
+    "cpu": (CpuPlatform, CpuTraits),
+    "reference": (ReferencePlatform, ReferenceTraits),
 }
+PLATFORMS: dict[str, _Start] = {"auto": _detect, **{name: start for name, (start, _) in _KNOWN.items()}}
 
 
 def create_platform(config: EngineConfig, model: ModelShape) -> Platform:
@@ -48,7 +45,8 @@ def create_platform(config: EngineConfig, model: ModelShape) -> Platform:
 
 def create_traits(config: EngineConfig, model: ModelShape) -> Traits:
     """Of a platform that need not be at hand."""
-    return TRAITS[_platform_name(config, TRAITS)](config, model)
+    _, traits = _KNOWN[_platform_name(config, _KNOWN)]
+    return traits(config, model)
 
 
 def _platform_name(config: EngineConfig, valid: Collection[str]) -> str:
@@ -62,7 +60,7 @@ def _platform_name(config: EngineConfig, valid: Collection[str]) -> str:
 
 def import_device_libraries() -> None:
     """Imports the installed vendor packages, or raises ConfigError with the likely cause."""
-    if Stack.inspect().torch_npu:
+    if installed_torch_npu():
         import_torch_npu()
 
 

@@ -41,7 +41,7 @@ def add_rms_norm(x1, x2, gamma, epsilon):
     return normed, rstd.fill_(torch.nan) if EmulatedMemory.current().chip == "310p" else rstd, total
 
 
-@stand_in(npu.npu_swiglu.default, EVERY_CHIP)
+@stand_in(npu.npu_swiglu.default, EVERY_CHIP, contiguous=("x",))
 def swiglu(x, dim):
     same_dtype(FLOAT, x)
     step = 32 if EmulatedMemory.current().chip == "310p" else 2

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from torch._dynamo.backends.common import aot_autograd
 
-from npu_runtime.platforms.ascend.chips import CHIPS
+from npu_runtime.platforms.ascend.chip_a2 import ASCEND_A2
 from npu_runtime.platforms.ascend.device import NpuDevice
 from npu_runtime.platforms.ascend.platform import AscendPlatform
 from tests.ascend import (  # noqa: F401
@@ -23,7 +23,7 @@ from tests.emulator.runtime import EmulatedDevice, Graph, Runtime
 SOC_VERSIONS = {"a2": 223, "a3": 253, "310p": 202}
 FUSED_ATTENTION = torch.ops.npu.npu_fused_infer_attention_score.default
 # The A2's calls take few ranks too, though the engine does not use them so.
-_A2_WITH_SMALL_MC2 = replace(CHIPS[0], mc2=replace(CHIPS[0].mc2, ranks=(2, 4)))
+_A2_WITH_SMALL_MC2 = replace(ASCEND_A2, mc2=replace(ASCEND_A2.mc2, ranks=(2, 4)))
 
 
 class NpuMemory(EmulatedMemory):

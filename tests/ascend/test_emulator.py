@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch_npu
 
-from npu_runtime import ConfigError, EngineConfig, NpuError
+from npu_runtime import ConfigError, EngineConfig, NpuError, UnavailableError
 from npu_runtime.diagnostics.selftest import Selftest
 from npu_runtime.platforms.ascend.aclnn_operators import AclnnOperators
 from npu_runtime.platforms.ascend.chips import chip_for
@@ -47,7 +47,7 @@ def test_after_a_failed_refresh_requests_fail_and_do_not_hang(emulate, load_emul
     with monkeypatch.context() as broken, pytest.raises(NpuError, match="division by zero"):  # noqa: PT012
         broken.setattr(npu, "refresh_lengths", lambda graph, context_lens: 1 / 0)
         llm.generate([[5]])
-    with pytest.raises(NpuError, match="restart the process"):
+    with pytest.raises(UnavailableError, match="restart the process"):
         llm.generate([[5, 6]])
 
 
@@ -80,7 +80,7 @@ def test_a_misspelt_keyword_is_caught_by_the_real_schema():
         ("310p", {"dtypes": (torch.bfloat16,)}, {}, "this chip has no torch.bfloat16"),
         ("310p", {"max_block_elements": 1 << 20}, {"model": "llama3-256"}, "block size 128 is illegal"),
         ("a2", {"block_sizes": (64,)}, {}, "block_size must be a multiple of 128"),
-        ("310p", {"operators": "aclnn"}, {}, "the 310p does not have this operator"),
+        ("310p", {"operators": lambda: AclnnOperators}, {}, "the 310p does not have this operator"),
     ],
 )
 def test_a_wrong_row_in_the_chip_table_is_caught(load_emulated, monkeypatch, chip, claims, keys, message):
@@ -154,10 +154,10 @@ def selftest(folder, **keys):
 @pytest.mark.parametrize(
     ("chip", "model", "attention"),
     [
-        ("a2", "llama-128", "npu_fused_infer_attention_score"),
-        ("a3", "qwen2-48", "npu_fused_infer_attention_score"),
         ("310p", "qwen3-64", "_npu_paged_attention"),
         ("a2", "qwen3.5-moe", "npu_fused_infer_attention_score"),
+        pytest.param("a2", "llama-128", "npu_fused_infer_attention_score", marks=pytest.mark.full),
+        pytest.param("a3", "qwen2-48", "npu_fused_infer_attention_score", marks=pytest.mark.full),
         pytest.param("a3", "deepseek-v3", "npu_fused_infer_attention_score", marks=pytest.mark.full),
         pytest.param("310p", "qwen3.5-moe", "_npu_paged_attention", marks=pytest.mark.full),
     ],

@@ -20,12 +20,18 @@ ROOT = Path(__file__).parents[2]
 CHIPS = list(SOC_VERSIONS)
 MODES = ["eager", "graph"]
 OLDER_NNAL = ("_npu_flash_attention_v3", "_npu_paged_attention_splitfuse_v2")
+# Those that change a layout which another operator shares.
+USUAL_FALLBACKS = {("a2", "paged_attention"), ("310p", "linear"), ("310p", "write_kv")}
 
 
 def matrix():
-    for (c, chip), (m, model), (g, mode) in itertools.product(*map(enumerate, (CHIPS, MODELS, MODES))):
+    """By default each model runs on both sets of operators and in both modes. The A3 has the A2's."""
+    for chip, (m, model), mode in itertools.product(CHIPS, enumerate(MODELS), MODES):
         if chip != "310p" or "deepseek" not in model:
-            yield pytest.param(chip, model, mode, marks=[pytest.mark.full] * ((c + m + g) % 2))
+            usual = [(("a3", "a2")[m // 2 % 2], MODES[m % 2]), ("310p", MODES[1 - m % 2])]
+            if "deepseek" in model:
+                usual.append(("a2", MODES[1 - m % 2]))
+            yield pytest.param(chip, model, mode, marks=[pytest.mark.full] * ((chip, mode) not in usual))
 
 
 @pytest.mark.parametrize(("chip", "model", "mode"), list(matrix()))
@@ -38,13 +44,8 @@ def test_a_crowded_batch_agrees_with_transformers(emulate, load_emulated, checkp
     assert (llm.stats.replayed_steps > 0) == (mode == "graph")
 
 
-@pytest.mark.parametrize(
-    ("chip", "mode"),
-    [
-        pytest.param(chip, mode, marks=[pytest.mark.full] * ((chip, mode) != ("310p", "graph")))
-        for chip, mode in itertools.product(CHIPS, MODES)
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("chip", "mode"), list(itertools.product(CHIPS, MODES)))
 def test_smollm_agrees_with_transformers(emulate, load_emulated, smollm, chip, mode):
     emulate(chip)
     llm = load_emulated(
@@ -59,6 +60,7 @@ def test_smollm_agrees_with_transformers(emulate, load_emulated, smollm, chip, m
     )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("chip", ["a3", "310p"])
 def test_tokens_are_those_of_the_reference_platform(emulate, load_emulated, load, checkpoint, chip):
     emulate(chip)
@@ -162,9 +164,7 @@ def test_the_310p_routes_more_rows_than_its_call_takes(emulate, load_emulated, c
 @pytest.mark.parametrize(
     ("chip", "name"),
     [
-        pytest.param(
-            chip, name, marks=[pytest.mark.full] * (name not in ("linear", "write_kv", "paged_attention"))
-        )
+        pytest.param(chip, name, marks=[pytest.mark.full] * ((chip, name) not in USUAL_FALLBACKS))
         for chip, name in itertools.product(["a2", "310p"], OPERATOR_NAMES)
         if (chip, name) != ("310p", "latent_attention")
     ],
@@ -235,7 +235,13 @@ def test_a_long_batch_of_padding_rows_writes_to_slots_of_their_own(emulate, load
     )
 
 
-@pytest.mark.parametrize(("chip", "mode"), list(itertools.product(CHIPS, MODES)))
+@pytest.mark.parametrize(
+    ("chip", "mode"),
+    [
+        pytest.param(chip, mode, marks=[pytest.mark.full] * (chip == "a3"))
+        for chip, mode in itertools.product(CHIPS, MODES)
+    ],
+)
 def test_the_launch_table_in_the_docs_is_true(emulate, load_emulated, tmp_path, chip, mode):
     folder = checkpoints.write(tmp_path, "llama", head_dim=128, intermediate_size=96, num_hidden_layers=32)
     memory = emulate(chip).emulated

@@ -5,10 +5,6 @@ from contextlib import closing
 import pytest
 
 from client_examples.demo import free_ports
-from npu_runtime import ConfigError
-from npu_runtime.platforms.ascend.mc2 import reserve_buffer
-from npu_runtime.platforms.operands import Routing
-from npu_runtime.platforms.traits import ModelShape
 from tests.ascend.conftest import MODELS
 from tests.emulator import scenarios
 from tests.support import checkpoints, oracle, routers
@@ -34,9 +30,9 @@ def case(chip, model, strategies, *, mode="graph", full=True, skewed=False, **si
 
 
 CASES = [
-    case("a3", "deepseek-v3", MC2, tp=2, ep=True, full=False),
-    case("310p", "qwen3.5-moe", GATHER, tp=2, ep=True, full=False),
-    case("a3", "granite-moe", MC2, dp=2, ep=True, skewed=True),
+    case("a3", "deepseek-v3", MC2, tp=2, ep=True),
+    case("310p", "qwen3.5-moe", GATHER, tp=2, ep=True),
+    case("a3", "granite-moe", MC2, dp=2, ep=True, skewed=True, full=False),
     case("a3", "granite-moe", MC2, tp=2, dp=2, ep=True, skewed=True, mode="eager"),
     case("a3", "qwen3-moe", MC2, tp=2, dp=2, ep=True),
     case("a3", "qwen3-moe", MC2, tp=2, ep=True, mode="torchair"),
@@ -76,11 +72,3 @@ def test_ranks_agree_with_transformers(
     assert job.returncode == 0
     for prompt, completion in zip(prompts, completions, strict=True):
         oracle.check_greedy_completion(folder, "float16", oracle.TOLERANCES["float16"], prompt, completion)
-
-
-def test_the_mc2_buffer_is_sized_for_the_worst_routing(monkeypatch):
-    model = ModelShape(None, 61, 7168, 16, 1, 512, 129280, Routing(experts=256, top_k=8))
-    monkeypatch.setenv("HCCL_BUFFSIZE", "200")
-    reserve_buffer(model, ranks=32, tokens_per_rank=16)
-    with pytest.raises(ConfigError, match="HCCL_BUFFSIZE must be at least 245 for 32 tokens"):
-        reserve_buffer(model, ranks=32, tokens_per_rank=32)

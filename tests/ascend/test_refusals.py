@@ -12,7 +12,7 @@ from npu_runtime import ConfigError, EngineConfig, NpuError, SamplingParams
 from npu_runtime.diagnostics.operator_checks import TYPICAL_MODEL
 from npu_runtime.platforms.ascend.chips import chip_for
 from npu_runtime.platforms.ascend.preflight import PreflightError
-from npu_runtime.platforms.operands import CacheShape
+from npu_runtime.platforms.operands import CacheShape, Routing
 from tests.ascend.emulated_npu import EmulatedNpu
 from tests.emulator import scenarios
 from tests.emulator.memory import DEVICE
@@ -68,6 +68,11 @@ def test_the_advice_for_an_odd_head_size_works(emulate, load_emulated, tiny, chi
 @pytest.mark.parametrize(("head_size", "block_size"), [(64, 128), (128, 128), (192, 64), (256, 64)])
 def test_the_310p_block_size_follows_the_head_size(head_size, block_size):
     assert start("310p", head_size=head_size).traits.block_size == block_size
+
+
+@pytest.mark.parametrize(("experts", "falls_back"), [(1024, False), (1056, True)])
+def test_more_experts_than_the_grouped_product_takes_fall_back(experts, falls_back):
+    assert ("experts" in start("a2", routing=Routing(experts, top_k=8)).traits.fallbacks) == falls_back
 
 
 def test_a_bfloat16_checkpoint_that_overflows_is_refused_on_the_310p(emulate, load_emulated, tmp_path):
@@ -170,8 +175,15 @@ def test_preflight_guards_a_replayed_step_without_a_synchronisation(emulate, loa
         next(stream)
 
 
-@pytest.mark.parametrize("libraries", ["placeholders", "none"])
-@pytest.mark.parametrize("command", ["generate", "doctor"])
+@pytest.mark.parametrize(
+    ("command", "libraries"),
+    [
+        ("generate", "none"),
+        ("doctor", "placeholders"),
+        pytest.param("generate", "placeholders", marks=pytest.mark.full),
+        pytest.param("doctor", "none", marks=pytest.mark.full),
+    ],
+)
 def test_auto_names_why_an_installed_torch_npu_cannot_start(tiny, command, libraries):
     environment = os.environ | ({"LD_LIBRARY_PATH": ""} if libraries == "none" else {})
     environment.pop("TORCH_DEVICE_BACKEND_AUTOLOAD", None)

@@ -18,7 +18,7 @@ FULL = pytest.mark.full
     ("chip", "model", "method", "lacks", "keys"),
     [
         ("a2", "qwen3.5", "mtp", (), {}),
-        ("310p", "qwen3.5-moe", "mtp", (), {}),
+        pytest.param("310p", "qwen3.5-moe", "mtp", (), {}, marks=FULL),
         pytest.param("a3", "deepseek-v3", "mtp", (), {"dtype": "float16"}, marks=FULL),
         pytest.param("a2", "llama-128", "eagle", (), {"enforce_eager": True}, marks=FULL),
         pytest.param("a2", "llama-128", "suffix", (), {}, marks=FULL),

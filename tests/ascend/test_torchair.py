@@ -91,10 +91,10 @@ def test_it_converts_a_step_with_mtp(convert, checkpoint, tmp_path, model, atten
 @pytest.mark.parametrize(
     ("model", "cached", "attention_layers"),
     [
-        ("llama-128", False, 2),
         ("qwen3-64", True, 2),
         ("qwen3.5-moe", False, 1),
-        ("deepseek-v3", False, 3),
+        pytest.param("llama-128", False, 2, marks=pytest.mark.full),
+        pytest.param("deepseek-v3", False, 3, marks=pytest.mark.full),
         pytest.param("qwen2-48", False, 2, marks=pytest.mark.full),
         pytest.param("granite-moe", False, 2, marks=pytest.mark.full),
     ],

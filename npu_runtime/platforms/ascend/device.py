@@ -1,6 +1,9 @@
 """The one object through which the Ascend code reaches the SoC, memory formats and graphs."""
 
+import atexit
+import faulthandler
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ from npu_runtime.platforms.accelerator.device import Device
 from npu_runtime.platforms.group import Group
 
 FORMAT_ND, FORMAT_NZ = 2, 29
+_EXIT_SECONDS, _STDERR = 10, 2
 
 
 class NpuDevice(Device):
@@ -33,6 +37,7 @@ class NpuDevice(Device):
         # Without the first, operators are compiled for each new shape. Without the second, NZ becomes ND.
         self.runtime.set_compile_mode(jit_compile=False)
         self.runtime.config.allow_internal_format = True
+        atexit.register(_finish_or_exit, self.runtime, self.torch_device)
 
     def empty_nz(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         empty: Tensor = torch_npu.empty_with_format(
@@ -69,3 +74,11 @@ class NpuDevice(Device):
             method, config=options, dynamic=False, cache_dir=str(cache), ge_cache=True
         )
         return compiled
+
+
+def _finish_or_exit(runtime: Any, device: torch.device) -> None:
+    """Runs before torch_npu's own exit handler, which waits for a blocked device without a time limit."""
+    faulthandler.dump_traceback_later(_EXIT_SECONDS, exit=True, file=_STDERR)
+    with suppress(RuntimeError):
+        runtime.synchronize(device)
+    faulthandler.cancel_dump_traceback_later()

@@ -1,21 +1,16 @@
 """MC2: the vendor's fused dispatch and combine, which move tokens between ranks with static shapes."""
 
-import os
-
 import torch_npu
 from torch import Tensor
 
-from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.ascend.aclnn_operators import grouped_int8
-from npu_runtime.platforms.ascend.chips import Mc2Limits
+from npu_runtime.platforms.ascend.chip import Mc2Limits
 from npu_runtime.platforms.ascend.operators import AscendOperators
 from npu_runtime.platforms.group import Group
 from npu_runtime.platforms.operands import Experts
-from npu_runtime.platforms.traits import ModelShape
 
 CALLS = ("npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2")
 
-_BUFFER_VARIABLE, _DEFAULT_BUFFER_MB = "HCCL_BUFFSIZE", 200
 _PREFIX_SUMS = 0
 _UNQUANTISED, _INT8_BY_TOKEN = 0, 2
 
@@ -60,18 +55,3 @@ class Mc2Exchange:
             comm_alg=algorithm,
         )
         return combined
-
-
-def reserve_buffer(model: ModelShape, ranks: int, tokens_per_rank: int) -> None:
-    """Sizes HCCL's buffer for the case that every token goes to one rank. Call before any collective."""
-    assert model.routing
-    # The A3's formula, with the A2's fixed part, covers both chips.
-    row_bytes = -(-(2 * model.hidden_size + 96) // 512) * 512
-    rows = tokens_per_rank * (model.routing.experts + model.routing.top_k + 1)
-    needed = -(-2 * rows * row_bytes // 2**20) + 4
-    given = os.environ.setdefault(_BUFFER_VARIABLE, str(max(needed, _DEFAULT_BUFFER_MB)))
-    if not given.strip().isdecimal() or int(given) < needed:
-        raise ConfigError(
-            f"{_BUFFER_VARIABLE} must be at least {needed} for {tokens_per_rank} tokens on each of {ranks} "
-            "ranks; unset it in a new process, or lower 'max_num_seqs'"
-        )

@@ -1,4 +1,4 @@
-"""Ascend NPUs. One class serves every chip; what differs is in its row of chips.py and its operators."""
+"""Ascend NPUs. One class serves every chip; what differs is in its `Chip` and its operators."""
 
 import logging
 import os
@@ -8,25 +8,24 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from npu_runtime.config import EngineConfig
-from npu_runtime.errors import ConfigError
+from npu_runtime.errors import ConfigError, UnavailableError
 from npu_runtime.platforms.accelerator.platform import AcceleratorPlatform
-from npu_runtime.platforms.ascend import mc2
-from npu_runtime.platforms.ascend.aclnn_operators import AclnnOperators
-from npu_runtime.platforms.ascend.atb_operators import AtbOperators
-from npu_runtime.platforms.ascend.chips import Chip, chip_for
+from npu_runtime.platforms.ascend import hccl, mc2
+from npu_runtime.platforms.ascend.chip import Chip
+from npu_runtime.platforms.ascend.chips import chip_for
 from npu_runtime.platforms.ascend.device import NpuDevice
 from npu_runtime.platforms.ascend.operators import AscendOperators
 from npu_runtime.platforms.ascend.settings import AscendSettings
 from npu_runtime.platforms.ascend.stack import release
 from npu_runtime.platforms.ascend.traits import AscendTraits
 from npu_runtime.platforms.fallback import with_fallbacks
+from npu_runtime.platforms.group import Group
 from npu_runtime.platforms.platform import Forward, Mc2
 from npu_runtime.platforms.traits import ModelShape
 from npu_runtime.step import Step
 
 logger = logging.getLogger(__name__)
 
-_OPERATORS: dict[str, type[AscendOperators]] = {"aclnn": AclnnOperators, "atb": AtbOperators}
 _BREAKS_CAPTURE = {"TASK_QUEUE_ENABLE": "2", "ASCEND_LAUNCH_BLOCKING": "1"}
 
 
@@ -57,7 +56,7 @@ class AscendPlatform(AcceleratorPlatform):
         with device.activate():
             device.configure()
             self.ops = with_fallbacks(operators, self.traits.fallbacks - {"mc2"})(device, self.traits.dtype)
-        self._lengths_on_host = chip.operators == "aclnn" and self.traits.fuses_attention
+        self._lengths_on_host = chip.lengths_on_host and self.traits.fuses_attention
         if self.traits.captures_graphs and not self.traits.compiles:
             self._check_capture()
 
@@ -68,10 +67,15 @@ class AscendPlatform(AcceleratorPlatform):
         versions = {"SoC version": str(self.device.soc_version), "CANN in use": self.device.cann_version}
         return super().survey() | versions
 
+    def form_group(self, partition: list[list[int]]) -> Group:
+        if len(partition[0]) > 1:
+            hccl.settle_environment()
+        return super().form_group(partition)
+
     def open_mc2(self, tokens_per_rank: int) -> Mc2:
         assert self.chip.mc2
         ranks = self.traits.config.world_size
-        mc2.reserve_buffer(self._model, ranks, tokens_per_rank)
+        hccl.reserve_buffer(self._model, ranks, tokens_per_rank)
         # The vendor allows no other collective in this group.
         return mc2.Mc2Exchange(self.ops, self.form_group([list(range(ranks))]), self.chip.mc2)
 
@@ -101,7 +105,7 @@ class AscendPlatform(AcceleratorPlatform):
     def activate(self) -> AbstractContextManager[object]:
         if self._awaits_refresh:
             # Any later read-back would queue behind that replay, and never return.
-            raise RuntimeError(
+            raise UnavailableError(
                 "the NPU is blocked in a graph whose length refresh failed; restart the process"
             )
         return super().activate()
@@ -122,15 +126,13 @@ class AscendPlatform(AcceleratorPlatform):
 
 
 def _choose_operators(chip: Chip, config: EngineConfig) -> type[AscendOperators]:
-    if chip.operators == "atb" or not AscendSettings.model_validate(config.additional_config).compiles(
-        config
-    ):
-        return _OPERATORS[chip.operators]
+    compiles = AscendSettings.model_validate(config.additional_config).compiles(config)
+    if not (compiles and chip.torchair_operators):
+        return chip.operators()
     try:
-        from npu_runtime.platforms.ascend.torchair_graph import TorchairOperators
+        return chip.torchair_operators()
     except ImportError as cause:
         raise ConfigError(f"torchair needs the packages protobuf and packaging: {cause}") from cause
-    return TorchairOperators
 
 
 def _unavailable(

@@ -4,7 +4,7 @@ import torch
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
-from npu_runtime.platforms.ascend.chips import Chip
+from npu_runtime.platforms.ascend.chip import Chip
 from npu_runtime.platforms.traits import LatentShape, ModelShape
 
 _HEAD_SIZE_STEP = 16
@@ -14,11 +14,11 @@ _LATENT_SIZE, _LATENT_SHAPE = 512, LatentShape(rope_size=64, query_size=128, val
 _LATENT_HEADS = (1, 2, 4, 8, 16, 32, 64, 128)
 _MAX_DELTA_HEADS, _MAX_DELTA_HEAD_SIZE = 64, 128
 _MAX_EXPERTS, _GROUP_STEP = 2048, 32
-_TILE = 16
+_MAX_GROUPED_EXPERTS = 1024
 
 
 def check_architecture(chip: Chip, model: ModelShape) -> None:
-    if model.latent and chip.operators == "atb":
+    if model.latent and "latent_attention" not in chip.attention_operators:
         raise ConfigError(
             f"{chip.name} cannot run this model: it has no latent attention (MLA), which needs an A2 or an A3"
         )
@@ -40,7 +40,9 @@ def unfit_operators(chip: Chip, model: ModelShape, dtype: torch.dtype) -> list[s
         group = routing.experts // routing.groups
         fits["route"] = group > 2 and (group + -group % _GROUP_STEP) * routing.groups <= _MAX_EXPERTS
         widths = (model.hidden_size, 2 * model.expert_size)
-        fits["experts"] = chip.operators == "aclnn" or all(width % _TILE == 0 for width in widths)
+        fits["experts"] = routing.experts <= _MAX_GROUPED_EXPERTS and all(
+            width % chip.expert_width_step == 0 for width in widths
+        )
     return [name for name, fit in fits.items() if not fit]
 
 

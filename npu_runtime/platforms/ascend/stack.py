@@ -15,7 +15,7 @@ from npu_runtime.platforms.platform import Survey
 _OLDEST_CANN = (8, 5)
 _CANN_IMPORTS = ("tbe", "attr", "decorator", "scipy")
 # The torch releases that the vendor pairs with a CANN release.
-_TORCH_FOR_CANN = {
+_TORCH_FOR_CANN: dict[tuple[int, ...], list[tuple[int, ...]]] = {
     (8, 5): [(2, minor) for minor in range(6, 13)],
     (9, 0): [(2, 10)],
     (9, 1): [(2, 10)],
@@ -26,6 +26,10 @@ def release(version: str | None) -> tuple[int, ...]:
     """The major and minor number, or nothing if the text has none."""
     numbers = re.search(r"(\d+)\.(\d+)", version or "")
     return tuple(map(int, numbers.groups())) if numbers else ()
+
+
+def installed_torch_npu() -> str | None:
+    return next((each.version for each in importlib.metadata.distributions(name="torch_npu")), None)
 
 
 @dataclass(frozen=True)
@@ -47,11 +51,10 @@ class Stack:
     def inspect(cls, root: Path = Path("/")) -> "Stack":
         cann, nnal = (os.environ.get(name) for name in ("ASCEND_HOME_PATH", "ATB_HOME_PATH"))
         manager, driver = root / "dev/davinci_manager", root / "usr/local/Ascend/driver"
-        installed = importlib.metadata.distributions(name="torch_npu")
         return cls(
             torch=str(torch.__version__),
             torch_has_cuda=torch.version.cuda is not None,
-            torch_npu=next((each.version for each in installed), None),
+            torch_npu=installed_torch_npu(),
             cann=_version_in(Path(cann).glob("*-linux/ascend_toolkit_install.info")) if cann else None,
             nnal=_version_in(folder / "version.info" for folder in Path(nnal).parents) if nnal else None,
             driver=_version_in([driver / "version.info"]) if manager.exists() else None,
@@ -72,7 +75,7 @@ class Stack:
     def survey(self) -> Survey:
         versions = {"torch_npu": self.torch_npu, "CANN": self.cann, "NNAL": self.nnal, "driver": self.driver}
         facts = {name: version or "not found" for name, version in versions.items()}
-        paired = release(self.torch) in _TORCH_FOR_CANN.get(release(self.cann), [])  # type: ignore[arg-type]
+        paired = release(self.torch) in _TORCH_FOR_CANN.get(release(self.cann), [])
         facts["torch with CANN"] = "a pair that the vendor lists" if paired else "not a pair known to fit"
         facts["NPU device files"] = str(self.device_nodes)
         facts["ASCEND_RT_VISIBLE_DEVICES"] = (

@@ -9,7 +9,7 @@ import torch
 from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.accelerator.device import choose_index
-from npu_runtime.platforms.ascend.chips import Chip
+from npu_runtime.platforms.ascend.chip import Chip
 from npu_runtime.platforms.ascend.stack import Stack
 from npu_runtime.platforms.platform import Platform
 from npu_runtime.platforms.traits import ModelShape

@@ -15,50 +15,12 @@ import torchair
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
-from torchair.ops import npu_fused_infer_attention_score
 
-from npu_runtime.platforms.ascend.aclnn_operators import AclnnOperators
 from npu_runtime.platforms.ascend.device import NpuDevice
-from npu_runtime.platforms.ascend.operators import AscendOperators
 from npu_runtime.platforms.ascend.settings import TorchairSettings
 from npu_runtime.platforms.capture_rules import OperatorInterceptor
-from npu_runtime.platforms.mixture import weighted_sum
-from npu_runtime.platforms.operands import Experts
-from npu_runtime.platforms.operators import Operators
 from npu_runtime.platforms.platform import Forward
-from npu_runtime.step import Purpose, SamplingBatch, Step
-
-
-class TorchairOperators(AclnnOperators):
-    """While a step is traced, replaces the calls that torchair cannot convert or keep static."""
-
-    def rotary(self, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor]:
-        operators = AscendOperators if torch.compiler.is_compiling() else AclnnOperators
-        return operators.rotary(self, query, key, positions, cos_sin)
-
-    def top_k_top_p(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
-        operators = Operators if torch.compiler.is_compiling() else AclnnOperators
-        return operators.top_k_top_p(self, logits, batch)
-
-    def write_rows(self, table: Tensor, rows: Tensor, values: Tensor) -> None:
-        if not torch.compiler.is_compiling():
-            return super().write_rows(table, rows, values)
-        torch_npu.npu_scatter_nd_update_(table, rows[:, None], values.to(table.dtype).contiguous())
-        return None
-
-    def combine(
-        self, outputs: Tensor, places: Tensor, weights: Tensor, ends: Tensor, experts: Experts
-    ) -> Tensor:
-        if not torch.compiler.is_compiling():
-            return super().combine(outputs, places, weights, ends, experts)
-        in_order = outputs.index_select(0, places.masked_fill(places < 0, 0)).unflatten(0, weights.shape)
-        return weighted_sum(in_order, weights, places.view(weights.shape) >= 0)
-
-    def attention_call(self, step: Step) -> tuple[Any, Any, Any]:
-        if not torch.compiler.is_compiling():
-            return super().attention_call(step)
-        # This form reads the lengths on the device, so that nothing in the graph changes between steps.
-        return npu_fused_infer_attention_score, step.query_ends.long(), step.context_lens.long()
+from npu_runtime.step import Purpose, Step
 
 
 class _Traced(torch.nn.Module):

@@ -1,4 +1,4 @@
-"""How a chip would run a model, from its row of chips.py. Needs no torch_npu."""
+"""How a chip would run a model, from its `Chip`. Needs no torch_npu."""
 
 from collections.abc import Collection
 
@@ -8,7 +8,7 @@ from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.accelerator.platform import AcceleratorTraits
 from npu_runtime.platforms.ascend import requirements
-from npu_runtime.platforms.ascend.chips import Chip
+from npu_runtime.platforms.ascend.chip import Chip
 from npu_runtime.platforms.ascend.settings import AscendSettings
 from npu_runtime.platforms.traits import UNLIMITED, DispatchRules, Memory, ModelShape, spaced_sizes
 from npu_runtime.step import EVERY_OPTION
@@ -33,10 +33,10 @@ class AscendTraits(AcceleratorTraits):
         self.compiles = self.settings.compiles(config)
         self.dtype = requirements.choose_dtype(chip, config, self.dtype)
         self.default_max_num_seqs, self.max_context = chip.default_max_num_seqs, chip.max_context
-        self.usual_memory, self.copies_tied_head = chip.usual_memory, chip.operators == "atb"
+        self.usual_memory, self.copies_tied_head = chip.usual_memory, chip.copies_tied_head
         unfit = requirements.unfit_operators(chip, model, self.dtype)
         self.fallbacks = {*config.fallback_operators, *unavailable, *unfit}
-        if chip.operators == "aclnn" and "gated_delta_rule" not in self.fallbacks:
+        if chip.fuses_delta_rule and "gated_delta_rule" not in self.fallbacks:
             self.state_dtype = torch.bfloat16
             self.max_depth = _MAX_RECURRENT_TOKENS - 1 if model.recurrent else self.max_depth
         self.block_size = config.block_size or chip.block_sizes[0]
@@ -48,8 +48,7 @@ class AscendTraits(AcceleratorTraits):
 
     @property
     def fuses_attention(self) -> bool:
-        together = {"paged_attention", "write_kv" if self.chip.operators == "atb" else "latent_attention"}
-        return together.isdisjoint(self.fallbacks)
+        return self.chip.attention_operators.isdisjoint(self.fallbacks)
 
     def cache_budget(self, memory: Memory, step_bytes: int) -> int:
         return int(super().cache_budget(memory, step_bytes) * self.chip.cache_share)
@@ -80,7 +79,7 @@ class AscendTraits(AcceleratorTraits):
             chip.graph_streams // streams, chip.graphs_with_collectives if groups else UNLIMITED
         )
         if self.compiles:
-            if chip.operators == "atb":
+            if not chip.torchair_operators:
                 raise ConfigError(
                     f"torchair cannot compile the attention calls of {chip.name}; "
                     "remove 'torchair_graph_config' to use ACL graphs"
@@ -88,6 +87,6 @@ class AscendTraits(AcceleratorTraits):
             sizes = self.settings.torchair_graph_config.graph_batch_sizes
             self.requested_graph_sizes = sizes or self.requested_graph_sizes
             self.graph_variants = (self.graph_variants[0], EVERY_OPTION)
-        elif chip.operators == "aclnn" and "top_k_top_p" not in self.fallbacks:
+        elif chip.fuses_top_k and "top_k_top_p" not in self.fallbacks:
             # A top-k above the fused call's limit is rare, and would put every batch of its graph on a sort.
             self.graph_variants = (*self.graph_variants[:-1], EVERY_OPTION._replace(wide_top_k=False))

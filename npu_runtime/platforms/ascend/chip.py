@@ -1,0 +1,74 @@
+"""All that differs between Ascend chips. It needs no torch_npu, so `triton-npu plan` can read it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from npu_runtime.platforms.operands import Routing
+
+if TYPE_CHECKING:
+    from npu_runtime.platforms.ascend.operators import AscendOperators
+
+# The class is imported only when it is asked for, since it imports torch_npu.
+OperatorsLoader = Callable[[], type["AscendOperators"]]
+
+_MC2_MAX_EXPERTS, _MC2_MAX_TOP_K = 1024, 16
+
+
+@dataclass(frozen=True)
+class Mc2Limits:
+    ranks: Sequence[int]
+    tokens_per_rank: int
+    hidden_sizes: range
+    experts_per_rank: int
+    # Left empty on the A2, two environment variables could choose one with other limits.
+    algorithm: str = ""
+    sends_weights: bool = False
+
+    def sizes_for(self, routing: Routing, hidden_size: int) -> list[int]:
+        """The expert-parallel sizes at which MC2 takes this model."""
+        experts = routing.experts
+        if (
+            hidden_size not in self.hidden_sizes
+            or experts > _MC2_MAX_EXPERTS
+            or routing.top_k > _MC2_MAX_TOP_K
+        ):
+            return []
+        return [
+            size for size in self.ranks if experts % size == 0 and experts // size <= self.experts_per_rank
+        ]
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    # Values of `torch_npu.npu.get_soc_version()`. Names mislead: a bare "910B" is a first-generation chip.
+    soc_versions: range
+    operators: OperatorsLoader
+    torchair_operators: OperatorsLoader | None
+
+    dtypes: tuple[torch.dtype, ...]  # the first is for checkpoints in any other
+    block_sizes: tuple[int, ...]  # in order of preference
+    max_block_elements: int  # block size times head size
+    max_head_size: int
+    max_context: int
+    expert_width_step: int
+    # If one of these falls back, attention does.
+    attention_operators: frozenset[str]
+    # Whether attention takes its lengths from the host, so that each replay must refresh them.
+    lengths_on_host: bool
+    fuses_delta_rule: bool
+    fuses_top_k: bool
+
+    default_max_num_seqs: int
+    usual_memory: int
+    cache_share: float  # of the memory that is left
+    copies_tied_head: bool
+
+    graph_streams: int
+    graphs_from_cann: tuple[int, int]
+    graphs_with_collectives: int
+    has_all_to_all: bool
+    mc2: Mc2Limits | None

@@ -1,0 +1,69 @@
+"""What torch_npu does to a process that has lost a rank, or whose device is blocked."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch.distributed as dist
+
+from npu_runtime import ConfigError
+from npu_runtime.platforms.ascend.hccl import reserve_buffer
+from npu_runtime.platforms.operands import Routing
+from npu_runtime.platforms.traits import ModelShape
+from tests.ascend.test_refusals import start
+from tests.support.ranks import ROOT
+
+DEEPSEEK = ModelShape(None, 61, 7168, 16, 1, 512, 129280, Routing(experts=256, top_k=8))
+NEWER, OLDER = "TORCH_HCCL_ASYNC_ERROR_HANDLING", "HCCL_ASYNC_ERROR_HANDLING"
+
+
+@pytest.fixture
+def form_group(monkeypatch):
+    """Returns the environment that torch_npu would read for a new group."""
+    seen = {}
+
+    def new_groups(*_):
+        seen.update(os.environ)
+        return SimpleNamespace(size=lambda: 2, rank=lambda: 0, group_name="pair"), []
+
+    monkeypatch.setattr(dist, "new_subgroups_by_enumeration", new_groups)
+    monkeypatch.setattr(os, "environ", {key: text for key, text in os.environ.items() if "HCCL" not in key})
+    return lambda: start("a3").form_group([[0, 1]]) and seen
+
+
+def test_the_watchdog_does_not_abort_a_process_that_loses_a_rank(form_group):
+    seen = form_group()
+    assert (seen[NEWER], seen[OLDER]) == ("0", "0")
+
+
+def test_a_watchdog_that_the_user_asks_for_stays(form_group):
+    os.environ[OLDER] = "1"
+    seen = form_group()
+    assert (seen.get(NEWER), seen[OLDER]) == (None, "1")
+
+
+def test_the_mc2_buffer_is_sized_for_the_worst_routing(form_group):
+    reserve_buffer(DEEPSEEK, ranks=32, tokens_per_rank=32)
+    assert form_group()["HCCL_BUFFSIZE"] == "245"
+
+
+def test_the_buffer_cannot_grow_after_the_first_group_of_a_process(form_group):
+    form_group()
+    reserve_buffer(DEEPSEEK, ranks=32, tokens_per_rank=16)
+    with pytest.raises(ConfigError, match="HCCL_BUFFSIZE must be at least 245 for 32 tokens"):
+        reserve_buffer(DEEPSEEK, ranks=32, tokens_per_rank=32)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("busy_seconds", "status"), [(0, 0), (1000, 1)])
+def test_a_blocked_device_does_not_hold_up_the_exit(busy_seconds, status):
+    program = (
+        "import atexit, time; from tests.ascend.emulated_npu import EmulatedNpu\n"
+        "npu = EmulatedNpu('a2')\n"
+        f"npu.runtime.synchronize = lambda device=None: time.sleep({busy_seconds})\n"
+        "atexit.register(npu.runtime.synchronize)  # as importing torch_npu does\n"
+        "npu.configure()"
+    )
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT, timeout=200).returncode == status
