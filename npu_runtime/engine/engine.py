@@ -58,10 +58,11 @@ class _Flight(NamedTuple):
 class Engine:
     """For one thread at a time, except `intake`, `stats` and `expert_tokens`."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint | None = None) -> None:
         started = time.monotonic()
-        checkpoint = Checkpoint(model_folder(config.model))
+        checkpoint = checkpoint or Checkpoint(model_folder(config.model))
         self.tokenizer = Tokenizer(checkpoint.folder)
+        self.tokenizer.check_fits(checkpoint.architecture.spec.vocab_size)
         self.replicas = Replicas(config, checkpoint)
         self.runner = runner = self.replicas.runner
         limits = runner.limits
@@ -147,7 +148,9 @@ class Engine:
         """Frees what the request holds. Does nothing if it has ended."""
         sequence = request.sequence
         if self._requests.pop(sequence, None):
-            self.runner.proposer.finish(sequence, sequence.token_ids[sequence.prompt_len :])
+            # As a draft, a token that made this request fail could do the same to another.
+            answer = [] if request.error else sequence.token_ids[sequence.prompt_len :]
+            self.runner.proposer.finish(sequence, answer)
             self._scheduler_of.pop(sequence).remove(sequence)
             self._arrivals.end_prompt(sequence)
             self._slow_guides.drop(sequence)
@@ -241,10 +244,12 @@ class Engine:
         requests, (token_ids, scores), advanced, ended = self._requests, samples, [], []
         sampled = [*enumerate(batch.decoding)]
         for row, chunk in enumerate(batch.chunks, start=len(sampled)):
-            if chunk.samples:
+            # Any chunk may fail, and then its blocks are of no use to this request or a later one.
+            is_finite = token_ids[row][0] >= 0
+            if chunk.samples or not is_finite:
                 sampled.append((row, chunk.sequence))
                 self._arrivals.end_prompt(chunk.sequence)
-            if not chunk.samples or token_ids[row][0] >= 0:
+            if is_finite:
                 scheduler.mark_computed(chunk)
         for row, sequence in sampled:
             # It may have stopped, or been cancelled, since this step was launched.

@@ -11,7 +11,7 @@ from typing import Any
 import llguidance
 
 from npu_runtime.engine.request import Request
-from npu_runtime.engine.tokenizer import Tokenizer
+from npu_runtime.engine.tokenizer import Tokenizer, too_long
 from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError
 from npu_runtime.runner.batch import Sequence
 from npu_runtime.runner.limits import Limits
@@ -25,8 +25,6 @@ Prompt = str | list[int]
 
 # About 5 ms of tokenizing.
 _QUICK_CHARACTERS = 16 << 10
-# Few texts have more.
-_USUAL_CHARACTERS_PER_TOKEN = 8
 
 
 class Intake:
@@ -121,34 +119,16 @@ class Intake:
             ) from None
 
     def _encode(self, prompt: Prompt) -> list[int]:
-        most = self._limits.max_model_len - 1
-        limit = f"'max_model_len' is {self._limits.max_model_len} tokens, which includes the answer"
+        max_model_len = self._limits.max_model_len
         if isinstance(prompt, str) and prompt:
-            if self._is_far_too_long(check_utf8(prompt, "the prompt"), most):
-                raise InvalidRequestError(
-                    f"the prompt is too long: it has {len(prompt)} characters, and {limit}"
-                )
-            prompt = self._tokenizer.encode(prompt)
+            prompt = self._tokenizer.encode_prompt(check_utf8(prompt, "the prompt"), max_model_len)
         if isinstance(prompt, bytes) or not isinstance(prompt, Sized):
             raise InvalidRequestError(f"a prompt is a text or a list of token ids, not {quote(prompt)}")
         if len(prompt) == 0:
             raise InvalidRequestError("the prompt is empty")
-        if len(prompt) > most:
-            raise InvalidRequestError(f"the prompt is too long: it has {len(prompt)} tokens, and {limit}")
+        if len(prompt) >= max_model_len:
+            raise too_long(f"{len(prompt)} tokens", max_model_len)
         return self._check_ids("the prompt", prompt)
-
-    def _is_far_too_long(self, text: str, most_tokens: int) -> bool:
-        """Judges by ever longer beginnings, since tokenizing takes about 200 bytes for each character."""
-        tokenizer = self._tokenizer
-        if len(text) > most_tokens * tokenizer.longest_token:
-            return True
-        end = max(most_tokens * _USUAL_CHARACTERS_PER_TOKEN, _QUICK_CHARACTERS)
-        while end < len(text):
-            # A cut through a token makes at most one of each of its bytes.
-            if len(tokenizer.encode(text[:end])) > most_tokens + 4 * tokenizer.longest_token:
-                return True
-            end *= 2
-        return False
 
     def _check_ids(self, where: str, token_ids: Iterable[object]) -> list[int]:
         given: list[Any] = list(token_ids)

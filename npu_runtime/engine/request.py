@@ -20,7 +20,7 @@ class Request:
         guide: Guide | None,
         index: int,
         whole_characters: bool,
-        priority: int,
+        priority: int = 0,
     ) -> None:
         self.sequence, self.guide, self.index, self.priority = sequence, guide, index, priority
         self.finish_reason: FinishReason | None = None

@@ -48,6 +48,8 @@ class Scheduler:
         self._max_tokens = max_tokens
         self._prefix_caching = prefix_caching
         self._free_seats = list(reversed(range(max_sequences)))
+        # It did not fit. Its prefix is not looked up again until blocks are freed or a prompt adds to them.
+        self._too_large: Sequence | None = None
 
     def __len__(self) -> int:
         return len(self.running) + len(self.waiting)
@@ -110,7 +112,7 @@ class Scheduler:
         if chunk.samples:
             self._prefilling.remove(chunk.sequence)
             self.decoding.append(chunk.sequence)
-        chunk.sequence.num_computed = chunk.end
+        chunk.sequence.num_computed, self._too_large = chunk.end, None
         self._publish(*chunk)
 
     def mark_decoded(self) -> None:
@@ -130,13 +132,14 @@ class Scheduler:
     def _admit(self) -> bool:
         """Seats the first ready sequence if all its tokens fit, so that no prefill is begun in vain."""
         sequence = next(filter(self._is_ready, self.waiting), None) if self._free_seats else None
-        if sequence is None:
+        if sequence is None or sequence is self._too_large:
             return False
         reusable = self._reusable_blocks(sequence)
         cached = self._pool.cached_prefix(self._digest(sequence, index) for index in range(reusable))
         cached = cached[:-1] if self._drafts.by_head else cached
         blocks = self._pool.acquire(cached, self._blocks_needed(sequence) - len(cached))
         if blocks is None:
+            self._too_large = sequence
             return False
         self.waiting.remove(sequence)
         sequence.blocks, sequence.seat = blocks, self._free_seats.pop()
@@ -187,6 +190,7 @@ class Scheduler:
         else:
             _vacate(self.decoding, sequence)
         self._pool.release(sequence.blocks)
+        self._too_large = None
         self._free_seats.append(sequence.seat)
         sequence.blocks, sequence.seat, sequence.num_computed = [], NO_SEAT, 0
 

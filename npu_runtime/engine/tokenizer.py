@@ -21,6 +21,16 @@ from npu_runtime.models.download import TOKENIZER_FILES, model_folder
 from npu_runtime.validation import quote, read_json_object
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+# Few texts have more characters for each token.
+_USUAL_TOKEN_LENGTH = 8
+_SHORTEST_PROBE = 16 << 10
+
+
+def too_long(size: str, max_model_len: int) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"the prompt is too long: it has {size}, and 'max_model_len' is {max_model_len} tokens, "
+        "which includes the answer"
+    )
 
 
 @contextmanager
@@ -74,7 +84,7 @@ class Tokenizer:
         self.eos_token_id: int | None = self._pretrained.eos_token_id
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        self.longest_token = max(map(len, self._backend.get_vocab()))
+        self._longest_token = max(map(len, self._backend.get_vocab()))
         # Decoders drop the space before the first word of a text. After these tokens, no word is the first.
         self._mid_text: list[int] = self._backend.encode("a", add_special_tokens=False).ids
         # With these decoders, a token that follows a whole character always reads the same.
@@ -104,6 +114,19 @@ class Tokenizer:
         # A prompt made by a chat template already starts with the BOS token that the tokenizer adds.
         doubled = encoding.special_tokens_mask[:2] == [1, 0] and token_ids[0] == token_ids[1]
         return token_ids[1:] if doubled else token_ids
+
+    def encode_prompt(self, text: str, max_model_len: int) -> list[int]:
+        """Refuses a text that is far too long by its beginning: tokenizing takes 200 bytes a character."""
+        refusal = too_long(f"{len(text)} characters", max_model_len)
+        if len(text) > (max_model_len - 1) * self._longest_token:
+            raise refusal
+        end = max(max_model_len * _USUAL_TOKEN_LENGTH, _SHORTEST_PROBE)
+        while end < len(text):
+            # A cut through a token makes at most one of each of its bytes.
+            if len(self.encode(text[:end])) > max_model_len + 4 * self._longest_token:
+                raise refusal
+            end *= 2
+        return self.encode(text)
 
     def spellings(self, words: Sequence[str]) -> list[list[int]]:
         """The tokens of each at the start of a text, after a space, and at the start of a line."""

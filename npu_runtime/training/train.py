@@ -14,7 +14,7 @@ from npu_runtime.config import EngineConfig
 from npu_runtime.engine.engine import Engine
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.attention import AttentionSpec
-from npu_runtime.models.architecture import Architecture
+from npu_runtime.models.checkpoint import Checkpoint
 from npu_runtime.models.download import model_folder
 from npu_runtime.models.spec import DecoderSpec
 from npu_runtime.runner.runner import Runner
@@ -57,7 +57,8 @@ class Training:
         workspace = Workspace(
             self.folder, str(folder.resolve()) if Path(self.config.model).is_dir() else self.config.model
         )
-        engine = Engine(self._engine_config(Architecture(folder).spec.max_context))
+        checkpoint = Checkpoint(folder)
+        engine = Engine(self._engine_config(checkpoint.architecture.spec.max_context), checkpoint)
         workspace.add_time()
         self._write_texts(engine, workspace)
         texts = workspace.texts()

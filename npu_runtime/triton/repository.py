@@ -59,6 +59,11 @@ def limits_of(model: Path) -> RequestLimits:
     return _load_settings(*_current_settings(model)).request_limits
 
 
+def context_of(model: Path) -> int:
+    """Its `max_model_len`, unless the engine had to lower that."""
+    return _load_context(*_current_settings(model))
+
+
 def _current_settings(model: Path) -> tuple[Path, int]:
     """The model.json of the highest version, and when it was changed."""
     versions = [path for path in model.glob("*/model.json") if path.parent.name.isdecimal()]
@@ -79,3 +84,12 @@ def _load_tokenizer(settings: Path, changed_at: int) -> "Tokenizer":
     from npu_runtime.engine.tokenizer import Tokenizer
 
     return Tokenizer.of(_load_settings(settings, changed_at).model)
+
+
+@lru_cache(maxsize=8)
+def _load_context(settings: Path, changed_at: int) -> int:
+    from npu_runtime.models.architecture import Architecture
+    from npu_runtime.models.download import TOKENIZER_FILES, model_folder
+
+    config = _load_settings(settings, changed_at)
+    return config.max_model_len or Architecture(model_folder(config.model, TOKENIZER_FILES)).spec.max_context

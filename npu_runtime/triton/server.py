@@ -196,9 +196,13 @@ def _holds_stop_signal(signals: socket.socket) -> bool:
 
 
 def _relay_output(lines: IO[bytes]) -> None:
+    last_cause = b""
     for line in lines:
+        # Triton logs why a model failed twice, and again for each ensemble that needs it.
+        cause = line.partition(b"TritonModelException: ")[2].rstrip(b'";\n')
+        is_repeat, last_cause = bool(cause) and cause == last_cause, cause
         # Triton would block on a full pipe, so reading goes on even if the terminal is gone.
         with contextlib.suppress(OSError):
-            if not _CUDA_NOISE.match(line):
+            if not (is_repeat or _CUDA_NOISE.match(line)):
                 sys.stderr.buffer.write(line)
                 sys.stderr.buffer.flush()

@@ -14,7 +14,7 @@ from npu_runtime.errors import ConfigError, InvalidRequestError, NpuError, Unsup
 from npu_runtime.request_limits import RequestLimits
 from npu_runtime.triton import cancellation
 from npu_runtime.triton.contract import NO_ID
-from npu_runtime.triton.repository import MODEL_NAME, limits_of, tokenizer_of
+from npu_runtime.triton.repository import MODEL_NAME, context_of, limits_of, tokenizer_of
 from npu_runtime.triton.tensors import Inputs, Interface, failure_of, response_of, strings
 from npu_runtime.validation import check_utf8, choose_from, parse_json
 
@@ -150,7 +150,7 @@ class Preprocessing(EnsembleStep):
             raise UnsupportedRequestError("beam search is not supported, so 'beam_width' must be 1")
         limits = limits_of(self._llm)
         text = inputs.prompt("text_input", limits)
-        if not (text and (token_ids := self._tokenizer.encode(text))):
+        if not (text and (token_ids := self._tokenizer.encode_prompt(text, context_of(self._llm)))):
             raise InvalidRequestError("the prompt is empty")
         stream = inputs.get("stream", False)
         return {

@@ -85,6 +85,10 @@ FAULTS = {
     "a pointer for a tokenizer": (written("tokenizer.json", LFS_POINTER), r"json is only a Git LFS pointer"),
     "half a tokenizer config": (halved("tokenizer_config.json"), r"tokenizer_config\.json is not valid JSON"),
     "half a token map": (written("special_tokens_map.json", "{"), r"tokens_map\.json is not valid JSON"),
+    "a tokenizer larger than the model": (
+        with_keys("config.json", vocab_size=99),
+        r"the tokenizer has \d+ tokens, but 'vocab_size' in config.json is 99",
+    ),
     "a small cache": (
         with_keys("model.json", max_model_len=100, num_gpu_blocks_override=2),
         r"holds 32 tokens, fewer than 'max_model_len' \(100\)",
@@ -144,6 +148,7 @@ def test_serve_ends_with_the_same_line(folder, fault):
         assert server.process.wait(PATIENCE) == 1
         assert server.output.endswith(f"triton-npu: model 'llm' failed to load: {refusal.value}\n")
         assert "Traceback" not in server.output
+        assert server.output.count("TritonModelException") == 1
 
 
 def test_a_damaged_shard_shows_before_any_weight_is_loaded(folder):

@@ -140,7 +140,8 @@ def test_an_error_in_the_middle_of_a_stream_releases_the_request(server, stream)
             "cannot set",
         ),
         ("chat", {"messages": json.dumps(QUESTION), "top_p": 7}, "'top_p' cannot be 7"),
-        ("ensemble", {"text_input": "a" * 5_000_000, "max_tokens": 3}, "the prompt is too long"),
+        ("ensemble", {"text_input": "a " * 50_000, "max_tokens": 3}, "too long: it has 100000 characters"),
+        ("ensemble", {"text_input": "a" * 9_000_000, "max_tokens": 3}, "'max_prompt_bytes' is 8388608"),
         ("ensemble", {"text_input": "", "max_tokens": 3}, "the prompt is empty"),
         ("ensemble", {"text_input": "a", "max_tokens": 3, "beam_width": 2}, "beam search"),
         (

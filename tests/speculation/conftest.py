@@ -2,6 +2,7 @@ from functools import cache
 
 import pytest
 
+from npu_runtime.config import METHODS
 from tests.support import checkpoints, heads, routers
 
 
@@ -15,7 +16,7 @@ def speculating(tmp_path_factory):
         if keys and variant.startswith("qwen3.5"):
             keys["layer_types"] = ["linear_attention", "full_attention"] * 2 + ["linear_attention"]
         source = checkpoints.write(tmp_path_factory.mktemp(variant), variant, routers.make_random, **keys)
-        if method in ("ngram", "suffix"):
+        if METHODS[method].proposer:
             return source, None, {"method": method}
         folder = tmp_path_factory.mktemp(method) / "model"
         return folder, *heads.add_head(source, folder, method)
