@@ -7,7 +7,8 @@ from npu_runtime.platforms.operators import Operators
 from tests.kernels.hosted import BUILDS, HostedKernels
 
 _BEST = best_instruction_set()
-_NATIVE = sorted({_BEST, {"avx512": "avx2", "neon_dot": "neon"}.get(_BEST, _BEST), "portable"})
+_ALSO_RUNS = {"avx512_vnni": ["avx512", "avx2"], "avx512": ["avx2"], "neon_dot": ["neon"]}
+_NATIVE = sorted({_BEST, *_ALSO_RUNS.get(_BEST, []), "portable"})
 
 
 @pytest.fixture(

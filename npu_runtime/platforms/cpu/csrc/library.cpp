@@ -69,7 +69,7 @@ const char* npu_best_instruction_set() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
-    return "avx512";
+    return __builtin_cpu_supports("avx512vnni") ? "avx512_vnni" : "avx512";
   }
   // Every CPU with these two also has F16C.
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? "avx2" : "portable";

@@ -1,4 +1,4 @@
-// Primitives for x86-64 with AVX-512 F, BW, DQ and VL.
+// Primitives for x86-64 with AVX-512 F, BW, DQ and VL, with or without VNNI.
 #pragma once
 
 #include <immintrin.h>
@@ -22,8 +22,14 @@ inline auto to_halves(Floats values) {
 }
 
 inline Ints dot_bytes(Ints weights, Ints x, Ints sums) {
+#ifdef __AVX512VNNI__
+  // In assembly, since GCC copies the sums to another register around its intrinsic.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
+  return sums;
+#else
   const __m512i pairs = _mm512_maddubs_epi16(bit_cast<__m512i>(weights), bit_cast<__m512i>(x));
   return sums + bit_cast<Ints>(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+#endif
 }
 
 // In assembly, since the compiler would never read a number twice.
