@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import (
     AfterValidator,
@@ -35,7 +35,7 @@ _DTYPE_SPELLINGS = {
     "fp32": "float32",
     "float": "float32",
 }
-_QUANTIZATIONS = ("int8", "ascend", "compressed-tensors")
+_Quantization = Literal["int8", "ascend", "compressed-tensors"]
 _GRAPH_MODES = ("FULL_DECODE_ONLY", "NONE")
 _MOST_RANKS = 1024
 MAX_DEPTH = 15
@@ -136,7 +136,7 @@ class EngineConfig(Settings):
     model: _ModelName
     platform: str = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    quantization: Literal["int8", "ascend", "compressed-tensors"] | None = None
+    quantization: _Quantization | None = None
     max_model_len: int | None = Field(default=None, ge=2)
     max_num_seqs: int | None = Field(default=None, ge=1)
     max_num_batched_tokens: int | None = Field(default=None, ge=1)
@@ -173,6 +173,11 @@ class EngineConfig(Settings):
     @property
     def ranks_per_node(self) -> int:
         return self.world_size // self.nnodes
+
+    @property
+    def head_name(self) -> str | None:
+        """The folder or hub id of a draft head that is stored apart from the model."""
+        return self.speculative_config.model if self.speculative_config else None
 
     def with_folders(self, locate: Callable[[str], str]) -> "EngineConfig":
         """With the model's name, and that of its draft head, passed through `locate`."""
@@ -223,8 +228,8 @@ class EngineConfig(Settings):
         spelling = str(method).strip().lower().replace("_", "-")
         if spelling in ("auto", "none"):
             return None
-        if spelling not in _QUANTIZATIONS:
-            raise ValueError(choose_from(spelling, _QUANTIZATIONS))
+        if spelling not in get_args(_Quantization):
+            raise ValueError(choose_from(spelling, get_args(_Quantization)))
         return spelling
 
     @model_validator(mode="after")

@@ -18,9 +18,8 @@ class LLM:
     """A loaded model. Steps run on the calling thread; calls from several threads share their batches."""
 
     def __init__(self, model: str | os.PathLike[str] | EngineConfig) -> None:
-        self._engine = Engine(
-            model if isinstance(model, EngineConfig) else EngineConfig(model=os.fspath(model))
-        )
+        config = model if isinstance(model, EngineConfig) else EngineConfig(model=os.fspath(model))
+        self._engine = self._create_engine(config)
         self._lock = threading.Lock()
         # A stream may be closed by the garbage collector in the middle of a step, so it only leaves a note.
         self._abandoned: list[Request] = []
@@ -60,6 +59,9 @@ class LLM:
         """Ends the workers of an engine with several ranks. Dropping the object does so too."""
         with self._lock:
             self._engine.replicas.close()
+
+    def _create_engine(self, config: EngineConfig) -> Engine:
+        return Engine(config)
 
     def _stream(self, requests: list[Request]) -> Iterator[Completion]:
         try:

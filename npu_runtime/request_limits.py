@@ -20,7 +20,10 @@ class RequestLimits(Settings):
     max_stop_length: PositiveInt = 1024
     max_n: PositiveInt = 128
     max_schema_bytes: PositiveInt = 256 << 10
+    max_logprob_bytes: PositiveInt = 64 << 20
+    max_body_bytes: PositiveInt = 32 << 20
     max_waiting_requests: PositiveInt = 10_000
+    max_open_bytes: PositiveInt = 256 << 20
     # Triton gives up on its models after 30 s.
     max_unload_seconds: float = Field(default=25, ge=0)
 
@@ -40,8 +43,11 @@ class RequestLimits(Settings):
     def read_parameters(self, text: str | bytes, name: str) -> dict[str, Any]:
         self.check("max_parameter_bytes", len(text), f"{name} has {{}} bytes")
         parameters = parse_json_object(text, name, InvalidRequestError)
-        self.check("max_parameter_depth", _depth_of(parameters), f"{name} is nested {{}} levels deep")
+        self.check_depth(parameters, name)
         return parameters
+
+    def check_depth(self, parsed: dict[str, Any], name: str) -> None:
+        self.check("max_parameter_depth", _depth_of(parsed), f"{name} is nested {{}} levels deep")
 
 
 DEFAULT_LIMITS = RequestLimits()

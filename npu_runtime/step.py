@@ -19,6 +19,8 @@ PADDING_BLOCK = 0
 NO_TOKEN = -1
 # In place of a token that was sampled after a wrong draft.
 REJECTED = -2
+# In place of NO_TOKEN there. The sequence goes on, but that row has left NaN in the cache.
+REJECTED_NO_TOKEN = -3
 
 # A step's result is one float32 row per sampled row, which holds token ids exactly. After these three columns
 # come `max_logprobs` ids, likeliest first, and then their logprobs. Unless the step is `scored`, only the

@@ -4,6 +4,7 @@ import difflib
 import json
 import reprlib
 from collections.abc import Collection
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -22,6 +23,8 @@ from npu_runtime.errors import ConfigError, InvalidRequestError, NpuError
 
 _LONGEST_COMPARED_NAME = 64
 _MOST_REPORTED_PROBLEMS = 5
+# Each unknown one costs an error.
+_MOST_KEYS = 1000
 _QUOTED_CHARACTERS = 20
 
 _shortener = reprlib.Repr()
@@ -99,12 +102,16 @@ class Settings(BaseModel):
     @classmethod
     def _explain_errors(cls, data: Any, validate: ModelWrapValidatorHandler[Any]) -> Any:
         if isinstance(data, dict):
+            if len(data) > _MOST_KEYS:
+                raise cls.error(f"{cls.subject}: there are {len(data)} keys, and most of them are unknown")
             defaulted = cls.model_fields.keys() - cls.nullable
             data = {key: value for key, value in data.items() if value is not None or key not in defaulted}
         try:
             return validate(data)
         except ValidationError as failure:
-            problems = map(cls._describe, failure.errors()[:_MOST_REPORTED_PROBLEMS])
+            # One for each key, since a list whose entries are refused also counts as too short.
+            by_key = groupby(failure.errors(), key=lambda problem: problem["loc"][:1])
+            problems = [cls._describe(next(own)) for _, own in islice(by_key, _MOST_REPORTED_PROBLEMS)]
             raise cls.error(f"{cls.subject}: {'; '.join(problems)}") from None
 
     @field_validator("*", mode="before")

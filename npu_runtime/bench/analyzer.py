@@ -24,7 +24,7 @@ _QUOTED_LINES = 8
 class PerfAnalyzer:
     def __init__(self, path: Path | None) -> None:
         folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-        found = shutil.which(path.expanduser().absolute() if path else "perf_analyzer", path=folders)
+        found = shutil.which(path.absolute() if path else "perf_analyzer", path=folders)
         if not found:
             raise ConfigError(f"{path} is not a program" if path else _HOW_TO_GET_IT)
         self._program = found

@@ -1,6 +1,7 @@
 """Types of command-line arguments."""
 
 import argparse
+import os
 from pathlib import Path
 
 from npu_runtime.errors import ConfigError
@@ -20,6 +21,11 @@ def positive_number(text: str) -> float:
     if not text.replace(".", "", 1).isdecimal() or not 0 < float(text) < 1e9:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive number below a billion")
     return float(text)
+
+
+def user_path(text: str) -> Path:
+    """As in a shell, the `~name` of an unknown user stays as it is. pathlib would raise."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def read_prompts(path: Path) -> list[str]:

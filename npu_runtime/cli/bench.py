@@ -4,12 +4,11 @@ import argparse
 import importlib.util
 import logging
 from itertools import cycle
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
-from npu_runtime.cli.arguments import positive_count, positive_counts, read_prompts
+from npu_runtime.cli.arguments import positive_count, positive_counts, read_prompts, user_path
 from npu_runtime.errors import ConfigError
 from npu_runtime.triton.repository import MODEL_NAME
 
@@ -33,11 +32,13 @@ def register(commands: Any) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--input-words", type=positive_count, default=128, metavar="N", help=default)
     source.add_argument(
-        "--prompts", type=Path, metavar="FILE", help="one on each line, in place of random words"
+        "--prompts", type=user_path, metavar="FILE", help="one on each line, in place of random words"
     )
     parser.add_argument("--output-tokens", type=positive_count, default=128, metavar="N", help=default)
-    parser.add_argument("--out", type=Path, default="triton-npu-bench", metavar="DIR", help=default)
-    parser.add_argument("--perf-analyzer", type=Path, metavar="FILE", help="default: the one on the PATH")
+    parser.add_argument("--out", type=user_path, default="triton-npu-bench", metavar="DIR", help=default)
+    parser.add_argument(
+        "--perf-analyzer", type=user_path, metavar="FILE", help="default: the one on the PATH"
+    )
     parser.set_defaults(run=run)
 
 
@@ -48,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
     from npu_runtime.bench.analyzer import PerfAnalyzer
     from npu_runtime.bench.sweep import Sweep
 
-    analyzer, folder = PerfAnalyzer(arguments.perf_analyzer), arguments.out.expanduser()
+    analyzer, folder = PerfAnalyzer(arguments.perf_analyzer), arguments.out
     given = arguments.prompts
     prompts = cycle(read_prompts(given)) if given else workload.random_prompts(arguments.input_words)
     make_inputs = workload.input_maker(arguments.url, arguments.model)

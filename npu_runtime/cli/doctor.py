@@ -1,9 +1,9 @@
 """`triton-npu doctor`: what this machine has, and whether it fits together."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
+from npu_runtime.cli.arguments import user_path
 from npu_runtime.config import read_config
 from npu_runtime.errors import NpuError
 from npu_runtime.triton.repository import default_config
@@ -15,7 +15,9 @@ def register(commands: Any) -> None:
         help="report the device, versions and operators",
         description="Reports the device, the versions and what each operator runs on. Loads no model.",
     )
-    parser.add_argument("settings", nargs="?", type=Path, metavar="MODEL_JSON", help="apply these settings")
+    parser.add_argument(
+        "settings", nargs="?", type=user_path, metavar="MODEL_JSON", help="apply these settings"
+    )
     parser.set_defaults(run=run)
 
 

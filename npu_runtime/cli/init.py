@@ -2,9 +2,9 @@
 
 import argparse
 import shlex
-from pathlib import Path
 from typing import Any
 
+from npu_runtime.cli.arguments import user_path
 from npu_runtime.config import config_for, local_folder
 from npu_runtime.errors import ConfigError
 from npu_runtime.triton.repository import MODEL_NAME, write_repository
@@ -17,13 +17,13 @@ def register(commands: Any) -> None:
         description="Writes the repository that `serve MODEL` would serve. It downloads nothing.",
         allow_abbrev=False,
     )
-    parser.add_argument("folder", metavar="DIR", type=Path, help="a new or empty folder")
+    parser.add_argument("folder", metavar="DIR", type=user_path, help="a new or empty folder")
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a folder, or a model.json")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    folder = arguments.folder.expanduser()
+    folder = arguments.folder
     config = config_for(arguments.model).with_folders(lambda model: str(local_folder(model) or model))
     try:
         if folder.exists() and any(folder.iterdir()):

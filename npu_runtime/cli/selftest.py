@@ -2,9 +2,9 @@
 
 import argparse
 import sys
-from pathlib import Path
 from typing import Any
 
+from npu_runtime.cli.arguments import user_path
 from npu_runtime.config import config_for
 from npu_runtime.errors import NpuError
 from npu_runtime.triton.repository import default_config
@@ -21,7 +21,11 @@ def register(commands: Any) -> None:
         "model", nargs="?", metavar="MODEL", help="a Hugging Face id, a folder, or a model.json"
     )
     parser.add_argument(
-        "--report", type=Path, default="triton-npu-selftest.txt", metavar="FILE", help="default: %(default)s"
+        "--report",
+        type=user_path,
+        default="triton-npu-selftest.txt",
+        metavar="FILE",
+        help="default: %(default)s",
     )
     parser.set_defaults(run=run)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+from npu_runtime.cli.arguments import user_path
 from npu_runtime.config import config_for
 from npu_runtime.errors import ConfigError
 from npu_runtime.triton import installation
@@ -40,7 +41,9 @@ def register(commands: Any) -> None:
         metavar="MODEL",
         help="a Hugging Face id, a folder, or a model.json (default: SmolLM2-135M-Instruct)",
     )
-    source.add_argument("--model-repository", type=Path, metavar="DIR", help="serve this repository instead")
+    source.add_argument(
+        "--model-repository", type=user_path, metavar="DIR", help="serve this repository instead"
+    )
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     for service, port in _DEFAULT_PORTS.items():
         parser.add_argument(
@@ -62,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
     with installation.run_folder() as run_folder, ExitStack() as cleanup:
         repository, aliases, gateway = run_folder / "models", {}, None
         if arguments.model_repository:
-            link_repository(repository, arguments.model_repository.expanduser().absolute())
+            link_repository(repository, arguments.model_repository.absolute())
         else:
             # Imported here, since the hub's client is slow to import and `--help` has no use for it.
             from npu_runtime.models.download import model_folder

@@ -2,13 +2,12 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from npu_runtime.cli.arguments import positive_count, positive_number, read_prompts
+from npu_runtime.cli.arguments import positive_count, positive_number, read_prompts, user_path
 from npu_runtime.config import config_for
 
 
@@ -20,19 +19,22 @@ def register(commands: Any) -> None:
         allow_abbrev=False,
     )
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a folder, or a model.json")
-    parser.add_argument("out", metavar="OUT", type=Path, help="the head's folder")
+    parser.add_argument("out", metavar="OUT", type=user_path, help="the head's folder")
     parser.add_argument("--minutes", type=positive_number, default=60, help="over all runs; default: 60")
     parser.add_argument(
         "--draft-vocab-size", type=positive_count, default=8192, metavar="N", help="default: %(default)s"
     )
     parser.add_argument(
-        "--prompts", type=Path, metavar="FILE", help="one on each line; default: the model writes its own"
+        "--prompts",
+        type=user_path,
+        metavar="FILE",
+        help="one on each line; default: the model writes its own",
     )
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config, seconds, folder = config_for(arguments.model), arguments.minutes * 60, arguments.out.expanduser()
+    config, seconds, folder = config_for(arguments.model), arguments.minutes * 60, arguments.out
     prompts = read_prompts(arguments.prompts) if arguments.prompts else []
     # Imported here, since `serve` has no use for torch.
     from npu_runtime.training.train import Training

@@ -9,27 +9,25 @@ import torch
 from torch import Tensor
 
 from npu_runtime.config import EngineConfig
-from npu_runtime.distributed.groups import form_groups
 from npu_runtime.errors import ConfigError
-from npu_runtime.layers.weights import Part, TensorSource, Weights
+from npu_runtime.layers.weights import Part, TensorSource
 from npu_runtime.models.architecture import Architecture
-from npu_runtime.models.decoder import Decoder
 from npu_runtime.models.download import model_folder
 from npu_runtime.models.schemes import Int8Scheme, Scheme
 from npu_runtime.models.spec import DecoderSpec
-from npu_runtime.moe.dispatch import DispatchPlan, describe_layout, plan_dispatch
+from npu_runtime.moe.dispatch import DispatchPlan, describe_layout
 from npu_runtime.moe.load import ExpertLoad
 from npu_runtime.moe.spec import MoeSpec
-from npu_runtime.moe.strategies import Dispatcher
 from npu_runtime.platforms.group import Group
 from npu_runtime.platforms.operands import Int8Matrix, Matrix, PackedWeight, StateShape
 from npu_runtime.platforms.operators import Operators
 from npu_runtime.platforms.registry import create_traits
 from npu_runtime.platforms.traits import Memory, Traits
+from npu_runtime.runner.blueprint import Blueprint
 from npu_runtime.runner.graph_plan import plan_depths, plan_graph_shapes
-from npu_runtime.runner.limits import Limits, resolve_limits
+from npu_runtime.runner.limits import Limits
 from npu_runtime.runner.profile import CacheCost, fit_context, shared_caches
-from npu_runtime.speculation.loading import load_proposer
+from npu_runtime.speculation.head_files import HeadFiles
 
 # The ranks of one server, between which a sum in every layer is cheap.
 _LARGEST_DEFAULT_TP = 8
@@ -123,20 +121,14 @@ def plan(config: EngineConfig, architecture: Architecture, assumed: Assumptions)
     device_bytes = assumed.device_bytes or traits.usual_memory
     if not device_bytes:
         raise ConfigError(f"give --device-memory, since {config.platform} has no usual size")
-    limits = resolve_limits(config, spec, traits)
-    dispatch = plan_dispatch(config, traits.dispatch, limits.max_num_seqs, 1 + limits.max_depth)
+    blueprint = Blueprint(spec, traits)
+    limits, dispatch = blueprint.limits, blueprint.dispatch
 
-    ops = _CountingOperators(traits)
-    groups = form_groups(config, lambda partition: Group(len(partition[0])))
-    weights = Weights.of(_AbsentTensors(traits.dtype, architecture.scheme), ops, groups, traits)
-    model = Decoder(
-        weights, spec, limits.max_positions, Dispatcher(dispatch, ops, groups, None, ExpertLoad(ops, 0))
-    )
-    proposer = load_proposer(
-        config.speculative_config,
-        weights,
-        model,
-        lambda name: (model_folder(name, ["config.json"]), _AbsentTensors(traits.dtype)),
+    ops, tensors, head = _CountingOperators(traits), _AbsentTensors(traits.dtype, architecture.scheme), None
+    if config.head_name:
+        head = HeadFiles(model_folder(config.head_name, ["config.json"]), _AbsentTensors(traits.dtype))
+    model, proposer = blueprint.build(
+        ops, tensors, head, lambda partition: Group(len(partition[0])), ExpertLoad(ops, 0)
     )
     size = limits.cache_size(1)
     cost = CacheCost.of(shared_caches(model, size) + proposer.allocate(size))

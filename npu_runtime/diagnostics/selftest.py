@@ -43,9 +43,16 @@ _TIMED_STEPS = 32
 class _Subject(LLM):
     """With its engine in view, which the public class keeps to itself."""
 
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        super().__init__(config)
+
     @property
     def engine(self) -> Engine:
         return self._engine
+
+    def _create_engine(self, config: EngineConfig) -> Engine:
+        return Engine(config, self._checkpoint)
 
 
 class Selftest:
@@ -87,7 +94,8 @@ class Selftest:
         return passed
 
     def _read_checkpoint(self) -> tuple[bool, str]:
-        self._model = Checkpoint(model_folder(self._config.model)).architecture.shape(self._config)
+        self._checkpoint = Checkpoint(model_folder(self._config.model))
+        self._model = self._checkpoint.architecture.shape(self._config)
         return True, str(self._model)
 
     def _start_platform(self) -> tuple[bool, str]:
@@ -95,7 +103,7 @@ class Selftest:
         return True, f"{self._platform.describe()}, {self._platform.traits.describe_weights()}"
 
     def _load(self) -> tuple[bool, str]:
-        self._llm = _Subject(self._config)
+        self._llm = _Subject(self._config, self._checkpoint)
         runner = self._llm.engine.runner
         return True, f"{runner.num_blocks} cache blocks, {len(runner.graphs)} graphs"
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.engine.block_pool import BlockPool
+from npu_runtime.engine.guides import Guides
 from npu_runtime.engine.intake import Intake
 from npu_runtime.engine.pacer import Arrivals, Load, Pacer
 from npu_runtime.engine.request import Request
 from npu_runtime.engine.scheduler import Drafts, Scheduler
-from npu_runtime.engine.slow_guides import SlowGuides
 from npu_runtime.engine.speculator import Speculator
 from npu_runtime.engine.tokenizer import Tokenizer
 from npu_runtime.errors import NpuError, UnavailableError
@@ -73,7 +73,7 @@ class Engine:
             prefix_caching = False
         blocks = range(limits.padding_blocks, limits.padding_blocks + runner.num_blocks)
         self.seats = limits.max_num_seqs * config.data_parallel_size
-        self._slow_guides = SlowGuides()
+        self._guides = Guides()
         self._schedulers = [
             Scheduler(
                 BlockPool(blocks),
@@ -82,7 +82,7 @@ class Engine:
                 limits.max_num_batched_tokens,
                 prefix_caching,
                 Drafts(limits.max_depth, limits.has_draft_head),
-                self._slow_guides.held,
+                self._guides.held,
             )
             for _ in range(config.data_parallel_size)
         ]
@@ -148,27 +148,25 @@ class Engine:
         """Frees what the request holds. Does nothing if it has ended."""
         sequence = request.sequence
         if self._requests.pop(sequence, None):
-            # As a draft, a token that made this request fail could do the same to another.
-            answer = [] if request.error else sequence.token_ids[sequence.prompt_len :]
+            # Only tokens that the model has read without harm are offered to others as drafts.
+            answer = [] if request.error else sequence.token_ids[sequence.prompt_len : -1]
             self.runner.proposer.finish(sequence, answer)
             self._scheduler_of.pop(sequence).remove(sequence)
             self._arrivals.end_prompt(sequence)
-            self._slow_guides.drop(sequence)
+            self._guides.drop(sequence)
 
     def step(self) -> list[Request]:
         """Completes one batch on each replica. Returns the requests that have new output or have failed.
 
         On an asynchronous device the next may be running by then, which hides the work on this one's text.
         """
-        if failed := self._slow_guides.release():
-            for request in failed:
-                self.remove(request)
-            return failed
+        if failed := self._guides.release():
+            return [self._fail(request, _error_of(cause)) for request, cause in failed]
         self._arrivals.count_step()
         flight, self._flight = self._flight, None
         batches, load = (flight.batches, flight.load) if flight else self._schedule()
-        if self._slow_guides.held and not any(batches):
-            self._slow_guides.await_any()
+        if self._guides.held and not any(batches):
+            self._guides.await_any()
             return []
         try:
             samples = self._complete(flight or self._launch(batches, load, self._speculator.prepare(batches)))
@@ -190,7 +188,7 @@ class Engine:
 
     def _load(self) -> Load:
         streams = sum([len(scheduler.streams()) for scheduler in self._schedulers])
-        prompts = len(self._requests) - streams - len(self._slow_guides.held)
+        prompts = len(self._requests) - streams - len(self._guides.held)
         return self._arrivals.load(streams, prompts, self.is_offline)
 
     def _schedule(self) -> tuple[list[Batch], Load]:
@@ -256,18 +254,17 @@ class Engine:
             if request := requests.get(sequence):
                 own = token_ids[row]
                 try:
-                    if len(own) > 1 or own[0] < 0 or row in scores:
+                    if len(own) > 1 or own[0] < 0 or row in scores or request.guide:
                         self._append_each(request, own, scores.get(row))
                     else:
                         request.append(own[0], None)
-                except Exception as cause:
-                    logger.exception("a token could not be added to its answer")
-                    self._fail(request, NpuError(f"the engine failed on this request's answer: {cause}"))
+                except (KeyboardInterrupt, SystemExit):
+                    raise
+                except BaseException as cause:  # a panic in a library's Rust code is no Exception
+                    self._fail(request, _error_of(cause))
                 advanced.append(request)
                 if request.ended:
                     ended.append(request)
-                elif request.awaits_guide:
-                    self._slow_guides.hold(request)
         scheduler.mark_decoded()
         for request in ended:
             self.remove(request)
@@ -279,7 +276,7 @@ class Engine:
         """Removes from `token_ids` those that the request's constraints rule out."""
         for place, token_id in enumerate(token_ids):
             if token_id < 0:
-                self._fail(request, NpuError("the model's logits for this request are not finite"))
+                self._retry_or_fail(request)
                 return
             if place and not request.keeps_free_sample(token_id):
                 del token_ids[place:]
@@ -287,6 +284,15 @@ class Engine:
             request.append(token_id, scores[place] if scores else None)
             if request.ended:
                 return
+            if request.guide:
+                self._guides.follow(request)
+
+    def _retry_or_fail(self, request: Request) -> None:
+        """For logits that are not finite. A draft may be to blame, and a step that recomputes has none."""
+        if self._speculator.depth:
+            self._scheduler_of[request.sequence].preempt(request.sequence)
+        else:
+            self._fail(request, NpuError("the model's logits for this request are not finite"))
 
     def _fail_all(self, batches: list[Batch], error: NpuError) -> list[Request]:
         requests = [self._requests.get(sequence) for batch in batches for sequence in batch.sequences]
@@ -296,6 +302,13 @@ class Engine:
         request.fail(error)
         self.remove(request)
         return request
+
+
+def _error_of(cause: BaseException) -> NpuError:
+    if isinstance(cause, NpuError):
+        return cause
+    logger.error("a token could not be added to its answer", exc_info=cause)
+    return NpuError(f"the engine failed on this request's answer: {cause}")
 
 
 def _rows_in(running: Batch, following: Batch) -> Iterable[int]:

@@ -23,9 +23,6 @@ from npu_runtime.validation import check_utf8, quote
 
 Prompt = str | list[int]
 
-# About 5 ms of tokenizing.
-_QUICK_CHARACTERS = 16 << 10
-
 
 class Intake:
     """Touches nothing that a step uses, so it may run on any thread."""
@@ -45,10 +42,6 @@ class Intake:
         """Otherwise the first grammar holds the GIL, and so every stream, for up to a second."""
         with contextlib.suppress(UnsupportedRequestError):
             _ = self._grammar_vocabulary
-
-    def is_slow(self, prompt: Prompt, params: SamplingParams) -> bool:
-        """Whether `accept` may take more than a few milliseconds."""
-        return bool(params.structured_outputs or params.bad_words) or len(prompt) > _QUICK_CHARACTERS
 
     def seeded(self, params: SamplingParams) -> SamplingParams:
         """With the seed that `accept` would draw now."""

@@ -1,7 +1,5 @@
 """One request's progress: turns its sampled tokens into text, and decides when it ends."""
 
-from collections.abc import Callable
-
 from npu_runtime.engine.completion import Completion, FinishReason, Logprob
 from npu_runtime.engine.stop_strings import StopStrings
 from npu_runtime.engine.tokenizer import Tokenizer
@@ -27,7 +25,7 @@ class Request:
         self.error: NpuError | None = None
         self.ended = False
         # While set, `sequence.allowed` is out of date, and `constrain` must come before the next token.
-        self.awaits_guide = False
+        self._awaits_guide = False
         params = sequence.params
         self._whole_characters = whole_characters and params.detokenize
         self._released = sequence.prompt_len
@@ -38,7 +36,7 @@ class Request:
         self._is_scored = params.logprobs is not None
         self._is_plain = params.detokenize and not (guide or self._is_scored)
         self._has_stop_strings = bool(params.stop)
-        self._untaken = self.empty_output()
+        self._untaken = self._empty_output()
 
     @property
     def has_output(self) -> bool:
@@ -46,7 +44,7 @@ class Request:
 
     def take_output(self) -> Completion:
         """All that is new since the last call."""
-        output, self._untaken = self._untaken, self.empty_output()
+        output, self._untaken = self._untaken, self._empty_output()
         return output
 
     def fail(self, error: NpuError) -> None:
@@ -72,17 +70,11 @@ class Request:
         """Whether a token that was sampled without its constraints is the one that they would have given."""
         sequence = self.sequence
         return sequence.allowed is None or (
-            sequence.can_use_drafts and not self.awaits_guide and bool(sequence.allowed >> token_id & 1)
+            sequence.can_use_drafts and not self._awaits_guide and bool(sequence.allowed >> token_id & 1)
         )
 
-    def constrain(self, find_allowed: Callable[[], int]) -> None:
-        self.awaits_guide = False
-        try:
-            self.sequence.allowed = find_allowed()
-        except NpuError as error:
-            self.fail(error)
-        except Exception as cause:
-            self.fail(NpuError(f"the constraints of this request failed: {cause}"))
+    def constrain(self, allowed: int) -> None:
+        self.sequence.allowed, self._awaits_guide = allowed, False
 
     def _follow(self, token_id: int, scores: list[ScoredToken] | None) -> None:
         """Its logprobs, the grammar, and the ends that a token itself brings."""
@@ -99,18 +91,13 @@ class Request:
             self._finish("stop")
         elif len(sequence.token_ids) >= sequence.max_length:
             self._finish("length")
-        elif self.guide and self.guide.is_slow:
-            self.awaits_guide = True
-        elif self.guide:
-            self.constrain(self.guide.allowed)
+        self._awaits_guide = self.guide is not None
 
     def _cut(self, decoded: str) -> str:
         """The text that the stop strings release."""
         sequence = self.sequence
         text, stopped = self._stop_strings.add(decoded, sequence.num_generated > sequence.params.min_tokens)
         if stopped:
-            # It needs no further token, so it does not matter if its constraints leave none.
-            self.error = None
             self._finish("stop")
         return text + self._stop_strings.flush() if self.finish_reason else text
 
@@ -127,7 +114,7 @@ class Request:
         )
         return self._detokenizer.add(token_id) if params.detokenize and not silent_stop else ""
 
-    def empty_output(self) -> Completion:
+    def _empty_output(self) -> Completion:
         return Completion(
             self.sequence.prompt_len, logprobs=[] if self._is_scored else None, index=self.index
         )

@@ -71,12 +71,17 @@ class Scheduler:
         else:
             self._unseat(sequence)
 
+    def preempt(self, sequence: Sequence) -> None:
+        self._unseat(sequence)
+        self.waiting.put_back(sequence)
+        self.preemptions += 1
+
     def schedule(self, prompt_tokens: int) -> Batch:
         """With at most this many tokens of prompts."""
         preemptions = self.preemptions
         for sequence in self._outgrowing(self.decoding, ahead=0):
             while sequence.seat != NO_SEAT and not self._grow(sequence, ahead=0):
-                self._preempt(self.running[-1])
+                self.preempt(self.running[-1])
         decoding = self.streams()
         chunks: list[Chunk] = []
         budget = min(prompt_tokens, self._max_tokens - len(decoding))
@@ -177,11 +182,6 @@ class Scheduler:
                 return False
             sequence.blocks.append(self._pool.take())
         return True
-
-    def _preempt(self, sequence: Sequence) -> None:
-        self._unseat(sequence)
-        self.waiting.put_back(sequence)
-        self.preemptions += 1
 
     def _unseat(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

@@ -50,7 +50,7 @@ class EngineThread:
                 return
             self._live.update(requests)
             for request in requests:
-                self._commands.put(partial(self._engine.add, request))
+                self._commands.put(partial(self._add, request))
 
     def cancel(self, request: Request) -> None:
         self._commands.put(lambda: self._remove(request))
@@ -97,6 +97,11 @@ class EngineThread:
         # After the tokens have gone out, since it waits for a step that may be running.
         if self._engine.has_work:
             self._collect_load()
+
+    def _add(self, request: Request) -> None:
+        # Its cancellation may have come first.
+        if request in self._live:
+            self._engine.add(request)
 
     def _remove(self, request: Request) -> None:
         with self._lock:

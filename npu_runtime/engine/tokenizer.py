@@ -1,26 +1,19 @@
-"""The checkpoint's tokenizer, and decoding one token at a time."""
+"""The checkpoint's tokenizer and chat template."""
 
 import inspect
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import llguidance
-import tokenizers
 from jinja2 import TemplateError
 from tokenizers import decoders
-from tokenizers.decoders import DecodeStream
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
-from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
+from npu_runtime.engine.detokenizer import Decoding, Detokenizer
 from npu_runtime.errors import ConfigError, InvalidRequestError
-from npu_runtime.models.damage import refuse_placeholder
 from npu_runtime.models.download import TOKENIZER_FILES, model_folder
-from npu_runtime.validation import quote, read_json_object
+from npu_runtime.models.tokenizer_files import load_tokenizer
 
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 # Few texts have more characters for each token.
 _USUAL_TOKEN_LENGTH = 8
 _SHORTEST_PROBE = 16 << 10
@@ -33,65 +26,25 @@ def too_long(size: str, max_model_len: int) -> InvalidRequestError:
     )
 
 
-@contextmanager
-def _ascii_alias(folder: Path) -> Iterator[str]:
-    """Inside Triton other characters are escaped bytes, which the tokenizers library refuses in a path."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        yield str(folder) if str(folder).isascii() else f"/proc/self/fd/{descriptor}"
-    finally:
-        os.close(descriptor)
-
-
-def _existing(folder: Path, *names: str) -> list[Path]:
-    return [folder / name for name in names if (folder / name).exists()]
-
-
-def _check_class(path: Path) -> None:
-    """transformers would load any of its classes that the file names, even a model, which reads pickles."""
-    name = str(read_json_object(path).get("tokenizer_class"))
-    found = tokenizer_class_from_name(name.removesuffix("Fast"))
-    if found and not (isinstance(found, type) and issubclass(found, PreTrainedTokenizerBase)):
-        raise ConfigError(f"{path}: 'tokenizer_class' is {quote(name)}, which is no tokenizer that can load")
-
-
-def _load(folder: Path) -> tuple[Any, tokenizers.Tokenizer]:
-    # Without these files, transformers would build an empty tokenizer and raise nothing.
-    vocabularies = _existing(folder, *_VOCABULARIES)
-    if not vocabularies:
-        raise ConfigError(f"{folder} has no tokenizer: tokenizer.json is missing")
-    refuse_placeholder(vocabularies[0])
-    for path in _existing(folder, "config.json", "tokenizer_config.json"):
-        _check_class(path)
-    try:
-        with _ascii_alias(folder) as alias:
-            pretrained = AutoTokenizer.from_pretrained(alias, trust_remote_code=False)
-        return pretrained, pretrained.backend_tokenizer
-    except Exception as cause:  # the tokenizers library raises plain Exception
-        # Its message names no file.
-        for path in _existing(folder, *_VOCABULARIES[:2], "special_tokens_map.json", "added_tokens.json"):
-            read_json_object(path)
-        raise ConfigError(
-            f"cannot load the tokenizer from {vocabularies[0]} and the files beside it: {cause}"
-        ) from cause
-
-
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        self._pretrained, self._backend = _load(folder)
+        self._pretrained, self._backend = load_tokenizer(folder)
         self._backend.no_truncation()
         self._backend.no_padding()
         self.eos_token_id: int | None = self._pretrained.eos_token_id
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._longest_token = max(map(len, self._backend.get_vocab()))
-        # Decoders drop the space before the first word of a text. After these tokens, no word is the first.
-        self._mid_text: list[int] = self._backend.encode("a", add_special_tokens=False).ids
+        mid_text = self._backend.encode("a", add_special_tokens=False).ids
         # With these decoders, a token that follows a whole character always reads the same.
         is_local = isinstance(
             self._backend.decoder, decoders.ByteLevel | decoders.Metaspace | decoders.Sequence
         )
-        self._texts: dict[bool, dict[int, str]] = {False: {}, True: {}} if is_local else {}
+        self._keeping, self._skipping = (
+            Decoding(self._backend, mid_text, skipped, {} if is_local else None)
+            for skipped in (frozenset(), self.special_ids)
+        )
+        self._token_texts: dict[int, str] = {}
 
     @classmethod
     def of(cls, model: str) -> "Tokenizer":
@@ -173,63 +126,15 @@ class Tokenizer:
         return self._pretrained.chat_template is not None
 
     def token_text(self, token_id: int) -> str:
-        """One token as it reads inside a text. Part of a character reads as U+FFFD."""
-        before: str = self._backend.decode(self._mid_text)
-        text: str = self._backend.decode([*self._mid_text, token_id], skip_special_tokens=False)
-        return text.removeprefix(before)
+        if token_id not in self._token_texts:
+            self._token_texts[token_id] = self._keeping.inside_text([token_id])
+        return self._token_texts[token_id]
 
-    def continuing(self, prompt_ids: list[int], skip_special_tokens: bool) -> "Detokenizer":
+    def continuing(self, prompt_ids: list[int], skip_special_tokens: bool) -> Detokenizer:
         """Decodes the text that follows a prompt."""
         at_start = skip_special_tokens and self.special_ids.issuperset(prompt_ids)
-        return self._detokenizer(at_start, skip_special_tokens)
+        return Detokenizer(self._skipping if skip_special_tokens else self._keeping, at_start)
 
     def decode(self, token_ids: list[int], at_start: bool) -> str:
         """Without special tokens, and without a character that is cut off at the end."""
-        return "".join(map(self._detokenizer(at_start, True).add, token_ids))
-
-    def _detokenizer(self, at_start: bool, skip_special_tokens: bool) -> "Detokenizer":
-        texts = self._texts.get(skip_special_tokens)
-        return Detokenizer(self._backend, self._mid_text, at_start, skip_special_tokens, texts)
-
-
-class Detokenizer:
-    """`texts` is shared, and gains the text of each token that has one of its own."""
-
-    def __init__(
-        self,
-        backend: tokenizers.Tokenizer,
-        mid_text: list[int],
-        at_start: bool,
-        skip_special_tokens: bool,
-        texts: dict[int, str] | None,
-    ) -> None:
-        self._backend, self._mid_text, self._skip_special_tokens = backend, mid_text, skip_special_tokens
-        self._texts = texts
-        self._stream = DecodeStream([] if at_start else mid_text, skip_special_tokens)
-        # Whether the text has begun and ends in a whole character, so that the stream holds nothing of use.
-        self._is_settled = not at_start
-
-    def add(self, token_id: int) -> str:
-        """The text that this token completes. The bytes of an unfinished character wait for the rest."""
-        texts = self._texts
-        if texts is None:
-            return self._step(token_id)
-        if not self._is_settled:
-            text = self._step(token_id)
-        elif token_id in texts:
-            return texts[token_id]
-        else:
-            self._stream = DecodeStream(self._mid_text, self._skip_special_tokens)
-            if text := self._step(token_id):
-                texts[token_id] = text
-        self._is_settled = bool(text)
-        return text
-
-    def _step(self, token_id: int) -> str:
-        try:
-            return self._stream.step(self._backend, token_id) or ""
-        except Exception:
-            # A byte-fallback decoder rewrites a whole run of byte tokens once one of them is invalid.
-            # The stream then raises plain Exception, since the earlier text has gone out already.
-            self._stream = DecodeStream(self._mid_text, self._skip_special_tokens)
-            return self._stream.step(self._backend, token_id) or ""
+        return "".join(map(Detokenizer(self._skipping, at_start).add, token_ids))

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from npu_runtime.request_limits import RequestLimits
-from npu_runtime.triton.repository import limits_of, tokenizer_of
+from npu_runtime.errors import ConfigError
+from npu_runtime.request_limits import DEFAULT_LIMITS, RequestLimits
+from npu_runtime.triton.engine_files import limits_of, tokenizer_of
 
 if TYPE_CHECKING:
     from npu_runtime.engine.tokenizer import Tokenizer
@@ -25,7 +26,16 @@ class Catalogue:
         return {**self._aliases, **{name: name for name in names}}
 
     def limits(self, engine: str) -> RequestLimits:
-        return limits_of(self._repository / engine)
+        try:
+            return limits_of(self._repository / engine)
+        except ConfigError:
+            # Somebody is editing its model.json. The loaded engine still checks its own limits.
+            return DEFAULT_LIMITS
+
+    def body_limits(self) -> RequestLimits:
+        """Those that allow the largest body, since only the body names its engine."""
+        limits = map(self.limits, set(self.engines().values()))
+        return max(limits, key=lambda each: each.max_body_bytes, default=DEFAULT_LIMITS)
 
     def tokenizer(self, engine: str) -> "Tokenizer":
         with self._loading:

@@ -1,8 +1,8 @@
 """The bodies of OpenAI's requests. Keys that are not named here are sampling parameters."""
 
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import Field, StrictInt
+from pydantic import Field, StrictInt, field_validator
 
 from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError
 from npu_runtime.request_limits import RequestLimits
@@ -14,6 +14,9 @@ _IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "p
 _MOST_ANSWERS = 1024
 
 _Self = TypeVar("_Self", bound="Body")
+_Item = TypeVar("_Item")
+# Otherwise each wrong item of a long list would make an error.
+_List = Annotated[list[_Item], Field(fail_fast=True)]
 
 
 class Body(Settings):
@@ -24,6 +27,11 @@ class Body(Settings):
     stream: bool = False
     stream_options: dict[str, bool | None] = Field(default_factory=dict)
     response_format: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("stream_options", mode="before")
+    @classmethod
+    def _drop_other_options(cls, options: Any) -> Any:
+        return {"include_usage": options.get("include_usage")} if isinstance(options, dict) else options
 
     @classmethod
     def read(cls: type[_Self], given: dict[str, Any]) -> tuple[_Self, dict[str, Any]]:
@@ -41,7 +49,7 @@ class Body(Settings):
 
 
 class CompletionBody(Body):
-    prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
+    prompt: str | _List[str] | _List[StrictInt] | _List[_List[StrictInt]]
     echo: bool = False
     suffix: str = ""
     best_of: int = 1

@@ -55,7 +55,7 @@ class Routes:
         return json_response(self._describe(request.path_params["name"]))
 
     async def _complete(self, request: Request) -> Reply:
-        body, keys = CompletionBody.read(await read_body(request))
+        body, keys = CompletionBody.read(await read_body(request, self._catalogue.body_limits()))
         engine = await self._engine_named(body.model)
         prompts, params = body.prompts(), body.params(keys, self._catalogue.limits(engine))
         choices: list[Choice] = [
@@ -66,7 +66,7 @@ class Routes:
         return self._reply(_Job(body, engine, prompts, params, choices))
 
     async def _chat(self, request: Request) -> Reply:
-        body, keys = ChatBody.read(await read_body(request))
+        body, keys = ChatBody.read(await read_body(request, self._catalogue.body_limits()))
         engine = await self._engine_named(body.model)
         tools = Tools.read(body.tools, body.tool_choice, body.parallel_tool_calls)
         tokenizer = await asyncio.to_thread(self._catalogue.tokenizer, engine)

@@ -12,20 +12,22 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from npu_runtime.errors import InvalidRequestError, NpuError
+from npu_runtime.request_limits import RequestLimits
 from npu_runtime.validation import parse_json_object
 
-_LARGEST_BODY = 32 << 20
 _STATUS_OF_CODE = {"INVALID_ARG": 400, "UNSUPPORTED": 400, "UNAVAILABLE": 503}
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
-async def read_body(request: Request) -> dict[str, Any]:
+async def read_body(request: Request, limits: RequestLimits) -> dict[str, Any]:
     body = bytearray()
     async for part in request.stream():
         body += part
-        if len(body) > _LARGEST_BODY:
-            raise HTTPException(413, f"the request is larger than {_LARGEST_BODY >> 20} MiB")
-    return parse_json_object(bytes(body), "the request", InvalidRequestError)
+        if len(body) > limits.max_body_bytes:
+            raise HTTPException(413, f"the request is too large; {limits.describe('max_body_bytes')}")
+    keys = parse_json_object(bytes(body), "the request", InvalidRequestError)
+    limits.check_depth(keys, "the request")
+    return keys
 
 
 def json_response(content: dict[str, Any], status: int = 200) -> Response:

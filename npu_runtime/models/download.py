@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import constants, model_info, snapshot_download
@@ -20,7 +21,16 @@ _WANTED_FILES = [*TOKENIZER_FILES, "model*.safetensors", "quant_model_weight*.sa
 def model_folder(model: str, wanted_files: Sequence[str] = _WANTED_FILES) -> Path:
     if folder := local_folder(model):
         return folder
-    outage = _find_outage(model)
+    if outage := _find_outage(model):
+        with suppress(ConfigError):
+            return _snapshot(model, wanted_files, outage)
+        # Nothing is cached, and one slow reply should not refuse a first download.
+        outage = _find_outage(model)
+    return _snapshot(model, wanted_files, outage)
+
+
+def _snapshot(model: str, wanted_files: Sequence[str], outage: str | None) -> Path:
+    """During an outage, only from the cache."""
     try:
         snapshot = snapshot_download(
             model, allow_patterns=list(wanted_files), ignore_patterns=["*/*"], local_files_only=bool(outage)

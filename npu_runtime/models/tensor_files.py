@@ -12,9 +12,8 @@ from torch import Tensor
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.weights import Part, TensorSource, take
 from npu_runtime.models.damage import refuse_placeholder
-from npu_runtime.models.download import model_folder
 from npu_runtime.models.int8_tensors import Int8Tensors
-from npu_runtime.models.schemes import Fp8Block, Int8Scheme, Scheme, read_scheme
+from npu_runtime.models.schemes import Fp8Block, Int8Scheme, Scheme
 from npu_runtime.validation import quote, read_json_object
 
 # ModelSlim's come first, since it may copy the original's index too.
@@ -23,11 +22,6 @@ _ENTRY_FILES = (
     "quant_model_weight*.safetensors",
     "model.safetensors",
     "model.safetensors.index.json",
-)
-# Most EAGLE heads are published only as a pickle.
-_CONVERSION = (
-    'python -c "import torch, safetensors.torch as s; s.save_file({k: v.contiguous().clone() for k, v in '
-    "torch.load('pytorch_model.bin', 'cpu', weights_only=True).items()}, 'model.safetensors')\""
 )
 
 
@@ -88,7 +82,7 @@ class Safetensors(TensorSource):
         return tensor
 
     def _index_tensors(self) -> dict[str, str]:
-        path = _entry_file(self.folder)
+        path = entry_file(self.folder)
         if path is None:
             raise ConfigError(
                 f"{self.folder} has neither model.safetensors nor model.safetensors.index.json; "
@@ -110,7 +104,7 @@ class Safetensors(TensorSource):
             raise ConfigError(f"{path} is cut short, damaged or from another checkpoint: {cause}") from None
 
 
-def _entry_file(folder: Path) -> Path | None:
+def entry_file(folder: Path) -> Path | None:
     return next((path for pattern in _ENTRY_FILES for path in sorted(folder.glob(pattern))), None)
 
 
@@ -128,19 +122,3 @@ def _read_index(path: Path) -> dict[str, str]:
 def _stays_inside(name: str) -> bool:
     # Links are not resolved, since the hub's cache is made of them.
     return name.isprintable() and not PurePath(name).is_absolute() and ".." not in PurePath(name).parts
-
-
-def head_folder(name: str) -> Path:
-    return model_folder(name, ["config.json", "model*.safetensors*"])
-
-
-def find_head(name: str) -> tuple[Path, TensorSource]:
-    folder = head_folder(name)
-    scheme = read_scheme(folder, read_json_object(folder / "config.json"))
-    if not _entry_file(folder):
-        raise ConfigError(
-            f"the draft head {quote(name)} has no model.safetensors. A pytorch_model.bin is a pickle, which "
-            "is never loaded. To convert one, run this in a folder that holds it and its config.json, and "
-            f"name that folder as the head:\n  {_CONVERSION}"
-        )
-    return folder, Safetensors(folder, scheme).as_source()

@@ -15,6 +15,7 @@ import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
 from npu_runtime.platforms import mixture, recurrence, token_choice
+from npu_runtime.platforms.attention import DenseAttention, attend_to_cache, project_heads
 from npu_runtime.platforms.int8 import as_float, widen
 from npu_runtime.platforms.operands import (
     CacheShape,
@@ -31,7 +32,7 @@ from npu_runtime.platforms.operands import (
     StateShape,
 )
 from npu_runtime.platforms.runs import equal_length_runs, join
-from npu_runtime.step import NO_TOKEN, REJECTED, SamplingBatch, Step
+from npu_runtime.step import NO_TOKEN, REJECTED, REJECTED_NO_TOKEN, SamplingBatch, Step
 
 OPERATOR_NAMES = (
     "embed",
@@ -55,9 +56,6 @@ OPERATOR_NAMES = (
     "report",
 )
 
-# Attention takes as many sequences and queries at a time as keep its temporary tensors to this size.
-_ATTENTION_ELEMENTS = 1 << 26
-
 
 class Operators:
     # What each overridden operator runs on.
@@ -66,6 +64,7 @@ class Operators:
     int8_calls: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     # Methods that agree on a layout of their own, and so fall back together.
     shared_layouts: ClassVar[tuple[frozenset[str], ...]] = ()
+    dense_attention: ClassVar[DenseAttention] = DenseAttention()
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -215,7 +214,7 @@ class Operators:
         self, query: Tensor, key: Tensor, value: Tensor, cache: KvCache, step: Step, scale: float
     ) -> Tensor:
         """Causal attention of [T, H, D] queries. Their own `key` and `value` are in the cache already."""
-        return self._attend_to_cache(query, cache, step, scale)
+        return attend_to_cache(self.dense_attention, self.read_kv, query, cache, step, scale)
 
     def latent_attention(
         self,
@@ -228,48 +227,8 @@ class Operators:
     ) -> Tensor:
         """The same over a latent cache. The queries absorb the keys' projection, so no key is expanded."""
         absorbed = torch.cat([project_heads(query, up.query), query_rope], dim=-1)
-        return project_heads(self._attend_to_cache(absorbed, cache, step, scale), up.value)
-
-    def _attend_to_cache(self, query: Tensor, cache: KvCache, step: Step, scale: float) -> Tensor:
-        shape, runs, outputs = cache.shape, equal_length_runs(step), []
-        for run in runs:
-            table, context_lens = step.block_table[run.rows], step.context_lens[run.rows]
-            if len(runs) > 1:
-                # Such a batch is never captured, so the host's lengths may decide shapes.
-                table = table[:, : -(-max(step.host_context_lens[run.rows]) // shape.block_size)]
-            queries = run.rectangle(query)
-            key_positions = torch.arange(table.shape[1] * shape.block_size, device=query.device)
-            query_positions = context_lens[:, None] + torch.arange(-run.query_len, 0, device=query.device)
-            per_key = _ATTENTION_ELEMENTS // len(key_positions)
-            widest = max(shape.kv_heads * shape.head_size, run.query_len * query.shape[1])
-            # A sequence's queries are cut only where it has the call to itself, so the outputs stay in order.
-            parts = _slices(run.query_len, per_key // self.held_scores(query.shape[1], shape.kv_heads))
-            for rows in _slices(len(table), per_key // widest):
-                keys, values = self._read_context(
-                    cache, table[rows], key_positions >= context_lens[rows, None]
-                )
-                for part in parts:
-                    future = key_positions > query_positions[rows, part, None]
-                    outputs.append(
-                        self.attend(queries[rows, part], keys, values, future, scale).flatten(0, 1)
-                    )
-        return join(outputs)
-
-    def _read_context(self, cache: KvCache, block_table: Tensor, unused: Tensor) -> tuple[Tensor, Tensor]:
-        """Zeros where the [B, L] `unused` is set, since no mask cancels a NaN that lies there."""
-        keys, values = (x.masked_fill(unused[..., None, None], 0) for x in self.read_kv(cache, block_table))
-        return (torch.cat([keys, values], dim=-1), keys) if cache.shape.rope_size else (keys, values)
-
-    def held_scores(self, heads: int, kv_heads: int) -> int:
-        """How many numbers a tensor of `attend` holds for each pair of a query and a key."""
-        return heads
-
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, future: Tensor, scale: float) -> Tensor:
-        """[B, Q, H, D] queries over [B, L, kv_heads, D] keys, except where the [B, Q, L] `future` is set."""
-        grouped = queries.float().unflatten(2, (keys.shape[2], -1))
-        scores = torch.einsum("bqhgd,blhd->bhgql", grouped * scale, keys.float())
-        weights = scores.masked_fill(future[:, None, None], -torch.inf).softmax(-1)
-        return torch.einsum("bhgql,blhd->bqhgd", weights, values.float()).flatten(2, 3).to(queries.dtype)
+        latents = attend_to_cache(self.dense_attention, self.read_kv, absorbed, cache, step, scale)
+        return project_heads(latents, up.value)
 
     def causal_conv1d(self, x: Tensor, weight: Tensor, window: Tensor, step: Step) -> Tensor:
         """SiLU of a depthwise convolution of [T, channels] with [taps, channels]. Advances the window."""
@@ -327,7 +286,9 @@ class Operators:
         """Keeps a row's sampled token if every draft up to that row is what was sampled before it."""
         drafts, tokens = token_ids.view(-1, 1 + depth)[:, 1:], sampled.view(-1, 1 + depth)
         rejected = (drafts != tokens[:, :-1]).int().cumsum(1) > 0
-        return torch.cat([tokens[:, :1], tokens[:, 1:].masked_fill(rejected, REJECTED)], dim=1).flatten()
+        failed = rejected & (tokens[:, 1:] == NO_TOKEN)
+        later = tokens[:, 1:].masked_fill(rejected, REJECTED).masked_fill(failed, REJECTED_NO_TOKEN)
+        return torch.cat([tokens[:, :1], later], dim=1).flatten()
 
     def fill_in(self, token_ids: Tensor, sampled: Tensor) -> Tensor:
         """Puts the token of sampled row r, or any valid one if it has none, where -1 - r stands."""
@@ -365,13 +326,3 @@ class Operators:
         if not batch.options.scored:
             return tokens[:, None].float()
         return token_choice.report(logits.float(), tokens, batch)
-
-
-def _slices(count: int, most: int) -> list[slice]:
-    size = max(most, 1)
-    return [slice(first, first + size) for first in range(0, count, size)]
-
-
-def project_heads(x: Tensor, stack: PackedWeight) -> Tensor:
-    """Each head of [T, H, D] times its own matrix."""
-    return torch.bmm(x.transpose(0, 1), stack.data).transpose(0, 1)

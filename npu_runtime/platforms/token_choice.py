@@ -16,15 +16,15 @@ def add_biases(logits: Tensor, batch: SamplingBatch) -> Tensor:
 
 
 def penalise(logits: Tensor, batch: SamplingBatch) -> Tensor:
-    seen = counts = torch.zeros_like(logits)
+    seen, counts = torch.zeros_like(logits), torch.zeros_like(logits)
     width = max(_HISTORY_ELEMENTS // max(len(logits), len(batch.history)), 1)
     for first in range(0, batch.history.shape[1], width):
         history = batch.history[:, first : first + width].index_select(0, batch.seats).long()
         positions = torch.arange(first, first + history.shape[1], device=logits.device)
         written = positions < batch.lengths[:, None]
         generated = written & (positions >= batch.prompt_lens[:, None])
-        seen = seen.scatter_add(1, history, written.float())
-        counts = counts.scatter_add(1, history, generated.float())
+        seen.scatter_add_(1, history, written.float())
+        counts.scatter_add_(1, history, generated.float())
 
     repetition = batch.repetition[:, None]
     logits = torch.where(seen > 0, torch.where(logits > 0, logits / repetition, logits * repetition), logits)

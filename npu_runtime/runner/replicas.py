@@ -9,10 +9,10 @@ from npu_runtime.distributed import peers
 from npu_runtime.distributed.team import Team
 from npu_runtime.errors import UnavailableError
 from npu_runtime.models.checkpoint import Checkpoint
-from npu_runtime.models.tensor_files import head_folder
 from npu_runtime.runner.batch import Batch, Samples
 from npu_runtime.runner.messages import BatchWriter, read_samples_message
 from npu_runtime.runner.runner import Runner
+from npu_runtime.speculation.head_files import find_head
 
 
 class Replicas:
@@ -86,7 +86,7 @@ def _for_workers(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig:
     """They have another working directory, and maybe another encoding of file names."""
 
     def locate(name: str) -> str:
-        folder = checkpoint.folder if name == config.model else head_folder(name)
+        folder = checkpoint.folder if name == config.model else find_head(name).folder
         return os.fsencode(folder).decode(errors="replace")
 
     return config.with_folders(locate)

@@ -1,17 +1,38 @@
 """Reads a step's result, whose columns step.py names."""
 
+from itertools import chain
+
 import numpy as np
 from torch import Tensor
 
 from npu_runtime.runner.batch import Samples, ScoredToken
 from npu_runtime.runner.seats import Seating
-from npu_runtime.step import LOGPROB_COLUMN, RANK_COLUMN, REJECTED, TOKEN_COLUMN, TOP_COLUMN
+from npu_runtime.step import (
+    LOGPROB_COLUMN,
+    NO_TOKEN,
+    RANK_COLUMN,
+    REJECTED,
+    REJECTED_NO_TOKEN,
+    TOKEN_COLUMN,
+    TOP_COLUMN,
+)
+
+_NOT_FINITE = frozenset({NO_TOKEN, REJECTED_NO_TOKEN})
 
 
-def read_samples(result: Tensor, seating: Seating, depth: int, max_logprobs: int) -> Samples:
+def read_samples(
+    result: Tensor, seating: Seating, depth: int, max_logprobs: int
+) -> tuple[Samples, dict[int, int]]:
+    """Also, by row, the place of the first token whose logits were not finite, even after a wrong draft."""
     # The step's one read-back, and its only wait for the device.
     rows = result.cpu().numpy().reshape(-1, 1 + depth, result.shape[1])
     token_ids = rows[: len(seating.seats), :, TOKEN_COLUMN].astype(np.int32).tolist()
+    failures: dict[int, int] = {}
+    if not _NOT_FINITE.isdisjoint(chain.from_iterable(token_ids)):
+        for row, own in enumerate(token_ids):
+            if places := [place for place, token_id in enumerate(own) if token_id in _NOT_FINITE]:
+                failures[row] = places[0]
+                own[:] = [REJECTED if token_id == REJECTED_NO_TOKEN else token_id for token_id in own]
     if depth:
         token_ids = [own[: own.index(REJECTED)] if REJECTED in own else own for own in token_ids]
     scores = {
@@ -21,7 +42,7 @@ def read_samples(result: Tensor, seating: Seating, depth: int, max_logprobs: int
         ]
         for row, count in seating.scored
     }
-    return Samples(token_ids, scores)
+    return Samples(token_ids, scores), failures
 
 
 def _read_scores(row: list[float], count: int, max_logprobs: int) -> list[ScoredToken]:

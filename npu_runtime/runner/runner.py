@@ -2,35 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain, pairwise
 from typing import NamedTuple
 
 from torch import Tensor
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.distributed import peers
-from npu_runtime.distributed.groups import form_groups
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.mixer import Cache
-from npu_runtime.layers.weights import Weights
 from npu_runtime.models.checkpoint import Checkpoint
-from npu_runtime.models.decoder import Decoder
-from npu_runtime.models.tensor_files import find_head
-from npu_runtime.moe.dispatch import plan_dispatch
 from npu_runtime.moe.load import ExpertLoad
-from npu_runtime.moe.strategies import Dispatcher
 from npu_runtime.platforms.operands import KvCache, RecurrentState
 from npu_runtime.platforms.platform import Forward
 from npu_runtime.platforms.registry import create_platform
 from npu_runtime.runner.batch import Batch, Chunk, Samples
+from npu_runtime.runner.blueprint import Blueprint
 from npu_runtime.runner.buffers import StepBuffers, StepShape, describe_step
 from npu_runtime.runner.graph_plan import plan_depths, plan_graph_shapes
-from npu_runtime.runner.limits import resolve_limits
 from npu_runtime.runner.profile import CacheCost, fit_context, largest_batch, largest_decode, shared_caches
 from npu_runtime.runner.results import read_samples
 from npu_runtime.runner.seats import Seating, Seats
-from npu_runtime.speculation.loading import load_proposer
-from npu_runtime.step import EVERY_OPTION, NO_TOKEN, Purpose, SamplingOptions, Step
+from npu_runtime.speculation.head_files import find_head
+from npu_runtime.step import EVERY_OPTION, Purpose, SamplingOptions, Step
 
 
 @dataclass(frozen=True)
@@ -57,10 +50,8 @@ class Runner:
         shape = checkpoint.architecture.shape(config)
         self._config = config
         self.platform = create_platform(config, shape)
-        self.limits = resolve_limits(config, checkpoint.architecture.spec, self.platform.traits)
-        self.dispatch = plan_dispatch(
-            config, self.platform.traits.dispatch, self.limits.max_num_seqs, 1 + self.limits.max_depth
-        )
+        blueprint = Blueprint(checkpoint.architecture.spec, self.platform.traits)
+        self.limits, self.dispatch = blueprint.limits, blueprint.dispatch
         self._depths = plan_depths(self.platform.traits, self.limits)
         self.in_lockstep = config.data_parallel_size > 1 and shape.routing is not None
         self.replayed_steps = self.eager_steps = 0
@@ -72,7 +63,7 @@ class Runner:
             with self.platform.activate():
                 counted = shape.routing.experts if shape.routing and not config.disable_log_stats else 0
                 self._expert_load = ExpertLoad(self._ops, counted)
-                self._load_model(checkpoint)
+                self._load_model(blueprint, checkpoint)
                 self._allocate_caches()
                 self._capture_graphs()
         except RuntimeError as cause:
@@ -110,14 +101,14 @@ class Runner:
     def collect(self) -> Samples:
         """Waits for the step. A chunk has real samples only if it ends its prompt.
 
-        Any row may get NO_TOKEN. Its keys and values are then gone, so its sequence cannot go on.
+        Any row may get NO_TOKEN. Its keys and values are then gone, so its sequence must end or start anew.
         """
         with self.platform.activate():
             result, seating, step = self._launched
             del self._launched
-            samples = read_samples(result, seating, step.depth, self.limits.max_logprobs)
-            if NO_TOKEN in chain.from_iterable(samples.token_ids):
-                self._erase_failures(samples, step)
+            samples, failures = read_samples(result, seating, step.depth, self.limits.max_logprobs)
+            for row, place in failures.items():
+                self._erase(step, row, place)
             return samples
 
     def forward(self, step: Step) -> Tensor:
@@ -180,26 +171,28 @@ class Runner:
             for state in self.states:
                 self._ops.clear_state(state, self._seats.ring.first_slot(seat))
 
-    def _erase_failures(self, samples: Samples, step: Step) -> None:
-        """A kernel may give the unused end of a block a weight of zero, which does not cancel a NaN."""
-        for own, (begin, end) in zip(samples.token_ids, pairwise((0, *step.host_query_ends)), strict=False):
-            if NO_TOKEN in own:
-                # The tokens before a draft that failed may still be kept.
-                slots = step.slots[begin + own.index(NO_TOKEN) : end].clone()
-                for cache in self._kv_caches:
-                    self._ops.clear_kv(cache, slots)
+    def _erase(self, step: Step, row: int, place: int) -> None:
+        """A row's tokens from `place` on. A kernel may weigh a block's unused end by 0, which keeps NaN."""
+        first, end = (0, *step.host_query_ends)[row] + place, step.host_query_ends[row]
+        slots = step.slots[first:end].clone()
+        for cache in self._kv_caches:
+            self._ops.clear_kv(cache, slots)
+        # A head's entry is made from the token after it, so one more is spoilt.
+        column, offset = divmod(step.host_context_lens[row] - (end - first) - 1, self.limits.block_size)
+        for cache in self._head_caches if column >= 0 else ():
+            before = step.block_table[row, column : column + 1] * self.limits.block_size + offset
+            self._ops.clear_kv(cache, before)
 
-    def _load_model(self, checkpoint: Checkpoint) -> None:
+    def _load_model(self, blueprint: Blueprint, checkpoint: Checkpoint) -> None:
         config, platform, dispatch = self._config, self.platform, self.dispatch
+        head = find_head(config.head_name) if config.head_name else None
         self._wait_for_peers()
         mc2 = (
             platform.open_mc2(dispatch.capacity // config.tensor_parallel_size) if dispatch.uses_mc2 else None
         )
-        groups = form_groups(config, platform.form_group)
-        weights = Weights.of(checkpoint.tensors, self._ops, groups, platform.traits)
-        dispatcher = Dispatcher(dispatch, self._ops, groups, mc2, self._expert_load)
-        self.model = Decoder(weights, checkpoint.architecture.spec, self.limits.max_positions, dispatcher)
-        self.proposer = load_proposer(config.speculative_config, weights, self.model, find_head)
+        self.model, self.proposer = blueprint.build(
+            self._ops, checkpoint.tensors, head, platform.form_group, self._expert_load, mc2
+        )
         self._wait_for_peers()
 
     def _allocate_caches(self) -> None:
@@ -213,9 +206,11 @@ class Runner:
             self._seats = Seats(self.platform, self.limits)
         size = self.limits.cache_size(self.limits.padding_blocks + self.num_blocks)
         self.caches: list[Cache] = [mixer.allocate(size) for mixer in self.model.mixers]
-        caches = self.caches + self.proposer.allocate(size)
+        of_proposer = self.proposer.allocate(size)
+        caches = self.caches + of_proposer
         self.states = [cache for cache in caches if isinstance(cache, RecurrentState)]
         self._kv_caches = [cache for cache in caches if isinstance(cache, KvCache)]
+        self._head_caches = [cache for cache in of_proposer if isinstance(cache, KvCache)]
 
     def _count_affordable_blocks(self) -> int:
         limits, chunks = self.limits, largest_batch(self.limits)

@@ -46,7 +46,7 @@ def work(address: Address, place: int | TorchrunPlace, model: str | None) -> NoR
         rendezvous.announce(rank)
         with rendezvous.on_its_network():
             rendezvous.join(rank, config.world_size)
-            heartbeat = Heartbeat(lambda cause: _leave(f"{name} ends, since another rank is gone"))
+            heartbeat = Heartbeat(lambda cause: _leave(f"{name} ends, since the heartbeat stopped: {cause}"))
             runner = Runner(config.on_device(rank % config.ranks_per_node), checkpoint)
         heartbeat.mark_loaded()
         _run_batches(runner, heartbeat, answers=rank % config.tensor_parallel_size == 0)

@@ -1,11 +1,12 @@
 """Compiles a request's structure with llguidance."""
 
 import json
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import llguidance
-from llguidance.gbnf_to_lark import is_lark_syntax
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from npu_runtime.errors import InvalidRequestError
 from npu_runtime.sampling.structure import Structure
@@ -18,6 +19,9 @@ _LEAST_STACK_BYTES, _STACK_BYTES_PER_CHARACTER = 512 << 20, 2048
 _STACK_SIZE_LOCK = threading.Lock()
 # Its converter is written in Python, and would hold up every stream.
 _LONGEST_GBNF = 16 << 10
+# llguidance's own test takes quadratic time over blank lines, and holds the GIL.
+_LARK_SYNTAX = re.compile(r"^[ \t]*(%llguidance\b|start\s*:)", re.MULTILINE)
+_MOST_TAGS = 1024
 
 
 def compile_structure(structure: Structure, vocabulary: llguidance.LLTokenizer) -> llguidance.LLMatcher:
@@ -42,9 +46,7 @@ def _grammar_of(structure: Structure, vocabulary: llguidance.LLTokenizer) -> str
         options = (json.dumps(each, ensure_ascii=False) for each in structure.choice)
         return llguidance.grammar_from("lark", f"start: CHOICE\nCHOICE: {' | '.join(options)}")
     if structure.grammar is not None:
-        if len(structure.grammar) > _LONGEST_GBNF and not is_lark_syntax(structure.grammar):
-            raise ValueError(f"a grammar above {_LONGEST_GBNF >> 10} KiB must be in Lark, not GBNF")
-        return llguidance.grammar_from("grammar", structure.grammar)
+        return llguidance.grammar_from("lark", _as_lark(structure.grammar))
     if structure.structural_tag is not None:
         return _tagged_grammar(structure.structural_tag, vocabulary)
     schema = '{"type": "object"}' if structure.json_schema is None else structure.json_schema
@@ -54,8 +56,18 @@ def _grammar_of(structure: Structure, vocabulary: llguidance.LLTokenizer) -> str
     return llguidance.LLMatcher.grammar_from_json_schema(schema, {"whitespace_pattern": whitespace})
 
 
+def _as_lark(grammar: str) -> str:
+    if _LARK_SYNTAX.search(grammar):
+        return grammar
+    if len(grammar) > _LONGEST_GBNF:
+        raise ValueError(f"a grammar above {_LONGEST_GBNF >> 10} KiB must be in Lark, not GBNF")
+    return gbnf_to_lark(grammar)
+
+
 def _tagged_grammar(text: str, vocabulary: llguidance.LLTokenizer) -> str:
     described, tags = json.loads(text), []
+    if max(len(described["structures"]), len(described["triggers"])) > _MOST_TAGS:
+        raise ValueError(f"a structural tag has at most {_MOST_TAGS} structures and triggers")
     for each in described["structures"]:
         triggers = [trigger for trigger in described["triggers"] if each["begin"].startswith(trigger)]
         if not triggers:

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from npu_runtime.errors import InvalidRequestError
 
 _LONGEST_REASON = 500
-_SLOW_SECONDS = 0.002
 
 
 def token_set(token_ids: Iterable[int]) -> int:
@@ -35,15 +34,11 @@ class Guide:
     stops: int
     min_tokens: int
     _answer: list[int] = field(default_factory=list)
-    # Of the grammar's recent tokens. It halves with each quick one.
-    _seconds: float = 0
+    # What `allowed` has taken lately. It halves with each quick call.
+    seconds: float = 0
 
     def __post_init__(self) -> None:
         self._lead_lengths = {len(lead) for lead in self.bad_endings}
-
-    @property
-    def is_slow(self) -> bool:
-        return self._seconds > _SLOW_SECONDS
 
     def copy(self) -> "Guide":
         return replace(self, matcher=self.matcher and self.matcher.deep_copy(), _answer=[*self._answer])
@@ -55,17 +50,16 @@ class Guide:
         return matcher is not None and matcher.consume_token(token_id) and matcher.is_stopped()
 
     def allowed(self) -> int:
-        allowed, length = self.permitted, len(self._answer)
+        allowed, length, started = self.permitted, len(self._answer), time.thread_time()
         if self.matcher:
-            started = time.thread_time()
             allowed &= int.from_bytes(self.matcher.compute_bitmask(), "little")
-            self._seconds = max(time.thread_time() - started, self._seconds / 2)
             if self.matcher.is_error():
                 reason = self.matcher.get_error().strip()[:_LONGEST_REASON]
                 raise InvalidRequestError(f"'structured_outputs' cannot be followed: {reason}")
         leads = (tuple(self._answer[length - count :]) for count in self._lead_lengths if count <= length)
         if bad := [token_id for lead in leads for token_id in self.bad_endings.get(lead, ())]:
             allowed &= ~token_set(bad)
+        self.seconds = max(time.thread_time() - started, self.seconds / 2)
         if not allowed:
             raise InvalidRequestError(
                 "'allowed_token_ids', 'bad_words' and 'structured_outputs' leave no token to choose"

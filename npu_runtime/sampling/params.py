@@ -14,6 +14,8 @@ _LOWEST_TEMPERATURE = 0.01
 MOST_BIASES = 1024
 
 _TokenId = Annotated[int, Field(ge=0)]
+# Otherwise a long list of wrong values would make as many errors.
+_TokenIds = Annotated[tuple[_TokenId, ...], Field(fail_fast=True)]
 
 
 class SamplingParams(Settings):
@@ -32,8 +34,8 @@ class SamplingParams(Settings):
     # Bounded so that a penalised logit stays finite in float32.
     repetition_penalty: float = Field(default=1, ge=1e-9, le=1e9)
     seed: int | None = None
-    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
-    stop_token_ids: tuple[_TokenId, ...] = ()
+    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Field(fail_fast=True)] = ()
+    stop_token_ids: _TokenIds = ()
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -42,7 +44,7 @@ class SamplingParams(Settings):
     n: int = Field(default=1, ge=1)
     # As pairs, so that the parameters stay hashable.
     logit_bias: tuple[tuple[_TokenId, float], ...] = Field(default=(), max_length=MOST_BIASES)
-    allowed_token_ids: tuple[_TokenId, ...] | None = Field(default=None, min_length=1)
+    allowed_token_ids: _TokenIds | None = Field(default=None, min_length=1)
     bad_words: tuple[Annotated[str, Field(min_length=1, max_length=128)], ...] = Field(
         default=(), max_length=1024
     )

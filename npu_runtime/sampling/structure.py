@@ -1,7 +1,7 @@
 """The `structured_outputs` parameter, with vLLM's keys."""
 
 import json
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
@@ -22,7 +22,7 @@ class Structure(Settings):
     # pydantic's models have a method of this name.
     json_schema: str | None = Field(default=None, alias="json")
     regex: str | None = None
-    choice: tuple[str, ...] | None = Field(default=None, min_length=1)
+    choice: Annotated[tuple[str, ...], Field(fail_fast=True)] | None = Field(default=None, min_length=1)
     grammar: str | None = None
     json_object: bool = False
     structural_tag: str | None = None

@@ -50,7 +50,7 @@ def endless_pages(texts: list[Text], source: random.Random) -> Iterator[Page]:
 
 
 def _orthogonalise(matrix: Tensor) -> Tensor:
-    """Nearly, as the Muon optimiser does. It learns more from little text than Adam."""
+    """Nearly, as Muon does, which learns more from little text than Adam. torch has it only from 2.9."""
     if matrix.shape[0] > matrix.shape[1]:
         return _orthogonalise(matrix.T).T
     x, (a, b, c) = matrix / (matrix.norm() + 1e-12), _NEWTON_SCHULZ

@@ -30,6 +30,8 @@ class _Layer(nn.Module):
         )
         self.post_attention_layernorm = nn.RMSNorm(width, config.epsilon)
         self.mlp = _linears(gate_proj=(width, inner), up_proj=(width, inner), down_proj=(inner, width))
+        # It grows to the longest text so far.
+        self._cos_sin = torch.empty(0)
 
     def forward(self, x: Tensor, positions: Tensor, earlier: Context | None) -> tuple[Tensor, Context]:
         attended, context = self._attend(self.input_layernorm(x), positions, earlier)
@@ -39,9 +41,10 @@ class _Layer(nn.Module):
         return x + self.mlp["down_proj"](inner), context
 
     def _attend(self, x: Tensor, positions: Tensor, earlier: Context | None) -> tuple[Tensor, Context]:
-        size = self._config.head_size
-        table = rotary_table(self._config.rope, size, int(positions[-1]) + 1).to(x.device)
-        cos, sin = table[positions].chunk(2, dim=-1)
+        size, length = self._config.head_size, int(positions[-1]) + 1
+        if length > len(self._cos_sin):
+            self._cos_sin = rotary_table(self._config.rope, size, length).to(x.device)
+        cos, sin = self._cos_sin[positions].chunk(2, dim=-1)
 
         def rotate(heads: Tensor) -> Tensor:
             first, second = heads.chunk(2, dim=-1)

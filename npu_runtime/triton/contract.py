@@ -1,7 +1,6 @@
 """The tensors of Triton's vLLM backend, and a few more for ensembles. docs/requests.md describes them."""
 
-import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from npu_runtime.triton.tensors import QUEUEING_KEYS, Inputs, Interface, failure
 from npu_runtime.validation import Settings
 
 NO_ID = -1
+_ID_BYTES = 4
 
 _ON_REQUEST = {
     "finish_reason": ("STRING", [-1]),
@@ -69,6 +69,8 @@ class Call:
     stream: bool
     echo: bool
     extra_outputs: frozenset[str]
+    # The bytes of its parameters, and of its prompt for each answer.
+    size: int
 
     @property
     def in_tokens(self) -> bool:
@@ -96,7 +98,8 @@ def read_call(inputs: Inputs, limits: RequestLimits) -> Call:
     keys = inputs.parameters(limits)
     queueing = Queueing.model_validate({key: keys.pop(key) for key in QUEUEING_KEYS if key in keys})
     params = SamplingParams.model_validate(keys, context=limits)
-    return Call(prompt, params, queueing, stream, echo, extra_outputs)
+    size = inputs.parameter_bytes() + params.n * len(prompt) * (_ID_BYTES if "input_ids" in inputs else 1)
+    return Call(prompt, params, queueing, stream, echo, extra_outputs, size)
 
 
 def _token_ids(inputs: Inputs, limits: RequestLimits) -> list[int]:
@@ -106,8 +109,9 @@ def _token_ids(inputs: Inputs, limits: RequestLimits) -> list[int]:
 
 
 def output_response(
-    call: Call, outputs: list[Completion], cancel_handle: str, error: NpuError | None = None
+    call: Call, outputs: list[Completion], logprobs: list[str], cancel_handle: str, error: NpuError | None
 ) -> Any:
+    """`logprobs` has those of each output, as JSON."""
     before = call.prompt if call.echo and isinstance(call.prompt, str) else ""
     arrays = {"text_output": strings(*(before + each.text for each in outputs))}
     if isinstance(call.prompt, list):
@@ -120,7 +124,7 @@ def output_response(
         # None becomes NaN.
         arrays["cumulative_logprob"] = np.array([each.cumulative_logprob for each in outputs], np.float32)
     if "logprobs" in wanted:
-        arrays["logprobs"] = strings(*(json.dumps(each.logprobs, default=asdict) for each in outputs))
+        arrays["logprobs"] = strings(*logprobs)
     if "num_input_tokens" in wanted:
         arrays["num_input_tokens"] = np.array([outputs[0].num_prompt_tokens], np.uint32)
     if "num_output_tokens" in wanted:

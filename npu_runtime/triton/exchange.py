@@ -1,12 +1,14 @@
 """One Triton request in progress: its `n` answers, what of them is unsent, and when things happened."""
 
+import json
 import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from npu_runtime.engine.completion import Completion
 from npu_runtime.engine.request import Request
-from npu_runtime.triton.contract import Call
+from npu_runtime.errors import NpuError
+from npu_runtime.triton.contract import Call, output_response
 
 
 @dataclass(eq=False)
@@ -14,6 +16,8 @@ class Progress:
     """Of one answer."""
 
     unsent: Completion
+    # As JSON, one for each unsent token. All at once, that would hold up the other requests' responses.
+    logprobs: list[str] = field(default_factory=list)
     tokens: int = 0
     first_at: float = 0
     last_at: float = 0
@@ -29,12 +33,13 @@ class Exchange:
     # Both are empty while its prompt is tokenized and its grammar compiled.
     requests: list[Request] = field(default_factory=list)
     answers: list[Progress] = field(default_factory=list)
+    unsent_logprob_bytes: int = 0
     has_sent: bool = False
     is_closed: bool = False
 
     def attach(self, requests: list[Request]) -> None:
         self.requests, self._unfinished = requests, len(requests)
-        self.answers = [Progress(request.empty_output()) for request in requests]
+        self.answers = [Progress(Completion(request.sequence.prompt_len)) for request in requests]
 
     @property
     def has_timed_out(self) -> bool:
@@ -50,17 +55,20 @@ class Exchange:
     def merge(self, output: Completion) -> None:
         answer = self.answers[output.index]
         answer.unsent.extend(output)
+        if output.logprobs and "logprobs" in self.call.extra_outputs:
+            entries = [json.dumps(each, default=vars) for each in output.logprobs]
+            answer.logprobs += entries
+            self.unsent_logprob_bytes += sum(map(len, entries))
         answer.tokens += len(output.token_ids)
         answer.last_at = time.monotonic()
         answer.first_at = answer.first_at or answer.last_at
         self._unfinished -= output.finish_reason is not None
 
-    def take(self) -> list[Completion]:
-        """One for each answer, even if it has nothing new."""
-        self.has_sent = True
-        outputs = [answer.unsent for answer in self.answers]
-        for answer, sent in zip(self.answers, outputs, strict=True):
-            answer.unsent = replace(
-                sent, text="", token_ids=[], logprobs=None if sent.logprobs is None else []
-            )
-        return outputs
+    def take_response(self, error: NpuError | None = None) -> Any:
+        """With an element for each answer, even if it has nothing new."""
+        self.has_sent, self.unsent_logprob_bytes = True, 0
+        outputs, is_scored = [each.unsent for each in self.answers], self.call.params.logprobs is not None
+        logprobs = [f"[{', '.join(each.logprobs)}]" if is_scored else "null" for each in self.answers]
+        for answer in self.answers:
+            answer.unsent, answer.logprobs = replace(answer.unsent, text="", token_ids=[]), []
+        return output_response(self.call, outputs, logprobs, self.cancel_handle, error)

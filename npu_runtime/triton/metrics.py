@@ -1,4 +1,4 @@
-"""The engine's figures on Triton's metrics port. docs/serving.md lists them."""
+"""The engine's figures on Triton's metrics port. docs/operations.md lists them."""
 
 import logging
 import os

@@ -12,17 +12,19 @@ import triton_python_backend_utils as pb_utils
 
 from npu_runtime.engine.request import Request
 from npu_runtime.engine.thread import SHUTTING_DOWN, Update
-from npu_runtime.errors import CancelledError, NpuError, UnavailableError
+from npu_runtime.errors import CancelledError, InvalidRequestError, NpuError, UnavailableError
+from npu_runtime.request_limits import RequestLimits
 from npu_runtime.triton import contract
+from npu_runtime.triton.admission import Admission
 from npu_runtime.triton.cancellation import CancelInbox
+from npu_runtime.triton.deadline import Deadline
 from npu_runtime.triton.exchange import Exchange
 from npu_runtime.triton.metrics import Metrics
-from npu_runtime.triton.unloading import UnloadWatch
 
 logger = logging.getLogger(__name__)
 
+_CHECK_SECONDS = 0.1
 # Triton reports a cancellation only when asked, and each question is a round trip to the server.
-_POLL_SECONDS = 0.1
 _LONGEST_POLL_SECONDS = 2
 _POLLING_SHARE_OF_TIME = 0.02
 # Between two chances to send, so that a long queue puts no gaps into streams.
@@ -40,22 +42,24 @@ class Responder:
         self,
         metrics: Metrics,
         cancellations: CancelInbox,
-        unloading: UnloadWatch,
+        limits: RequestLimits,
+        admission: Admission,
+        deadline: Deadline,
         cancel: Callable[[Request], None],
     ) -> None:
-        self.closed_answers = 0
         self._metrics, self._cancellations, self._cancel = metrics, cancellations, cancel
-        self._unloading = unloading
+        self._limits, self._admission, self._deadline = limits, admission, deadline
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._open: set[Exchange] = set()
         self._exchange_of: dict[Request, Exchange] = {}
         self._due: dict[Exchange, None] = {}
         self._unasked: list[Exchange] = []
-        self._next_poll = self._polling_seconds = 0.0
+        self._next_check = self._next_poll = self._polling_seconds = 0.0
         self._thread = threading.Thread(target=self._loop, name="npu-responder", daemon=True)
         self._thread.start()
 
     def open(self, exchange: Exchange) -> None:
+        self._admission.enter(exchange.call.params.n, exchange.call.size)
         self._inbox.put(lambda: self._open.add(exchange))
 
     def attach(self, exchange: Exchange, requests: list[Request]) -> None:
@@ -87,15 +91,15 @@ class Responder:
                     _logging_errors(action)
             while self._due:
                 _logging_errors(self._send_next)
-            if not self._open or (not self._unasked and time.monotonic() >= self._next_poll):
-                _logging_errors(self._begin_poll)
+            if not self._open or time.monotonic() >= self._next_check:
+                _logging_errors(self._check)
             if self._unasked:
                 _logging_errors(self._ask_some)
 
     def _receive(self) -> list[Callable[[], None] | None]:
-        patience = 0 if self._unasked else max(self._next_poll - time.monotonic(), 0)
+        patience = 0 if self._unasked else max(self._next_check - time.monotonic(), 0)
         try:
-            first = self._inbox.get(timeout=patience if self._open else None)
+            first = self._inbox.get(timeout=patience if self._open or self._unasked else None)
         except queue.Empty:
             return []
         return [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]
@@ -120,6 +124,10 @@ class Responder:
                 continue
             is_first = not (update.index or exchange.answers[0].first_at)
             exchange.merge(update)
+            if exchange.unsent_logprob_bytes > self._limits.max_logprob_bytes:
+                limit = self._limits.describe("max_logprob_bytes")
+                self._fail(exchange, InvalidRequestError(f"stream this many logprobs; {limit}"))
+                continue
             if exchange.ended or (exchange.call.stream and update.token_ids):
                 self._due[exchange] = None
             self._metrics.generated_tokens += len(update.token_ids)
@@ -131,7 +139,7 @@ class Responder:
         exchange = next(iter(self._due))
         del self._due[exchange]
         try:
-            response = contract.output_response(exchange.call, exchange.take(), exchange.cancel_handle)
+            response = exchange.take_response()
             if not exchange.ended:
                 exchange.sender.send(response)
                 return
@@ -142,11 +150,14 @@ class Responder:
         self._close(exchange, response)
         self._metrics.observe_completed(exchange)
 
-    def _begin_poll(self) -> None:
-        pause = min(max(self._polling_seconds / _POLLING_SHARE_OF_TIME, _POLL_SECONDS), _LONGEST_POLL_SECONDS)
-        self._next_poll, self._polling_seconds = time.monotonic() + pause, 0
+    def _check(self) -> None:
+        now = time.monotonic()
+        self._next_check = now + _CHECK_SECONDS
+        if not self._unasked and now >= self._next_poll:
+            pause = min(self._polling_seconds / _POLLING_SHARE_OF_TIME, _LONGEST_POLL_SECONDS)
+            self._unasked, self._next_poll, self._polling_seconds = list(self._open), now + pause, 0
         handles = set(filter(None, self._cancellations.handles()))
-        is_overdue = bool(self._open) and self._unloading.is_overdue()
+        is_overdue = bool(self._open) and self._deadline.has_passed()
         for exchange in list(self._open):
             if exchange.cancel_handle in handles:
                 self._abort(exchange, response=None)
@@ -155,7 +166,6 @@ class Responder:
             elif exchange.has_timed_out:
                 waited = f"{exchange.call.queueing.timeout} microseconds"
                 self._fail(exchange, UnavailableError(f"the request waited past its 'timeout' of {waited}"))
-        self._unasked = list(self._open)
         self._metrics.publish()
 
     def _ask_some(self) -> None:
@@ -169,7 +179,7 @@ class Responder:
     def _fail(self, exchange: Exchange, error: NpuError) -> None:
         if exchange.cancel_handle and exchange.has_sent and not isinstance(error, CancelledError):
             # The ensemble's last step raises it, for the reason that cancellation.py gives.
-            response = contract.output_response(exchange.call, exchange.take(), exchange.cancel_handle, error)
+            response = exchange.take_response(error)
         else:
             response = contract.error_response(error, exchange.names_error_code)
         self._abort(exchange, response)
@@ -182,7 +192,7 @@ class Responder:
     def _close(self, exchange: Exchange, response: Any) -> None:
         exchange.is_closed = True
         self._open.remove(exchange)
-        self.closed_answers += exchange.call.params.n
+        self._admission.leave(exchange.call.params.n, exchange.call.size)
         self._due.pop(exchange, None)
         for request in exchange.requests:
             del self._exchange_of[request]

@@ -7,21 +7,24 @@ from typing import Any
 
 from npu_runtime.engine.engine import Engine
 from npu_runtime.engine.thread import EngineThread
-from npu_runtime.errors import NpuError, UnavailableError
+from npu_runtime.errors import NpuError
 from npu_runtime.request_limits import RequestLimits
 from npu_runtime.sampling.params import SamplingParams
 from npu_runtime.triton import contract
+from npu_runtime.triton.admission import Admission
 from npu_runtime.triton.cancellation import CancelInbox
+from npu_runtime.triton.deadline import Deadline
 from npu_runtime.triton.exchange import Exchange
 from npu_runtime.triton.lifeline import DRAIN_SECONDS
 from npu_runtime.triton.metrics import Metrics
 from npu_runtime.triton.responder import Responder
 from npu_runtime.triton.tensors import Inputs
-from npu_runtime.triton.unloading import UnloadWatch
 
 logger = logging.getLogger(__name__)
 
-_INTAKE_THREADS = 4
+_TOKENIZING_THREADS, _COMPILING_THREADS = 2, 4
+# About 5 ms of tokenizing.
+_QUICK_BYTES = 16 << 10
 
 
 class Service:
@@ -30,15 +33,18 @@ class Service:
     ) -> None:
         self._intake, self._replicas, self._limits = engine.intake, engine.replicas, limits
         self._intake.prepare_for_grammars()
-        self._most_open_answers = engine.seats + limits.max_waiting_requests
-        self._opened_answers = 0
-        self._slow_intake = ThreadPoolExecutor(_INTAKE_THREADS, "npu-intake")
+        self._admission = Admission(limits, engine.seats)
+        self._deadline = Deadline(model, version, limits.max_unload_seconds)
+        self._tokenizing = ThreadPoolExecutor(_TOKENIZING_THREADS, "npu-tokenizing")
+        self._compiling = ThreadPoolExecutor(_COMPILING_THREADS, "npu-compiling")
         self._metrics = Metrics(engine, {"model": model, "version": version}, publishes_metrics)
         self._cancellations = CancelInbox()
         self._responder = Responder(
             self._metrics,
             self._cancellations,
-            UnloadWatch(model, version, limits.max_unload_seconds),
+            limits,
+            self._admission,
+            self._deadline,
             cancel=lambda request: self._engine_thread.cancel(request),
         )
         self._engine_thread: EngineThread = EngineThread(engine, self._responder.deliver)
@@ -53,10 +59,12 @@ class Service:
 
     def drain(self) -> None:
         self._engine_thread.drain(DRAIN_SECONDS)
+        self._deadline.stop_in(DRAIN_SECONDS)
 
     def close(self) -> None:
         self._engine_thread.stop(DRAIN_SECONDS)
-        self._slow_intake.shutdown()
+        for threads in (self._tokenizing, self._compiling):
+            threads.shutdown(wait=False, cancel_futures=True)
         self._responder.stop()
         self._cancellations.close()
         self._metrics.close()
@@ -68,25 +76,28 @@ class Service:
         try:
             inputs = Inputs(triton_request)
             names_code = inputs.get("return_error_code", False)
-            self._check_room()
+            self._admission.check()
             call = contract.read_call(inputs, self._limits)
         except Exception as cause:
             self._responder.refuse(sender, _explain(cause), names_code)
             return
         handle = self._cancellations.new_handle() if "cancel_handle" in call.extra_outputs else ""
         exchange = Exchange(sender, names_code, arrived_at, call, handle)
-        self._opened_answers += call.params.n
         self._responder.open(exchange)
-        if self._intake.is_slow(call.prompt, call.params):
-            # Triton hands over no further request until `execute` returns.
-            self._slow_intake.submit(self._start, exchange, self._intake.seeded(call.params))
+        # Triton hands over no further request until `execute` returns.
+        if call.params.structured_outputs:
+            self._start_later(exchange, self._compiling)
+        elif call.params.bad_words or call.size > _QUICK_BYTES:
+            self._start_later(exchange, self._tokenizing)
         else:
             self._start(exchange, call.params)
 
-    def _check_room(self) -> None:
-        if self._opened_answers - self._responder.closed_answers >= self._most_open_answers:
-            limit = self._limits.describe("max_waiting_requests")
-            raise UnavailableError(f"the queue is full, so try again later; {limit}")
+    def _start_later(self, exchange: Exchange, threads: ThreadPoolExecutor) -> None:
+        # Their queue holds its memory even if it is cancelled meanwhile.
+        size = exchange.call.size
+        self._admission.enter(0, size)
+        started = threads.submit(self._start, exchange, self._intake.seeded(exchange.call.params))
+        started.add_done_callback(lambda _: self._admission.leave(0, size))
 
     def _start(self, exchange: Exchange, params: SamplingParams) -> None:
         if exchange.is_closed:

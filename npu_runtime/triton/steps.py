@@ -14,7 +14,8 @@ from npu_runtime.errors import ConfigError, InvalidRequestError, NpuError, Unsup
 from npu_runtime.request_limits import RequestLimits
 from npu_runtime.triton import cancellation
 from npu_runtime.triton.contract import NO_ID
-from npu_runtime.triton.repository import MODEL_NAME, context_of, limits_of, tokenizer_of
+from npu_runtime.triton.engine_files import context_of, limits_of, tokenizer_of
+from npu_runtime.triton.repository import MODEL_NAME
 from npu_runtime.triton.tensors import Inputs, Interface, failure_of, response_of, strings
 from npu_runtime.validation import check_utf8, choose_from, parse_json
 

@@ -80,6 +80,9 @@ class Inputs:
     def json_object(self, name: str, limits: RequestLimits) -> dict[str, Any]:
         return limits.read_parameters(self.get(name, b"{}"), repr(name))
 
+    def parameter_bytes(self) -> int:
+        return len(self.get("sampling_parameters", b"")) + len(self._request.parameters())
+
     def parameters(self, limits: RequestLimits) -> dict[str, Any]:
         """The tensor `sampling_parameters`, or else the request's own. Its `QUEUEING_KEYS` count always."""
         try:

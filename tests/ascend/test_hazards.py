@@ -22,17 +22,8 @@ FULL = pytest.mark.full
         pytest.param("310p", "qwen3.5-moe", "mtp", marks=FULL),
     ],
 )
-def test_failures_stay_alone(emulate, load_emulated, checkpoint, tmp_path, monkeypatch, chip, model, method):
-    npu = emulate(chip)
-    empty_nz = npu.empty_nz
-
-    def zeros_nz(*layout):
-        """So that any NaN in the cache is a request's."""
-        cache = empty_nz(*layout)
-        with npu.emulated.on_the_device():
-            return cache.zero_()
-
-    monkeypatch.setattr(npu, "empty_nz", zeros_nz)
+def test_failures_stay_alone(emulate, load_emulated, checkpoint, tmp_path, chip, model, method):
+    emulate(chip)
     keys = {"max_num_batched_tokens": 300, "max_model_len": 640}
     llm = hazards.load_poisoned(load_emulated, checkpoint(model), tmp_path / "model", method, **keys)
     hazards.check_failures_stay_alone(llm)

@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch.distributed as dist
@@ -12,6 +14,7 @@ from npu_runtime import ConfigError
 from npu_runtime.platforms.ascend.hccl import reserve_buffer
 from npu_runtime.platforms.operands import Routing
 from npu_runtime.platforms.traits import ModelShape
+from tests.ascend.emulated_npu import EmulatedNpu
 from tests.ascend.test_refusals import start
 from tests.support.ranks import ROOT
 
@@ -67,3 +70,17 @@ def test_a_blocked_device_does_not_hold_up_the_exit(busy_seconds, status):
         "npu.configure()"
     )
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT, timeout=200).returncode == status
+
+
+def test_a_device_has_one_exit_handler_which_leaves_no_timer(monkeypatch):
+    npu, handlers, timers = EmulatedNpu("a2"), [], []
+    monkeypatch.setattr("atexit.register", lambda *call: handlers.append(partial(*call)))
+    monkeypatch.setattr("faulthandler.dump_traceback_later", lambda seconds, **_: timers.append(seconds))
+    monkeypatch.setattr("faulthandler.cancel_dump_traceback_later", timers.pop)
+    monkeypatch.setattr(npu.runtime, "synchronize", Mock(side_effect=KeyboardInterrupt))
+    npu.configure()
+    npu.configure()
+    (handler,) = handlers
+    with pytest.raises(KeyboardInterrupt):
+        handler()
+    assert not timers

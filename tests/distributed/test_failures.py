@@ -119,5 +119,5 @@ def test_triton_serves_two_ranks_and_answers_unavailable_once_one_dies(tiny, loa
         worker.kill()
         assert "rank 1 died" in stream.until_final()[-1].error
         assert "rank 1 died" in stream.ask("the")[-1].error
-        assert server.grpc_error(text_input="the").status() == "StatusCode.UNAVAILABLE"
+        assert stream.ask("the", return_error_code=True)[-1].error.startswith("[UNAVAILABLE]")
     assert server.process.returncode == 0

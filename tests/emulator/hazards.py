@@ -5,7 +5,6 @@ import shutil
 
 from npu_runtime import SamplingParams
 from npu_runtime.platforms.capture_rules import OperatorInterceptor
-from npu_runtime.platforms.operands import KvCache
 from tests.emulator.memory import tensors_in
 from tests.emulator.scenarios import FIXED_DEPTH
 from tests.support import heads
@@ -42,6 +41,13 @@ def load_poisoned(load, source, folder, method=None, **keys):
     return load(folder, **keys)
 
 
+def check_no_nan_is_cached(llm):
+    """By the model or a draft head. Emulated kernels stop at a context's end, which a vendor's may not."""
+    for cache in llm._engine.runner._kv_caches:
+        assert not cache.keys.isnan().any()
+        assert not cache.values.isnan().any()
+
+
 def check_failures_stay_alone(llm):
     """For an untied model. Requests fail in a whole prompt, in a chunk of one, and while decoding."""
     engine = llm._engine
@@ -62,10 +68,7 @@ def check_failures_stay_alone(llm):
             engine.step()
         assert "not finite" in str(failing.error)
         assert neighbour.take_output().token_ids == expected.token_ids
-        # The emulated kernels stop at a context's end, which a vendor's may not.
-        for cache in (each for each in engine.runner.caches if isinstance(each, KvCache)):
-            assert not cache.keys.isnan().any()
-            assert not cache.values.isnan().any()
+        check_no_nan_is_cached(llm)
         # These get its seat, its state and its blocks.
         assert [each.token_ids for each in llm.generate([short] * 2, HEALTHY)] == [expected.token_ids] * 2
     assert len(llm.generate([shared], HEALTHY)[0].token_ids) == 5

@@ -8,11 +8,13 @@ import pytest
 from npu_runtime import InvalidRequestError, NpuError, SamplingParams
 from npu_runtime.engine.request import Request
 from npu_runtime.engine.tokenizer import Tokenizer
+from npu_runtime.request_limits import RequestLimits
 from npu_runtime.sampling.guide import Guide
 from tests.support import drafts, heads
 from tests.support.checkpoints import random_prompts
 
 PLAIN = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
+ALL_SLOW = "npu_runtime.engine.guides._SLOW_SECONDS", -1
 LETTERS = {"structured_outputs": {"regex": "[a-z]{20}"}, "max_tokens": 30}
 
 
@@ -20,7 +22,7 @@ def test_streams_and_prompts_go_on_while_a_grammar_is_stuck(load, monkeypatch):
     llm, guided, freed = load(), SamplingParams(temperature=0, **LETTERS), threading.Event()
     expected, expected_plain = llm.generate(["the", "a dog " * 20], [guided, PLAIN])
     stuck, allowed = llm.stream("the", guided), Guide.allowed
-    monkeypatch.setattr(Guide, "is_slow", True)
+    monkeypatch.setattr(*ALL_SLOW)
     monkeypatch.setattr(Guide, "allowed", lambda guide: freed.wait(60) and allowed(guide))
     first = next(stuck)
     assert llm.generate("a dog " * 20, PLAIN) == [expected_plain]
@@ -30,14 +32,29 @@ def test_streams_and_prompts_go_on_while_a_grammar_is_stuck(load, monkeypatch):
     assert first.text + second.text + "".join(part.text for part in stuck) == expected.text
 
 
-def test_a_grammar_is_slow_while_its_tokens_take_long(load, monkeypatch):
-    (request,) = load()._engine.intake.accept("the", SamplingParams(**LETTERS))
-    readings, verdicts = iter([0, 0.02, *[0] * 8]), []
+@pytest.mark.parametrize(("seconds", "held"), [(0.0009, 0), (0.0019, 2), (0.0021, 8)])
+def test_a_step_spends_a_bounded_time_on_grammars(load, monkeypatch, seconds, held):
+    engine, readings = load()._engine, count(0, seconds)
     monkeypatch.setattr("time.thread_time", lambda: next(readings))
-    for _ in range(5):
-        request.guide.allowed()
-        verdicts.append(request.guide.is_slow)
-    assert verdicts == [True, True, True, True, False]
+    for request in engine.intake.accept("the", SamplingParams(n=8, **LETTERS)):
+        engine.add(request)
+    assert len(engine.step()) == 8
+    assert len(engine._guides.held) == held
+
+
+def test_a_grammar_of_blank_lines_is_refused_at_once(load):
+    """A quadratic search would outlast the test's time limit."""
+    limits = RequestLimits(max_schema_bytes=1 << 22)
+    params = SamplingParams.model_validate({"structured_outputs": {"grammar": "\n" * 10**6}}, context=limits)
+    with pytest.raises(InvalidRequestError, match="must be in Lark"):
+        load().generate("the", params)
+
+
+@pytest.mark.parametrize("key", ["stop_token_ids", "allowed_token_ids", "stop"])
+def test_a_long_list_of_wrong_values_makes_one_error(key):
+    with pytest.raises(InvalidRequestError) as refusal:
+        SamplingParams(**{key: [-1] * 1000})
+    assert str(refusal.value).count("cannot be") == 1
 
 
 @pytest.mark.parametrize(("variant", "method"), [("llama", "eagle"), ("qwen3.5", "ngram")])
@@ -57,9 +74,9 @@ def test_sitting_steps_out_changes_no_answer(tiny, load, monkeypatch, tmp_path, 
     fixed = settings | {"num_speculative_tokens": 3, "adaptive_depth": False}
     llm = load(folder, speculative_config=fixed, max_model_len=64, num_gpu_blocks_override=9)
     drafts.script(llm, monkeypatch, prompts, expected, 0.7)
-    guides, turns = llm._engine._slow_guides, count()
+    guides, turns = llm._engine._guides, count()
     release = guides.release
-    monkeypatch.setattr(Guide, "is_slow", True)
+    monkeypatch.setattr(*ALL_SLOW)
     monkeypatch.setattr(guides, "release", lambda: [] if next(turns) % 3 else release())
     assert llm.generate(prompts, params) == expected
     assert llm.stats.preemptions > 0
@@ -69,7 +86,7 @@ def test_sitting_steps_out_changes_no_answer(tiny, load, monkeypatch, tmp_path, 
 
 def test_a_slow_grammar_that_leaves_no_token_fails_alone(load, monkeypatch):
     llm = load()
-    monkeypatch.setattr(Guide, "is_slow", True)
+    monkeypatch.setattr(*ALL_SLOW)
     with pytest.raises(InvalidRequestError, match="leave no token"):
         llm.generate("the", SamplingParams(structured_outputs={"regex": "yz"}, bad_words=["z"]))
     assert llm.stats.running == 0
@@ -81,8 +98,12 @@ def test_a_fault_in_one_answer_fails_only_that_request(load, monkeypatch):
     expected = llm.generate("the", PLAIN)[0]
     healthy = llm.stream("the", PLAIN)
     first = next(healthy)
-    monkeypatch.setattr(Request, "_cut", lambda request, text: 1 / 0)
-    with pytest.raises(NpuError, match="division by zero"):
+
+    def panic(request, text):
+        raise BaseException("as pyo3 raises it")
+
+    monkeypatch.setattr(Request, "_cut", panic)
+    with pytest.raises(NpuError, match="as pyo3"):
         llm.generate("a dog", SamplingParams(stop="x"))
     assert first.text + "".join(part.text for part in healthy) == expected.text
 

@@ -42,8 +42,8 @@ def test_stop_ids_end_an_answer_but_not_before_min_tokens(llm):
     assert second not in llm.generate(PROMPT, greedy(stop_token_ids=[second], min_tokens=2))[0].token_ids[:2]
 
 
-def test_the_end_of_sequence_token_stops_unless_ignored(llm):
-    params = {"temperature": 2, "seed": 0, "max_tokens": 600}
+def test_the_end_of_sequence_token_stops_unless_ignored(load):
+    llm, params = load(), {"temperature": 2, "seed": 0, "max_tokens": 600}
     prompts = random_prompts(*[2] * 8)
     endless = llm.generate(prompts, SamplingParams(**params, ignore_eos=True))
     ended = llm.generate(prompts, SamplingParams(**params))

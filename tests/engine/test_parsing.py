@@ -16,9 +16,8 @@ from npu_runtime.config import (
     local_folder,
     read_config,
 )
-from npu_runtime.request_limits import RequestLimits
+from npu_runtime.request_limits import DEFAULT_LIMITS, RequestLimits
 from npu_runtime.sampling.structure import Structure
-from npu_runtime.validation import parse_json_object
 
 EXAMPLES = pytest.mark.parametrize("examples", [100, pytest.param(3000, marks=pytest.mark.full)])
 # JSON can spell NUL and half of a surrogate pair.
@@ -85,13 +84,16 @@ def test_any_model_json(examples, tmp_path):
 
 
 @EXAMPLES
-def test_any_sampling_parameters(examples):
+def test_any_sampling_parameters(examples, load):
+    intake = load(enforce_eager=True)._engine.intake
+
     @settings(max_examples=examples)
     @given(encoded(PARAMETERS) | encoded(VALUES) | st.binary())
     @example(b'{"structured_outputs": {"regex": "\\ud800"}}')
     @example(b'{"structured_outputs": {"json": {"a": ' + b"[" * 900 + b"]" * 900 + b"}}}")
     def check(content):
         with suppress(InvalidRequestError, UnsupportedRequestError):
-            SamplingParams.model_validate(parse_json_object(content, "parameters", InvalidRequestError))
+            keys = DEFAULT_LIMITS.read_parameters(content, "parameters")
+            intake.accept("the", SamplingParams.model_validate(keys))
 
     check()

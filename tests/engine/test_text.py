@@ -2,11 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer as LibraryTokenizer
+from tokenizers.decoders import DecodeStream
 
 from npu_runtime import SamplingParams
 from npu_runtime.engine.request import Request
 from npu_runtime.engine.stop_strings import StopStrings
-from npu_runtime.engine.tokenizer import Detokenizer, Tokenizer
+from npu_runtime.engine.tokenizer import Tokenizer
 from npu_runtime.runner.batch import Sequence
 from tests.support import checkpoints
 from tests.support.checkpoints import BOS, EOS
@@ -83,10 +84,15 @@ def test_remembered_texts_are_those_that_a_stream_decodes(tokenizer, token_ids, 
     # The stream by itself rewrites bytes that an invalid one follows, so those are left out.
     token_ids = [token for token in token_ids if "\ufffd" not in tokenizer.token_text(token)]
     token_ids += tokenizer.encode("é the 😀 fox")
-    stream = Detokenizer(tokenizer._backend, tokenizer._mid_text, False, skip_special_tokens, texts=None)
-    expected = list(map(stream.add, token_ids))
+    stream = DecodeStream(tokenizer._keeping.mid_text, skip_special_tokens)
+    expected = [stream.step(tokenizer._backend, token) or "" for token in token_ids]
     for _ in range(2):
         assert list(map(tokenizer.continuing([9], skip_special_tokens).add, token_ids)) == expected
+
+
+def test_bytes_that_never_make_a_character_do_not_pile_up(tokenizer):
+    last_byte, detokenizer = tokenizer.encode("😀")[-1], tokenizer.continuing([9], True)
+    assert "".join(map(detokenizer.add, [last_byte, BOS] * 130)) == "\ufffd" * 128
 
 
 def test_a_chat_prompt_has_one_bos_and_its_messages_stay_text(tokenizer):

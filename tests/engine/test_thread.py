@@ -103,3 +103,13 @@ def test_a_panic_in_native_code_hangs_no_request(harness, monkeypatch):
 
     monkeypatch.setattr(harness.engine, "step", panic)
     assert isinstance(harness.outcome(harness.request()), UnavailableError)
+
+
+def test_a_cancellation_that_overtakes_its_request_leaves_nothing_in_the_engine(harness):
+    released, overtaken = threading.Event(), harness.request(max_tokens=300)
+    harness.thread._commands.put(released.wait)
+    harness.thread.cancel(overtaken)
+    harness.thread.submit([overtaken])
+    released.set()
+    assert harness.outcome(harness.request()) == "length"
+    assert not harness.engine.has_work

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from npu_runtime.platforms import operators
+from npu_runtime.platforms import attention
 from npu_runtime.platforms.cpu.library import Kernels, best_instruction_set
 from npu_runtime.platforms.cpu.operators import CpuOperators
 from npu_runtime.platforms.cuda.operators import CudaOperators
@@ -69,7 +69,7 @@ def test_threads_that_share_a_context_change_no_bit(query_lens):
 @pytest.mark.parametrize("query_lens", [[1, 1, 1, 1], [1, 9, 256, 3], [1, 17, 17, 17]])
 @pytest.mark.parametrize("kind", [Operators, CudaOperators])
 def test_attention_in_torch_is_right_whole_and_in_parts(monkeypatch, kind, query_lens, elements):
-    monkeypatch.setattr(operators, "_ATTENTION_ELEMENTS", elements)
+    monkeypatch.setattr(attention, "_ATTENTION_ELEMENTS", elements)
     batch, ops = Batch(LAYOUTS[1]), kind(torch.device("cpu"), torch.float32)
     for tokens, output in zip(batch.tokens, batch.attend(ops, range(4), query_lens), strict=True):
         query, key, value = tokens.transpose(0, 1).split(batch.head_counts)

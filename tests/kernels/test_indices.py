@@ -14,7 +14,7 @@ from npu_runtime.platforms.operands import (
     LatentProjections,
     StateShape,
 )
-from npu_runtime.step import REJECTED
+from npu_runtime.step import REJECTED_NO_TOKEN
 from tests.support.steps import attention_step, ints, sampling_batch
 
 LEAST, MOST = -(2**31), 2**31 - 1
@@ -117,7 +117,7 @@ KERNELS = {
         "count of biases": (range(3), lambda ops, at: sample(ops, num_biases=[0, at])),
     },
     "report": {
-        "token": (range(REJECTED, 5), lambda ops, at: report(ops, token=at)),
+        "token": (range(REJECTED_NO_TOKEN, 5), lambda ops, at: report(ops, token=at)),
         "count within its columns": (range(-1, 4), lambda ops, at: report(ops, count=at)),
         "count within the vocabulary": (range(-1, 6), lambda ops, at: report(ops, count=at, max_logprobs=9)),
     },

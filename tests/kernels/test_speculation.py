@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from npu_runtime.step import NO_TOKEN, REJECTED
+from npu_runtime.step import NO_TOKEN, REJECTED, REJECTED_NO_TOKEN
 from tests.support.steps import ints
 
 
@@ -9,6 +9,13 @@ def test_acceptance_ends_at_the_first_wrong_draft(ops, reference):
     token_ids, sampled = ints([9, 1, 2, 9, 0, 2, 9, 1, 0]), ints([1, 2, 3] * 3)
     for each in (ops, reference):
         assert each.accept(token_ids, sampled, 2).tolist() == [1, 2, 3, 1, REJECTED, REJECTED, 1, 2, REJECTED]
+
+
+def test_a_row_without_a_token_shows_after_a_wrong_draft_too(ops, reference):
+    token_ids, sampled = ints([9, 1, 2, 9, 0, 2]), ints([1, NO_TOKEN, 3, 1, 2, NO_TOKEN])
+    expected = [1, NO_TOKEN, REJECTED, 1, REJECTED, REJECTED_NO_TOKEN]
+    for each in (ops, reference):
+        assert each.accept(token_ids, sampled, 2).tolist() == expected
 
 
 def test_sampled_tokens_are_filled_in(ops, reference):

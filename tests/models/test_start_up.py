@@ -10,6 +10,7 @@ import socket
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from npu_runtime import LLM, ConfigError
 from npu_runtime.cli.main import main
 from npu_runtime.config import read_config
 from npu_runtime.engine.tokenizer import Tokenizer
-from npu_runtime.models import checkpoint
+from npu_runtime.models import checkpoint, download
 from npu_runtime.models.download import model_folder
 from tests.models.test_loading import edit_config
 from tests.server.harness import PATIENCE, Server
@@ -132,6 +133,11 @@ def test_the_api_and_generate_name_a_fault_in_one_line(folder, command, fault):
     assert command("generate", folder / "model.json", "the") == f"triton-npu: {refusal.value}\n"
 
 
+def test_a_path_under_an_unknown_user_gets_a_message(folder, command):
+    errors = command("train-mtp", folder, "~no-such-user/head", "--prompts", "~no-such-user/prompts")
+    assert errors.startswith("triton-npu: cannot read ~no-such-user/prompts")
+
+
 def test_generate_writes_to_a_terminal_that_lacks_a_character(folder, command, monkeypatch):
     monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
     command("generate", folder / "model.json", "the", "--temperature=2", "--seed=0", status=0)
@@ -241,6 +247,17 @@ def dead_hub(request, use_hub):
         if request.param == "silent":
             port.listen()
         yield use_hub(port.getsockname()[1])
+
+
+def test_one_slow_reply_does_not_refuse_a_first_download(monkeypatch, tmp_path):
+    def snapshot(model, local_files_only, **patterns):
+        if local_files_only:
+            raise FileNotFoundError
+        return tmp_path
+
+    monkeypatch.setattr(download, "model_info", Mock(side_effect=[TimeoutError, None]))
+    monkeypatch.setattr(download, "snapshot_download", snapshot)
+    assert model_folder("some/model") == tmp_path
 
 
 def test_a_name_that_the_hub_lacks(use_hub):

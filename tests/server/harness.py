@@ -149,16 +149,6 @@ class Server:
         wait_for(settled)
         return counts[-1]
 
-    def grpc_error(self, **inputs):
-        """With its status code. The header that asks for it can crash a Triton that had streams cancelled."""
-        errors = queue.SimpleQueue()
-        with triton.InferenceServerClient(self.address("grpc")) as client:
-            client.start_stream(
-                lambda result, error: errors.put(error), headers={"triton_grpc_error": "true"}
-            )
-            client.async_stream_infer("llm", [_tensor(*pair) for pair in inputs.items()])
-            return errors.get(timeout=PATIENCE)
-
     @contextmanager
     def grpc(self, options=None):
         with triton.InferenceServerClient(self.address("grpc"), channel_args=options) as client:

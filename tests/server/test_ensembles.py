@@ -80,6 +80,8 @@ def test_a_sentencepiece_model_loses_no_space_and_gets_one_bos(tiny, load, tmp_p
             inputs = batched("the fox", 60, stream=True, seed=seed, temperature=1.0, end_id=-1)
             # A random model also writes bytes that are no character, and those have no one spelling.
             assert text_of(stream.ask(**inputs)).replace("\ufffd", "") == texts[-1].replace("\ufffd", "")
+            direct = stream.ask("the fox", stream=True, sampling_parameters=params.model_dump())
+            assert text_of(direct) == texts[-1]
         assert " " in "".join(texts)
         assert text_of(stream.ask(**batched("the fox", 1))).startswith("the fox")
         chat = stream.ask(None, model="chat", messages=json.dumps(QUESTION), parameters={"max_tokens": 1})

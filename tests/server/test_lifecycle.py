@@ -9,6 +9,7 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
+import grpc
 import psutil
 import pytest
 
@@ -118,9 +119,14 @@ def test_a_stop_lets_a_running_request_finish(alone):
     ("victim", "message"), [(0, "tritonserver was killed by signal 9"), (1, "backend's process died")]
 )
 def test_a_killed_process_ends_the_server_with_an_error(alone, victim, message):
-    with Server(*alone).wait_until_ready() as server:
+    with Server(*alone).wait_until_ready() as server, server.grpc() as stream:
         footprint = Footprint(server)
+        stream.send("the", stream=True, sampling_parameters=LONG | {"n": 128})
+        stream.receive()
         footprint.processes[victim].kill()
+        with pytest.raises(grpc.RpcError) as closed:
+            stream.until_final()
+        assert closed.value.code() != grpc.StatusCode.DEADLINE_EXCEEDED
         assert server.process.wait(PATIENCE) == 1
         assert message in server.output
         footprint.assert_gone()

@@ -1,5 +1,6 @@
 """A server with one seat and low limits."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -9,6 +10,8 @@ import pytest
 
 from tests.server.harness import PROMPT, Server, wait_for, write_repository
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
 LIMITS = {
     "max_prompt_bytes": 1000,
     "max_parameter_bytes": 400_000,
@@ -17,7 +20,10 @@ LIMITS = {
     "max_stop_length": 5,
     "max_n": 200,
     "max_schema_bytes": 300_000,
+    "max_logprob_bytes": 20_000,
+    "max_body_bytes": 5000,
     "max_waiting_requests": 4,
+    "max_open_bytes": 700_000,
     "max_unload_seconds": 1,
 }
 ENDLESS = {"temperature": 0, "max_tokens": 8000, "ignore_eos": True}
@@ -31,6 +37,7 @@ PAST_A_LIMIT = [
     ("max_parameter_depth", {"parameters": {"structured_outputs": '{"json": [[[[[[[[]]]]]]]]}'}}),
     ("max_stop_strings", {"sampling_parameters": {"stop": ["a", "b", "c"]}}),
     ("max_stop_length", {"parameters": {"stop": "abcdef"}}),
+    ("max_logprob_bytes", {"parameters": ENDLESS | {"logprobs": 20}, "return_logprobs": True}),
     ("max_n", {"parameters": {"n": 201}}),
     ("max_schema_bytes", {"sampling_parameters": {"structured_outputs": {"regex": "a" * 300_000}}}),
 ]
@@ -76,6 +83,26 @@ def test_the_gateway_has_the_limits_of_the_engine(server):
     assert len(complete(model="llm", prompt="a", n=129, **ONE_TOKEN).choices) == 129
     with pytest.raises(openai.BadRequestError, match="max_stop_strings"):
         complete(model="llm", prompt="a", stop=["a", "b", "c"])
+    with pytest.raises(openai.APIStatusError, match=r"413.*max_body_bytes"):
+        complete(model="llm", prompt="a" * 5000)
+    with pytest.raises(openai.BadRequestError, match="max_parameter_depth"):
+        complete(model="llm", prompt=[[[[[[[[1]]]]]]]])
+
+
+def test_logprobs_past_their_limit_can_be_streamed(stream):
+    params = ENDLESS | {"logprobs": 20, "max_tokens": 20}
+    responses = stream.ask(PROMPT, stream=True, sampling_parameters=params, return_logprobs=True)
+    assert sum(len(each.outputs["logprobs"]) for each in responses) > LIMITS["max_logprob_bytes"]
+
+
+def test_large_requests_fill_the_queue_sooner(server, stream):
+    large = '{"max_tokens": 1}' + " " * 360_000
+    with seat_taken(server):
+        for number in range(2):
+            stream.send(PROMPT, sampling_parameters=large)
+            wait_for_queue(server, number + 1)
+        assert "'max_open_bytes' is 700000" in stream.ask(PROMPT)[0].error
+    assert [stream.receive().error for _ in range(2)] == ["", ""]
 
 
 def test_a_full_queue_is_unavailable_until_it_has_room(server, stream):
@@ -121,16 +148,29 @@ def test_a_timeout_ends_a_request_that_waits_but_not_one_that_runs(server, strea
         _, body = server.generate({"text_input": PROMPT, "timeout": 2000, "sampling_parameters": "{}"})
         assert "'timeout' of 2000 microseconds" in body["error"]
         wait_for_queue(server, 0)
-    params = ENDLESS | {"max_tokens": 100}
-    assert not stream.ask(PROMPT, timeout=500_000, sampling_parameters=params)[-1].error
+    stream.send(PROMPT, timeout=2_000_000, stream=True, sampling_parameters=ENDLESS)
+    well_past = time.monotonic() + 3
+    while time.monotonic() < well_past:
+        assert not stream.receive().error
 
 
 def test_a_grammar_that_compiles_slowly_holds_up_no_later_request(stream):
     fields = {f"field {number}": {"type": "string", "maxLength": 50 + number} for number in range(2000)}
     schema = {"type": "object", "properties": fields}
     stream.send(PROMPT, "slow", sampling_parameters=ONE_TOKEN | {"structured_outputs": {"json": schema}})
-    stream.send(PROMPT, "quick", sampling_parameters=ONE_TOKEN)
+    stream.send(PROMPT, "quick", sampling_parameters={"max_tokens": 0})
     assert [stream.receive().request_id for _ in range(2)] == ["quick", "slow"]
+
+
+def test_a_request_that_ends_while_its_grammar_compiles_never_runs(server, stream):
+    fields = {f"field {number}": {"type": "string", "maxLength": 50 + number} for number in range(1000)}
+    params = {"structured_outputs": {"json": {"type": "object", "properties": fields}}}
+    with seat_taken(server):
+        (ended,) = stream.ask(PROMPT, "late", sampling_parameters=params | ENDLESS, timeout=1)
+        assert "'timeout'" in ended.error
+    assert {each.request_id for each in stream.ask(PROMPT, "next", sampling_parameters=params)} == {"next"}
+    wait_for(lambda: server.metric("vllm:kv_cache_usage_perc") == 0)
+    assert stream.close() == []
 
 
 def test_an_unload_ends_a_long_request(server):

@@ -35,8 +35,8 @@ def environment(tmp_path):
 
 
 def from_a_wheel(folder):
-    """Built from the sdist."""
-    run(sys.executable, "-m", "build", "--outdir", folder, SOURCE)
+    """Built from the sdist, and without optimisation, which takes most of the time."""
+    run(sys.executable, "-m", "build", "-Ccmake.build-type=Debug", "--outdir", folder, SOURCE)
     return next(folder.glob("*.whl"))
 
 
@@ -54,7 +54,7 @@ def kernel_folders(processes):
     return {Path(path).parents[2] for path in paths if "libkernels" in path}
 
 
-@pytest.mark.parametrize("requirement", [from_a_wheel, from_git])
+@pytest.mark.parametrize("requirement", [from_a_wheel, pytest.param(from_git, marks=pytest.mark.full)])
 def test_an_installed_package_serves(tiny, environment, tmp_path, requirement):
     run(environment / "bin/python", "-m", "pip", "install", "--no-deps", requirement(tmp_path / "source"))
     with Server(tiny(), command=environment / "bin" / "triton-npu").wait_until_ready() as server:

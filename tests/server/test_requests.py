@@ -5,11 +5,10 @@ import math
 import time
 from collections import defaultdict
 
-import grpc
 import numpy as np
 import pytest
 
-from tests.server.harness import GREEDY, PROMPT, Server, text_of, wait_for, write_repository
+from tests.server.harness import GREEDY, PROMPT, text_of, wait_for
 
 ENDLESS = {"temperature": 0, "max_tokens": 2000, "ignore_eos": True}
 EXTRA_OUTPUTS = ["finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens"]
@@ -122,30 +121,19 @@ def test_concurrent_requests_among_bad_ones_each_end_once_with_their_solo_answer
         assert cause in responses[f"bad {index}"][0].error
 
 
-def test_grpc_error_codes(tiny, tmp_path):
-    cases = [
-        ({"text_input": ""}, grpc.StatusCode.INVALID_ARGUMENT, "empty"),
-        ({"text_input": "word " * 700}, grpc.StatusCode.INVALID_ARGUMENT, "too long"),
-        ({"text_input": "a", "sampling_parameters": "{"}, grpc.StatusCode.INVALID_ARGUMENT, "not valid JSON"),
-        (
-            {"text_input": "a", "sampling_parameters": '{"x": 1}'},
-            grpc.StatusCode.INVALID_ARGUMENT,
-            "unknown key",
-        ),
-        (
-            {"text_input": "a", "sampling_parameters": '{"lora_name": "a"}'},
-            grpc.StatusCode.UNIMPLEMENTED,
-            "LoRA",
-        ),
-        ({"text_input": "a", "image": "aGk="}, grpc.StatusCode.UNIMPLEMENTED, "images"),
-    ]
-    with Server(
-        "--model-repository", write_repository(tmp_path, llm={"model": tiny()})
-    ).wait_until_ready() as server:
-        for inputs, code, cause in cases:
-            error = server.grpc_error(**inputs)
-            assert error.status() == str(code)
-            assert cause in error.message()
+@pytest.mark.parametrize(
+    ("inputs", "code", "cause"),
+    [
+        ({"sampling_parameters": '{"nothing": 1}'}, "INVALID_ARG", "unknown key"),
+        ({"sampling_parameters": '{"priority": -1}'}, "INVALID_ARG", "'priority' cannot be -1"),
+        ({"sampling_parameters": '{"lora_name": "a"}'}, "UNSUPPORTED", "LoRA"),
+        ({"image": "aGk="}, "UNSUPPORTED", "images"),
+    ],
+)
+def test_error_codes(stream, inputs, code, cause):
+    (response,) = stream.ask("a", return_error_code=True, **inputs)
+    assert response.error.startswith(f"[{code}] ")
+    assert cause in response.error
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ class Client:
         assert cause in response.error
 
     def grpc_cancel(self, prompt):
-        params = {"max_tokens": 100, "ignore_eos": True}
+        params = {"max_tokens": 100, "ignore_eos": True, **self._random.choice(OPTIONS)}
         self._stream.send(prompt, stream=True, sampling_parameters=params)
         if self._random.random() < 0.5:
             assert not self._stream.receive().error

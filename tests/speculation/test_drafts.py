@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from npu_runtime import ConfigError, SamplingParams
 from npu_runtime.platforms.operators import Operators
+from npu_runtime.speculation import head_files
 from npu_runtime.speculation.drafter import Drafter
 from npu_runtime.speculation.proposer import Proposer
 from npu_runtime.step import Purpose
@@ -206,6 +207,16 @@ def test_a_pickled_head_is_refused_with_a_conversion_that_works(speculating, loa
     exec(shlex.split(command)[-1], {})
     token_ids, drafted, logits = logged_drafts(load, monkeypatch, folder, settings | {"model": tmp_path})[0]
     torch.testing.assert_close(logits, head.draft_logits(token_ids, drafted), atol=1e-3, rtol=0)
+
+
+def test_a_pickled_head_on_the_hub_is_refused_before_the_model_loads(load, monkeypatch, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    monkeypatch.setattr(head_files, "model_folder", lambda name, wanted_files: tmp_path)
+    monkeypatch.setattr(
+        "npu_runtime.runner.blueprint.Decoder", lambda *_: pytest.fail("the model was loaded")
+    )
+    with pytest.raises(ConfigError, match="hf download some/head --local-dir DIR"):
+        load(speculative_config={"method": "eagle", "model": "some/head"})
 
 
 def test_eagle3_in_its_other_published_layouts(speculating, load, monkeypatch, tmp_path):

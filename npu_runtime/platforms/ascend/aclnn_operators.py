@@ -19,6 +19,7 @@ from npu_runtime.platforms.ascend.operators import (
     future_mask,
     to_nz,
 )
+from npu_runtime.platforms.attention import project_heads
 from npu_runtime.platforms.mixture import weigh
 from npu_runtime.platforms.operands import (
     Decay,
@@ -30,7 +31,6 @@ from npu_runtime.platforms.operands import (
     Routing,
     StateShape,
 )
-from npu_runtime.platforms.operators import project_heads
 from npu_runtime.platforms.runs import equal_length_runs, join
 from npu_runtime.step import NARROW_TOP_K, SamplingBatch, Step
 

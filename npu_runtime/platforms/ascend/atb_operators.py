@@ -33,6 +33,7 @@ _FIXED_MASKS_FROM_CANN = (9, 1)
 _FLASH_FIXED_MASK, _SPLITFUSE_FIXED_MASK = 3, 5
 _SPLITFUSE_HIDDEN = -10000
 _MAX_ROUTED_ROWS = 1024
+_SLOTS_CLEARED_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,11 @@ class AtbOperators(AscendOperators):
 
     def allocate_kv(self, shape: CacheShape) -> KvCache:
         keys, values = (self.npu.empty_nz(_cache_layout(shape), self.dtype) for _ in range(2))
-        return KvCache(keys, values, shape)
+        cache, slots = KvCache(keys, values, shape), shape.blocks * shape.block_size
+        # `zero_` is documented only for the plain format, and casting plain zeros needs the memory twice.
+        for part in torch.arange(slots, dtype=torch.int32).split(_SLOTS_CLEARED_AT_ONCE):
+            self.clear_kv(cache, self.place_integers(part))
+        return cache
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         if weight.static_input:

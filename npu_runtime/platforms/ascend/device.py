@@ -4,6 +4,7 @@ import atexit
 import faulthandler
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ class NpuDevice(Device):
         # Without the first, operators are compiled for each new shape. Without the second, NZ becomes ND.
         self.runtime.set_compile_mode(jit_compile=False)
         self.runtime.config.allow_internal_format = True
-        atexit.register(_finish_or_exit, self.runtime, self.torch_device)
+        _limit_exit(self.runtime, self.torch_device)
 
     def empty_nz(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         empty: Tensor = torch_npu.empty_with_format(
@@ -76,9 +77,17 @@ class NpuDevice(Device):
         return compiled
 
 
+@cache
+def _limit_exit(runtime: Any, device: torch.device) -> None:
+    """Once for a device, however many engines it has had."""
+    atexit.register(_finish_or_exit, runtime, device)
+
+
 def _finish_or_exit(runtime: Any, device: torch.device) -> None:
     """Runs before torch_npu's own exit handler, which waits for a blocked device without a time limit."""
     faulthandler.dump_traceback_later(_EXIT_SECONDS, exit=True, file=_STDERR)
-    with suppress(RuntimeError):
-        runtime.synchronize(device)
-    faulthandler.cancel_dump_traceback_later()
+    try:
+        with suppress(RuntimeError):
+            runtime.synchronize(device)
+    finally:
+        faulthandler.cancel_dump_traceback_later()

@@ -1,11 +1,14 @@
 """HCCL's settings. torch_npu reads them from the environment, and only for a process's first group."""
 
+import math
 import os
 
 from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.traits import ModelShape
 
 _BUFFER_VARIABLE, _DEFAULT_BUFFER_MB = "HCCL_BUFFSIZE", 200
+# The A3's formula for MC2's buffer, with the A2's fixed part, covers both chips.
+_ROW_EXTRA_BYTES, _ROW_ALIGNMENT, _FIXED_MB = 96, 512, 4
 # Older releases know only the second.
 _WATCHDOG_VARIABLES = ("TORCH_HCCL_ASYNC_ERROR_HANDLING", "HCCL_ASYNC_ERROR_HANDLING")
 
@@ -22,10 +25,9 @@ def settle_environment() -> None:
 def reserve_buffer(model: ModelShape, ranks: int, tokens_per_rank: int) -> None:
     """Sizes the buffer for MC2's case that every token goes to one rank. Call before all else."""
     assert model.routing
-    # The A3's formula, with the A2's fixed part, covers both chips.
-    row_bytes = -(-(2 * model.hidden_size + 96) // 512) * 512
+    row_bytes = math.ceil((2 * model.hidden_size + _ROW_EXTRA_BYTES) / _ROW_ALIGNMENT) * _ROW_ALIGNMENT
     rows = tokens_per_rank * (model.routing.experts + model.routing.top_k + 1)
-    needed = -(-2 * rows * row_bytes // 2**20) + 4
+    needed = math.ceil(2 * rows * row_bytes / 2**20) + _FIXED_MB
     given = os.environ.setdefault(_BUFFER_VARIABLE, str(max(needed, _DEFAULT_BUFFER_MB)))
     if not given.strip().isdecimal() or int(given) < needed:
         raise ConfigError(

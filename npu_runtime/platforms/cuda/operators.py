@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
+from npu_runtime.platforms.attention import DenseAttention
 from npu_runtime.platforms.mixture import weighted_sum
 from npu_runtime.platforms.operands import Experts
 from npu_runtime.platforms.operators import Operators
@@ -15,17 +16,9 @@ from npu_runtime.platforms.operators import Operators
 _WIDTH_STEP = 8
 
 
-class CudaOperators(Operators):
-    calls: ClassVar[Mapping[str, tuple[str, ...]]] = {
-        "rms_norm": ("rms_norm",),
-        "paged_attention": ("scaled_dot_product_attention",),
-        "latent_attention": ("scaled_dot_product_attention",),
-        "experts": ("grouped_mm",),
-    }
-    shared_layouts = (frozenset({"paged_attention", "latent_attention", "attend", "held_scores"}),)
-
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return F.rms_norm(x, weight.shape, weight, epsilon)
+class _FusedAttention(DenseAttention):
+    def convert(self, context: Tensor) -> Tensor:
+        return context
 
     def held_scores(self, heads: int, kv_heads: int) -> int:
         # The fused call holds only its mask.
@@ -41,6 +34,20 @@ class CudaOperators(Operators):
             grouped, keys.transpose(1, 2), values.transpose(1, 2), visible, scale=scale
         )
         return torch.unflatten(output, 2, (-1, num_queries)).permute(0, 3, 1, 2, 4).flatten(2, 3)
+
+
+class CudaOperators(Operators):
+    calls: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "rms_norm": ("rms_norm",),
+        "paged_attention": ("scaled_dot_product_attention",),
+        "latent_attention": ("scaled_dot_product_attention",),
+        "experts": ("grouped_mm",),
+    }
+    shared_layouts = (frozenset({"paged_attention", "latent_attention", "dense_attention"}),)
+    dense_attention = _FusedAttention()
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return F.rms_norm(x, weight.shape, weight, epsilon)
 
     def experts(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
         int8 = experts.gate_up.scales is not None or experts.down.scales is not None

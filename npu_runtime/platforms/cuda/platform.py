@@ -1,5 +1,6 @@
 """NVIDIA GPUs. They share their capture code with Ascend, which makes a GPU the nearest real check of it."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -61,4 +62,7 @@ def start_cuda(config: EngineConfig, model: ModelShape) -> CudaPlatform:
         raise ConfigError(f"the cuda platform cannot start: {cause}")
     index = choose_index(config, torch.cuda, "CUDA_VISIBLE_DEVICES")
     torch.cuda.set_device(index)
+    if config.world_size > 1:
+        # Only clean up after a failed collective: rank 0 must live to answer UNAVAILABLE.
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
     return CudaPlatform(config, model, CudaDevice(torch.cuda, torch.device("cuda", index)))

@@ -13,7 +13,7 @@ namespace npu {
 using Error = const char*;
 
 // As in step.py.
-constexpr int32_t kNoToken = -1, kRejected = -2;
+constexpr int32_t kNoToken = -1, kRejected = -2, kRejectedNoToken = -3;
 
 // [panels, in_features, 16], padded as elements.h says.
 struct PackedWeight {

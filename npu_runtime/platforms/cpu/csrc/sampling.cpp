@@ -249,7 +249,7 @@ Error run(const Sample& args, ThreadPool& pool) {
 }
 
 Error run(const Report& args, ThreadPool& pool) {
-  if (!all_within(args.tokens, args.rows, kRejected, args.vocab_size) ||
+  if (!all_within(args.tokens, args.rows, kRejectedNoToken, args.vocab_size) ||
       !all_within(args.num_logprobs, args.rows, -1, std::min(args.max_logprobs, args.vocab_size) + 1)) {
     return "report: a token or a count of logprobs is out of range";
   }

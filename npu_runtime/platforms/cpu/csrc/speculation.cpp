@@ -38,7 +38,8 @@ Error run(const Accept& args, ThreadPool&) {
   bool accepted = true;
   for (int64_t row = 0; row < args.rows; ++row) {
     accepted = row % (1 + args.depth) == 0 || (accepted && args.token_ids[row] == args.sampled[row - 1]);
-    args.out[row] = accepted ? args.sampled[row] : kRejected;
+    const int32_t rejection = args.sampled[row] == kNoToken ? kRejectedNoToken : kRejected;
+    args.out[row] = accepted ? args.sampled[row] : rejection;
   }
   return nullptr;
 }

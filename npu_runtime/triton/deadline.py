@@ -1,4 +1,4 @@
-"""Notices that Triton is unloading the model, which it tells a backend only once all requests have ended."""
+"""When open requests must end. Triton tells a backend of an unload only once they all have, so this asks."""
 
 import math
 import time
@@ -11,25 +11,27 @@ _ASKING_SECONDS = 0.5
 _MAY_ASK = not hasattr(pb_utils.InferenceResponse, "parameters")
 
 
-class UnloadWatch:
-    """For the responder's thread, while it has requests."""
-
+class Deadline:
     def __init__(self, model: str, version: str, patience: float) -> None:
         self._model, self._version, self._patience = model, version, patience
         self._next_question = 0.0
         # Warm-up requests come before the model is ready.
         self._was_ready = False
-        self._deadline = math.inf
+        self._after_unload = self._after_stop = math.inf
 
-    def is_overdue(self) -> bool:
+    def stop_in(self, seconds: float) -> None:
+        self._after_stop = time.monotonic() + seconds
+
+    def has_passed(self) -> bool:
+        """For the responder's thread, while it has requests."""
         now = time.monotonic()
         if _MAY_ASK and now >= self._next_question:
             self._next_question = now + _ASKING_SECONDS
             if self._is_ready():
-                self._was_ready, self._deadline = True, math.inf
+                self._was_ready, self._after_unload = True, math.inf
             elif self._was_ready:
-                self._deadline = min(self._deadline, now + self._patience)
-        return now >= self._deadline
+                self._after_unload = min(self._after_unload, now + self._patience)
+        return now >= min(self._after_unload, self._after_stop)
 
     def _is_ready(self) -> bool:
         try:

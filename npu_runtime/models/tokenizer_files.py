@@ -1,0 +1,60 @@
+"""Loads a folder's tokenizer, or names the file that is at fault."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+
+from npu_runtime.errors import ConfigError
+from npu_runtime.models.damage import refuse_placeholder
+from npu_runtime.validation import quote, read_json_object
+
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+
+
+@contextmanager
+def _ascii_alias(folder: Path) -> Iterator[str]:
+    """Inside Triton other characters are escaped bytes, which the tokenizers library refuses in a path."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield str(folder) if str(folder).isascii() else f"/proc/self/fd/{descriptor}"
+    finally:
+        os.close(descriptor)
+
+
+def _existing(folder: Path, *names: str) -> list[Path]:
+    return [folder / name for name in names if (folder / name).exists()]
+
+
+def _check_class(path: Path) -> None:
+    """transformers would load any of its classes that the file names, even a model, which reads pickles."""
+    name = str(read_json_object(path).get("tokenizer_class"))
+    found = tokenizer_class_from_name(name.removesuffix("Fast"))
+    if found and not (isinstance(found, type) and issubclass(found, PreTrainedTokenizerBase)):
+        raise ConfigError(f"{path}: 'tokenizer_class' is {quote(name)}, which is no tokenizer that can load")
+
+
+def load_tokenizer(folder: Path) -> tuple[Any, tokenizers.Tokenizer]:
+    # Without these files, transformers would build an empty tokenizer and raise nothing.
+    vocabularies = _existing(folder, *_VOCABULARIES)
+    if not vocabularies:
+        raise ConfigError(f"{folder} has no tokenizer: tokenizer.json is missing")
+    refuse_placeholder(vocabularies[0])
+    for path in _existing(folder, "config.json", "tokenizer_config.json"):
+        _check_class(path)
+    try:
+        with _ascii_alias(folder) as alias:
+            pretrained = AutoTokenizer.from_pretrained(alias, trust_remote_code=False)
+        return pretrained, pretrained.backend_tokenizer
+    except Exception as cause:  # the tokenizers library raises plain Exception
+        # Its message names no file.
+        for path in _existing(folder, *_VOCABULARIES[:2], "special_tokens_map.json", "added_tokens.json"):
+            read_json_object(path)
+        raise ConfigError(
+            f"cannot load the tokenizer from {vocabularies[0]} and the files beside it: {cause}"
+        ) from cause

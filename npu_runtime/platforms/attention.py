@@ -1,0 +1,81 @@
+"""Attention over a paged cache in PyTorch, in parts whose temporary tensors have a bounded size.
+
+Shapes: T tokens, B sequences, Q queries of each, L keys of each, H heads, D head size.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from npu_runtime.platforms.operands import KvCache, PackedWeight
+from npu_runtime.platforms.runs import equal_length_runs, join
+from npu_runtime.step import Step
+
+# Attention takes as many sequences and queries at a time as keep its temporary tensors to this size.
+_ATTENTION_ELEMENTS = 1 << 26
+
+
+class DenseAttention:
+    """Of contexts that have been read out of the cache. A platform may subclass it for a fused call."""
+
+    def convert(self, context: Tensor) -> Tensor:
+        """Keys or values as `attend` takes them, once for all of their queries."""
+        return context.float()
+
+    def held_scores(self, heads: int, kv_heads: int) -> int:
+        """How many numbers a tensor of `attend` holds for each pair of a query and a key."""
+        return heads
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, future: Tensor, scale: float) -> Tensor:
+        """[B, Q, H, D] queries over [B, L, kv_heads, D] keys, except where the [B, Q, L] `future` is set."""
+        grouped = queries.float().unflatten(2, (keys.shape[2], -1))
+        scores = torch.einsum("bqhgd,blhd->bhgql", grouped * scale, keys)
+        weights = scores.masked_fill(future[:, None, None], -torch.inf).softmax(-1)
+        return torch.einsum("bhgql,blhd->bqhgd", weights, values).flatten(2, 3).to(queries.dtype)
+
+
+def attend_to_cache(
+    dense: DenseAttention,
+    read_kv: Callable[[KvCache, Tensor], tuple[Tensor, Tensor]],
+    query: Tensor,
+    cache: KvCache,
+    step: Step,
+    scale: float,
+) -> Tensor:
+    """Causal attention of [T, H, D] queries."""
+    shape, runs, outputs = cache.shape, equal_length_runs(step), []
+    for run in runs:
+        table, context_lens = step.block_table[run.rows], step.context_lens[run.rows]
+        if len(runs) > 1:
+            # Such a batch is never captured, so the host's lengths may decide shapes.
+            table = table[:, : -(-max(step.host_context_lens[run.rows]) // shape.block_size)]
+        queries = run.rectangle(query)
+        key_positions = torch.arange(table.shape[1] * shape.block_size, device=query.device)
+        query_positions = context_lens[:, None] + torch.arange(-run.query_len, 0, device=query.device)
+        per_key = _ATTENTION_ELEMENTS // len(key_positions)
+        widest = max(shape.kv_heads * shape.head_size, run.query_len * query.shape[1])
+        # A sequence's queries are cut only where it has the call to itself, so the outputs stay in order.
+        parts = _slices(run.query_len, per_key // dense.held_scores(query.shape[1], shape.kv_heads))
+        for rows in _slices(len(table), per_key // widest):
+            # No mask cancels a NaN that lies past the end of a context.
+            unused = (key_positions >= context_lens[rows, None])[..., None, None]
+            keys, values = (dense.convert(x.masked_fill(unused, 0)) for x in read_kv(cache, table[rows]))
+            if shape.rope_size:
+                keys, values = torch.cat([keys, values], dim=-1), keys
+            for part in parts:
+                future = key_positions > query_positions[rows, part, None]
+                outputs.append(dense.attend(queries[rows, part], keys, values, future, scale).flatten(0, 1))
+            # Or they would still be held while the next are read.
+            del keys, values
+    return join(outputs)
+
+
+def project_heads(x: Tensor, stack: PackedWeight) -> Tensor:
+    """Each head of [T, H, D] times its own matrix."""
+    return torch.bmm(x.transpose(0, 1), stack.data).transpose(0, 1)
+
+
+def _slices(count: int, most: int) -> list[slice]:
+    size = max(most, 1)
+    return [slice(first, first + size) for first in range(0, count, size)]

@@ -1,0 +1,44 @@
+"""From settings to one rank's layers. The runner builds them on its device, and `plan` without memory."""
+
+from collections.abc import Callable
+
+from npu_runtime.distributed.groups import form_groups
+from npu_runtime.layers.weights import TensorSource, Weights
+from npu_runtime.models.decoder import Decoder
+from npu_runtime.models.spec import DecoderSpec
+from npu_runtime.moe.dispatch import plan_dispatch
+from npu_runtime.moe.load import ExpertLoad
+from npu_runtime.moe.strategies import Dispatcher
+from npu_runtime.platforms.group import Group
+from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.platform import Mc2
+from npu_runtime.platforms.traits import Traits
+from npu_runtime.runner.limits import resolve_limits
+from npu_runtime.speculation.head_files import HeadFiles
+from npu_runtime.speculation.loading import load_proposer
+from npu_runtime.speculation.proposer import Proposer
+
+
+class Blueprint:
+    def __init__(self, spec: DecoderSpec, traits: Traits) -> None:
+        self._spec, self._traits = spec, traits
+        self.limits = limits = resolve_limits(traits.config, spec, traits)
+        self.dispatch = plan_dispatch(
+            traits.config, traits.dispatch, limits.max_num_seqs, 1 + limits.max_depth
+        )
+
+    def build(
+        self,
+        ops: Operators,
+        tensors: TensorSource,
+        head: HeadFiles | None,
+        form_group: Callable[[list[list[int]]], Group],
+        expert_load: ExpertLoad,
+        mc2: Mc2 | None = None,
+    ) -> tuple[Decoder, Proposer]:
+        config = self._traits.config
+        groups = form_groups(config, form_group)
+        weights = Weights.of(tensors, ops, groups, self._traits)
+        dispatcher = Dispatcher(self.dispatch, ops, groups, mc2, expert_load)
+        model = Decoder(weights, self._spec, self.limits.max_positions, dispatcher)
+        return model, load_proposer(config.speculative_config, weights, model, head)

@@ -1,0 +1,37 @@
+"""Finds a draft head that is stored apart from its model."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from npu_runtime.config import local_folder
+from npu_runtime.errors import ConfigError
+from npu_runtime.layers.weights import TensorSource
+from npu_runtime.models.download import model_folder
+from npu_runtime.models.schemes import read_scheme
+from npu_runtime.models.tensor_files import Safetensors, entry_file
+from npu_runtime.validation import quote, read_json_object
+
+# Most EAGLE heads are published only as a pickle.
+_CONVERSION = (
+    'python -c "import torch, safetensors.torch as s; s.save_file({k: v.contiguous().clone() for k, v in '
+    "torch.load('pytorch_model.bin', 'cpu', weights_only=True).items()}, 'model.safetensors')\""
+)
+
+
+class HeadFiles(NamedTuple):
+    folder: Path
+    tensors: TensorSource
+
+
+def find_head(name: str) -> HeadFiles:
+    """Reads no weight, so that a head can be refused before minutes of loading the model."""
+    folder = model_folder(name, ["config.json", "model*.safetensors*"])
+    scheme = read_scheme(folder, read_json_object(folder / "config.json"))
+    if not entry_file(folder):
+        download = "" if local_folder(name) else f"get it with `hf download {name} --local-dir DIR`, "
+        raise ConfigError(
+            f"the draft head {quote(name)} has no model.safetensors. A pytorch_model.bin is a pickle, which "
+            f"is never loaded. To convert one, {download}run this in the folder that holds it and its "
+            f"config.json, and name that folder as the head:\n  {_CONVERSION}"
+        )
+    return HeadFiles(folder, Safetensors(folder, scheme).as_source())
