@@ -7,6 +7,9 @@ from pydantic import Field, PositiveInt, ValidationInfo
 from npu_runtime.errors import ConfigError, InvalidRequestError
 from npu_runtime.validation import Settings, parse_json_object
 
+# Parsing holds the GIL, and a list or an object costs far more than its two bytes.
+_MOST_BRACKETS = 500_000
+
 
 class RequestLimits(Settings):
     subject = "model.json, in 'request_limits'"
@@ -42,12 +45,15 @@ class RequestLimits(Settings):
 
     def read_parameters(self, text: str | bytes, name: str) -> dict[str, Any]:
         self.check("max_parameter_bytes", len(text), f"{name} has {{}} bytes")
-        parameters = parse_json_object(text, name, InvalidRequestError)
-        self.check_depth(parameters, name)
-        return parameters
+        return self.read_object(text, name)
 
-    def check_depth(self, parsed: dict[str, Any], name: str) -> None:
+    def read_object(self, text: str | bytes, name: str) -> dict[str, Any]:
+        brackets = sum(map(text.count, "[{")) if isinstance(text, str) else sum(map(text.count, b"[{"))
+        if brackets > _MOST_BRACKETS:
+            raise InvalidRequestError(f"{name} opens {brackets} brackets, but the limit is {_MOST_BRACKETS}")
+        parsed = parse_json_object(text, name, InvalidRequestError)
         self.check("max_parameter_depth", _depth_of(parsed), f"{name} is nested {{}} levels deep")
+        return parsed
 
 
 DEFAULT_LIMITS = RequestLimits()

@@ -32,6 +32,7 @@ class Completion:
         self.text += later.text
         self.token_ids += later.token_ids
         self.finish_reason = later.finish_reason
-        self.cumulative_logprob = later.cumulative_logprob
+        if later.cumulative_logprob is not None:
+            self.cumulative_logprob = later.cumulative_logprob
         if self.logprobs is not None:
             self.logprobs += later.logprobs or []

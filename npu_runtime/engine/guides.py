@@ -11,6 +11,8 @@ from npu_runtime.runner.batch import Sequence
 _THREADS = 2
 # On the engine's thread: for one token, and for all of a step.
 _SLOW_SECONDS, _STEP_SECONDS = 0.002, 0.01
+# These have a queue of their own, so that an ordinary schema never waits behind them.
+_VERY_SLOW_SECONDS = 0.02
 # A request that arrives meanwhile waits this long.
 _IDLE_SECONDS = 0.005
 
@@ -18,6 +20,7 @@ _IDLE_SECONDS = 0.005
 class Guides:
     def __init__(self) -> None:
         self._workers = ThreadPoolExecutor(_THREADS, "npu-guide")
+        self._slow_worker = ThreadPoolExecutor(1, "npu-slow-guide")
         self._held: dict[Sequence, tuple[Request, Future[int]]] = {}
         # A live view, for the schedulers.
         self.held = self._held.keys()
@@ -28,7 +31,8 @@ class Guides:
         guide = request.guide
         assert guide
         if guide.seconds > _SLOW_SECONDS or self._spent_seconds > _STEP_SECONDS:
-            self._held[request.sequence] = request, self._workers.submit(guide.allowed)
+            workers = self._slow_worker if guide.seconds > _VERY_SLOW_SECONDS else self._workers
+            self._held[request.sequence] = request, workers.submit(guide.allowed)
         else:
             request.constrain(guide.allowed())
             self._spent_seconds += guide.seconds

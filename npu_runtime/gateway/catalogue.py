@@ -33,9 +33,12 @@ class Catalogue:
             return DEFAULT_LIMITS
 
     def body_limits(self) -> RequestLimits:
-        """Those that allow the largest body, since only the body names its engine."""
-        limits = map(self.limits, set(self.engines().values()))
-        return max(limits, key=lambda each: each.max_body_bytes, default=DEFAULT_LIMITS)
+        """The widest among the engines, since only the body names its own."""
+        limits = [self.limits(engine) for engine in set(self.engines().values())] or [DEFAULT_LIMITS]
+        return RequestLimits(
+            max_body_bytes=max(each.max_body_bytes for each in limits),
+            max_parameter_depth=max(each.max_parameter_depth for each in limits),
+        )
 
     def tokenizer(self, engine: str) -> "Tokenizer":
         with self._loading:

@@ -11,9 +11,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from npu_runtime.errors import InvalidRequestError, NpuError
+from npu_runtime.errors import NpuError
 from npu_runtime.request_limits import RequestLimits
-from npu_runtime.validation import parse_json_object
 
 _STATUS_OF_CODE = {"INVALID_ARG": 400, "UNSUPPORTED": 400, "UNAVAILABLE": 503}
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -25,9 +24,7 @@ async def read_body(request: Request, limits: RequestLimits) -> dict[str, Any]:
         body += part
         if len(body) > limits.max_body_bytes:
             raise HTTPException(413, f"the request is too large; {limits.describe('max_body_bytes')}")
-    keys = parse_json_object(bytes(body), "the request", InvalidRequestError)
-    limits.check_depth(keys, "the request")
-    return keys
+    return limits.read_object(bytes(body), "the request")
 
 
 def json_response(content: dict[str, Any], status: int = 200) -> Response:

@@ -43,10 +43,10 @@ class SamplingParams(Settings):
     logprobs: int | None = Field(default=None, ge=-1)
     n: int = Field(default=1, ge=1)
     # As pairs, so that the parameters stay hashable.
-    logit_bias: tuple[tuple[_TokenId, float], ...] = Field(default=(), max_length=MOST_BIASES)
+    logit_bias: tuple[tuple[_TokenId, float], ...] = Field(default=(), max_length=MOST_BIASES, fail_fast=True)
     allowed_token_ids: _TokenIds | None = Field(default=None, min_length=1)
     bad_words: tuple[Annotated[str, Field(min_length=1, max_length=128)], ...] = Field(
-        default=(), max_length=1024
+        default=(), max_length=1024, fail_fast=True
     )
     structured_outputs: Structure | None = None
     # No effect: the tokenizers in use add no such spaces, and no output carries prompt logprobs.

@@ -4,11 +4,12 @@ import threading
 
 from npu_runtime.errors import UnavailableError
 from npu_runtime.request_limits import RequestLimits
+from npu_runtime.triton.contract import ID_BYTES, Call
 
 
 class Admission:
-    def __init__(self, limits: RequestLimits, seats: int) -> None:
-        self._limits, self._seats = limits, seats
+    def __init__(self, limits: RequestLimits, seats: int, max_model_len: int) -> None:
+        self._limits, self._seats, self._largest_copy = limits, seats, max_model_len * ID_BYTES
         self._lock = threading.Lock()
         self._answers = self._bytes = 0
 
@@ -22,10 +23,17 @@ class Admission:
             return
         raise UnavailableError(f"the queue is full, so try again later; {self._limits.describe(key)}")
 
-    def enter(self, answers: int, size: int) -> None:
+    def enter(self, call: Call) -> None:
+        self.add(call.params.n, self._bytes_of(call))
+
+    def leave(self, call: Call) -> None:
+        self.add(-call.params.n, -self._bytes_of(call))
+
+    def add(self, answers: int, size: int) -> None:
         with self._lock:
             self._answers += answers
             self._bytes += size
 
-    def leave(self, answers: int, size: int) -> None:
-        self.enter(-answers, -size)
+    def _bytes_of(self, call: Call) -> int:
+        # Each further answer copies the prompt's tokens, unless they are too many to be served.
+        return call.size + (call.params.n - 1) * min(call.size, self._largest_copy)

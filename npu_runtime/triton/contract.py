@@ -15,7 +15,7 @@ from npu_runtime.triton.tensors import QUEUEING_KEYS, Inputs, Interface, failure
 from npu_runtime.validation import Settings
 
 NO_ID = -1
-_ID_BYTES = 4
+ID_BYTES = 4
 
 _ON_REQUEST = {
     "finish_reason": ("STRING", [-1]),
@@ -98,7 +98,9 @@ def read_call(inputs: Inputs, limits: RequestLimits) -> Call:
     keys = inputs.parameters(limits)
     queueing = Queueing.model_validate({key: keys.pop(key) for key in QUEUEING_KEYS if key in keys})
     params = SamplingParams.model_validate(keys, context=limits)
-    size = inputs.parameter_bytes() + params.n * len(prompt) * (_ID_BYTES if "input_ids" in inputs else 1)
+    size = inputs.parameter_bytes() + (
+        len(prompt) * ID_BYTES if isinstance(prompt, list) else len(prompt.encode())
+    )
     return Call(prompt, params, queueing, stream, echo, extra_outputs, size)
 
 

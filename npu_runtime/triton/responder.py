@@ -59,7 +59,7 @@ class Responder:
         self._thread.start()
 
     def open(self, exchange: Exchange) -> None:
-        self._admission.enter(exchange.call.params.n, exchange.call.size)
+        self._admission.enter(exchange.call)
         self._inbox.put(lambda: self._open.add(exchange))
 
     def attach(self, exchange: Exchange, requests: list[Request]) -> None:
@@ -76,7 +76,7 @@ class Responder:
         self._inbox.put(lambda: self._merge(updates))
 
     def stop(self) -> None:
-        """Sends what was delivered so far, and waits for the thread."""
+        """Sends what was delivered so far, fails the rest, and waits for the thread."""
         self._inbox.put(None)
         self._thread.join()
 
@@ -95,6 +95,8 @@ class Responder:
                 _logging_errors(self._check)
             if self._unasked:
                 _logging_errors(self._ask_some)
+        for exchange in list(self._open):
+            _logging_errors(partial(self._fail, exchange, UnavailableError(SHUTTING_DOWN)))
 
     def _receive(self) -> list[Callable[[], None] | None]:
         patience = 0 if self._unasked else max(self._next_check - time.monotonic(), 0)
@@ -124,7 +126,7 @@ class Responder:
                 continue
             is_first = not (update.index or exchange.answers[0].first_at)
             exchange.merge(update)
-            if exchange.unsent_logprob_bytes > self._limits.max_logprob_bytes:
+            if not exchange.call.stream and exchange.unsent_logprob_bytes > self._limits.max_logprob_bytes:
                 limit = self._limits.describe("max_logprob_bytes")
                 self._fail(exchange, InvalidRequestError(f"stream this many logprobs; {limit}"))
                 continue
@@ -192,7 +194,7 @@ class Responder:
     def _close(self, exchange: Exchange, response: Any) -> None:
         exchange.is_closed = True
         self._open.remove(exchange)
-        self._admission.leave(exchange.call.params.n, exchange.call.size)
+        self._admission.leave(exchange.call)
         self._due.pop(exchange, None)
         for request in exchange.requests:
             del self._exchange_of[request]

@@ -19,6 +19,7 @@ from typing import IO
 import psutil
 
 from npu_runtime.errors import NpuError
+from npu_runtime.triton.deadline import ADDRESS_VARIABLE
 from npu_runtime.triton.endpoints import Endpoints
 from npu_runtime.triton.installation import Installation
 from npu_runtime.triton.lifeline import DRAIN_SECONDS, BackendDiedError, LifelineListener
@@ -96,12 +97,13 @@ class Server:
             *self._endpoints.triton_arguments(),
             *triton_arguments,
         ]
+        http = self._endpoints.address("http") if "http" in self._endpoints.ports else ""
         prctl = ctypes.CDLL(None).prctl
         # The backend processes of a crashed Triton become this process's children, where `_stop` finds them.
         prctl(_PR_SET_CHILD_SUBREAPER, 1)
         return subprocess.Popen(
             command,
-            env=self._installation.environment() | environment,
+            env=self._installation.environment() | environment | {ADDRESS_VARIABLE: http},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -33,7 +33,7 @@ class Service:
     ) -> None:
         self._intake, self._replicas, self._limits = engine.intake, engine.replicas, limits
         self._intake.prepare_for_grammars()
-        self._admission = Admission(limits, engine.seats)
+        self._admission = Admission(limits, engine.seats, engine.runner.limits.max_model_len)
         self._deadline = Deadline(model, version, limits.max_unload_seconds)
         self._tokenizing = ThreadPoolExecutor(_TOKENIZING_THREADS, "npu-tokenizing")
         self._compiling = ThreadPoolExecutor(_COMPILING_THREADS, "npu-compiling")
@@ -95,9 +95,9 @@ class Service:
     def _start_later(self, exchange: Exchange, threads: ThreadPoolExecutor) -> None:
         # Their queue holds its memory even if it is cancelled meanwhile.
         size = exchange.call.size
-        self._admission.enter(0, size)
+        self._admission.add(0, size)
         started = threads.submit(self._start, exchange, self._intake.seeded(exchange.call.params))
-        started.add_done_callback(lambda _: self._admission.leave(0, size))
+        started.add_done_callback(lambda _: self._admission.add(0, -size))
 
     def _start(self, exchange: Exchange, params: SamplingParams) -> None:
         if exchange.is_closed:

@@ -50,11 +50,18 @@ def test_a_grammar_of_blank_lines_is_refused_at_once(load):
         load().generate("the", params)
 
 
-@pytest.mark.parametrize("key", ["stop_token_ids", "allowed_token_ids", "stop"])
-def test_a_long_list_of_wrong_values_makes_one_error(key):
+@pytest.mark.parametrize("key", ["stop_token_ids", "allowed_token_ids", "stop", "bad_words", "logit_bias"])
+def test_a_long_list_of_wrong_values_is_refused_at_its_first(key):
     with pytest.raises(InvalidRequestError) as refusal:
         SamplingParams(**{key: [-1] * 1000})
     assert str(refusal.value).count("cannot be") == 1
+    assert refusal.value.__context__.error_count() <= 2
+
+
+@pytest.mark.parametrize("form", [str, str.encode])
+def test_countless_brackets_are_refused_unparsed(form):
+    with pytest.raises(InvalidRequestError, match="opens 500002 brackets"):
+        RequestLimits().read_parameters(form('{"stop": [' + "[]," * 500_000), "the parameters")
 
 
 @pytest.mark.parametrize(("variant", "method"), [("llama", "eagle"), ("qwen3.5", "ngram")])

@@ -75,6 +75,18 @@ def test_a_stop_ends_a_long_request_with_an_error_and_outlasts_an_open_stream(sm
 
 
 @pytest.mark.full
+def test_a_stop_of_triton_itself_ends_a_long_request(smollm, tmp_path):
+    settings = {"model": smollm, "max_num_seqs": 1, "request_limits": {"max_unload_seconds": 1}}
+    server = Server("--model-repository", write_repository(tmp_path, llm=settings))
+    with server.wait_until_ready(), server.grpc() as stream:
+        stream.send("the", stream=True, sampling_parameters={"max_tokens": 8000, "ignore_eos": True})
+        for _ in range(50):
+            stream.receive()
+        server.descendants()[0].terminate()
+        assert "shutting down" in stream.until_final()[-1].error
+
+
+@pytest.mark.full
 def test_a_model_reloads_in_place_and_keeps_its_metrics(tiny, tmp_path):
     repository = write_repository(tmp_path, llm={"model": tiny()})
     flags = ["--", "--model-control-mode=explicit", "--load-model=llm"]

@@ -105,6 +105,15 @@ def test_large_requests_fill_the_queue_sooner(server, stream):
     assert [stream.receive().error for _ in range(2)] == ["", ""]
 
 
+def test_further_answers_count_only_for_what_a_prompt_can_hold(server, stream):
+    with seat_taken(server):
+        stream.send(PROMPT, sampling_parameters='{"max_tokens": 1, "n": 3}' + " " * 360_000)
+        wait_for_queue(server, 3)
+        stream.send(PROMPT, sampling_parameters=ONE_TOKEN)
+        wait_for_queue(server, 4)
+    assert [stream.receive().error for _ in range(2)] == ["", ""]
+
+
 def test_a_full_queue_is_unavailable_until_it_has_room(server, stream):
     with seat_taken(server):
         for number in range(5):
@@ -166,9 +175,11 @@ def test_a_request_that_ends_while_its_grammar_compiles_never_runs(server, strea
     fields = {f"field {number}": {"type": "string", "maxLength": 50 + number} for number in range(1000)}
     params = {"structured_outputs": {"json": {"type": "object", "properties": fields}}}
     with seat_taken(server):
-        (ended,) = stream.ask(PROMPT, "late", sampling_parameters=params | ENDLESS, timeout=1)
+        (ended,) = stream.ask(PROMPT, request_id="late", sampling_parameters=params | ENDLESS, timeout=1)
         assert "'timeout'" in ended.error
-    assert {each.request_id for each in stream.ask(PROMPT, "next", sampling_parameters=params)} == {"next"}
+    assert {
+        each.request_id for each in stream.ask(PROMPT, request_id="next", sampling_parameters=params)
+    } == {"next"}
     wait_for(lambda: server.metric("vllm:kv_cache_usage_perc") == 0)
     assert stream.close() == []
 
