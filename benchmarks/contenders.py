@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from npu_runtime.engine.request import Request
 
 OURS = "triton-npu"
+OURS_ROUNDING = f"{OURS} with allow_bf16_products"
 
 
 class Contender(Protocol):

@@ -10,11 +10,11 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
-from benchmarks.contenders import OURS, Contender, Ours, Worker
+from benchmarks.contenders import OURS, OURS_ROUNDING, Contender, Ours, Worker
 from benchmarks.drivers import LlamaBuild, LlamaCpp, Vllm, gguf_file
 from benchmarks.limit import BandwidthProbe, ModelSize, describe_hardware
 from benchmarks.report import VLLM, Entry, Group, Results, publish
-from benchmarks.workloads import CASES, MODELS, QUANTIZATIONS, WARM_UP_STEPS, Case
+from benchmarks.workloads import BF16_PRODUCTS, CASES, MODELS, QUANTIZATIONS, WARM_UP_STEPS, Case
 
 # Whatever the cases and rounds are, since another length would miss vLLM's compile cache.
 _VLLM_LONGEST = 1024
@@ -30,6 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--cases", nargs="+", choices=CASES, default=list(CASES))
     add("--rounds", type=int, default=5)
     add("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    add("--bf16-products", action="store_true", help="also our 16-bit weights with allow_bf16_products")
     add("--llama-cpp", type=Path, metavar="TREE", help="its sources, with a native build under build/")
     add("--llama-cpp-options", nargs="*", default=["no-mmap", "huge-pages"], metavar="OPTION")
     add("--ik-llama-cpp", type=Path, metavar="TREE")
@@ -94,6 +95,9 @@ class Bench:
         launchers: dict[str, tuple[Callable[[], Contender], list[Path]]] = {
             OURS: (partial(Worker, ours, threads, os.sched_getaffinity(0)), checkpoint)
         }
+        if arguments.bf16_products and bits == 16:
+            rounding = partial(ours, **BF16_PRODUCTS)
+            launchers[OURS_ROUNDING] = partial(Worker, rounding, threads, os.sched_getaffinity(0)), checkpoint
         for build, options in self._builds:
             weights = gguf_file(arguments.gguf, model, bits)
             launchers[build.name] = partial(LlamaCpp, build, weights, threads, options), [weights]

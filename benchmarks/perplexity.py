@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.contenders import OURS, Worker
 from benchmarks.drivers import GGUF_FORMATS, LlamaBuild, LlamaCpp, gguf_file
-from benchmarks.workloads import MODELS, QUANTIZATIONS, Case, Rows, markdown_table
+from benchmarks.workloads import BF16_PRODUCTS, MODELS, QUANTIZATIONS, Case, Rows, markdown_table
 
 WINDOW_TOKENS = 512
 # As in llama-perplexity, the first half of a window is only context.
@@ -66,11 +66,11 @@ def read_windows(path: Path, folder: Path, count: int) -> Rows:
 def scorers(
     arguments: argparse.Namespace, build: LlamaBuild | None, model: str, folder: Path
 ) -> Iterator[tuple[str, Surprise]]:
-    """Each engine at 16 bits and then at 8, loaded one at a time."""
-    for settings in QUANTIZATIONS.values():
+    """Loaded one at a time."""
+    for name, settings in {"16-bit": {}, "bf16 products": BF16_PRODUCTS, "int8": QUANTIZATIONS[8]}.items():
         create = partial(Scorer, str(folder), **settings)
         with closing(Worker(create, arguments.threads, os.sched_getaffinity(0))) as worker:
-            yield f"{OURS}, {settings.get('quantization', '16-bit')}", partial(worker.call, "surprise")
+            yield f"{OURS}, {name}", partial(worker.call, "surprise")
     for bits, name in GGUF_FORMATS.items():
         if build:
             with closing(
@@ -80,12 +80,11 @@ def scorers(
                 yield f"{build.name}, {name}", peer.surprise
 
 
-def cells(exact: list[float], rounded: list[float]) -> list[str]:
-    """Two perplexities and their change, with its standard error over the paired windows."""
+def beside(exact: list[float], rounded: list[float]) -> str:
+    """A perplexity and its change, with its standard error over the paired windows."""
     changes = [b - a for a, b in zip(exact, rounded, strict=True)]
     change, error = math.expm1(statistics.mean(changes)), statistics.stdev(changes) / math.sqrt(len(changes))
-    before, after = (math.exp(statistics.mean(each)) for each in (exact, rounded))
-    return [f"{before:.3f}", f"{after:.3f} ({change:+.2%} ± {error:.2%})"]
+    return f"{math.exp(statistics.mean(rounded)):.3f} ({change:+.2%} ± {error:.2%})"
 
 
 def main() -> None:
@@ -111,9 +110,9 @@ def main() -> None:
             for name, surprise in scorers(arguments, build, model, folder):
                 losses[name] = [surprise(each, FIRST_SCORED) / len(each[FIRST_SCORED:]) for each in windows]
                 print(f"{model}, {name}: {math.exp(statistics.mean(losses[name])):.3f}", file=sys.stderr)
-            each = list(losses.values())
-            pairs = zip(each[::2], each[1::2], strict=True)
-            rows.append([Path(model).name, *(cell for pair in pairs for cell in cells(*pair))])
+            exact, *others = losses.values()
+            first = f"{math.exp(statistics.mean(exact)):.3f}"
+            rows.append([Path(model).name, first, *(beside(exact, each) for each in others)])
     print(markdown_table(["Perplexity", *losses], rows))
 
 

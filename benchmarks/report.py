@@ -3,10 +3,10 @@
 import argparse
 import json
 import statistics
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from benchmarks.contenders import OURS
+from benchmarks.contenders import OURS, OURS_ROUNDING
 from benchmarks.workloads import CASES, markdown_table, paired_ratio, paired_ratios
 
 VLLM = "vLLM"
@@ -30,10 +30,22 @@ class Group:
     cache_bytes: int = 0
     bandwidths: list[float] = field(default_factory=list)  # for each round of single-stream decode
     entries: dict[str, Entry] = field(default_factory=dict)
+    setting: str = ""
+
+    @property
+    def precision(self) -> str:
+        return f"{self.bits}-bit{self.setting}"
 
     @property
     def title(self) -> str:
-        return f"{self.model}, {self.bits}-bit"
+        return f"{self.model}, {self.precision}"
+
+    def by_setting(self) -> list["Group"]:
+        """The same rounds of the peers, beside each of our engines."""
+        if OURS_ROUNDING not in self.entries:
+            return [self]
+        entries = self.entries | {OURS: self.entries[OURS_ROUNDING]}
+        return [self, replace(self, entries=entries, setting=" with bf16 products")]
 
 
 @dataclass
@@ -99,9 +111,9 @@ def _plot(results: Results, path: Path) -> None:
 
     models = list(dict.fromkeys(group.model for group in results.groups))
     lines = list(
-        dict.fromkeys((each.bits, case) for each in results.groups for case in each.entries[OURS].rates)
+        dict.fromkeys((each.precision, case) for each in results.groups for case in each.entries[OURS].rates)
     )
-    figure = Figure(figsize=(2.2 + 3.6 * len(models), 1.4 + 0.38 * len(lines)), layout="constrained")
+    figure = Figure(figsize=(3.4 + 3.2 * len(models), 1.4 + 0.38 * len(lines)), layout="constrained")
     panels = figure.subplots(1, len(models), sharex=True, sharey=True, squeeze=False)[0]
     marks = {}
     for group in results.groups:
@@ -110,13 +122,13 @@ def _plot(results: Results, path: Path) -> None:
             colour, marker = _PEER_STYLES[name]
             for case, rates in group.entries[name].rates.items() if name in group.entries else ():
                 median, least, most = paired_ratios(group.entries[OURS].rates[case], rates)
-                height = lines.index((group.bits, case)) + 0.24 * (place - (len(results.peers) - 1) / 2)
+                height = lines.index((group.precision, case)) + 0.24 * (place - (len(results.peers) - 1) / 2)
                 axes.plot([least, most], [height, height], color=colour)
                 (marks[name],) = axes.plot(median, height, marker, color=colour, markersize=5)
     for axes, model in zip(panels, models, strict=True):
         axes.set_title(model, fontsize=10)
         axes.set(xscale="log", ylim=(len(lines) - 0.5, -0.5))
-        axes.set_yticks(range(len(lines)), [f"{case}, {bits}-bit" for bits, case in lines])
+        axes.set_yticks(range(len(lines)), [f"{case}, {precision}" for precision, case in lines])
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda ratio, _: f"{ratio:g}"))
         axes.xaxis.set_minor_formatter(NullFormatter())
@@ -132,6 +144,7 @@ def _plot(results: Results, path: Path) -> None:
 
 
 def publish(results: Results, folder: Path) -> None:
+    results = replace(results, groups=[each for group in results.groups for each in group.by_setting()])
     text = _markdown(results)
     print(text)
     (folder / "peers.md").write_text(text)

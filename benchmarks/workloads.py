@@ -26,6 +26,7 @@ class Case:
 
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+BF16_PRODUCTS = {"allow_bf16_products": "true"}
 QUANTIZATIONS: dict[int, dict[str, str]] = {16: {}, 8: {"quantization": "int8"}}
 WARM_UP_STEPS = 2
 CASES = {

@@ -137,6 +137,7 @@ class EngineConfig(Settings):
     platform: str = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     quantization: _Quantization | None = None
+    allow_bf16_products: bool = False
     max_model_len: int | None = Field(default=None, ge=2)
     max_num_seqs: int | None = Field(default=None, ge=1)
     max_num_batched_tokens: int | None = Field(default=None, ge=1)

@@ -7,8 +7,8 @@ from npu_runtime.platforms.operators import Operators
 from tests.kernels.hosted import BUILDS, HostedKernels
 
 _BEST = best_instruction_set()
-_ALSO_RUNS = {"avx512_vnni": ["avx512", "avx2"], "avx512": ["avx2"], "neon_dot": ["neon"]}
-_NATIVE = sorted({_BEST, *_ALSO_RUNS.get(_BEST, []), "portable"})
+_BEST_FIRST = (["zen4", "avx512_vnni", "avx512", "avx2", "portable"], ["neon_dot", "neon", "portable"])
+_NATIVE = next(family[family.index(_BEST) :] for family in _BEST_FIRST if _BEST in family)
 
 
 @pytest.fixture(

@@ -24,6 +24,18 @@ def test_linear_matches_reference_and_ignores_the_row_count(kernels, reference, 
             assert torch.equal(ops.linear(x[-rows:], packed), whole[-rows:])
 
 
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_products_that_may_round_their_inputs(kernels, shape):
+    ops = CpuOperators(kernels, torch.bfloat16, rounds_inputs=True)
+    weight, bias = (torch.randn(shape) / shape[1] ** 0.5).bfloat16(), torch.randn(shape[0])
+    packed, x = ops.pack_linear(weight, bias), torch.randn(101, shape[1] + 3)[:, :-3]
+    x[0, 0] = torch.nan
+    whole, seen = ops.linear(x, packed), x.bfloat16().float() if kernels.instruction_set == "zen4" else x
+    assert_close(whole, seen @ weight.float().T + bias, atol=2e-5, rtol=1e-5, equal_nan=True)
+    for rows in (*range(1, 15), 23):
+        assert torch.equal(ops.linear(x[-rows:], packed), whole[-rows:])
+
+
 def test_the_thread_count_changes_no_bit():
     weight, x = torch.randn(300, 900), torch.randn(40, 900)
     results = []

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from npu_runtime import SamplingParams
+from npu_runtime.platforms.cpu.library import best_instruction_set
 from npu_runtime.runner.batch import Chunk, Sequence
 from npu_runtime.step import Purpose
 from tests.support import oracle
@@ -67,6 +68,21 @@ def test_smollm_agrees_with_transformers_at_every_position(smollm, load, platfor
 
     (completion,) = llm.generate([prompt[:40]], SamplingParams(temperature=0, max_tokens=16, logprobs=20))
     oracle.check_greedy_completion(smollm, dtype, share, prompt[:40], completion)
+
+
+@pytest.mark.parametrize("variant", ["qwen3.5-moe", "deepseek-v3"])
+def test_bf16_products_have_the_tolerance_of_devices_and_ignore_the_batch(tiny, load, variant):
+    keys = {"platform": "cpu", "dtype": "bfloat16", "max_logprobs": -1, "enable_prefix_caching": False}
+    llm, prompts = load(variant, allow_bf16_products=True, **keys), random_prompts(1, 37, 300)
+    params = SamplingParams(temperature=0, max_tokens=8, logprobs=-1, ignore_eos=True)
+    completions = llm.generate(prompts, params)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        assert llm.generate([prompt], params) == [completion]
+        oracle.check_greedy_completion(
+            tiny(variant), "bfloat16", oracle.TOLERANCES["bfloat16"], prompt, completion
+        )
+    has_effect = completions != load(variant, **keys).generate(prompts, params)
+    assert has_effect == (best_instruction_set() == "zen4")
 
 
 def test_the_comparison_can_fail(tiny, load):

@@ -18,6 +18,7 @@ from npu_runtime.platforms.cpu.memory import ActivationPool
 Argument = Tensor | int | float | None
 
 ELEMENT_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
+ROUNDING_BFLOAT16_CODE = 4
 
 
 class KernelError(RuntimeError):

@@ -12,7 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_runtime.platforms.cpu.library import ELEMENT_CODES, Argument, KernelError, Kernels
+from npu_runtime.platforms.cpu.library import (
+    ELEMENT_CODES,
+    ROUNDING_BFLOAT16_CODE,
+    Argument,
+    KernelError,
+    Kernels,
+)
 from npu_runtime.platforms.cpu.memory import WeightArena
 from npu_runtime.platforms.host import map_zeros
 from npu_runtime.platforms.operands import (
@@ -50,8 +56,11 @@ class CpuOperators(Operators):
         frozenset({"top_k_top_p", "sample"}),
     )
 
-    def __init__(self, kernels: Kernels, dtype: torch.dtype) -> None:
+    def __init__(self, kernels: Kernels, dtype: torch.dtype, rounds_inputs: bool = False) -> None:
         super().__init__(torch.device("cpu"), dtype)
+        self._weight_codes = ELEMENT_CODES | (
+            {torch.bfloat16: ROUNDING_BFLOAT16_CODE} if rounds_inputs else {}
+        )
         self._launch = kernels.launch
         self._empty = kernels.activations.empty
         self._weights = WeightArena()
@@ -88,6 +97,10 @@ class CpuOperators(Operators):
         self.most_in_features = max(self.most_in_features, inputs)
         return PackedWeight(data, None, outputs, inputs, self.place(torch.stack(scales)) if scales else None)
 
+    def _weight_fields(self, weight: PackedWeight) -> tuple[Argument, ...]:
+        code = self._weight_codes[weight.data.dtype]
+        return weight.data, weight.scales, code, weight.out_features, weight.in_features
+
     def pack_embedding(self, weight: Matrix) -> PackedWeight:
         return self.pack_linear(weight, None)
 
@@ -117,7 +130,7 @@ class CpuOperators(Operators):
     def embed(self, token_ids: Tensor, embedding: PackedWeight, scale: float = 1) -> Tensor:
         rows = token_ids.shape[0]
         out = self._empty((rows, embedding.in_features))
-        self._launch("embed", out, _indices(token_ids), rows, float(scale), *_weight_fields(embedding))
+        self._launch("embed", out, _indices(token_ids), rows, float(scale), *self._weight_fields(embedding))
         return out
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
@@ -125,7 +138,7 @@ class CpuOperators(Operators):
         if width != weight.in_features:
             raise KernelError(f"linear: the input has {width} features and the weight {weight.in_features}")
         out = self._empty((rows, weight.out_features))
-        self._launch("linear", out, x, rows, _row_stride(x), *_weight_fields(weight), weight.bias)
+        self._launch("linear", out, x, rows, _row_stride(x), *self._weight_fields(weight), weight.bias)
         return out
 
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -213,7 +226,7 @@ class CpuOperators(Operators):
     def _project_heads(self, x: Tensor, stack: PackedWeight) -> Tensor:
         rows, heads, _ = x.shape
         out = self._empty((rows, heads, stack.out_features))
-        self._launch("head_linear", out, x, rows, _row_stride(x), heads, *_weight_fields(stack))
+        self._launch("head_linear", out, x, rows, _row_stride(x), heads, *self._weight_fields(stack))
         return out
 
     def causal_conv1d(self, x: Tensor, weight: Tensor, window: Tensor, step: Step) -> Tensor:
@@ -242,7 +255,7 @@ class CpuOperators(Operators):
         out = self._empty(x.shape)
         workspace = self._empty((ids.numel(), x.shape[1] + 3 * experts.down.in_features))
         tensors = (out, _dense(x), _dense(weights), _indices(ids), workspace)
-        stacks = (*_weight_fields(experts.gate_up), *_weight_fields(experts.down))
+        stacks = (*self._weight_fields(experts.gate_up), *self._weight_fields(experts.down))
         self._launch("experts", *tensors, *ids.shape, experts.held.start, len(experts.held), *stacks)
         return out
 
@@ -299,16 +312,6 @@ class CpuOperators(Operators):
             "report", out, _dense(logits), _indices(tokens), counts, *logits.shape, batch.max_logprobs
         )
         return out
-
-
-def _weight_fields(weight: PackedWeight) -> tuple[Argument, ...]:
-    return (
-        weight.data,
-        weight.scales,
-        ELEMENT_CODES[weight.data.dtype],
-        weight.out_features,
-        weight.in_features,
-    )
 
 
 def _cache_fields(cache: KvCache) -> tuple[Argument, ...]:

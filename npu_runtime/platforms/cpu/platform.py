@@ -47,7 +47,8 @@ class CpuPlatform(Platform):
         self._kernels = Kernels(
             best_instruction_set(), max(host.usable_threads() // config.ranks_per_node, 1)
         )
-        self.ops = with_fallbacks(CpuOperators, config.fallback_operators)(self._kernels, self.traits.dtype)
+        operators = with_fallbacks(CpuOperators, config.fallback_operators)
+        self.ops = operators(self._kernels, self.traits.dtype, config.allow_bf16_products)
 
     def describe(self) -> str:
         return f"cpu ({self._kernels.instruction_set}, {self._kernels.threads} threads)"

@@ -25,8 +25,8 @@ struct BFloat16 {
 template <class T>
 constexpr int kInterleaved = std::is_same_v<T, Half> ? 1 : sizeof(uint32_t) / sizeof(T);
 
-// The values are those of ELEMENT_CODES in library.py.
-enum class Element : int64_t { kFloat = 0, kHalf = 1, kBFloat16 = 2, kInt8 = 3 };
+// As in library.py. The last is bfloat16 whose products may round their inputs to it too.
+enum class Element : int64_t { kFloat = 0, kHalf = 1, kBFloat16 = 2, kInt8 = 3, kRoundingBFloat16 = 4 };
 
 template <class T, int Lanes>
 using Vector __attribute__((vector_size(Lanes * sizeof(T)))) = T;

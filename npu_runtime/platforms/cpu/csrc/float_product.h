@@ -9,7 +9,7 @@
 
 namespace npu {
 
-template <class T>
+template <class T, class Input = float>
 class FloatProduct {
  public:
   static constexpr int64_t kBlockRows = 96;
@@ -17,7 +17,7 @@ class FloatProduct {
 
   // A tile's groups are laid out [run, row of the tile], so it reads them in order whatever the stride of x.
   struct InputGroup {
-    float values[kGroup];
+    Input values[kGroup];
   };
 
   static int strip_panels(int64_t rows, int64_t /*panels_per_task*/) {
@@ -31,11 +31,16 @@ class FloatProduct {
       const Range part = part_of(rows.size(), tiles, tile);
       for (int64_t row = 0; row < part.size(); ++row) {
         const float* const x = args.input(rows.begin + part.begin + row);
-        float* const runs = reinterpret_cast<float*>(inputs + part.begin * groups) + row * kRun;
-        int64_t k = 0;
-        for (; k + kRun <= width; k += kRun) std::memcpy(runs + k * part.size(), x + k, kRun * sizeof(float));
-        for (; k < groups * kGroup; ++k)
-          runs[k / kRun * kRun * part.size() + k % kRun] = k < width ? x[k] : 0;
+        Input* const runs = reinterpret_cast<Input*>(inputs + part.begin * groups) + row * kRun;
+        for (int64_t k = 0; k < width; k += kGroup) {
+          const int64_t middle = std::min(k + kLanes, width);
+          Input group[kGroup];
+          store_group(group, load_up_to(x + k, width - k), load_up_to(x + middle, width - middle));
+          NPU_UNROLL
+          for (int i = 0; i < kGroup; i += kRun) {
+            std::memcpy(runs + (k + i) * part.size(), group + i, kRun * sizeof(Input));
+          }
+        }
       }
     }
   }
@@ -50,7 +55,7 @@ class FloatProduct {
   }
 
  private:
-  static constexpr int kRun = 4, kMostPanels = tile_panels(1);
+  static constexpr int kRun = 16 / sizeof(Input), kMostPanels = tile_panels(1);
   static constexpr int64_t kSliceGroups = 24;
   static constexpr int64_t kRowBytes = kLanes * sizeof(T), kGroupBytes = kGroup * kRowBytes;
   static constexpr int64_t kStreamPrefetchBytes = 1024;
@@ -142,11 +147,11 @@ class FloatProduct {
       NPU_UNROLL
       for (int row = 0; row < Rows; ++row) sums[row][i] = load(panels[i].from + row * panels[i].from_stride);
     }
-    const auto* x = reinterpret_cast<const float*>(inputs);
+    const auto* x = reinterpret_cast<const Input*>(inputs);
 #pragma GCC unroll 1
     for (int64_t k = 0; k < groups * kGroup; k += kRun, x += Rows * kRun) {
-      accumulate_pair(sums, x, kRun, weights, 0, ahead);
-      accumulate_pair(sums, x, kRun, weights, 2, ahead);
+      NPU_UNROLL
+      for (int pair = 0; pair < kRun; pair += 2) accumulate_pair(sums, x, kRun, weights, pair, ahead);
       ahead.offset -= kRun * kRowBytes;
       NPU_UNROLL
       for (const T*& panel : weights) panel += kRun * kLanes;

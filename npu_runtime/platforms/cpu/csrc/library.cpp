@@ -69,6 +69,9 @@ const char* npu_best_instruction_set() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
+#ifdef NPU_HAS_ZEN4
+    if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16")) return "zen4";
+#endif
     return __builtin_cpu_supports("avx512vnni") ? "avx512_vnni" : "avx512";
   }
   // Every CPU with these two also has F16C.

@@ -11,8 +11,17 @@ namespace {
 
 constexpr int64_t kStripsPerTask = 4;
 
-template <class T>
-using KernelFor = std::conditional_t<std::is_same_v<T, int8_t>, Int8Product, FloatProduct<T>>;
+template <class Body>
+void with_kernel(Element element, Body body) {
+#ifdef NPU_DOTS_BFLOAT16
+  if (element == Element::kRoundingBFloat16)
+    return body(FloatProduct<BFloat16, BFloat16>(), sizeof(BFloat16));
+#endif
+  with_element_type(element, [&](auto weight) {
+    using T = decltype(weight);
+    body(std::conditional_t<std::is_same_v<T, int8_t>, Int8Product, FloatProduct<T>>(), sizeof(T));
+  });
+}
 
 // How one product is cut. Its tasks take the strips of one block of rows, then those of the next.
 struct Split {
@@ -71,9 +80,8 @@ void multiply_with(const Product* products, int64_t count, ThreadPool& pool) {
 }  // namespace
 
 void multiply(const Product* products, int64_t count, ThreadPool& pool) {
-  with_element_type(products->weight.element, [&](auto element) {
-    multiply_with<KernelFor<decltype(element)>>(products, count, pool);
-  });
+  with_kernel(products->weight.element,
+              [&](auto kernel, int64_t) { multiply_with<decltype(kernel)>(products, count, pool); });
 }
 
 int64_t product_scratch_bytes(int64_t in_features) {
@@ -83,9 +91,9 @@ int64_t product_scratch_bytes(int64_t in_features) {
 
 Streams streams_of(const Product& product, const ThreadPool& pool) {
   Streams streams{};
-  with_element_type(product.weight.element, [&](auto element) {
-    const Split split = split_of<KernelFor<decltype(element)>>(product, 0, pool.threads() * kTasksPerThread);
-    const int64_t panel_bytes = round_up(product.weight.in_features, kGroup) * kLanes * sizeof(element);
+  with_kernel(product.weight.element, [&](auto kernel, int64_t weight_bytes) {
+    const Split split = split_of<decltype(kernel)>(product, 0, pool.threads() * kTasksPerThread);
+    const int64_t panel_bytes = round_up(product.weight.in_features, kGroup) * kLanes * weight_bytes;
     streams = {product.weight.panels, split.strip_panels, split.strips * panel_bytes, split.strip_blocks};
   });
   return streams;

@@ -33,6 +33,7 @@ void with_element_type(Element element, Body body) {
     case Element::kHalf:
       return body(Half{});
     case Element::kBFloat16:
+    case Element::kRoundingBFloat16:
       return body(BFloat16{});
     case Element::kInt8:
       return body(int8_t{});

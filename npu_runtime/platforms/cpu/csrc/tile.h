@@ -81,6 +81,35 @@ NPU_INLINE void accumulate_pair(Vec (&sums)[Rows][Panels], const float* x, int64
   accumulate_row<1>(sums, x, x_stride, panels, k);
 }
 
+#ifdef NPU_DOTS_BFLOAT16
+NPU_INLINE void store_group(BFloat16 (&to)[kGroup], const Vec& low, const Vec& high) {
+  isa::round_to_bfloat16(to, low.part[0], high.part[0]);
+}
+
+template <int Rows, int Panels>
+NPU_INLINE void accumulate_pair(Vec (&sums)[Rows][Panels], const BFloat16* x, int64_t x_stride,
+                                const BFloat16* const (&panels)[Panels], int64_t k, Prefetch& ahead) {
+  isa::Ints weights[Panels];
+  NPU_UNROLL
+  for (int i = 0; i < Panels; ++i) {
+    prefetch(panels[i], ahead.offset);
+    weights[i] = read_unaligned<isa::Ints>(panels[i] + k * kLanes);
+  }
+  ahead.offset += ahead.stride;
+  NPU_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    const isa::Ints pair = isa::Ints{} + read_unaligned<int32_t>(x + row * x_stride + k);
+    NPU_UNROLL
+    for (int i = 0; i < Panels; ++i) isa::add_pair_product(sums[row][i].part[0], weights[i], pair);
+  }
+}
+#endif
+
+NPU_INLINE void store_group(float (&to)[kGroup], const Vec& low, const Vec& high) {
+  store(to, low);
+  store(to + kLanes, high);
+}
+
 // sums[row][panel] += x[row, :depth] . panels[panel]
 template <int Rows, int Panels, class T>
 NPU_INLINE void accumulate(Vec (&sums)[Rows][Panels], const float* x, int64_t x_stride,

@@ -9,6 +9,9 @@
 
 #include NPU_ISA_HEADER
 
+#ifndef NPU_PREFETCH_LOCALITY
+#define NPU_PREFETCH_LOCALITY 3
+#endif
 #define NPU_INLINE inline __attribute__((always_inline))
 #define NPU_UNROLL _Pragma("GCC unroll 16")
 
@@ -75,7 +78,8 @@ NPU_INLINE Vec load(const Half* from) {
 
 // Never faults, wherever that is.
 NPU_INLINE void prefetch(const void* base, int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 3);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0,
+                     NPU_PREFETCH_LOCALITY);
 }
 
 NPU_INLINE void store(float* to, const Vec& values) {
