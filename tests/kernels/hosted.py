@@ -32,8 +32,8 @@ BUILDS = {
 class HostedKernels(Kernels):
     def __init__(self, build):
         super().__init__("portable", threads=1)
-        instruction_set, options, launcher = BUILDS[build]
-        folder, target = _SOURCE / "build" / build, f"kernel_host_{instruction_set}"
+        self.instruction_set, options, launcher = BUILDS[build]
+        folder, target = _SOURCE / "build" / build, f"kernel_host_{self.instruction_set}"
         options = ["-DNPU_KERNEL_HOST=ON", "-DCMAKE_BUILD_TYPE=Release", *options]
         subprocess.run(["cmake", "-S", _SOURCE, "-B", folder, *options], check=True)
         subprocess.run(["cmake", "--build", folder, "--target", target, "--parallel", "2"], check=True)
