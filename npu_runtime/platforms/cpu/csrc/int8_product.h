@@ -23,6 +23,7 @@ class Int8Product {
 
   // Few rows are bound by memory, and take more streams unless that leaves too few tasks.
   static int strip_panels(int64_t rows, int64_t panels_per_task) {
+    if (NPU_STREAMS_LONE_ROW && rows == 1) return kHeld;
     return rows <= kBlockRows / 8 && panels_per_task >= 4 ? 4 : 2;
   }
 
@@ -83,7 +84,8 @@ class Int8Product {
     const auto* const first = static_cast<const int8_t*>(args.weight.panels) + strip * groups * kGroupBytes;
     isa::Floats sums[kBlockRows * 2 * kParts];
     std::fill_n(sums, rows * parts, isa::splat(0));
-    for (int64_t group = 0; group < groups; ++group) {
+    const int64_t groups_at_once = NPU_STREAMS_LONE_ROW && rows == 1 ? groups : 1;
+    for (int64_t group = 0; group < groups; group += groups_at_once) {
       for (int64_t part = 0; part < parts; part += kHeld) {
         const int8_t* weights[kHeld];
         NPU_UNROLL
@@ -92,7 +94,11 @@ class Int8Product {
           weights[i] =
               first + (panel * groups + group) * kGroupBytes + (part + i) % kParts * sizeof(isa::Ints);
         }
-        add_group(sums + part * rows, inputs + group * rows, rows, weights);
+        if (groups_at_once > 1) {
+          sum_row(sums + part, inputs, groups, weights);
+        } else {
+          add_group(sums + part * rows, inputs + group * rows, rows, weights);
+        }
       }
     }
     for (int64_t i = 0; i < panels; ++i) {
@@ -110,6 +116,37 @@ class Int8Product {
         float* const out = args.out + (block.rows.begin + row) * args.out_stride + column;
         store_up_to(out, count, multiply_add(total, scales, bias));
       }
+    }
+  }
+
+  // What `add_group` gives over all groups of one row, with the sums and not the weights in registers.
+  static NPU_INLINE void sum_row(isa::Floats* out, const InputGroup* inputs, int64_t groups,
+                                 const int8_t* const (&from)[kHeld]) {
+    isa::Floats sums[kHeld] = {};
+    for (int64_t group = 0, offset = 0; group < groups; ++group) {
+      const InputGroup& x = inputs[group];
+      isa::Ints totals[kHeld];
+      NPU_UNROLL
+      for (isa::Ints& total : totals) total = isa::Ints{} + x.start;
+      NPU_UNROLL
+      for (int step = 0; step < kSteps; ++step, offset += kStepBytes) {
+        const isa::Ints four = isa::Ints{} + read_unaligned<int32_t>(x.values + 4 * step);
+        NPU_UNROLL
+        for (int i = 0; i < kHeld; ++i) {
+          prefetch(from[i], offset + kPrefetchBytes);
+          totals[i] = isa::dot_bytes(read_unaligned<isa::Ints>(from[i] + offset), four, totals[i]);
+        }
+      }
+      add_scaled(sums, totals, x.scale);
+    }
+    std::copy_n(sums, kHeld, out);
+  }
+
+  static NPU_INLINE void add_scaled(isa::Floats* sums, const isa::Ints (&totals)[kHeld], float scale) {
+    NPU_UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      sums[i] =
+          isa::multiply_add(__builtin_convertvector(totals[i], isa::Floats), isa::splat(scale), sums[i]);
     }
   }
 
@@ -139,11 +176,7 @@ class Int8Product {
         NPU_UNROLL
         for (int i = 0; i < kHeld; ++i) totals[i] = isa::dot_bytes(weights[step][i], four, totals[i]);
       }
-      NPU_UNROLL
-      for (int i = 0; i < kHeld; ++i) {
-        sums[i] =
-            isa::multiply_add(__builtin_convertvector(totals[i], isa::Floats), isa::splat(x.scale), sums[i]);
-      }
+      add_scaled(sums, totals, x.scale);
     }
   }
 };

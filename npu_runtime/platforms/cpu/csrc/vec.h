@@ -12,6 +12,9 @@
 #ifndef NPU_PREFETCH_LOCALITY
 #define NPU_PREFETCH_LOCALITY 3
 #endif
+#ifndef NPU_STREAMS_LONE_ROW
+#define NPU_STREAMS_LONE_ROW false
+#endif
 #define NPU_INLINE inline __attribute__((always_inline))
 #define NPU_UNROLL _Pragma("GCC unroll 16")
 

@@ -5,6 +5,8 @@
 
 // Fetching into L1 costs these cores a quarter of their memory bandwidth.
 #define NPU_PREFETCH_LOCALITY 2
+// A lone row of int8 reads a tenth faster as two even streams.
+#define NPU_STREAMS_LONE_ROW true
 // Twice the products of a fused multiply-add in the same time. Intel's cores gain nothing from it.
 #define NPU_DOTS_BFLOAT16
 
