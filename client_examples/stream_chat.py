@@ -35,18 +35,18 @@ def stream(url: str, model: str, prompt: str, parameters: dict[str, Any]) -> Ite
     responses: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
     with triton.InferenceServerClient(url) as client:
         client.start_stream(lambda result, error: responses.put((result, error)))
+        ended = False
         try:
             client.async_stream_infer(model, inputs)
-            while True:
+            while not ended:
                 result, error = responses.get()
+                ended = bool(error) or result.get_response().parameters["triton_final_response"].bool_param
                 if error:
                     raise error
                 yield result.as_numpy("text_output")[0].decode(), int(result.as_numpy("num_output_tokens")[0])
-                if result.get_response().parameters["triton_final_response"].bool_param:
-                    return
         finally:
-            # Frees the server's seat if the caller leaves early.
-            client.stop_stream(cancel_requests=True)
+            # Frees the seat if the caller leaves early. Cancelling at the end could block a later unload.
+            client.stop_stream(cancel_requests=not ended)
 
 
 def chat(url: str, model: str, tokenizer: str, question: str, max_tokens: int) -> None:

@@ -1,9 +1,10 @@
 """The gateway's calls to Triton."""
 
+import asyncio
 import json
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, NamedTuple
 
 import grpc
@@ -19,6 +20,7 @@ _ERRORS = {kind.code: kind for kind in (InvalidRequestError, UnsupportedRequestE
 _CODED_MESSAGE = re.compile(r"\[(\w+)\] (?:Error generating stream: )?(.*)", re.DOTALL)
 _RETURNED = ("finish_reason", "logprobs", "num_input_tokens", "num_output_tokens", "error_code")
 _CHANNEL = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+_SECONDS_TO_END = 0.1
 
 
 class Piece(NamedTuple):
@@ -93,6 +95,8 @@ class Upstream:
         try:
             async for result, error in responses:
                 if error:
+                    with suppress(asyncio.TimeoutError):
+                        await asyncio.wait_for(_let_end(responses), _SECONDS_TO_END)
                     coded = _CODED_MESSAGE.match(error.message())
                     raise (
                         _ERRORS.get(coded[1], NpuError)(coded[2])
@@ -104,6 +108,12 @@ class Upstream:
             raise UnavailableError(f"Triton does not answer: {cause}") from None
         finally:
             responses.cancel()
+
+
+async def _let_end(responses: AsyncIterator[Any]) -> None:
+    """Triton 24.10 can never free a model once a stream is cancelled just as its first request ends."""
+    async for _ in responses:
+        pass
 
 
 def _prompt_tensor(prompt: str | list[int]) -> Any:

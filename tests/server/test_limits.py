@@ -8,6 +8,7 @@ import numpy as np
 import openai
 import pytest
 
+from client_examples import stream_chat
 from tests.server.harness import PROMPT, Server, wait_for, write_repository
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -184,12 +185,26 @@ def test_a_request_that_ends_while_its_grammar_compiles_never_runs(server, strea
     assert stream.close() == []
 
 
-def test_an_unload_ends_a_long_request(server):
+@pytest.fixture
+def fresh_backend(server):
+    """The streams that other tests cancel can keep Triton from freeing the process that served them."""
+    earlier = set(server.descendants())
+    for action in ("unload", "load"):
+        server.open(f"repository/models/llm/{action}", {}).close()
+    (backend,) = set(server.descendants()) - earlier
+    return backend
+
+
+def test_an_unload_ends_a_long_request_and_our_own_clients_hold_nothing_back(server, fresh_backend):
     """The last test, since it takes the model away."""
-    _, backend = server.descendants()
+    complete = server.openai().completions.create
+    for number in range(100):
+        with pytest.raises(openai.BadRequestError, match="max_prompt_bytes"):
+            complete(model="llm", prompt=["a" * 1001] * (1 + (number < 5)))
+        assert list(stream_chat.stream(server.address("grpc"), "llm", "a", ONE_TOKEN))
     body = {"text_input": PROMPT, "stream": True, **ENDLESS}
     with server.open("models/llm/generate_stream", body) as events:
         assert b"text_output" in events.readline()
         server.open("repository/models/llm/unload", {}).close()
         assert b"shutting down" in events.read().strip().splitlines()[-1]
-    wait_for(lambda: not backend.is_running())
+    wait_for(lambda: not fresh_backend.is_running())
