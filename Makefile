@@ -15,9 +15,14 @@ ASCEND_PYTEST := . $(ASCEND_VENV)/placeholders.sh && $(ASCEND_VENV)/bin/pytest t
 # The last wheel whose perf_analyzer runs with a glibc before 2.38.
 PERF_ANALYZER := $(VENV)/sdk/bin/perf_analyzer
 
-.PHONY: install demo lint test test-ascend test-full
+# A part of `make test` that can run beside the rest.
+DEVICE_TESTS := tests/distributed tests/platforms
+
+.PHONY: install install-all demo lint test test-core test-devices test-ascend test-full
 
 install: $(INSTALLED)
+
+install-all: install $(ASCEND_INSTALLED) $(PERF_ANALYZER)
 
 $(BIN)/pip $(ASCEND_VENV)/bin/pip: %/bin/pip:
 	$(PYTHON) -m venv $*
@@ -46,13 +51,18 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-test: install $(PERF_ANALYZER)
-	$(BIN)/pytest
+test: test-core test-devices
+
+test-core: install $(PERF_ANALYZER)
+	$(BIN)/pytest $(DEVICE_TESTS:%=--ignore=%)
+
+test-devices: install
+	$(BIN)/pytest $(DEVICE_TESTS)
 
 test-ascend: $(ASCEND_INSTALLED)
 	$(ASCEND_PYTEST)
 
 # Also needs cmake, qemu-user and g++-aarch64-linux-gnu.
-test-full: install $(PERF_ANALYZER) $(ASCEND_INSTALLED)
+test-full: install-all
 	$(BIN)/pytest -m 'full or not full'
 	$(ASCEND_PYTEST) -m 'full or not full'

@@ -1,4 +1,7 @@
-"""The real backend, with a record of how it uses Triton. It is written to audit.json at the unload."""
+"""The real backend, with a record of how it uses Triton.
+
+A request with the id `audit` writes it to audit.json. After cancelled streams, `finalize` may never come.
+"""
 
 import json
 import threading
@@ -58,8 +61,7 @@ Metrics.publish, Metrics._observe = recorded(Metrics.publish), recorded(Metrics.
 
 class TritonPythonModel(model.TritonPythonModel):
     def execute(self, requests):
+        if requests[0].request_id() == "audit":
+            record = json.dumps({**counts, "threads": [*threads]})
+            Path(pb_utils.get_model_dir(), "audit.json").write_text(record)
         return super().execute(list(map(Request, requests)))
-
-    def finalize(self):
-        super().finalize()
-        Path(pb_utils.get_model_dir(), "audit.json").write_text(json.dumps({**counts, "threads": [*threads]}))

@@ -147,6 +147,7 @@ def test_soak(tiny, load, tmp_path, requests, clients):
         for name in ("vllm:num_preemptions", "vllm:prefix_cache_hits", "npu:accepted_tokens"):
             print(name, total := server.metric(f"{name}_total"))
             assert total > 0
+        assert server.generate({"id": "audit", "text_input": "the", "max_tokens": 1})[0] == 200
         server.process.terminate()
         assert server.process.wait(PATIENCE) == 0
         assert "Traceback" not in server.output
