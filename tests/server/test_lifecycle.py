@@ -188,6 +188,7 @@ def test_a_model_unloads_and_loads_again_with_flags_passed_to_triton(tiny, tmp_p
             stream.receive()
             stream.client.unload_model("chat")
             assert not stream.until_final()[-1].error
+            assert stream.close() == []
         wait_for(lambda: not old_backend.is_running())
 
         with server.open("repository/models/broken/load", {}) as response:

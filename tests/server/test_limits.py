@@ -90,6 +90,14 @@ def test_the_gateway_has_the_limits_of_the_engine(server):
         complete(model="llm", prompt=[[[[[[[[1]]]]]]]])
 
 
+def test_a_refused_prompt_cancels_the_others_of_its_call(server):
+    before = server.metric("vllm:generation_tokens_total")
+    with pytest.raises(openai.BadRequestError, match="max_prompt_bytes"):
+        server.openai().completions.create(model="llm", prompt=["a" * 1001, PROMPT], extra_body=ENDLESS)
+    server.settled_steps()
+    assert server.metric("vllm:generation_tokens_total") - before < ENDLESS["max_tokens"] / 2
+
+
 def test_logprobs_past_their_limit_can_be_streamed(stream):
     params = ENDLESS | {"logprobs": 20, "max_tokens": 20}
     responses = stream.ask(PROMPT, stream=True, sampling_parameters=params, return_logprobs=True)
@@ -198,9 +206,9 @@ def fresh_backend(server):
 def test_an_unload_ends_a_long_request_and_our_own_clients_hold_nothing_back(server, fresh_backend):
     """The last test, since it takes the model away."""
     complete = server.openai().completions.create
-    for number in range(100):
+    for _ in range(100):
         with pytest.raises(openai.BadRequestError, match="max_prompt_bytes"):
-            complete(model="llm", prompt=["a" * 1001] * (1 + (number < 5)))
+            complete(model="llm", prompt="a" * 1001)
         assert list(stream_chat.stream(server.address("grpc"), "llm", "a", ONE_TOKEN))
     body = {"text_input": PROMPT, "stream": True, **ENDLESS}
     with server.open("models/llm/generate_stream", body) as events:
