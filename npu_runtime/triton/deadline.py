@@ -30,7 +30,7 @@ class Deadline:
         self._after_stop = time.monotonic() + seconds
 
     def has_passed(self) -> bool:
-        """For the responder's thread, while it has requests."""
+        """For the responder's thread, which calls it only while requests come."""
         now = time.monotonic()
         if self._address and now >= self._next_question and (not self._question or self._question.done()):
             self._next_question, self._question = now + _ASKING_SECONDS, self._asker.submit(self._ask)

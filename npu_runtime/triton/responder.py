@@ -159,7 +159,8 @@ class Responder:
             pause = min(self._polling_seconds / _POLLING_SHARE_OF_TIME, _LONGEST_POLL_SECONDS)
             self._unasked, self._next_poll, self._polling_seconds = list(self._open), now + pause, 0
         handles = set(filter(None, self._cancellations.handles()))
-        is_overdue = bool(self._open) and self._deadline.has_passed()
+        # Also with nothing open: after only short requests, it must still have seen the model ready.
+        is_overdue = self._deadline.has_passed()
         for exchange in list(self._open):
             if exchange.cancel_handle in handles:
                 self._abort(exchange, response=None)
