@@ -42,7 +42,7 @@ class ModelSize(NamedTuple):
 
     @classmethod
     def of(cls, folder: Path) -> "ModelSize":
-        from npu_runtime.models.architecture import Architecture
+        from npu_runtime.checkpoint.architecture import Architecture
         from npu_runtime.moe.spec import MoeSpec
 
         spec = Architecture(folder).spec

@@ -55,7 +55,7 @@ class Bench:
 
     def measure(self, model: str, bits: int) -> None:
         """One model at one precision, with all its contenders loaded at once."""
-        from npu_runtime.models.download import model_folder
+        from npu_runtime.checkpoint.download import model_folder
 
         folder = model_folder(model)
         size = ModelSize.of(folder)

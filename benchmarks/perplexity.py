@@ -89,7 +89,7 @@ def beside(exact: list[float], rounded: list[float]) -> str:
 
 
 def main() -> None:
-    from npu_runtime.models.download import model_folder
+    from npu_runtime.checkpoint.download import model_folder
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="plain or gzipped")

@@ -109,3 +109,12 @@ class Step:
     host_block_table: NDArray[np.int32]
     # A draft head's one-token steps, which come before the model's. Only their attention fields are valid.
     draft_passes: tuple["Step", ...]
+    # Above zero, a query sees only this many keys, its own included. The blocks before them may have been
+    # freed, and their columns of the table then hold PADDING_BLOCK.
+    window: int = 0
+    # A model with both full and sliding layers has several block tables. This is the same step with the
+    # slots, the table and the window of each further one.
+    other_tables: tuple["Step", ...] = ()
+
+    def on_table(self, table: int) -> "Step":
+        return self.other_tables[table - 1] if table else self

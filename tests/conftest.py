@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from npu_runtime import LLM, EngineConfig
-from npu_runtime.models.download import model_folder
+from npu_runtime.checkpoint.download import model_folder
 from tests.support import checkpoints
 
 settings.register_profile(

@@ -53,10 +53,10 @@ def run(arguments: argparse.Namespace) -> None:
     if config.platform.strip().lower() == "auto":
         raise ConfigError("give --platform, such as ascend_a3, since a plan looks at no device")
     # Imported here, since `serve` has no use for torch.
+    from npu_runtime.checkpoint.architecture import Architecture
+    from npu_runtime.checkpoint.download import model_folder
+    from npu_runtime.checkpoint.schemes import MODELSLIM_DESCRIPTION
     from npu_runtime.diagnostics.plan import Assumptions, plan, spread_over
-    from npu_runtime.models.architecture import Architecture
-    from npu_runtime.models.download import model_folder
-    from npu_runtime.models.schemes import MODELSLIM_DESCRIPTION
 
     architecture = Architecture(
         model_folder(config.model, wanted_files=["config.json", MODELSLIM_DESCRIPTION])

@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
             link_repository(repository, arguments.model_repository.absolute())
         else:
             # Imported here, since the hub's client is slow to import and `--help` has no use for it.
-            from npu_runtime.models.download import model_folder
+            from npu_runtime.checkpoint.download import model_folder
 
             # Downloading in this process shows the progress bar on the terminal.
             config = config_for(arguments.model) if arguments.model else default_config()

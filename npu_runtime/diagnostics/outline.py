@@ -8,15 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from npu_runtime.checkpoint.architecture import Architecture
+from npu_runtime.checkpoint.download import model_folder
+from npu_runtime.checkpoint.schemes import Int8Scheme, Scheme
 from npu_runtime.config import EngineConfig
 from npu_runtime.layers.weights import Part, TensorSource
-from npu_runtime.models.architecture import Architecture
-from npu_runtime.models.download import model_folder
-from npu_runtime.models.schemes import Int8Scheme, Scheme
 from npu_runtime.moe.load import ExpertLoad
 from npu_runtime.platforms.group import Group
 from npu_runtime.platforms.operands import Int8Matrix, Matrix, PackedWeight, StateShape
-from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.platforms.registry import create_traits
 from npu_runtime.platforms.traits import Traits
 from npu_runtime.runner.blueprint import Blueprint
@@ -59,7 +59,7 @@ class Matmul(NamedTuple):
     is_routed: bool = False
 
 
-class _CountingOperators(Operators):
+class _CountingOperators(TorchOperators):
     def __init__(self, traits: Traits) -> None:
         super().__init__(torch.device("meta"), traits.dtype)
         self.placed_bytes = 0

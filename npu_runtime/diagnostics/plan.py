@@ -4,12 +4,12 @@ import math
 from itertools import groupby
 from typing import NamedTuple
 
+from npu_runtime.checkpoint.architecture import Architecture
 from npu_runtime.config import EngineConfig
 from npu_runtime.diagnostics.needs import Load
 from npu_runtime.diagnostics.outline import Outline
 from npu_runtime.diagnostics.speed import speed_bound
 from npu_runtime.errors import ConfigError
-from npu_runtime.models.architecture import Architecture
 from npu_runtime.models.spec import DecoderSpec
 from npu_runtime.moe.dispatch import DispatchPlan, describe_layout
 from npu_runtime.moe.spec import MoeSpec

@@ -9,13 +9,13 @@ from contextlib import closing
 from functools import partial
 from typing import TextIO
 
+from npu_runtime.checkpoint.checkpoint import Checkpoint
+from npu_runtime.checkpoint.download import model_folder
 from npu_runtime.config import EngineConfig, local_folder
 from npu_runtime.diagnostics import server_check
 from npu_runtime.diagnostics.doctor import examine, format_survey
 from npu_runtime.diagnostics.engine_checks import Subject, compare_graph_with_eager, measure_speed
 from npu_runtime.engine.engine import Engine
-from npu_runtime.models.checkpoint import Checkpoint
-from npu_runtime.models.download import model_folder
 from npu_runtime.platforms.registry import create_platform
 from npu_runtime.runner.collective_checks import CollectiveChecks
 from npu_runtime.runner.operator_checks import check_names, check_operator

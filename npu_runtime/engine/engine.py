@@ -8,18 +8,18 @@ from operator import add
 from statistics import fmean
 from typing import NamedTuple
 
+from npu_runtime.checkpoint.checkpoint import Checkpoint
+from npu_runtime.checkpoint.download import model_folder
 from npu_runtime.config import EngineConfig
 from npu_runtime.engine.block_pool import BlockPool
-from npu_runtime.engine.guides import Guides
 from npu_runtime.engine.intake import Intake
+from npu_runtime.engine.matchers import MatcherPool
 from npu_runtime.engine.pacer import Arrivals, Load, Pacer
 from npu_runtime.engine.request import Request
 from npu_runtime.engine.scheduler import Drafts, Scheduler
 from npu_runtime.engine.speculator import Speculator
 from npu_runtime.engine.tokenizer import Tokenizer
 from npu_runtime.errors import NpuError, UnavailableError
-from npu_runtime.models.checkpoint import Checkpoint
-from npu_runtime.models.download import model_folder
 from npu_runtime.moe.dispatch import describe_layout
 from npu_runtime.runner.batch import Batch, Samples, ScoredToken, Sequence
 from npu_runtime.runner.replicas import BeforeLoading, Replicas
@@ -78,7 +78,7 @@ class Engine:
             prefix_caching = False
         blocks = range(limits.padding_blocks, limits.padding_blocks + runner.num_blocks)
         self.seats = limits.max_num_seqs * config.data_parallel_size
-        self._guides = Guides()
+        self._matchers = MatcherPool()
         self._schedulers = [
             Scheduler(
                 BlockPool(blocks),
@@ -87,7 +87,7 @@ class Engine:
                 limits.max_num_batched_tokens,
                 prefix_caching,
                 Drafts(limits.max_depth, limits.has_draft_head),
-                self._guides.held,
+                self._matchers.held,
             )
             for _ in range(config.data_parallel_size)
         ]
@@ -158,20 +158,20 @@ class Engine:
             self.runner.proposer.finish(sequence, answer)
             self._scheduler_of.pop(sequence).remove(sequence)
             self._arrivals.end_prompt(sequence)
-            self._guides.drop(sequence)
+            self._matchers.drop(sequence)
 
     def step(self) -> list[Request]:
         """Completes one batch on each replica. Returns the requests that have new output or have failed.
 
         On an asynchronous device the next may be running by then, which hides the work on this one's text.
         """
-        if failed := self._guides.release():
+        if failed := self._matchers.release():
             return [self._fail(request, _error_of(cause)) for request, cause in failed]
         self._arrivals.count_step()
         flight, self._flight = self._flight, None
         batches, load = (flight.batches, flight.load) if flight else self._schedule()
-        if self._guides.held and not any(batches):
-            self._guides.await_any()
+        if self._matchers.held and not any(batches):
+            self._matchers.await_any()
             return []
         try:
             samples = self._complete(flight or self._launch(batches, load, self._speculator.prepare(batches)))
@@ -193,7 +193,7 @@ class Engine:
 
     def _load(self) -> Load:
         streams = sum([len(scheduler.streams()) for scheduler in self._schedulers])
-        prompts = len(self._requests) - streams - len(self._guides.held)
+        prompts = len(self._requests) - streams - len(self._matchers.held)
         return self._arrivals.load(streams, prompts, self.is_offline)
 
     def _schedule(self) -> tuple[list[Batch], Load]:
@@ -259,7 +259,7 @@ class Engine:
             if request := requests.get(sequence):
                 own = token_ids[row]
                 try:
-                    if len(own) > 1 or own[0] < 0 or row in scores or request.guide:
+                    if len(own) > 1 or own[0] < 0 or row in scores or request.matcher:
                         self._append_each(request, own, scores.get(row))
                     else:
                         request.append(own[0], None)
@@ -289,8 +289,8 @@ class Engine:
             request.append(token_id, scores[place] if scores else None)
             if request.ended:
                 return
-            if request.guide:
-                self._guides.follow(request)
+            if request.matcher:
+                self._matchers.follow(request)
 
     def _retry_or_fail(self, request: Request) -> None:
         """For logits that are not finite. A draft may be to blame, and a step that recomputes has none."""

@@ -17,7 +17,7 @@ from npu_runtime.runner.batch import Sequence
 from npu_runtime.runner.limits import Limits
 from npu_runtime.runner.seats import count_logprobs
 from npu_runtime.sampling.grammar import compile_structure
-from npu_runtime.sampling.guide import Guide, token_set
+from npu_runtime.sampling.matcher import GrammarMatcher, token_set
 from npu_runtime.sampling.params import SamplingParams
 from npu_runtime.validation import check_utf8, quote
 
@@ -69,8 +69,8 @@ class Intake:
             raise InvalidRequestError("'min_tokens' cannot be met, since every token is a stop token")
         seed = self._seed_of(params)
         max_length = min(len(token_ids) + (params.max_tokens or limits.max_model_len), limits.max_model_len)
-        guide = self._guide(params, stop_token_ids)
-        allowed = guide.allowed() if guide else None
+        matcher = self._matcher(params, stop_token_ids)
+        allowed = matcher.allowed() if matcher else None
         requests: list[Request] = []
         for index in range(params.n):
             sequence = Sequence(
@@ -84,14 +84,16 @@ class Intake:
             )
             sequence.leader = requests[0].sequence if index else None
             requests.append(
-                Request(sequence, self._tokenizer, guide and guide.copy(), index, whole_characters, priority)
+                Request(
+                    sequence, self._tokenizer, matcher and matcher.copy(), index, whole_characters, priority
+                )
             )
         return requests
 
     def _seed_of(self, params: SamplingParams) -> int:
         return self._seeds.getrandbits(64) if params.seed is None else params.seed
 
-    def _guide(self, params: SamplingParams, stop_token_ids: frozenset[int]) -> Guide | None:
+    def _matcher(self, params: SamplingParams, stop_token_ids: frozenset[int]) -> GrammarMatcher | None:
         listed, structure = params.allowed_token_ids, params.structured_outputs
         if not (listed or params.bad_words or structure):
             return None
@@ -100,7 +102,7 @@ class Intake:
             endings[tuple(lead)].append(last)
         matcher = compile_structure(structure, self._grammar_vocabulary) if structure else None
         permitted = token_set(listed) if listed else (1 << size) - 1
-        return Guide(permitted, endings, matcher, token_set(stop_token_ids), params.min_tokens)
+        return GrammarMatcher(permitted, endings, matcher, token_set(stop_token_ids), params.min_tokens)
 
     @cached_property
     def _grammar_vocabulary(self) -> llguidance.LLTokenizer:

@@ -5,7 +5,7 @@ from npu_runtime.engine.stop_strings import StopStrings
 from npu_runtime.engine.tokenizer import Tokenizer
 from npu_runtime.errors import NpuError
 from npu_runtime.runner.batch import ScoredToken, Sequence
-from npu_runtime.sampling.guide import Guide
+from npu_runtime.sampling.matcher import GrammarMatcher
 
 
 class Request:
@@ -15,17 +15,17 @@ class Request:
         self,
         sequence: Sequence,
         tokenizer: Tokenizer,
-        guide: Guide | None,
+        matcher: GrammarMatcher | None,
         index: int,
         whole_characters: bool,
         priority: int = 0,
     ) -> None:
-        self.sequence, self.guide, self.index, self.priority = sequence, guide, index, priority
+        self.sequence, self.matcher, self.index, self.priority = sequence, matcher, index, priority
         self.finish_reason: FinishReason | None = None
         self.error: NpuError | None = None
         self.ended = False
         # While set, `sequence.allowed` is out of date, and `constrain` must come before the next token.
-        self._awaits_guide = False
+        self._awaits_matcher = False
         params = sequence.params
         self._whole_characters = whole_characters and params.detokenize
         self._released = sequence.prompt_len
@@ -34,7 +34,7 @@ class Request:
         self._stop_strings = StopStrings(params.stop, params.include_stop_str_in_output)
         self._cumulative_logprob = 0.0
         self._is_scored = params.logprobs is not None
-        self._is_plain = params.detokenize and not (guide or self._is_scored)
+        self._is_plain = params.detokenize and not (matcher or self._is_scored)
         self._has_stop_strings = bool(params.stop)
         self._untaken = self._empty_output()
 
@@ -70,11 +70,11 @@ class Request:
         """Whether a token that was sampled without its constraints is the one that they would have given."""
         sequence = self.sequence
         return sequence.allowed is None or (
-            sequence.can_use_drafts and not self._awaits_guide and bool(sequence.allowed >> token_id & 1)
+            sequence.can_use_drafts and not self._awaits_matcher and bool(sequence.allowed >> token_id & 1)
         )
 
     def constrain(self, allowed: int) -> None:
-        self.sequence.allowed, self._awaits_guide = allowed, False
+        self.sequence.allowed, self._awaits_matcher = allowed, False
 
     def _follow(self, token_id: int, scores: list[ScoredToken] | None) -> None:
         """Its logprobs, the grammar, and the ends that a token itself brings."""
@@ -86,12 +86,12 @@ class Request:
             output.logprobs.append(
                 {token: Logprob(logprob, rank, text_of(token)) for token, logprob, rank in scores}
             )
-        completes_grammar = self.guide is not None and self.guide.advance(token_id)
+        completes_grammar = self.matcher is not None and self.matcher.advance(token_id)
         if completes_grammar or token_id in sequence.stop_token_ids:
             self._finish("stop")
         elif len(sequence.token_ids) >= sequence.max_length:
             self._finish("length")
-        self._awaits_guide = self.guide is not None
+        self._awaits_matcher = self.matcher is not None
 
     def _cut(self, decoded: str) -> str:
         """The text that the stop strings release."""

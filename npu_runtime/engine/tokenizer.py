@@ -9,10 +9,10 @@ import llguidance
 from jinja2 import TemplateError
 from tokenizers import decoders
 
+from npu_runtime.checkpoint.download import TOKENIZER_FILES, model_folder
+from npu_runtime.checkpoint.tokenizer_files import load_tokenizer
 from npu_runtime.engine.detokenizer import Decoding, Detokenizer
 from npu_runtime.errors import ConfigError, InvalidRequestError
-from npu_runtime.models.download import TOKENIZER_FILES, model_folder
-from npu_runtime.models.tokenizer_files import load_tokenizer
 
 # Few texts have more characters for each token.
 _USUAL_TOKEN_LENGTH = 8

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from npu_runtime.layers.mixer import CacheSize, Mixer, Stream
+from npu_runtime.layers.mixer import CacheSize, Mixer, ModelConstants
 from npu_runtime.layers.norm import RmsNorm
 from npu_runtime.layers.weights import Outputs, Weights, features_of
 from npu_runtime.platforms.group import Group
@@ -34,8 +34,10 @@ class AttentionSpec:
 
 
 class Attention(Mixer[KvCache]):
-    def __init__(self, weights: Weights, spec: AttentionSpec, stream: Stream, input_size: int) -> None:
-        self._ops, self._spec, self._cos_sin = weights.ops, spec, stream.cos_sin
+    def __init__(
+        self, weights: Weights, spec: AttentionSpec, constants: ModelConstants, input_size: int
+    ) -> None:
+        self._ops, self._spec, self._cos_sin = weights.ops, spec, constants.cos_sin
         size = spec.head_size
         heads, kv_heads = spec.heads_of(weights.groups.tensor)
         queries, *gates = _query_outputs(spec, heads)
@@ -46,10 +48,10 @@ class Attention(Mixer[KvCache]):
         self._head_counts = [len(each.taken) // size for each in outputs]
         self._qkv = weights.linear(outputs, input_size, spec.qkv_bias)
         self._output = weights.partial_linear(
-            "o_proj", (stream.hidden_size, spec.heads * size), features_of(heads, size), spec.output_bias
+            "o_proj", (constants.hidden_size, spec.heads * size), features_of(heads, size), spec.output_bias
         )
         self._qk_norms = [
-            RmsNorm(weights.under(name), size, stream.epsilon, stream.norm_offset)
+            RmsNorm(weights.under(name), size, constants.epsilon, constants.norm_offset)
             for name in (("q_norm", "k_norm") if spec.qk_norm else ())
         ]
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from npu_runtime.layers.mixer import CacheSize, Mixer, Stream
+from npu_runtime.layers.mixer import CacheSize, Mixer, ModelConstants
 from npu_runtime.layers.norm import RmsNorm
 from npu_runtime.layers.weights import Outputs, Weights, features_of
 from npu_runtime.platforms.operands import Decay, DeltaHeads, RecurrentState, StateShape
@@ -24,7 +24,7 @@ class DeltaNetSpec:
 
 
 class GatedDeltaNet(Mixer[RecurrentState]):
-    def __init__(self, weights: Weights, spec: DeltaNetSpec, stream: Stream) -> None:
+    def __init__(self, weights: Weights, spec: DeltaNetSpec, constants: ModelConstants) -> None:
         self._ops = ops = weights.ops
         self._spec = spec
         group = weights.groups.tensor
@@ -47,7 +47,7 @@ class GatedDeltaNet(Mixer[RecurrentState]):
         if not weights.is_int8("in_proj_qkv.weight"):
             parts = [(weights.in_float(), outputs)]
         self._inputs = [
-            (source.linear(own, stream.hidden_size), [len(each.taken) for each in own])
+            (source.linear(own, constants.hidden_size), [len(each.taken) for each in own])
             for source, own in parts
         ]
         taps = weights.tensor("conv1d.weight", outputs[0].total, 1, spec.taps, part=(channels,))
@@ -56,8 +56,8 @@ class GatedDeltaNet(Mixer[RecurrentState]):
             weights.exact(name, spec.value_heads, part=(heads,)) for name in ("A_log", "dt_bias")
         )
         self._decay = Decay(ops.place_exact(log_rate.exp()), ops.place_exact(bias))
-        self._norm = RmsNorm(weights.under("norm"), spec.value_size, stream.epsilon)
-        self._output = weights.partial_linear("out_proj", (stream.hidden_size, value_width), values)
+        self._norm = RmsNorm(weights.under("norm"), spec.value_size, constants.epsilon)
+        self._output = weights.partial_linear("out_proj", (constants.hidden_size, value_width), values)
 
     def allocate(self, size: CacheSize) -> RecurrentState:
         spec, (channels, _, heads, _) = self._spec, self._widths

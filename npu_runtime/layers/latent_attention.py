@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from npu_runtime.layers.mixer import CacheSize, Mixer, Stream
+from npu_runtime.layers.mixer import CacheSize, Mixer, ModelConstants
 from npu_runtime.layers.norm import RmsNorm
 from npu_runtime.layers.weights import Outputs, Weights, features_of
 from npu_runtime.platforms.operands import CacheShape, KvCache, LatentProjections
@@ -36,9 +36,9 @@ class LatentAttentionSpec:
 
 
 class LatentAttention(Mixer[KvCache]):
-    def __init__(self, weights: Weights, spec: LatentAttentionSpec, stream: Stream) -> None:
-        self._ops, self._spec, self._cos_sin = weights.ops, spec, stream.cos_sin
-        heads, hidden_size = weights.groups.tensor.share(spec.heads), stream.hidden_size
+    def __init__(self, weights: Weights, spec: LatentAttentionSpec, constants: ModelConstants) -> None:
+        self._ops, self._spec, self._cos_sin = weights.ops, spec, constants.cos_sin
+        heads, hidden_size = weights.groups.tensor.share(spec.heads), constants.hidden_size
         self._query_widths = [len(heads) * spec.query_size, len(heads) * spec.rope_size]
         kv_rows = [*range(spec.latent_size), *spec.rope_rows(spec.latent_size)]
         compressed = Outputs("kv_a_proj_with_mqa", len(kv_rows), kv_rows)

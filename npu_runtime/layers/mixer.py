@@ -18,7 +18,7 @@ class CacheSize(NamedTuple):
     state_slots: int
 
 
-class Stream(NamedTuple):
+class ModelConstants(NamedTuple):
     """What all of a model's layers share."""
 
     hidden_size: int

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from npu_runtime.distributed.groups import Groups
 from npu_runtime.errors import ConfigError
-from npu_runtime.platforms.int8 import join_outputs, quantise
 from npu_runtime.platforms.operands import Int8Matrix, Matrix, PackedWeight
 from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.pytorch.int8 import join_outputs, quantise
 from npu_runtime.platforms.traits import Traits
 
 # The indices to take along each of a tensor's first dimensions.

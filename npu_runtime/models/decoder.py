@@ -8,7 +8,7 @@ from torch import Tensor
 from npu_runtime.layers.attention import Attention, AttentionSpec
 from npu_runtime.layers.delta_net import GatedDeltaNet
 from npu_runtime.layers.latent_attention import LatentAttention, LatentAttentionSpec
-from npu_runtime.layers.mixer import Cache, Mixer, Stream
+from npu_runtime.layers.mixer import Cache, Mixer, ModelConstants
 from npu_runtime.layers.mlp import GatedMlp, MlpSpec
 from npu_runtime.layers.norm import RmsNorm
 from npu_runtime.layers.rotary import rotary_table
@@ -27,16 +27,21 @@ class States(NamedTuple):
     tapped: list[Tensor]  # the residual stream where it enters some layers
 
 
-class Block:
+class DecoderLayer:
     """A decoder layer without its first norm, in which draft heads differ."""
 
     def __init__(
-        self, weights: Weights, spec: LayerSpec, stream: Stream, dispatcher: Dispatcher, input_size: int
+        self,
+        weights: Weights,
+        spec: LayerSpec,
+        constants: ModelConstants,
+        dispatcher: Dispatcher,
+        input_size: int,
     ) -> None:
-        self._group, width = weights.groups.tensor, stream.hidden_size
-        self.mixer = _load_mixer(weights, spec, stream, input_size)
+        self._group, width = weights.groups.tensor, constants.hidden_size
+        self.mixer = _load_mixer(weights, spec, constants, input_size)
         self._mlp_norm = RmsNorm(
-            weights.under("post_attention_layernorm"), width, stream.epsilon, stream.norm_offset
+            weights.under("post_attention_layernorm"), width, constants.epsilon, constants.norm_offset
         )
         self._mlp = (
             GatedMlp(weights.under("mlp"), spec.mlp, width)
@@ -49,12 +54,12 @@ class Block:
         return self._group.sum(self._mlp(x, step)), residual
 
 
-def _load_mixer(weights: Weights, spec: LayerSpec, stream: Stream, input_size: int) -> Mixer[Any]:
+def _load_mixer(weights: Weights, spec: LayerSpec, constants: ModelConstants, input_size: int) -> Mixer[Any]:
     if isinstance(spec.mixer, AttentionSpec):
-        return Attention(weights.under("self_attn"), spec.mixer, stream, input_size)
+        return Attention(weights.under("self_attn"), spec.mixer, constants, input_size)
     if isinstance(spec.mixer, LatentAttentionSpec):
-        return LatentAttention(weights.under("self_attn"), spec.mixer, stream)
-    return GatedDeltaNet(weights.under("linear_attn"), spec.mixer, stream)
+        return LatentAttention(weights.under("self_attn"), spec.mixer, constants)
+    return GatedDeltaNet(weights.under("linear_attn"), spec.mixer, constants)
 
 
 class Decoder:
@@ -67,7 +72,7 @@ class Decoder:
         body = nested if nested.has("norm.weight") else weights.under("model")
         cos_sin = weights.ops.place(rotary_table(spec.rope, spec.rotary_size, max_positions))
         width = spec.hidden_size
-        self.stream = Stream(width, spec.epsilon, spec.norm_offset, cos_sin)
+        self.constants = ModelConstants(width, spec.epsilon, spec.norm_offset, cos_sin)
         self.embedding, self.logits = load_ends(
             weights,
             f"{body.prefix}embed_tokens.weight",
@@ -82,7 +87,7 @@ class Decoder:
         for index, layer in enumerate(spec.layers):
             own = body.under(f"layers.{index}")
             norm = RmsNorm(own.under("input_layernorm"), width, spec.epsilon, spec.norm_offset)
-            self._layers.append((norm, Block(own, layer, self.stream, dispatcher, width)))
+            self._layers.append((norm, DecoderLayer(own, layer, self.constants, dispatcher, width)))
         self._norm = RmsNorm(body.under("norm"), width, spec.epsilon, spec.norm_offset, spec.logit_scale)
 
     @property

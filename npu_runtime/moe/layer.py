@@ -10,8 +10,8 @@ from npu_runtime.layers.mlp import GatedMlp, MlpSpec
 from npu_runtime.layers.weights import Outputs, Part, Weights
 from npu_runtime.moe.spec import MoeSpec
 from npu_runtime.moe.strategies import Dispatcher
-from npu_runtime.platforms.int8 import join_outputs
 from npu_runtime.platforms.operands import Experts, Int8Matrix, Matrix, PackedWeight
+from npu_runtime.platforms.pytorch.int8 import join_outputs
 from npu_runtime.step import Purpose, Step
 
 

@@ -4,10 +4,11 @@ from collections.abc import Collection
 from typing import TypeVar
 
 from npu_runtime.errors import ConfigError
-from npu_runtime.platforms.operators import OPERATOR_NAMES, Operators
+from npu_runtime.platforms.operators import OPERATOR_NAMES
+from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.validation import choose_from, quote
 
-_Operators = TypeVar("_Operators", bound=Operators)
+_Operators = TypeVar("_Operators", bound=TorchOperators)
 
 
 def with_fallbacks(operators: type[_Operators], names: Collection[str]) -> type[_Operators]:
@@ -23,7 +24,7 @@ def with_fallbacks(operators: type[_Operators], names: Collection[str]) -> type[
         return operators
     methods = set(names).difference(optional)
     methods.update(*(group for group in operators.shared_layouts if not group.isdisjoint(names)))
-    members = {name: getattr(Operators, name) for name in methods}
+    members = {name: getattr(TorchOperators, name) for name in methods}
     members["avoided_calls"] = frozenset(names).intersection(optional)
     for table in ("calls", "int8_calls", "optional_calls"):
         members[table] = {

@@ -1,28 +1,22 @@
-"""The operators that models are written in, each in plain, static-shape PyTorch.
+"""The operators that models are written in.
 
-This class is the interface, the oracle for every platform and their fallback. A platform subclasses it
-and overrides what it has something faster for. Shapes: T tokens, B sequences, H heads, D head size,
-V vocabulary size. Activations may be views whose rows are strided.
-
-Int8 weights are widened at each use, and activations keep their dtype. A platform may quantise those too.
+`pytorch/operators.py` implements all of them in plain PyTorch. A platform subclasses that, and overrides
+what it has something faster for. Shapes: T tokens, B sequences, H heads, D head size, V vocabulary size.
+Activations may be views whose rows are strided.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
-import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
-from npu_runtime.platforms import mixture, recurrence, token_choice
-from npu_runtime.platforms.attention import DenseAttention, attend_to_cache, project_heads
-from npu_runtime.platforms.int8 import as_float, own_copy, widen
 from npu_runtime.platforms.operands import (
     CacheShape,
     Decay,
     DeltaHeads,
     Experts,
-    Int8Matrix,
     KvCache,
     LatentProjections,
     Matrix,
@@ -31,8 +25,7 @@ from npu_runtime.platforms.operands import (
     Routing,
     StateShape,
 )
-from npu_runtime.platforms.runs import Run, equal_length_runs, join
-from npu_runtime.step import NO_TOKEN, REJECTED, REJECTED_NO_TOKEN, SamplingBatch, Step
+from npu_runtime.step import SamplingBatch, Step
 
 _Made = TypeVar("_Made")
 
@@ -59,7 +52,7 @@ OPERATOR_NAMES = (
 )
 
 
-class Operators:
+class Operators(ABC):
     # What each overridden operator runs on.
     calls: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     # What it needs beside those for int8 weights.
@@ -69,97 +62,66 @@ class Operators:
     avoided_calls: ClassVar[frozenset[str]] = frozenset()
     # Methods that agree on a layout of their own, and so fall back together.
     shared_layouts: ClassVar[tuple[frozenset[str], ...]] = ()
-    dense_attention: ClassVar[DenseAttention] = DenseAttention()
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
         self._of_this_step: dict[Hashable, tuple[Tensor | None, Any]] = {}
-        self._chunk_masks: recurrence.ChunkMasks | None = None
 
     # Loading. Arguments are host tensors, and weights are int8 or already have `self.dtype`.
 
+    @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Device memory that lasts as long as the engine."""
-        return torch.zeros(shape, dtype=dtype, device=self.device)
 
+    @abstractmethod
     def place(self, constant: Tensor) -> Tensor:
         """Moves a norm weight, bias or rotary table to the device, in the activations' dtype."""
-        return constant.to(self.device, self.dtype, copy=True)
 
+    @abstractmethod
     def place_exact(self, constant: Tensor) -> Tensor:
         """The same for a constant that must stay float32."""
-        return constant.to(self.device, torch.float32, copy=True)
 
-    def place_integers(self, constant: Tensor) -> Tensor:
-        return constant.contiguous().to(self.device, copy=True)
+    @abstractmethod
+    def place_integers(self, constant: Tensor) -> Tensor: ...
 
-    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> PackedWeight:
-        bias, (outputs, inputs) = None if bias is None else self.place(bias), weight.shape
-        if isinstance(weight, Tensor):
-            return PackedWeight(self.place(weight), bias, outputs, inputs)
-        scales = self.place_exact(weight.scales[:, None])
-        return PackedWeight(self.place_integers(weight.values), bias, outputs, inputs, scales)
+    @abstractmethod
+    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> PackedWeight: ...
 
-    def pack_embedding(self, weight: Matrix) -> PackedWeight:
-        return PackedWeight(self.place(as_float(weight, torch.float32)), None, *weight.shape)
+    @abstractmethod
+    def pack_embedding(self, weight: Matrix) -> PackedWeight: ...
 
+    @abstractmethod
     def pack_tied_head(self, embedding: PackedWeight) -> PackedWeight:
         """The embedding as a weight for `linear`, without a copy where one layout serves both."""
-        return embedding
 
+    @abstractmethod
     def pack_experts(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:
         """Either all of them are int8, or none."""
-        given = list(map(own_copy, matrices))
-        quantised = [matrix for matrix in given if isinstance(matrix, Int8Matrix)]
-        if not quantised:
-            return self.pack_stack((as_float(matrix, self.dtype) for matrix in given), count)
-        values = self.place_integers(torch.stack([matrix.values.T for matrix in quantised]))
-        scales = self.place_exact(torch.stack([matrix.scales for matrix in quantised])[:, None])
-        return PackedWeight(values, None, values.shape[2], values.shape[1], scales)
 
-    def pack_heads(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
-        return self.pack_stack(matrices, count)
+    @abstractmethod
+    def pack_heads(self, matrices: Iterable[Tensor], count: int) -> PackedWeight: ...
 
-    def pack_stack(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
-        """`count` matrices of [out_features, in_features], as [count, in_features, out_features]."""
-        stack = torch.stack([matrix.T for matrix in matrices])
-        return PackedWeight(self.place(stack), None, stack.shape[2], stack.shape[1])
+    @abstractmethod
+    def allocate_kv(self, shape: CacheShape) -> KvCache: ...
 
-    def allocate_kv(self, shape: CacheShape) -> KvCache:
-        keys, values = (
-            self.zeros((shape.blocks, shape.block_size, shape.kv_heads, size), self.dtype)
-            for size in (shape.head_size, shape.rope_size or shape.head_size)
-        )
-        return KvCache(keys, values, shape)
+    @abstractmethod
+    def allocate_state(self, shape: StateShape) -> RecurrentState: ...
 
-    def allocate_state(self, shape: StateShape) -> RecurrentState:
-        window = self.allocate_rows(shape.slots, shape.taps - 1, shape.channels)
-        return RecurrentState(window, self.allocate_matrices(shape))
-
+    @abstractmethod
     def allocate_rows(self, *shape: int) -> Tensor:
         """For activations that outlast a step."""
-        return self.zeros(shape, self.dtype)
 
-    def allocate_matrices(self, shape: StateShape) -> Tensor:
-        return self.zeros((shape.slots, shape.value_heads, shape.value_size, shape.key_size), torch.float32)
-
+    @abstractmethod
     def clear_state(self, state: RecurrentState, slot: int) -> None:
         """Before the step in which a sequence starts."""
-        state.window[slot].zero_()
-        state.matrices[slot].zero_()
 
-    def clear_kv(self, cache: KvCache, slots: Tensor) -> None:
-        shape = cache.shape
-        key, value = (
-            self.allocate_rows(len(slots), shape.kv_heads, size)
-            for size in (shape.head_size, shape.rope_size or shape.head_size)
-        )
-        self.write_kv(key, value, cache, slots)
+    @abstractmethod
+    def clear_kv(self, cache: KvCache, slots: Tensor) -> None: ...
 
     # The model.
 
-    def check_step(self, step: Step, cache: CacheShape) -> None:
+    def check_step(self, step: Step, cache: CacheShape) -> None:  # noqa: B027
         """Runs on the host before each step, for kernels that do not check their own indices."""
 
     def begin_step(self) -> None:
@@ -179,75 +141,64 @@ class Operators:
         made: _Made = self._of_this_step[key][1]
         return made
 
+    @abstractmethod
     def zero_unless(self, kept: Tensor, x: Tensor) -> Tensor:
         """In one kernel, which also broadcasts `x`. `masked_fill` would copy it first."""
-        return torch.where(kept, x, self.once_a_step(("zero", x.dtype), None, lambda: x.new_zeros(1)))
 
-    def embed(self, token_ids: Tensor, embedding: PackedWeight, scale: float = 1) -> Tensor:
-        rows = embedding.data.index_select(0, token_ids)
-        return rows if scale == 1 else rows * scale
+    @abstractmethod
+    def embed(self, token_ids: Tensor, embedding: PackedWeight, scale: float = 1) -> Tensor: ...
 
-    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        return F.linear(x, widen(weight.data, weight.scales, x.dtype), weight.bias)
+    @abstractmethod
+    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor: ...
 
-    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
-        return x.index_select(0, rows)
+    @abstractmethod
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor: ...
 
+    @abstractmethod
     def split(self, x: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
         """Cuts the second dimension of a fused projection's output. The parts may be views."""
-        return x.split_with_sizes(list(sizes), dim=1)
 
+    @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """Normalises the last dimension of [T, width] or [T, H, D]."""
-        wide = x.float()
-        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).to(x.dtype) * weight
 
+    @abstractmethod
     def add_rms_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float
     ) -> tuple[Tensor, Tensor]:
         """Returns the norm of `x + residual`, and that sum. May overwrite `residual`."""
-        total = x + residual
-        return self.rms_norm(total, weight, epsilon), total
 
-    def swiglu(self, x: Tensor) -> Tensor:
-        gate, up = x.chunk(2, dim=-1)
-        return F.silu(gate) * up
+    @abstractmethod
+    def swiglu(self, x: Tensor) -> Tensor: ...
 
+    @abstractmethod
     def gate(self, x: Tensor, gate: Tensor, silu: bool) -> Tensor:
         """[T, width] times the sigmoid, or the SiLU, of a gate of [T, width] or [T, 1]."""
-        return x * (F.silu(gate) if silu else gate.sigmoid())
 
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return x + y
+    @abstractmethod
+    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 
+    @abstractmethod
     def rotary(self, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor]:
         """Rotates the first R features of [T, H, D] heads, half-split style. May overwrite its inputs.
 
         `cos_sin` is [positions, R]: the cosines, then the sines.
         """
-        cos, sin = cos_sin.index_select(0, positions).unsqueeze(1).chunk(2, dim=-1)
-        half = cos.shape[-1]
 
-        def rotate(heads: Tensor) -> Tensor:
-            first, second, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
-            return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+    @abstractmethod
+    def write_kv(self, key: Tensor, value: Tensor, cache: KvCache, slots: Tensor) -> None: ...
 
-        return rotate(query), rotate(key)
-
-    def write_kv(self, key: Tensor, value: Tensor, cache: KvCache, slots: Tensor) -> None:
-        cache.keys.flatten(0, 1)[slots] = key.to(self.dtype)
-        cache.values.flatten(0, 1)[slots] = value.to(self.dtype)
-
+    @abstractmethod
     def read_kv(self, cache: KvCache, block_table: Tensor) -> tuple[Tensor, Tensor]:
         """The blocks of a [B, width] table as keys and values of shape [B, width * block_size, H, D]."""
-        return cache.keys[block_table].flatten(1, 2), cache.values[block_table].flatten(1, 2)
 
+    @abstractmethod
     def paged_attention(
         self, query: Tensor, key: Tensor, value: Tensor, cache: KvCache, step: Step, scale: float
     ) -> Tensor:
         """Causal attention of [T, H, D] queries. Their own `key` and `value` are in the cache already."""
-        return attend_to_cache(self.dense_attention, self.read_kv, query, cache, step, scale)
 
+    @abstractmethod
     def latent_attention(
         self,
         query: Tensor,
@@ -258,132 +209,61 @@ class Operators:
         scale: float,
     ) -> Tensor:
         """The same over a latent cache. The queries absorb the keys' projection, so no key is expanded."""
-        absorbed = torch.cat([project_heads(query, up.query), query_rope], dim=-1)
-        latents = attend_to_cache(self.dense_attention, self.read_kv, absorbed, cache, step, scale)
-        return project_heads(latents, up.value)
 
+    @abstractmethod
     def causal_conv1d(self, x: Tensor, weight: Tensor, window: Tensor, step: Step) -> Tensor:
         """SiLU of a depthwise convolution of [T, channels] with [taps, channels]. Advances the window."""
-        recurrence.check_conv_layout(x, weight, window, len(step.positions))
-        outputs = []
-        for run in equal_length_runs(step):
-            slots = run.of_sequences(step.state_slots)
-            output, seen = recurrence.convolve(run.rectangle(x), weight, window.index_select(0, slots))
-            kept = window.shape[1]
-            if step.depth:
-                windows = [seen[:, end : end + kept] for end in range(1, run.query_len + 1)]
-                self.write_rows(window, step.row_slots, torch.stack(windows, dim=1).flatten(0, 1))
-            else:
-                self.write_rows(window, slots, seen[:, run.query_len :])
-            outputs.append(output.flatten(0, 1))
-        return join(outputs)
 
+    @abstractmethod
     def gated_delta_rule(self, heads: DeltaHeads, decay: Decay, matrices: Tensor, step: Step) -> Tensor:
         """The [T, value heads, D] outputs. Advances the matrices."""
-        inputs = self.delta_inputs(heads, decay, query_length=heads.key.shape[2] ** -0.5)
-        return join([self.delta_rule_of(run, inputs, matrices, step) for run in equal_length_runs(step)])
 
-    def delta_rule_of(self, run: Run, inputs: recurrence.DeltaInputs, matrices: Tensor, step: Step) -> Tensor:
-        slots = run.of_sequences(step.state_slots)
-        own = recurrence.DeltaInputs(*map(run.rectangle, inputs))
-        state = matrices.index_select(0, slots).float()
-        output, latest = recurrence.delta_rule(own, state, step.depth > 0, self._masks)
-        self.write_rows(matrices, step.row_slots if step.depth else slots, latest)
-        return output.flatten(0, 1).contiguous().to(inputs.value.dtype)
+    @abstractmethod
+    def write_rows(self, table: Tensor, rows: Tensor, values: Tensor) -> None: ...
 
-    def delta_inputs(self, heads: DeltaHeads, decay: Decay, query_length: float) -> recurrence.DeltaInputs:
-        return recurrence.DeltaInputs(
-            query=self.scale_to_length(heads.query, query_length),
-            key=self.scale_to_length(heads.key, 1),
-            value=heads.value,
-            log_decay=decay.negative_rate * self.softplus(decay.bias + heads.a),
-            beta=heads.b.sigmoid(),
-        )
-
-    def scale_to_length(self, heads: Tensor, length: float) -> Tensor:
-        """Scales each head of [T, H, D] to this length. The result has their dtype, or float32."""
-        return recurrence.scale_to_length(heads, length)
-
-    def softplus(self, x: Tensor) -> Tensor:
-        return F.softplus(x)
-
-    def _masks(self) -> recurrence.ChunkMasks:
-        self._chunk_masks = self._chunk_masks or recurrence.ChunkMasks.on(self.device)
-        return self._chunk_masks
-
-    def write_rows(self, table: Tensor, rows: Tensor, values: Tensor) -> None:
-        table[rows] = values.to(table.dtype)
-
+    @abstractmethod
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each token's weights and distinct int32 experts, both [T, top_k]. The bias only selects.
 
         The weights are float32, or have the dtype of the logits.
         """
-        return mixture.route(logits, routing, bias)
 
+    @abstractmethod
     def experts(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
         """The weighted sum of each token's experts. Those that this rank does not hold add nothing."""
-        return mixture.run_experts(x, weights, ids, experts, self.swiglu)
 
     # Bookkeeping. These are plain PyTorch on every device.
 
+    @abstractmethod
     def tally(self, counts: Tensor, ids: Tensor) -> None:
         """Adds one to the float32 count of each id."""
-        counts.index_add_(0, ids, torch.ones_like(ids, dtype=torch.float32))
 
+    @abstractmethod
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         """[T, width] tensors side by side, in new memory."""
-        return torch.cat(list(parts), dim=1)
 
+    @abstractmethod
     def likeliest(self, logits: Tensor, token_ids: Tensor | None) -> Tensor:
         """Each row's best token. `token_ids` names the columns of a reduced vocabulary."""
-        best = logits.argmax(-1)
-        return best.int() if token_ids is None else token_ids.index_select(0, best)
 
+    @abstractmethod
     def accept(self, token_ids: Tensor, sampled: Tensor, depth: int) -> Tensor:
         """Keeps a row's sampled token if every draft up to that row is what was sampled before it."""
-        drafts, tokens = token_ids.view(-1, 1 + depth)[:, 1:], sampled.view(-1, 1 + depth)
-        rejected = (drafts != tokens[:, :-1]).cumsum(1, dtype=torch.int32) > 0
-        failed = rejected & (tokens[:, 1:] == NO_TOKEN)
-        later = tokens[:, 1:].masked_fill(rejected, REJECTED).masked_fill(failed, REJECTED_NO_TOKEN)
-        return torch.cat([tokens[:, :1], later], dim=1).flatten()
 
+    @abstractmethod
     def fill_in(self, token_ids: Tensor, sampled: Tensor) -> Tensor:
         """Puts the token of sampled row r, or any valid one if it has none, where -1 - r stands."""
-        from_rows = sampled.clamp(min=0).index_select(0, (-token_ids - 1).clamp(min=0))
-        return torch.where(token_ids < 0, from_rows, token_ids)
 
     # Sampling.
 
+    @abstractmethod
     def top_k_top_p(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         """Sets float32 [B, V] logits to -inf outside the top k, then outside the top p of what is left."""
-        return token_choice.top_k_top_p(logits, batch)
 
+    @abstractmethod
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         """Chooses [B] int32 tokens, or NO_TOKEN, and appends them to the history. Leaves `logits` as is."""
-        options = batch.options
-        scores = logits.float() if options.biased or options.penalised or options.random else logits
-        if options.biased:
-            scores = token_choice.add_biases(scores, batch)
-        if options.penalised:
-            scores = token_choice.penalise(scores, batch)
-        if options.banned:
-            scores = token_choice.ban(scores, batch)
-        peaks, tokens = scores.max(-1)
-        if options.random:
-            kept = token_choice.temper(scores - peaks[:, None], batch)
-            if options.top_k or options.top_p:
-                kept = self.top_k_top_p(kept, batch)
-            tokens = torch.where(batch.temperature == 0, tokens, token_choice.draw(kept, batch.uniform))
-        tokens = tokens.int()
-        if options.penalised:
-            places = batch.seats * batch.history.shape[1] + batch.lengths
-            self.write_rows(batch.history.view(-1, 1), places, tokens[:, None])
-        # Only a finite number gives zero when taken from itself.
-        return tokens.masked_fill(peaks - peaks != 0, NO_TOKEN)
 
+    @abstractmethod
     def report(self, logits: Tensor, tokens: Tensor, batch: SamplingBatch) -> Tensor:
         """The step's result, in the columns that step.py names. Those not asked for may hold anything."""
-        if not batch.options.scored:
-            return tokens[:, None].float()
-        return token_choice.report(logits.float(), tokens, batch)

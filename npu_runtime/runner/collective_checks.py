@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from npu_runtime.checkpoint.checkpoint import Checkpoint
 from npu_runtime.config import EngineConfig
 from npu_runtime.distributed import peers
 from npu_runtime.distributed.groups import form_groups
-from npu_runtime.models.checkpoint import Checkpoint
 from npu_runtime.moe.dispatch import Strategy
 from npu_runtime.platforms.group import Group
 from npu_runtime.runner.blueprint import Blueprint

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from npu_runtime.checkpoint.checkpoint import Checkpoint
 from npu_runtime.distributed import peers
 from npu_runtime.distributed.groups import form_groups
 from npu_runtime.layers.attention import AttentionSpec
 from npu_runtime.layers.latent_attention import LatentAttentionSpec
 from npu_runtime.layers.mlp import MlpSpec
 from npu_runtime.layers.weights import Part, TensorSource, Weights
-from npu_runtime.models.checkpoint import Checkpoint
 from npu_runtime.models.decoder import Decoder
 from npu_runtime.models.spec import DecoderSpec
 from npu_runtime.moe.load import ExpertLoad
@@ -23,7 +23,7 @@ from npu_runtime.moe.spec import MoeSpec
 from npu_runtime.moe.strategies import Dispatcher
 from npu_runtime.platforms.group import Group
 from npu_runtime.platforms.operands import Int8Matrix, Matrix, PackedWeight, Routing, StaticInput
-from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.platforms.traits import ModelShape, RecurrentShape, Traits
 from npu_runtime.runner.blueprint import Blueprint
 
@@ -146,7 +146,7 @@ class _Outlines(TensorSource):
         return self._static_inputs[projection]
 
 
-class _NotingOperators(Operators):
+class _NotingOperators(TorchOperators):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(_META, dtype)
         self.linears: list[LinearSize] = []

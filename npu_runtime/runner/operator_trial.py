@@ -7,10 +7,10 @@ from contextlib import suppress
 
 import torch
 
+from npu_runtime.checkpoint.checkpoint import Checkpoint
 from npu_runtime.config import EngineConfig
 from npu_runtime.distributed import peers
 from npu_runtime.errors import ConfigError
-from npu_runtime.models.checkpoint import Checkpoint
 from npu_runtime.platforms.operators import OPERATOR_NAMES
 from npu_runtime.platforms.platform import Platform
 from npu_runtime.platforms.registry import create_platform

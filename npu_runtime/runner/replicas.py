@@ -5,12 +5,12 @@ import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
+from npu_runtime.checkpoint.checkpoint import Checkpoint
 from npu_runtime.config import EngineConfig
 from npu_runtime.distributed import peers
 from npu_runtime.distributed.team import Team
 from npu_runtime.distributed.watchdog import Watchdog
 from npu_runtime.errors import UnavailableError
-from npu_runtime.models.checkpoint import Checkpoint
 from npu_runtime.runner.batch import Batch, Samples
 from npu_runtime.runner.collective_checks import CollectiveChecks, order_loading
 from npu_runtime.runner.messages import BatchWriter, read_samples_message

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from npu_runtime.checkpoint.checkpoint import Checkpoint
 from npu_runtime.config import EngineConfig
 from npu_runtime.distributed import peers
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.mixer import Cache
-from npu_runtime.models.checkpoint import Checkpoint
 from npu_runtime.models.decoder import States
 from npu_runtime.moe.load import ExpertLoad
 from npu_runtime.platforms.operands import KvCache, RecurrentState

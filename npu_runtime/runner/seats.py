@@ -11,7 +11,7 @@ from npu_runtime.platforms.platform import Platform
 from npu_runtime.runner.batch import Batch, Sequence
 from npu_runtime.runner.limits import Limits
 from npu_runtime.runner.state_ring import Integers, StateRing
-from npu_runtime.sampling.guide import members_of
+from npu_runtime.sampling.matcher import members_of
 from npu_runtime.sampling.params import MOST_BIASES, SamplingParams
 from npu_runtime.sampling.randomness import stream_key
 from npu_runtime.step import SamplingOptions

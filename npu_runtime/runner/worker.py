@@ -4,13 +4,13 @@ import logging
 import os
 from typing import Any, NamedTuple, NoReturn
 
+from npu_runtime.checkpoint.checkpoint import Checkpoint
+from npu_runtime.checkpoint.download import model_folder
 from npu_runtime.config import EngineConfig
 from npu_runtime.distributed import peers
 from npu_runtime.distributed.heartbeat import Heartbeat
 from npu_runtime.distributed.rendezvous import Address, Rendezvous
 from npu_runtime.errors import ConfigError, NpuError
-from npu_runtime.models.checkpoint import Checkpoint
-from npu_runtime.models.download import model_folder
 from npu_runtime.runner.collective_checks import follow_orders
 from npu_runtime.runner.messages import BatchReader
 from npu_runtime.runner.runner import Runner

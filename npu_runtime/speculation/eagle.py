@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from npu_runtime.checkpoint.architecture import Architecture
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.weights import Outputs
-from npu_runtime.models.architecture import Architecture
 from npu_runtime.models.decoder import States
 from npu_runtime.speculation.heads import Drafted, DraftHead, HeadFolder, HeadSource
 from npu_runtime.validation import quote, read_json_object
@@ -17,7 +17,7 @@ class EagleHead(DraftHead):
     """It has no norm before its attention, and none at its end."""
 
     def __init__(self, source: HeadSource) -> None:
-        weights, width = source.weights, source.stream.hidden_size
+        weights, width = source.weights, source.constants.hidden_size
         super().__init__(source, "layers.0", width)
         self._prefer_own_embedding()
         self._projection = weights.linear([Outputs.all("fc", width)], 2 * width, weights.has("fc.bias"))
@@ -35,7 +35,7 @@ class Eagle3Head(DraftHead):
     """It starts from several of the model's inner states, and its attention reads the embedding too."""
 
     def __init__(self, source: HeadSource, taps: tuple[int, ...], norm_before_residual: bool) -> None:
-        weights, width = source.weights, source.stream.hidden_size
+        weights, width = source.weights, source.constants.hidden_size
         block = "midlayer" if weights.has("midlayer.hidden_norm.weight") else "layers.0"
         super().__init__(source, block, 2 * width)
         self._prefer_own_embedding()

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from npu_runtime.checkpoint.download import WEIGHTS, model_folder
+from npu_runtime.checkpoint.file_names import entry_file
+from npu_runtime.checkpoint.schemes import read_scheme
+from npu_runtime.checkpoint.tensor_files import Safetensors
 from npu_runtime.config import local_folder
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.weights import TensorSource
-from npu_runtime.models.download import WEIGHTS, model_folder
-from npu_runtime.models.file_names import entry_file
-from npu_runtime.models.schemes import read_scheme
-from npu_runtime.models.tensor_files import Safetensors
 from npu_runtime.validation import quote, read_json_object
 
 # Most EAGLE heads are published only as a pickle.

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from npu_runtime.errors import ConfigError
-from npu_runtime.layers.mixer import Stream
+from npu_runtime.layers.mixer import ModelConstants
 from npu_runtime.layers.norm import RmsNorm
 from npu_runtime.layers.rotary import Rope, rotary_table
 from npu_runtime.layers.vocabulary import Embedding, LogitHead
 from npu_runtime.layers.weights import Weights
-from npu_runtime.models.decoder import Block, Decoder, States
+from npu_runtime.models.decoder import Decoder, DecoderLayer, States
 from npu_runtime.models.spec import LayerSpec
 
 
@@ -22,7 +22,7 @@ from npu_runtime.models.spec import LayerSpec
 class HeadSource:
     weights: Weights
     layer: LayerSpec
-    stream: Stream
+    constants: ModelConstants
     target: Decoder
     draft_vocab_size: int | None = None  # None to use the model's own head
 
@@ -36,13 +36,15 @@ class HeadFolder:
     target: Decoder
 
     def source(self, layer: LayerSpec, epsilon: float, rope: Rope, rotary_size: int) -> HeadSource:
-        ranks, stream = self.weights.groups.tensor.size, self.target.stream
+        ranks, constants = self.weights.groups.tensor.size, self.target.constants
         if not layer.mixer.splits_over(ranks):
             raise ConfigError(
                 f"'tensor_parallel_size' ({ranks}) does not divide the draft head's attention heads"
             )
-        cos_sin = self.weights.ops.place(rotary_table(rope, rotary_size, len(stream.cos_sin)))
-        return HeadSource(self.weights, layer, Stream(stream.hidden_size, epsilon, 0, cos_sin), self.target)
+        cos_sin = self.weights.ops.place(rotary_table(rope, rotary_size, len(constants.cos_sin)))
+        return HeadSource(
+            self.weights, layer, ModelConstants(constants.hidden_size, epsilon, 0, cos_sin), self.target
+        )
 
     def check_fit(self, hidden_size: int, vocab_size: int) -> None:
         spec = self.target.spec
@@ -64,11 +66,13 @@ class DraftHead(ABC):
     def __init__(self, source: HeadSource, block: str, input_size: int) -> None:
         weights, target = source.weights, source.target
         self._ops, self._source = weights.ops, source
-        self.block = Block(weights.under(block), source.layer, source.stream, target.dispatcher, input_size)
+        self.block = DecoderLayer(
+            weights.under(block), source.layer, source.constants, target.dispatcher, input_size
+        )
         self._embedding, self.logits, self.token_ids = target.embedding, target.logits, None
         if source.draft_vocab_size:
             self.logits = LogitHead.load(
-                weights, "lm_head.weight", (source.draft_vocab_size, source.stream.hidden_size)
+                weights, "lm_head.weight", (source.draft_vocab_size, source.constants.hidden_size)
             )
             self.token_ids = _draft_token_ids(weights, source.draft_vocab_size, target.spec.vocab_size)
 
@@ -84,9 +88,9 @@ class DraftHead(ABC):
     def leave(self, x: Tensor, residual: Tensor) -> Drafted: ...
 
     def _norm(self, name: str) -> RmsNorm:
-        stream = self._source.stream
+        constants = self._source.constants
         return RmsNorm(
-            self._source.weights.under(name), stream.hidden_size, stream.epsilon, stream.norm_offset
+            self._source.weights.under(name), constants.hidden_size, constants.epsilon, constants.norm_offset
         )
 
     def _prefer_own_embedding(self) -> None:

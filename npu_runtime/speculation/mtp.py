@@ -17,7 +17,7 @@ _COMPARED_ROWS = 4096
 
 class MtpHead(DraftHead):
     def __init__(self, source: HeadSource, names: MtpNames) -> None:
-        width = source.stream.hidden_size
+        width = source.constants.hidden_size
         super().__init__(source, names.block, width)
         self._embedding_norm, self._hidden_norm = (
             self._norm(names.embedding_norm),
@@ -67,7 +67,7 @@ def load_built_in(weights: Weights, target: Decoder) -> DraftHead:
             "this checkpoint has no MTP head; make one with `triton-npu train-mtp`, and name its folder as "
             "'model' in 'speculative_config'"
         )
-    return MtpHead(HeadSource(weights, mtp.layer, target.stream, target), mtp.names)
+    return MtpHead(HeadSource(weights, mtp.layer, target.constants, target), mtp.names)
 
 
 def load_trained(folder: HeadFolder) -> DraftHead:

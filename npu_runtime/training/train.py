@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from npu_runtime.checkpoint.checkpoint import Checkpoint
+from npu_runtime.checkpoint.download import model_folder
 from npu_runtime.config import EngineConfig
 from npu_runtime.engine.engine import Engine
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.attention import AttentionSpec
-from npu_runtime.models.checkpoint import Checkpoint
-from npu_runtime.models.download import model_folder
 from npu_runtime.models.spec import DecoderSpec
 from npu_runtime.runner.runner import Runner
 from npu_runtime.speculation.head_format import HeadConfig

@@ -50,8 +50,8 @@ def _load_tokenizer(settings: Path, changed_at: int) -> "Tokenizer":
 
 @lru_cache(maxsize=8)
 def _load_context(settings: Path, changed_at: int) -> int:
-    from npu_runtime.models.architecture import Architecture
-    from npu_runtime.models.download import TOKENIZER_FILES, model_folder
+    from npu_runtime.checkpoint.architecture import Architecture
+    from npu_runtime.checkpoint.download import TOKENIZER_FILES, model_folder
 
     config = _load_settings(settings, changed_at)
     return config.max_model_len or Architecture(model_folder(config.model, TOKENIZER_FILES)).spec.max_context

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from npu_runtime import EngineConfig, SamplingParams
+from npu_runtime.checkpoint.architecture import Architecture
 from npu_runtime.diagnostics.needs import Load
-from npu_runtime.models.architecture import Architecture
 from npu_runtime.platforms.ascend.operators import AscendOperators
 from npu_runtime.platforms.ascend.traits import AscendTraits
 from npu_runtime.step import EVERY_OPTION

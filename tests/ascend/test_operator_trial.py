@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from npu_runtime import ConfigError, EngineConfig, SamplingParams
-from npu_runtime.models.checkpoint import Checkpoint
+from npu_runtime.checkpoint.checkpoint import Checkpoint
 from npu_runtime.runner.operator_trial import create_checked_platform
 from tests.ascend import faults
 from tests.ascend.conftest import MODELS, skip_without

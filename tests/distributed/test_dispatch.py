@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npu_runtime import ConfigError, EngineConfig, SamplingParams
-from npu_runtime.models.architecture import Architecture
+from npu_runtime.checkpoint.architecture import Architecture
 from npu_runtime.moe.dispatch import Strategy, choose_strategy, mc2_capacity, plan_dispatch
 from npu_runtime.platforms.operands import Routing
-from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.platforms.registry import create_traits
 from npu_runtime.platforms.traits import ModelShape
 from npu_runtime.runner.graph_plan import plan_graph_shapes
@@ -87,13 +87,13 @@ def test_no_graph_exceeds_the_capacity(platform, tp, dp, sequences, query_len, r
 
 
 def test_only_the_profile_run_balances_the_routing(load, tmp_path, monkeypatch):
-    counts, experts = [], Operators.experts
+    counts, experts = [], TorchOperators.experts
 
     def counting(ops, x, weights, ids, held):
         counts.append(ids.flatten().bincount(minlength=held.total).tolist())
         return experts(ops, x, weights, ids, held)
 
-    monkeypatch.setattr(Operators, "experts", counting)
+    monkeypatch.setattr(TorchOperators, "experts", counting)
     folder = checkpoints.write(tmp_path, "granite-moe", routers.make_skewed)
     llm = load(folder, platform="reference", max_num_batched_tokens=64, enforce_eager=True)
     assert counts == [[16] * 8] * 2

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 from npu_runtime import ConfigError, EngineConfig
+from npu_runtime.checkpoint.architecture import Architecture
 from npu_runtime.cli import plan as plan_command
 from npu_runtime.diagnostics.needs import Load, step_needs
 from npu_runtime.diagnostics.outline import Outline
 from npu_runtime.diagnostics.plan import Assumptions, plan
 from npu_runtime.diagnostics.speed import speed_bound
-from npu_runtime.models.architecture import Architecture
-from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.platforms.traits import PeakRates
 from tests.server.harness import COMMAND
 from tests.support.ranks import layout, write_settings
@@ -59,7 +59,7 @@ def test_the_plan_is_what_the_engine_loads(tiny, load, monkeypatch, variant, qua
         return lambda ops, x: placed.append(x.nbytes) or place(ops, x)
 
     for name in ("place", "place_exact", "place_integers"):
-        monkeypatch.setattr(Operators, name, counting(getattr(Operators, name)))
+        monkeypatch.setattr(TorchOperators, name, counting(getattr(TorchOperators, name)))
     monkeypatch.setattr("npu_runtime.diagnostics.plan._size", str)
     runner = load(variant, platform="reference", quantization=quantization)._engine.runner
     weight_bytes = sum(placed)

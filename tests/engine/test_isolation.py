@@ -9,21 +9,21 @@ from npu_runtime import InvalidRequestError, NpuError, SamplingParams
 from npu_runtime.engine.request import Request
 from npu_runtime.engine.tokenizer import Tokenizer
 from npu_runtime.request_limits import RequestLimits
-from npu_runtime.sampling.guide import Guide
+from npu_runtime.sampling.matcher import GrammarMatcher
 from tests.support import drafts, heads
 from tests.support.checkpoints import random_prompts
 
 PLAIN = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
-ALL_SLOW = "npu_runtime.engine.guides._SLOW_SECONDS", -1
+ALL_SLOW = "npu_runtime.engine.matchers._SLOW_SECONDS", -1
 LETTERS = {"structured_outputs": {"regex": "[a-z]{20}"}, "max_tokens": 30}
 
 
 def test_streams_and_prompts_go_on_while_a_grammar_is_stuck(load, monkeypatch):
     llm, guided, freed = load(), SamplingParams(temperature=0, **LETTERS), threading.Event()
     expected, expected_plain = llm.generate(["the", "a dog " * 20], [guided, PLAIN])
-    stuck, allowed = llm.stream("the", guided), Guide.allowed
+    stuck, allowed = llm.stream("the", guided), GrammarMatcher.allowed
     monkeypatch.setattr(*ALL_SLOW)
-    monkeypatch.setattr(Guide, "allowed", lambda guide: freed.wait(60) and allowed(guide))
+    monkeypatch.setattr(GrammarMatcher, "allowed", lambda matcher: freed.wait(60) and allowed(matcher))
     first = next(stuck)
     assert llm.generate("a dog " * 20, PLAIN) == [expected_plain]
     freed.set()
@@ -39,7 +39,7 @@ def test_a_step_spends_a_bounded_time_on_grammars(load, monkeypatch, seconds, he
     for request in engine.intake.accept("the", SamplingParams(n=8, **LETTERS)):
         engine.add(request)
     assert len(engine.step()) == 8
-    assert len(engine._guides.held) == held
+    assert len(engine._matchers.held) == held
 
 
 def test_a_grammar_of_blank_lines_is_refused_at_once(load):
@@ -81,13 +81,13 @@ def test_sitting_steps_out_changes_no_answer(tiny, load, monkeypatch, tmp_path, 
     fixed = settings | {"num_speculative_tokens": 3, "adaptive_depth": False}
     llm = load(folder, speculative_config=fixed, max_model_len=64, num_gpu_blocks_override=9)
     drafts.script(llm, monkeypatch, prompts, expected, 0.7)
-    guides, turns = llm._engine._guides, count()
-    release = guides.release
+    matchers, turns = llm._engine._matchers, count()
+    release = matchers.release
     monkeypatch.setattr(*ALL_SLOW)
-    monkeypatch.setattr(guides, "release", lambda: [] if next(turns) % 3 else release())
+    monkeypatch.setattr(matchers, "release", lambda: [] if next(turns) % 3 else release())
     assert llm.generate(prompts, params) == expected
     assert llm.stats.preemptions > 0
-    assert not guides.held
+    assert not matchers.held
     assert llm.stats.kv_cache_usage == 0
 
 

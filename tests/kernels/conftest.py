@@ -3,7 +3,7 @@ import torch
 
 from npu_runtime.platforms.cpu.library import Kernels, best_instruction_set
 from npu_runtime.platforms.cpu.operators import CpuOperators
-from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.pytorch.operators import TorchOperators
 from tests.kernels.hosted import BUILDS, HostedKernels
 
 _BEST = best_instruction_set()
@@ -39,7 +39,7 @@ def ops(kernels):
 
 @pytest.fixture
 def reference():
-    return Operators(torch.device("cpu"), torch.float32)
+    return TorchOperators(torch.device("cpu"), torch.float32)
 
 
 @pytest.fixture(autouse=True)

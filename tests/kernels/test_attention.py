@@ -2,12 +2,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from npu_runtime.platforms import attention
 from npu_runtime.platforms.cpu.library import Kernels, best_instruction_set
 from npu_runtime.platforms.cpu.operators import CpuOperators
 from npu_runtime.platforms.cuda.operators import CudaOperators
 from npu_runtime.platforms.operands import CacheShape, LatentProjections
-from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.pytorch import attention
+from npu_runtime.platforms.pytorch.operators import TorchOperators
 from tests.support.steps import attention_step, ints
 
 CONTEXTS = [1, 17, 256, 531]
@@ -67,7 +67,7 @@ def test_threads_that_share_a_context_change_no_bit(query_lens):
 
 @pytest.mark.parametrize("elements", [1 << 26, 1 << 13])
 @pytest.mark.parametrize("query_lens", [[1, 1, 1, 1], [1, 9, 256, 3], [1, 17, 17, 17]])
-@pytest.mark.parametrize("kind", [Operators, CudaOperators])
+@pytest.mark.parametrize("kind", [TorchOperators, CudaOperators])
 def test_attention_in_torch_is_right_whole_and_in_parts(monkeypatch, kind, query_lens, elements):
     monkeypatch.setattr(attention, "_ATTENTION_ELEMENTS", elements)
     batch, ops = Batch(LAYOUTS[1]), kind(torch.device("cpu"), torch.float32)

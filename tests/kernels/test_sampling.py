@@ -10,7 +10,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from npu_runtime.platforms import token_choice
+from npu_runtime.platforms.pytorch import token_choice
 from npu_runtime.step import NO_TOKEN
 from tests.support.steps import sampling_batch
 

@@ -9,10 +9,10 @@ import pytest
 from huggingface_hub import constants
 
 from npu_runtime import ConfigError
+from npu_runtime.checkpoint.checkpoint import Checkpoint
+from npu_runtime.checkpoint.download import TOKENIZER_FILES, model_folder
+from npu_runtime.checkpoint.schemes import MODELSLIM_DESCRIPTION
 from npu_runtime.engine.tokenizer import Tokenizer
-from npu_runtime.models.checkpoint import Checkpoint
-from npu_runtime.models.download import TOKENIZER_FILES, model_folder
-from npu_runtime.models.schemes import MODELSLIM_DESCRIPTION
 from npu_runtime.speculation.head_files import find_head
 from tests.support.mirror import MODEL, Mirror, point_client_at
 from tests.support.quantised import edit_json
@@ -257,7 +257,7 @@ def test_offline_mode_uses_the_cache_in_silence(mirror, source, monkeypatch, cap
 def test_a_download_imports_no_torch(mirror, source):
     mirror.publish(source)
     program = (
-        "import sys; from npu_runtime.models.download import model_folder\n"
+        "import sys; from npu_runtime.checkpoint.download import model_folder\n"
         f"model_folder({MODEL!r}); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -17,15 +17,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from npu_runtime import ConfigError, EngineConfig, SamplingParams
+from npu_runtime.checkpoint.architecture import Architecture
+from npu_runtime.checkpoint.checkpoint import Checkpoint
+from npu_runtime.checkpoint.download import model_folder
 from npu_runtime.diagnostics.plan import Assumptions, plan
 from npu_runtime.diagnostics.selftest import Selftest
-from npu_runtime.models.architecture import Architecture
-from npu_runtime.models.checkpoint import Checkpoint
-from npu_runtime.models.download import model_folder
-from npu_runtime.platforms import int8
 from npu_runtime.platforms.host import peak_tensor_bytes
 from npu_runtime.platforms.operands import Int8Matrix, StaticInput
-from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.pytorch import int8
+from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.training.train import Training
 from tests.emulator.scenarios import FIXED_DEPTH
 from tests.server.harness import Server, text_of, write_repository
@@ -186,13 +186,13 @@ def test_draft_heads_are_int8_and_routers_are_not(tiny, load, tmp_path, monkeypa
         else tiny(variant)
     )
     _, settings = heads.add_head(source, tmp_path / "model", method)
-    float_outputs, pack = set(), Operators.pack_linear
+    float_outputs, pack = set(), TorchOperators.pack_linear
 
     def noting(ops, weight, bias):
         float_outputs.update([len(weight)] if isinstance(weight, torch.Tensor) else [])
         return pack(ops, weight, bias)
 
-    monkeypatch.setattr(Operators, "pack_linear", noting)
+    monkeypatch.setattr(TorchOperators, "pack_linear", noting)
     keys = {"quantization": "int8", "speculative_config": settings | FIXED_DEPTH, "enforce_eager": True}
     llm = load(tmp_path / "model", platform="reference", **SMALL, **keys)
     llm.generate(PROMPTS[:1], GREEDY)

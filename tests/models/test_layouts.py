@@ -9,7 +9,7 @@ import torch.nn.functional as F  # noqa: N812
 from safetensors.torch import load_file
 
 from npu_runtime import ConfigError, SamplingParams
-from npu_runtime.models.checkpoint import Checkpoint
+from npu_runtime.checkpoint.checkpoint import Checkpoint
 from tests.support import checkpoints, heads, oracle, routers
 from tests.support.checkpoints import random_prompts
 

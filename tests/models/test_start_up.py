@@ -13,11 +13,11 @@ import pytest
 import torch
 
 from npu_runtime import LLM, ConfigError
+from npu_runtime.checkpoint import checkpoint
+from npu_runtime.checkpoint.download import model_folder
 from npu_runtime.cli.main import main
 from npu_runtime.config import read_config
 from npu_runtime.engine.tokenizer import Tokenizer
-from npu_runtime.models import checkpoint
-from npu_runtime.models.download import model_folder
 from tests.models.test_loading import edit_config
 from tests.server.harness import PATIENCE, Server
 from tests.support.mirror import point_client_at

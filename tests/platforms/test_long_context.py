@@ -10,7 +10,7 @@ import torch
 from npu_runtime.platforms.cuda.operators import CudaOperators
 from npu_runtime.platforms.host import peak_tensor_bytes
 from npu_runtime.platforms.operands import CacheShape
-from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.pytorch.operators import TorchOperators
 from tests.emulator import hazards
 from tests.emulator.hazards import LONG_CONTEXT
 from tests.support import checkpoints
@@ -65,7 +65,7 @@ def test_platforms_in_torch_start(load, long_model, tmp_path, gpu, platform, var
     assert largest < 256 * MIB
 
 
-@pytest.mark.parametrize("kind", [pytest.param(Operators, marks=FULL), CudaOperators])
+@pytest.mark.parametrize("kind", [pytest.param(TorchOperators, marks=FULL), CudaOperators])
 def test_attention_needs_no_more_memory_for_a_longer_chunk(kind):
     ops, shape = kind(META, torch.bfloat16), CacheShape(LONG_CONTEXT // 16, 16, kv_heads=8, head_size=128)
     kv_cache = ops.allocate_kv(shape)
@@ -80,7 +80,7 @@ def test_attention_needs_no_more_memory_for_a_longer_chunk(kind):
 
 
 def test_penalties_hold_less_than_a_copy_of_the_history():
-    ops, rows = Operators(META, torch.float32), 512
+    ops, rows = TorchOperators(META, torch.float32), 512
     batch = sampling_batch(rows, 10)
     tensors = {name: value.to(META) for name, value in vars(batch).items() if isinstance(value, torch.Tensor)}
     batch = replace(

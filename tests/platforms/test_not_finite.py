@@ -3,7 +3,7 @@
 import pytest
 
 from npu_runtime import SamplingParams
-from npu_runtime.platforms.attention import DenseAttention
+from npu_runtime.platforms.pytorch.attention import DenseAttention
 from npu_runtime.speculation.proposer import Suggestion
 from tests.emulator import hazards, scenarios
 from tests.platforms.test_cuda import needs_gpu

@@ -3,7 +3,7 @@
 import pytest
 
 from npu_runtime import EngineConfig
-from npu_runtime.models.checkpoint import Checkpoint
+from npu_runtime.checkpoint.checkpoint import Checkpoint
 from npu_runtime.platforms.cpu.operators import CpuOperators
 from npu_runtime.platforms.operators import OPERATOR_NAMES
 from npu_runtime.runner import operator_trial

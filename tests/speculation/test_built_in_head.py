@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from npu_runtime import ConfigError, EngineConfig
-from npu_runtime.models.architecture import Architecture
+from npu_runtime.checkpoint.architecture import Architecture
 from npu_runtime.speculation import mtp
 from tests.speculation.test_drafts import logged_drafts
 from tests.support import checkpoints, oracle, quantised

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from npu_runtime import ConfigError, SamplingParams
-from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.speculation import head_files
 from npu_runtime.speculation.drafter import Drafter
 from npu_runtime.speculation.proposer import Proposer
@@ -112,14 +112,14 @@ def test_every_proposer_gets_each_kind_of_step(speculating, load, monkeypatch, v
 
 def test_the_profile_run_balances_the_heads_experts_too(speculating, load, monkeypatch):
     folder, _, settings = speculating("deepseek-v3", "mtp")
-    spreads, experts = [], Operators.experts
+    spreads, experts = [], TorchOperators.experts
 
     def counting(ops, x, weights, ids, held):
         counts = ids.flatten().bincount(minlength=held.total)
         spreads.append((counts.max() - counts.min()).item())
         return experts(ops, x, weights, ids, held)
 
-    monkeypatch.setattr(Operators, "experts", counting)
+    monkeypatch.setattr(TorchOperators, "experts", counting)
     load(folder, platform="reference", speculative_config=settings, enforce_eager=True)
     # The model's two layers of experts in both profiled steps, and the head's in three passes.
     assert len(spreads) == 2 * 2 + 3

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from npu_runtime import SamplingParams
-from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.speculation.proposer import Suggestion
 from tests.support import drafts, oracle
 from tests.support.checkpoints import VARIANTS, random_prompts
@@ -159,6 +159,6 @@ def test_that_fails_if_drafts_are_accepted_too_readily(tiny, load, monkeypatch):
         sampled[::4] = token_ids[1::4]
         return accept(ops, token_ids, sampled, depth)
 
-    accept = Operators.accept
-    monkeypatch.setattr(Operators, "accept", accept_half_anyway)
+    accept = TorchOperators.accept
+    monkeypatch.setattr(TorchOperators, "accept", accept_half_anyway)
     assert chi_square_of_second_tokens(load, tiny(), monkeypatch) > CRITICAL

@@ -9,9 +9,9 @@ from torch import Tensor
 from npu_runtime.platforms.ascend import preflight
 from npu_runtime.platforms.ascend.device import NpuDevice
 from npu_runtime.platforms.ascend.operators import MASK_SIZE, AscendOperators, future_mask
-from npu_runtime.platforms.attention import project_heads
 from npu_runtime.platforms.operands import KvCache, LatentProjections, PackedWeight
-from npu_runtime.platforms.runs import equal_length_runs, join
+from npu_runtime.platforms.pytorch.attention import project_heads
+from npu_runtime.platforms.pytorch.runs import equal_length_runs, join
 from npu_runtime.step import Step
 
 HEAD_MATMUL = "npu_transpose_batchmatmul"

@@ -17,8 +17,8 @@ from npu_runtime.platforms.ascend.operators import (
     init_routing,
     to_nz,
 )
-from npu_runtime.platforms.mixture import weigh
 from npu_runtime.platforms.operands import Experts, Matrix, PackedWeight, Routing
+from npu_runtime.platforms.pytorch.mixture import weigh
 
 SWIGLU_MATMUL = "npu_grouped_matmul_swiglu_quant_v2"
 

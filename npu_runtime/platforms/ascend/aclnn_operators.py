@@ -11,8 +11,8 @@ from npu_runtime.platforms.ascend.aclnn_attention import HEAD_MATMUL, AclnnAtten
 from npu_runtime.platforms.ascend.aclnn_matmuls import SWIGLU_MATMUL, AclnnMatmuls
 from npu_runtime.platforms.ascend.operators import ROW_WRITE, AscendOperators
 from npu_runtime.platforms.operands import Decay, DeltaHeads, StateShape
-from npu_runtime.platforms.recurrence import DeltaInputs
-from npu_runtime.platforms.runs import equal_length_runs, join
+from npu_runtime.platforms.pytorch.recurrence import DeltaInputs
+from npu_runtime.platforms.pytorch.runs import equal_length_runs, join
 from npu_runtime.step import SamplingBatch, Step
 
 _CHUNK_CALL = "npu_chunk_gated_delta_rule"

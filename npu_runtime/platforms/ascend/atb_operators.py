@@ -23,10 +23,10 @@ from npu_runtime.platforms.ascend.operators import (
     to_nz,
 )
 from npu_runtime.platforms.ascend.stack import release
-from npu_runtime.platforms.int8 import as_float, own_copy
 from npu_runtime.platforms.operands import CacheShape, Experts, KvCache, Matrix, PackedWeight, Routing
-from npu_runtime.platforms.operators import Operators
-from npu_runtime.platforms.runs import join
+from npu_runtime.platforms.pytorch.int8 import as_float, own_copy
+from npu_runtime.platforms.pytorch.operators import TorchOperators
+from npu_runtime.platforms.pytorch.runs import join
 from npu_runtime.step import Step
 
 TILE = 16
@@ -145,7 +145,7 @@ class AtbOperators(AscendOperators):
         return product
 
     def swiglu(self, x: Tensor) -> Tensor:
-        return Operators.swiglu(self, x) if x.shape[1] % _SWIGLU_WIDTH_STEP else super().swiglu(x)
+        return TorchOperators.swiglu(self, x) if x.shape[1] % _SWIGLU_WIDTH_STEP else super().swiglu(x)
 
     def write_kv(self, key: Tensor, value: Tensor, cache: KvCache, slots: Tensor) -> None:
         torch_npu._npu_reshape_and_cache(

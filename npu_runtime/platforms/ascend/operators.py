@@ -9,12 +9,12 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from npu_runtime.platforms import recurrence
 from npu_runtime.platforms.ascend import preflight
 from npu_runtime.platforms.ascend.device import FORMAT_NZ, NpuDevice
-from npu_runtime.platforms.int8 import as_float
 from npu_runtime.platforms.operands import CacheShape, Matrix
-from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.pytorch import recurrence
+from npu_runtime.platforms.pytorch.int8 import as_float
+from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.step import Step
 
 # The fused attention calls take a mask of this size, whatever the length of the sequences.
@@ -40,7 +40,7 @@ def to_nz(tensor: Tensor) -> Tensor:
     return tiled
 
 
-class AscendOperators(Operators):
+class AscendOperators(TorchOperators):
     calls: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "rms_norm": ("npu_rms_norm",),
         "add_rms_norm": ("npu_add_rms_norm",),

@@ -12,9 +12,9 @@ from torchair.ops import npu_fused_infer_attention_score
 
 from npu_runtime.platforms.ascend.aclnn_operators import AclnnOperators
 from npu_runtime.platforms.ascend.operators import AscendOperators
-from npu_runtime.platforms.mixture import weighted_sum
 from npu_runtime.platforms.operands import Experts, KvCache, Matrix, PackedWeight, Routing
-from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.pytorch.mixture import weighted_sum
+from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.step import SamplingBatch, Step
 
 
@@ -48,7 +48,7 @@ class TorchairOperators(AclnnOperators):
         return None
 
     def top_k_top_p(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
-        operators = Operators if torch.compiler.is_compiling() else AclnnOperators
+        operators = TorchOperators if torch.compiler.is_compiling() else AclnnOperators
         return operators.top_k_top_p(self, logits, batch)
 
     def write_rows(self, table: Tensor, rows: Tensor, values: Tensor) -> None:
@@ -58,7 +58,7 @@ class TorchairOperators(AclnnOperators):
         return None
 
     def split(self, x: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
-        operators = Operators if torch.compiler.is_compiling() else AclnnOperators
+        operators = TorchOperators if torch.compiler.is_compiling() else AclnnOperators
         return operators.split(self, x, sizes)
 
     def route_by_softmax(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:

@@ -35,8 +35,9 @@ from npu_runtime.platforms.operands import (
     Routing,
     StateShape,
 )
-from npu_runtime.platforms.operators import OPERATOR_NAMES, Operators
-from npu_runtime.platforms.recurrence import check_conv_layout
+from npu_runtime.platforms.operators import OPERATOR_NAMES
+from npu_runtime.platforms.pytorch.operators import TorchOperators
+from npu_runtime.platforms.pytorch.recurrence import check_conv_layout
 from npu_runtime.step import TOP_COLUMN, SamplingBatch, Step
 
 LANES = 16
@@ -44,7 +45,7 @@ _TILE_COLUMNS = 4 * LANES
 _GROUP = 32
 
 
-class CpuOperators(Operators):
+class CpuOperators(TorchOperators):
     calls: ClassVar[Mapping[str, tuple[str, ...]]] = dict.fromkeys(OPERATOR_NAMES, ("native kernel",))
     shared_layouts = (
         frozenset({"embed", "linear", "pack_embedding", "pack_linear"}),

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
-from npu_runtime.platforms.attention import DenseAttention
-from npu_runtime.platforms.mixture import weighted_sum
 from npu_runtime.platforms.operands import Experts
-from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.pytorch.attention import DenseAttention
+from npu_runtime.platforms.pytorch.mixture import weighted_sum
+from npu_runtime.platforms.pytorch.operators import TorchOperators
 
 # `grouped_mm` takes rows that start on 16 bytes.
 _WIDTH_STEP = 8
@@ -36,7 +36,7 @@ class _FusedAttention(DenseAttention):
         return torch.unflatten(output, 2, (-1, num_queries)).permute(0, 3, 1, 2, 4).flatten(2, 3)
 
 
-class CudaOperators(Operators):
+class CudaOperators(TorchOperators):
     calls: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "rms_norm": ("rms_norm",),
         "paged_attention": ("scaled_dot_product_attention",),

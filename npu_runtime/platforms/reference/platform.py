@@ -7,8 +7,8 @@ import torch
 from npu_runtime.config import EngineConfig
 from npu_runtime.platforms import host
 from npu_runtime.platforms.fallback import with_fallbacks
-from npu_runtime.platforms.operators import Operators
 from npu_runtime.platforms.platform import Platform, Result, Run
+from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.platforms.reference.graph import RecordedGraph
 from npu_runtime.platforms.traits import ModelShape, StepMemory, spaced_sizes
 from npu_runtime.step import Step
@@ -31,7 +31,7 @@ class ReferenceTraits(host.HostTraits):
 class ReferencePlatform(Platform):
     def __init__(self, config: EngineConfig, model: ModelShape) -> None:
         self.traits = ReferenceTraits(config, model)
-        self.ops = with_fallbacks(Operators, config.fallback_operators)(
+        self.ops = with_fallbacks(TorchOperators, config.fallback_operators)(
             torch.device("cpu"), self.traits.dtype
         )
 

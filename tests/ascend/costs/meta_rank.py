@@ -17,7 +17,7 @@ from npu_runtime.layers.attention import AttentionSpec
 from npu_runtime.layers.delta_net import DeltaNetSpec
 from npu_runtime.layers.latent_attention import LatentAttentionSpec
 from npu_runtime.layers.mlp import MlpSpec
-from npu_runtime.models.decoder import Block
+from npu_runtime.models.decoder import DecoderLayer
 from npu_runtime.models.spec import LayerSpec
 from npu_runtime.moe.spec import MoeSpec
 from npu_runtime.platforms.ascend.platform import AscendPlatform
@@ -60,7 +60,7 @@ class _Layers:
 
     @contextmanager
     def watching(self):
-        build, run = Block.__init__, Block.__call__
+        build, run = DecoderLayer.__init__, DecoderLayer.__call__
 
         def build_and_note(block, *args):
             build(block, *args)
@@ -77,7 +77,7 @@ class _Layers:
             self._memory.note(end)
             return output
 
-        with mock.patch.multiple(Block, __init__=build_and_note, __call__=run_or_skip):
+        with mock.patch.multiple(DecoderLayer, __init__=build_and_note, __call__=run_or_skip):
             yield
 
 

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from npu_runtime import ConfigError, EngineConfig
-from npu_runtime.models.architecture import Architecture
+from npu_runtime.checkpoint.architecture import Architecture
 from tests.ascend.costs import vllm_ascend
 from tests.ascend.costs.kernels import Unit
 from tests.ascend.costs.measure import STREAMS, measure

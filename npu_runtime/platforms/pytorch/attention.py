@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from npu_runtime.platforms.operands import KvCache, PackedWeight
-from npu_runtime.platforms.runs import equal_length_runs, join
+from npu_runtime.platforms.pytorch.runs import equal_length_runs, join
 from npu_runtime.step import Step
 
 # Attention takes as many sequences and queries at a time as keep its temporary tensors to this size.

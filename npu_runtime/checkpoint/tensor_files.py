@@ -9,12 +9,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from npu_runtime.checkpoint.damage import refuse_placeholder
+from npu_runtime.checkpoint.file_names import entry_file, read_index
+from npu_runtime.checkpoint.int8_tensors import Int8Tensors
+from npu_runtime.checkpoint.schemes import Fp8Block, Int8Scheme, Scheme
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.weights import Part, TensorSource, take
-from npu_runtime.models.damage import refuse_placeholder
-from npu_runtime.models.file_names import entry_file, read_index
-from npu_runtime.models.int8_tensors import Int8Tensors
-from npu_runtime.models.schemes import Fp8Block, Int8Scheme, Scheme
 
 
 class Safetensors(TensorSource):

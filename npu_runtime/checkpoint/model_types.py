@@ -6,7 +6,7 @@ from typing import Any
 from npu_runtime.errors import ConfigError
 from npu_runtime.validation import quote, read_json_object
 
-# By `model_type` in config.json, the function of this package that describes the layers.
+# By `model_type` in config.json, the function in `models/` that describes the layers.
 MODEL_TYPES = {
     "deepseek_v3": "deepseek_v3:describe",
     "granitemoe": "granite_moe:describe",

@@ -17,25 +17,25 @@ _VERY_SLOW_SECONDS = 0.02
 _IDLE_SECONDS = 0.005
 
 
-class Guides:
+class MatcherPool:
     def __init__(self) -> None:
-        self._workers = ThreadPoolExecutor(_THREADS, "npu-guide")
-        self._slow_worker = ThreadPoolExecutor(1, "npu-slow-guide")
+        self._workers = ThreadPoolExecutor(_THREADS, "npu-matcher")
+        self._slow_worker = ThreadPoolExecutor(1, "npu-slow-matcher")
         self._held: dict[Sequence, tuple[Request, Future[int]]] = {}
         # A live view, for the schedulers.
         self.held = self._held.keys()
         self._spent_seconds = 0.0
 
     def follow(self, request: Request) -> None:
-        """After a token that leaves it awaiting its guide. Raises NpuError if no token can come next."""
-        guide = request.guide
-        assert guide
-        if guide.seconds > _SLOW_SECONDS or self._spent_seconds > _STEP_SECONDS:
-            workers = self._slow_worker if guide.seconds > _VERY_SLOW_SECONDS else self._workers
-            self._held[request.sequence] = request, workers.submit(guide.allowed)
+        """After a token that leaves it awaiting its matcher. Raises NpuError if no token can come next."""
+        matcher = request.matcher
+        assert matcher
+        if matcher.seconds > _SLOW_SECONDS or self._spent_seconds > _STEP_SECONDS:
+            workers = self._slow_worker if matcher.seconds > _VERY_SLOW_SECONDS else self._workers
+            self._held[request.sequence] = request, workers.submit(matcher.allowed)
         else:
-            request.constrain(guide.allowed())
-            self._spent_seconds += guide.seconds
+            request.constrain(matcher.allowed())
+            self._spent_seconds += matcher.seconds
 
     def drop(self, sequence: Sequence) -> None:
         if sequence in self._held:

@@ -8,12 +8,10 @@ from pathlib import Path, PurePath
 
 from huggingface_hub import constants
 
-from npu_runtime.config import local_folder
-from npu_runtime.errors import ConfigError
-from npu_runtime.models.file_names import ENTRY_FILES, VOCABULARIES, entry_file, read_index
-from npu_runtime.models.model_types import read_model_config
-from npu_runtime.models.schemes import MODELSLIM_DESCRIPTION, read_scheme
-from npu_runtime.models.snapshots import (
+from npu_runtime.checkpoint.file_names import ENTRY_FILES, VOCABULARIES, entry_file, read_index
+from npu_runtime.checkpoint.model_types import read_model_config
+from npu_runtime.checkpoint.schemes import MODELSLIM_DESCRIPTION, read_scheme
+from npu_runtime.checkpoint.snapshots import (
     CachedSnapshot,
     HubError,
     HubSnapshot,
@@ -22,6 +20,8 @@ from npu_runtime.models.snapshots import (
     ModelNotOfferedError,
     Snapshot,
 )
+from npu_runtime.config import local_folder
+from npu_runtime.errors import ConfigError
 from npu_runtime.validation import quote, read_json_object
 
 logger = logging.getLogger(__name__)

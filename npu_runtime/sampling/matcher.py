@@ -26,11 +26,11 @@ def members_of(tokens: int, vocab_size: int) -> NDArray[np.bool_]:
 
 
 @dataclass
-class Guide:
+class GrammarMatcher:
     permitted: int
     # By the tokens that lead up to it, the last token of each bad word.
     bad_endings: Mapping[tuple[int, ...], list[int]]
-    matcher: llguidance.LLMatcher | None
+    grammar: llguidance.LLMatcher | None
     stops: int
     min_tokens: int
     _answer: list[int] = field(default_factory=list)
@@ -40,21 +40,21 @@ class Guide:
     def __post_init__(self) -> None:
         self._lead_lengths = {len(lead) for lead in self.bad_endings}
 
-    def copy(self) -> "Guide":
-        return replace(self, matcher=self.matcher and self.matcher.deep_copy(), _answer=[*self._answer])
+    def copy(self) -> "GrammarMatcher":
+        return replace(self, grammar=self.grammar and self.grammar.deep_copy(), _answer=[*self._answer])
 
     def advance(self, token_id: int) -> bool:
         """Returns whether the token completes the grammar."""
         self._answer.append(token_id)
-        matcher = self.matcher
-        return matcher is not None and matcher.consume_token(token_id) and matcher.is_stopped()
+        grammar = self.grammar
+        return grammar is not None and grammar.consume_token(token_id) and grammar.is_stopped()
 
     def allowed(self) -> int:
         allowed, length, started = self.permitted, len(self._answer), time.thread_time()
-        if self.matcher:
-            allowed &= int.from_bytes(self.matcher.compute_bitmask(), "little")
-            if self.matcher.is_error():
-                reason = self.matcher.get_error().strip()[:_LONGEST_REASON]
+        if self.grammar:
+            allowed &= int.from_bytes(self.grammar.compute_bitmask(), "little")
+            if self.grammar.is_error():
+                reason = self.grammar.get_error().strip()[:_LONGEST_REASON]
                 raise InvalidRequestError(f"'structured_outputs' cannot be followed: {reason}")
         leads = (tuple(self._answer[length - count :]) for count in self._lead_lengths if count <= length)
         if bad := [token_id for lead in leads for token_id in self.bad_endings.get(lead, ())]:

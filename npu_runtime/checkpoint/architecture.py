@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
+from npu_runtime.checkpoint.model_types import MODEL_TYPES, read_model_config
+from npu_runtime.checkpoint.schemes import Int8Scheme, check_choice, read_scheme
 from npu_runtime.config import EngineConfig, SpeculativeConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.rotary import rotary_table
-from npu_runtime.models.model_types import MODEL_TYPES, read_model_config
-from npu_runtime.models.schemes import Int8Scheme, check_choice, read_scheme
 from npu_runtime.models.spec import DecoderSpec
 from npu_runtime.platforms.registry import import_device_libraries
 from npu_runtime.platforms.traits import ModelShape
@@ -38,7 +38,7 @@ class Architecture:
     def __init__(self, folder: Path) -> None:
         path = folder / "config.json"
         model_type, keys = read_model_config(path)
-        describe = resolve_name(f"{__package__}.{MODEL_TYPES[model_type]}")
+        describe = resolve_name(f"npu_runtime.models.{MODEL_TYPES[model_type]}")
         self.scheme = read_scheme(folder, keys)
         keys.pop("quantization_config", None)
         # transformers imports them too, and would blame config.json for their failure.

@@ -6,11 +6,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from npu_runtime.checkpoint.schemes import Int8Scheme
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.weights import Part, TensorSource, take
-from npu_runtime.models.schemes import Int8Scheme
-from npu_runtime.platforms.int8 import row_sums
 from npu_runtime.platforms.operands import Int8Matrix, StaticInput
+from npu_runtime.platforms.pytorch.int8 import row_sums
 
 
 class StoredTensors(Protocol):

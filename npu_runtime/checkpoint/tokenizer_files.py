@@ -10,9 +10,9 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
+from npu_runtime.checkpoint.damage import refuse_placeholder
+from npu_runtime.checkpoint.file_names import VOCABULARIES
 from npu_runtime.errors import ConfigError
-from npu_runtime.models.damage import refuse_placeholder
-from npu_runtime.models.file_names import VOCABULARIES
 from npu_runtime.validation import quote, read_json_object
 
 

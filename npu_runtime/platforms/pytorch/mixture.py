@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from npu_runtime.platforms.int8 import widen
 from npu_runtime.platforms.operands import Experts, PackedWeight, Routing
+from npu_runtime.platforms.pytorch.int8 import widen
 
 LEAST_TOTAL_WEIGHT = 1e-20
 # As many experts run at a time as keep a temporary tensor to this size.

@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from npu_runtime.checkpoint.architecture import Architecture
+from npu_runtime.checkpoint.schemes import Int8Scheme
+from npu_runtime.checkpoint.tensor_files import Safetensors
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.attention import AttentionSpec
-from npu_runtime.models.architecture import Architecture
-from npu_runtime.models.schemes import Int8Scheme
-from npu_runtime.models.tensor_files import Safetensors
 from npu_runtime.validation import quote, read_json_object
 
 logger = logging.getLogger(__name__)
