@@ -23,6 +23,8 @@ class AttentionSpec:
     qk_norm: bool = False
     # Each head's rows of `q_proj` are then followed by as many that gate its output.
     gated: bool = False
+    # Above zero, the layer slides: a query sees only this many keys, its own included.
+    window: int = 0
 
     def splits_over(self, ranks: int) -> bool:
         return self.heads % ranks == 0 and (self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0)
