@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 from npu_runtime.runner.batch import Batch, Chunk, Samples, ScoredToken, Sequence
 from npu_runtime.sampling.params import SamplingParams
 
-_HOST_ONLY = {"seed", "stop", "stop_token_ids", "allowed_token_ids", "bad_words", "structured_outputs"}
+_HOST_ONLY = {
+    "seed",
+    "stop",
+    "stop_token_ids",
+    "allowed_token_ids",
+    "bad_words",
+    "structured_outputs",
+    "cache_salt",
+}
 
 
 class _Sent(NamedTuple):

@@ -7,11 +7,12 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError
 from npu_runtime.request_limits import RequestLimits
 from npu_runtime.sampling.structure import Structure
-from npu_runtime.validation import Settings
+from npu_runtime.validation import Settings, check_utf8
 
 _GREEDY_BELOW = 1e-5
 _LOWEST_TEMPERATURE = 0.01
 MOST_BIASES = 1024
+_LONGEST_CACHE_SALT = 1024
 
 _TokenId = Annotated[int, Field(ge=0)]
 # Otherwise a long list of wrong values would make as many errors.
@@ -49,6 +50,8 @@ class SamplingParams(Settings):
         default=(), max_length=1024, fail_fast=True
     )
     structured_outputs: Structure | None = None
+    # Requests share cached prefixes and suffix drafts only if their salts are equal. A salt is a secret.
+    cache_salt: str | None = Field(default=None, repr=False)
     # No effect: the tokenizers in use add no such spaces, and no output carries prompt logprobs.
     spaces_between_special_tokens: bool = True
     prompt_logprobs: int | None = Field(default=None, ge=-1)
@@ -89,6 +92,15 @@ class SamplingParams(Settings):
     @classmethod
     def _drop_unset_seed(cls, seed: int | None) -> int | None:
         return None if seed == -1 else seed
+
+    @field_validator("cache_salt", mode="before")
+    @classmethod
+    def _check_cache_salt(cls, salt: Any) -> str:
+        # Pydantic's own checks would quote the salt in the error, which may end up in a log.
+        name = f"{cls.subject}: 'cache_salt'"
+        if not isinstance(salt, str) or not 1 <= len(salt) <= _LONGEST_CACHE_SALT:
+            raise InvalidRequestError(f"{name} must be a string of 1 to {_LONGEST_CACHE_SALT} characters")
+        return check_utf8(salt, name)
 
     @model_validator(mode="after")
     def _check_combinations(self) -> "SamplingParams":
