@@ -15,6 +15,7 @@ from npu_runtime.config import EngineConfig
 from npu_runtime.layers.weights import Part, TensorSource
 from npu_runtime.moe.load import ExpertLoad
 from npu_runtime.platforms.group import Group
+from npu_runtime.platforms.linear import Linear
 from npu_runtime.platforms.operands import Int8Matrix, Matrix, PackedWeight, StateShape
 from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.platforms.registry import create_traits
@@ -78,8 +79,10 @@ class _CountingOperators(TorchOperators):
         self.placed_bytes += constant.nbytes
         return super().place_integers(constant)
 
-    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> PackedWeight:
-        return self._note(Matmul(super().pack_linear(weight, bias)))
+    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
+        layer = super().pack_linear(weight, bias)
+        self._note(Matmul(layer.weight))
+        return layer
 
     def pack_heads(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
         return self._note(Matmul(super().pack_heads(matrices, count)))
@@ -88,12 +91,13 @@ class _CountingOperators(TorchOperators):
         return self._note(Matmul(super().pack_experts(matrices, count), is_routed=True))
 
     def pack_embedding(self, weight: Matrix) -> PackedWeight:
-        return super().pack_linear(weight, None)
+        return super().pack_linear(weight, None).weight
 
-    def pack_tied_head(self, embedding: PackedWeight) -> PackedWeight:
+    def pack_tied_head(self, embedding: PackedWeight) -> Linear:
         if self._traits.copies_tied_head:
             embedding = replace(embedding, data=self.place(embedding.data))
-        return self._note(Matmul(embedding))
+        self._note(Matmul(embedding))
+        return super().pack_tied_head(embedding)
 
     def allocate_matrices(self, shape: StateShape) -> Tensor:
         return super().allocate_matrices(shape).to(self._traits.state_dtype)
@@ -132,4 +136,4 @@ class Outline:
             self.matmuls = Outline(plain, architecture).matmuls
             self.head_matmuls = ops.matmuls[len(self.matmuls) :]
             if "lm_head.weight" not in head_tensors.names_read:
-                self.head_matmuls.append(Matmul(model.logits.weight))
+                self.head_matmuls.append(Matmul(model.logits.linear.weight))

@@ -68,14 +68,14 @@ class Attention(Mixer[KvCache]):
         attended = ops.paged_attention(query, key, value, cache, step, self._spec.scale).flatten(1)
         if gates:
             attended = ops.gate(attended, gates[0].flatten(1), silu=False)
-        return ops.linear(attended, self._output)
+        return self._output(attended)
 
     def remember(self, x: Tensor, cache: KvCache, step: Step) -> None:
         self._project_and_store(x, cache, step)
 
     def _project_and_store(self, x: Tensor, cache: KvCache, step: Step) -> list[Tensor]:
         ops = self._ops
-        heads = ops.linear(x, self._qkv).view(x.shape[0], -1, self._spec.head_size)
+        heads = self._qkv(x).view(x.shape[0], -1, self._spec.head_size)
         query, key, value, *gates = ops.split(heads, self._head_counts)
         if self._qk_norms:
             query, key = self._qk_norms[0](query), self._qk_norms[1](key)

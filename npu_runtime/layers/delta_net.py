@@ -68,11 +68,11 @@ class GatedDeltaNet(Mixer[RecurrentState]):
     def __call__(self, x: Tensor, cache: RecurrentState, step: Step) -> Tensor:
         ops, spec = self._ops, self._spec
         mixed, gate, a, b = [
-            part for weight, widths in self._inputs for part in ops.split(ops.linear(x, weight), widths)
+            part for projection, widths in self._inputs for part in ops.split(projection(x), widths)
         ]
         mixed = ops.causal_conv1d(mixed, self._taps, cache.window, step)
         query, key, value = ops.split(mixed, self._qkv_widths)
         query, key = (each.unflatten(1, (-1, spec.key_size)) for each in (query, key))
         heads = DeltaHeads(query, key, value.unflatten(1, (-1, spec.value_size)), a, b)
         recalled = ops.gated_delta_rule(heads, self._decay, cache.matrices, step)
-        return ops.linear(ops.gate(self._norm(recalled).flatten(1), gate, silu=True), self._output)
+        return self._output(ops.gate(self._norm(recalled).flatten(1), gate, silu=True))

@@ -70,7 +70,7 @@ class LatentAttention(Mixer[KvCache]):
     def __call__(self, x: Tensor, cache: KvCache, step: Step) -> Tensor:
         query, query_rope = self._project_and_store(x, cache, step)
         attended = self._ops.latent_attention(query, query_rope, self._up, cache, step, self._spec.scale)
-        return self._ops.linear(attended.flatten(1), self._output)
+        return self._output(attended.flatten(1))
 
     def remember(self, x: Tensor, cache: KvCache, step: Step) -> None:
         self._project_and_store(x, cache, step)
@@ -78,8 +78,8 @@ class LatentAttention(Mixer[KvCache]):
     def _project_and_store(self, x: Tensor, cache: KvCache, step: Step) -> tuple[Tensor, Tensor]:
         ops, spec = self._ops, self._spec
         widths = [spec.query_rank or 0, spec.latent_size, spec.rope_size]
-        compressed_query, latent, key_rope = ops.split(ops.linear(x, self._down), widths)
-        queries = ops.linear(self._query_norm(compressed_query) if self._query_norm else x, self._query)
+        compressed_query, latent, key_rope = ops.split(self._down(x), widths)
+        queries = self._query(self._query_norm(compressed_query) if self._query_norm else x)
         query, query_rope = ops.split(queries, self._query_widths)
         query_rope, key_rope = ops.rotary(
             query_rope.unflatten(1, (-1, spec.rope_size)), key_rope[:, None], step.positions, self._cos_sin

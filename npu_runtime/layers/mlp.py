@@ -21,4 +21,4 @@ class GatedMlp:
         self._down = weights.partial_linear("down_proj", (hidden_size, spec.inner_size), own, spec.bias)
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        return self._ops.linear(self._ops.swiglu(self._ops.linear(x, self._gate_up)), self._down)
+        return self._down(self._ops.swiglu(self._gate_up(x)))

@@ -31,4 +31,4 @@ class RmsNorm:
     def _shift(self, normed: Tensor) -> Tensor:
         if self._bias is None:
             return normed
-        return self._ops.add(normed, self._ops.linear(normed[:, :1], self._bias))
+        return self._ops.add(normed, self._bias(normed[:, :1]))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from npu_runtime.layers.weights import Weights
 from npu_runtime.platforms.group import Group
+from npu_runtime.platforms.linear import Linear
 from npu_runtime.platforms.operands import Int8Matrix, Matrix, PackedWeight
 from npu_runtime.platforms.operators import Operators
 
@@ -36,9 +37,8 @@ class Embedding:
 
 @dataclass(frozen=True)
 class LogitHead:
-    ops: Operators
     group: Group
-    weight: PackedWeight
+    linear: Linear
     vocab_size: int
 
     @classmethod
@@ -49,11 +49,11 @@ class LogitHead:
             bias = F.pad(bias, (0, len(share) * weights.groups.tensor.size - len(bias)))[
                 share.start : share.stop
             ]
-        weight = weights.ops.pack_linear(_read_share(weights, name, shape, dimension=0), bias)
-        return cls(weights.ops, weights.groups.tensor, weight, shape[0])
+        linear = weights.ops.pack_linear(_read_share(weights, name, shape, dimension=0), bias)
+        return cls(weights.groups.tensor, linear, shape[0])
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return self.group.gather_columns(self.ops.linear(hidden, self.weight), self.vocab_size)
+        return self.group.gather_columns(self.linear(hidden), self.vocab_size)
 
 
 def load_ends(
@@ -69,7 +69,7 @@ def load_ends(
         and group.size == 1
         and (len(names) == 1 or Tensor.equal(*(weights.tensor(name, *shape) for name in names)))
     ):
-        return embedding, LogitHead(weights.ops, group, weights.ops.pack_tied_head(embedding.table), shape[0])
+        return embedding, LogitHead(group, weights.ops.pack_tied_head(embedding.table), shape[0])
     return embedding, LogitHead.load(weights, names[-1], shape)
 
 

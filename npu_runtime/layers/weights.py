@@ -11,7 +11,8 @@ from torch import Tensor
 
 from npu_runtime.distributed.groups import Groups
 from npu_runtime.errors import ConfigError
-from npu_runtime.platforms.operands import Int8Matrix, Matrix, PackedWeight
+from npu_runtime.platforms.linear import Linear
+from npu_runtime.platforms.operands import Int8Matrix, Matrix
 from npu_runtime.platforms.operators import Operators
 from npu_runtime.platforms.pytorch.int8 import join_outputs, quantise
 from npu_runtime.platforms.traits import Traits
@@ -138,7 +139,7 @@ class Weights:
                 "quantise the model with a symmetric smoothing method"
             )
 
-    def linear(self, outputs: Sequence[Outputs], in_features: int, bias: bool = False) -> PackedWeight:
+    def linear(self, outputs: Sequence[Outputs], in_features: int, bias: bool = False) -> Linear:
         """Fuses these projections of one input into one."""
         weight = join_outputs(
             [
@@ -149,9 +150,7 @@ class Weights:
         )
         return self.ops.pack_linear(weight, self._bias(outputs, in_features, bias))
 
-    def partial_linear(
-        self, name: str, shape: tuple[int, int], inputs: range, bias: bool = False
-    ) -> PackedWeight:
+    def partial_linear(self, name: str, shape: tuple[int, int], inputs: range, bias: bool = False) -> Linear:
         """A projection of only these inputs. The tensor-parallel ranks' results add up to the whole."""
         weight = self.matrix(f"{name}.weight", *shape, part=(range(shape[0]), inputs))
         if self.groups.tensor.rank:

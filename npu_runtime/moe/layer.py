@@ -10,7 +10,8 @@ from npu_runtime.layers.mlp import GatedMlp, MlpSpec
 from npu_runtime.layers.weights import Outputs, Part, Weights
 from npu_runtime.moe.spec import MoeSpec
 from npu_runtime.moe.strategies import Dispatcher
-from npu_runtime.platforms.operands import Experts, Int8Matrix, Matrix, PackedWeight
+from npu_runtime.platforms.linear import Linear
+from npu_runtime.platforms.operands import Experts, Int8Matrix, Matrix
 from npu_runtime.platforms.pytorch.int8 import join_outputs
 from npu_runtime.step import Purpose, Step
 
@@ -26,7 +27,7 @@ class MixtureOfExperts:
         self._bias = ops.place_exact(weights.exact(bias_name, count)) if spec.biased else None
         self._experts = _load_experts(weights, spec, hidden_size, by_expert=dispatcher.plan.ep_size > 1)
         self._shared: GatedMlp | None = None
-        self._shared_gate: PackedWeight | None = None
+        self._shared_gate: Linear | None = None
         if shared := spec.shared:
             self._shared = GatedMlp(weights.under(shared.name), MlpSpec(shared.inner_size), hidden_size)
             if shared.gate:
@@ -39,11 +40,11 @@ class MixtureOfExperts:
             return routed
         shared = self._shared(x, step)
         if self._shared_gate is not None:
-            shared = ops.gate(shared, ops.linear(x, self._shared_gate), silu=False)
+            shared = ops.gate(shared, self._shared_gate(x), silu=False)
         return ops.add(routed, shared)
 
     def _route(self, purpose: Purpose, x: Tensor) -> tuple[Tensor, Tensor]:
-        weights, ids = self._ops.route(self._ops.linear(x, self._router), self._routing, self._bias)
+        weights, ids = self._ops.route(self._router(x), self._routing, self._bias)
         self._dispatcher.load.note(ids)
         if purpose is not Purpose.PROFILE:
             return weights, ids

@@ -9,6 +9,8 @@ from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.validation import choose_from, quote
 
 _Operators = TypeVar("_Operators", bound=TorchOperators)
+# "linear" names no method. It is computed by the layers that these methods return.
+_LINEAR_METHODS = ("pack_linear", "pack_tied_head")
 
 
 def with_fallbacks(operators: type[_Operators], names: Collection[str]) -> type[_Operators]:
@@ -24,7 +26,9 @@ def with_fallbacks(operators: type[_Operators], names: Collection[str]) -> type[
         return operators
     methods = set(names).difference(optional)
     methods.update(*(group for group in operators.shared_layouts if not group.isdisjoint(names)))
-    members = {name: getattr(TorchOperators, name) for name in methods}
+    if "linear" in methods:
+        methods.update(_LINEAR_METHODS)
+    members = {name: getattr(TorchOperators, name) for name in methods - {"linear"}}
     members["avoided_calls"] = frozenset(names).intersection(optional)
     for table in ("calls", "int8_calls", "optional_calls"):
         members[table] = {

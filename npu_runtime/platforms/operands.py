@@ -35,12 +35,9 @@ class PackedWeight:
     """A [out_features, in_features] matrix, or a stack of them, in the layout of the platform."""
 
     data: Tensor
-    bias: Tensor | None
     out_features: int
     in_features: int
     scales: Tensor | None = None  # if the data is int8
-    # The factors and offsets that make the input int8, where the platform uses a calibrated scale.
-    static_input: tuple[Tensor, Tensor] | None = None
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
+from npu_runtime.platforms.linear import Linear
 from npu_runtime.platforms.operands import (
     CacheShape,
     Decay,
@@ -86,14 +87,14 @@ class Operators(ABC):
     def place_integers(self, constant: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> PackedWeight: ...
+    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> Linear: ...
 
     @abstractmethod
     def pack_embedding(self, weight: Matrix) -> PackedWeight: ...
 
     @abstractmethod
-    def pack_tied_head(self, embedding: PackedWeight) -> PackedWeight:
-        """The embedding as a weight for `linear`, without a copy where one layout serves both."""
+    def pack_tied_head(self, embedding: PackedWeight) -> Linear:
+        """The embedding as a linear layer, without a copy where one layout serves both."""
 
     @abstractmethod
     def pack_experts(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:
@@ -149,9 +150,6 @@ class Operators(ABC):
     def embed(self, token_ids: Tensor, embedding: PackedWeight, scale: float = 1) -> Tensor: ...
 
     @abstractmethod
-    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor: ...
-
-    @abstractmethod
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor: ...
 
     @abstractmethod
@@ -196,7 +194,10 @@ class Operators(ABC):
     def paged_attention(
         self, query: Tensor, key: Tensor, value: Tensor, cache: KvCache, step: Step, scale: float
     ) -> Tensor:
-        """Causal attention of [T, H, D] queries. Their own `key` and `value` are in the cache already."""
+        """Causal attention of [T, H, D] queries, within `step.window` if that is set.
+
+        The queries' own `key` and `value` are in the cache already.
+        """
 
     @abstractmethod
     def latent_attention(

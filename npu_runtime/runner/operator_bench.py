@@ -212,9 +212,9 @@ class Bench:
             if not self._is_oracle:
                 matrix = repeat_rows(matrix, out_features)
                 bias = None if bias is None else bias[cycle(out_features)]
-            weight = self._ops.pack_linear(matrix, bias)
+            linear = self._ops.pack_linear(matrix, bias)
             for rows in _ROWS:
-                output = self._ops.linear(self._inputs.on_device(rows, in_features), weight)
+                output = linear(self._inputs.on_device(rows, in_features))
                 yield output[:, cycle(out_features)] if self._is_oracle else output
 
     def _heads(self, out_features: int, in_features: int) -> PackedWeight:

@@ -22,6 +22,7 @@ from npu_runtime.moe.load import ExpertLoad
 from npu_runtime.moe.spec import MoeSpec
 from npu_runtime.moe.strategies import Dispatcher
 from npu_runtime.platforms.group import Group
+from npu_runtime.platforms.linear import Linear
 from npu_runtime.platforms.operands import Int8Matrix, Matrix, PackedWeight, Routing, StaticInput
 from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.platforms.traits import ModelShape, RecurrentShape, Traits
@@ -152,12 +153,12 @@ class _NotingOperators(TorchOperators):
         self.linears: list[LinearSize] = []
         self.stacks: list[ExpertsSize] = []
 
-    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> PackedWeight:
+    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
         outputs, inputs = weight.shape
         self.linears.append(LinearSize(outputs, inputs, Format.of(weight), bias is not None))
         return super().pack_linear(weight, bias)
 
-    def pack_tied_head(self, embedding: PackedWeight) -> PackedWeight:
+    def pack_tied_head(self, embedding: PackedWeight) -> Linear:
         return self.pack_linear(embedding.data, None)
 
     def pack_experts(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:

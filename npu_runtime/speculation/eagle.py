@@ -23,7 +23,7 @@ class EagleHead(DraftHead):
         self._projection = weights.linear([Outputs.all("fc", width)], 2 * width, weights.has("fc.bias"))
 
     def enter(self, token_ids: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        x = self._ops.linear(self._ops.concat([self._embedding(token_ids), hidden]), self._projection)
+        x = self._projection(self._ops.concat([self._embedding(token_ids), hidden]))
         return x, x
 
     def leave(self, x: Tensor, residual: Tensor) -> Drafted:
@@ -45,7 +45,7 @@ class Eagle3Head(DraftHead):
         self._hidden_norm, self._output_norm = self._norm(f"{block}.hidden_norm"), self._norm("norm")
 
     def condition(self, states: States) -> Tensor:
-        return self._ops.linear(self._ops.concat(states.tapped), self._projection)
+        return self._projection(self._ops.concat(states.tapped))
 
     def enter(self, token_ids: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._hidden_norm(hidden)
@@ -77,7 +77,9 @@ def _source(folder: HeadFolder) -> HeadSource:
     if len(spec.layers) != 1:
         raise ConfigError(f"{folder.path} has {len(spec.layers)} layers, but an EAGLE head has one")
     folder.check_fit(spec.hidden_size, spec.vocab_size)
-    return folder.source(spec.layers[0], spec.epsilon, spec.rope, spec.rotary_size)
+    # A head sees what the model's first block table keeps, so it has no window of its own.
+    layer = spec.layers[0].with_window(0)
+    return folder.source(layer, spec.epsilon, spec.rope, spec.rotary_size)
 
 
 def _named_taps(keys: dict[str, Any]) -> Any:

@@ -38,7 +38,7 @@ class MtpHead(DraftHead):
 
     def enter(self, token_ids: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         both = self._ops.concat([self._embedding_norm(self._embedding(token_ids)), self._hidden_norm(hidden)])
-        return self._input_norm.add(self._ops.linear(both, self._projection), None)
+        return self._input_norm.add(self._projection(both), None)
 
     def leave(self, x: Tensor, residual: Tensor) -> Drafted:
         normed, _ = self._output_norm.add(x, residual)

@@ -83,7 +83,7 @@ class TestOperators:
         x, bias = torch.randn(5, 32).to(getattr(torch, dtype)).float(), torch.randn(64)
         platform = start(emulate(chip), dtype)
         with platform.activate():
-            actual = platform.ops.linear(platform.ops.place(x), platform.ops.pack_linear(weight, bias)).cpu()
+            actual = platform.ops.pack_linear(weight, bias)(platform.ops.place(x)).cpu()
         seen = ((x * 64 + 60).round().clamp(-128, 127) - 60) / 64
         expected, unclipped = (each @ weight.values.float().T * weight.scales + bias for each in (seen, x))
         allowed = 5e-3 * expected.abs().max()

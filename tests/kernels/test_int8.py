@@ -29,17 +29,17 @@ def test_linear_is_the_product_of_rounded_inputs_whatever_the_row_count(ops, sha
     matrix, x = random_matrix(*shape), torch.randn(141, shape[1] + 3)[:, :-3]
     x[0] = 0
     for bias in (None, torch.randn(shape[0])):
-        packed = ops.pack_linear(matrix, bias)
-        whole = ops.linear(x, packed)
+        linear = ops.pack_linear(matrix, bias)
+        whole = linear(x)
         assert_close(whole, F.linear(rounded(x), widened(matrix), bias), atol=1e-5, rtol=1e-5)
         for rows in (1, 2, 3, 7, 8, 64, 65):
-            assert torch.equal(ops.linear(x[-rows:], packed), whole[-rows:])
+            assert torch.equal(linear(x[-rows:]), whole[-rows:])
 
 
 def test_the_largest_products_do_not_saturate(ops):
     values = torch.tensor([127, -128], dtype=torch.int8)[:, None].repeat(1, 64)
     x = torch.tensor([1.0, -1.0])[:, None].repeat(1, 64)
-    result = ops.linear(x, ops.pack_linear(Int8Matrix(values, torch.ones(2)), None))
+    result = ops.pack_linear(Int8Matrix(values, torch.ones(2)), None)(x)
     assert torch.equal(result, x @ values.T.float())
 
 
@@ -47,7 +47,7 @@ def test_the_largest_products_do_not_saturate(ops):
 def test_an_input_that_is_not_finite_shows_in_its_own_row_alone(ops, spoilt):
     x = torch.randn(3, 70)
     x[1, 41] = spoilt
-    finite = ops.linear(x, ops.pack_linear(random_matrix(20, 70), None)).isfinite()
+    finite = ops.pack_linear(random_matrix(20, 70), None)(x).isfinite()
     assert finite.sum(1).tolist() == [20, 0, 20]
 
 
@@ -64,7 +64,7 @@ def test_experts_equal_their_own_products(ops, tokens, count):
     ids = torch.rand(tokens, count).topk(3).indices
     each = torch.stack(
         [
-            ops.linear(ops.swiglu(ops.linear(x, ops.pack_linear(up, None))), ops.pack_linear(down, None))
+            ops.pack_linear(down, None)(ops.swiglu(ops.pack_linear(up, None)(x)))
             for up, down in zip(ups, downs, strict=True)
         ]
     )

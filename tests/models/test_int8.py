@@ -94,8 +94,8 @@ def test_int8_at_load(tiny, load, tmp_path, caplog, variant, platform):
     assert ": int8 and float32," in caplog.text
     check(llm, quantised.as_loaded(tiny(variant), tmp_path / "twin", platform == "cpu"), tolerance(platform))
     model = llm._engine.runner.model
-    assert (model.logits.weight.scales is not None) == (platform == "cpu")
-    assert (model.logits.weight is model.embedding.table) == model.spec.tied_head
+    assert (model.logits.linear.weight.scales is not None) == (platform == "cpu")
+    assert (model.logits.linear.weight is model.embedding.table) == model.spec.tied_head
     with pytest.raises(oracle.MismatchError):
         check(llm, tiny(variant), EXACT)
 

@@ -17,6 +17,7 @@ from npu_runtime.platforms.ascend.operators import (
     init_routing,
     to_nz,
 )
+from npu_runtime.platforms.linear import Linear
 from npu_runtime.platforms.operands import Experts, Matrix, PackedWeight, Routing
 from npu_runtime.platforms.pytorch.mixture import weigh
 
@@ -37,16 +38,33 @@ class Int8Stack(PackedWeight):
     swiglu_scales: Tensor | None = None
 
 
+class DynamicInt8Linear(Linear):
+    """Quantises each token of the input with a scale of its own."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        integers, token_scales = torch_npu.npu_dynamic_quant(x)
+        output: Tensor = torch_npu.npu_quant_matmul(
+            integers,
+            self.weight.data,
+            self.weight.scales,
+            pertoken_scale=token_scales,
+            bias=self.bias,
+            output_dtype=x.dtype,
+        )
+        return output
+
+
 class AclnnMatmuls(AscendOperators):
-    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> PackedWeight:
+    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
         weight = self.fit(weight)
         if isinstance(weight, Tensor):
             return super().pack_linear(weight, bias)
         data = _tiled(self.place_integers(weight.values.T))
         if weight.static_input:
             return static_int8.pack(self, weight, bias, data)
-        bias, (outputs, inputs) = None if bias is None else self.place_exact(bias), weight.shape
-        return PackedWeight(data, bias, outputs, inputs, self.place_exact(weight.scales))
+        outputs, inputs = weight.shape
+        bias = None if bias is None else self.place_exact(bias)
+        return DynamicInt8Linear(PackedWeight(data, outputs, inputs, self.place_exact(weight.scales)), bias)
 
     def pack_experts(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:
         stack = super().pack_experts(map(self.fit, matrices), count)
@@ -57,29 +75,12 @@ class AclnnMatmuls(AscendOperators):
         fits = _fills_tiles(data) and stack.out_features <= _MAX_FUSED_SWIGLU_WIDTH
         return Int8Stack(
             data,
-            None,
             stack.out_features,
             stack.in_features,
             # The grouped matmul gives bfloat16 only for scales of that type.
             scales.to(torch.bfloat16) if self.dtype == torch.bfloat16 else scales,
             swiglu_scales=scales if fits and SWIGLU_MATMUL not in self.avoided_calls else None,
         )
-
-    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        if weight.scales is None:
-            return super().linear(x, weight)
-        if weight.static_input:
-            return static_int8.linear(x, weight)
-        integers, token_scales = torch_npu.npu_dynamic_quant(x)
-        product: Tensor = torch_npu.npu_quant_matmul(
-            integers,
-            weight.data,
-            weight.scales,
-            pertoken_scale=token_scales,
-            bias=weight.bias,
-            output_dtype=x.dtype,
-        )
-        return product
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         if not routing.sigmoid and routing.groups == 1 and bias is None:

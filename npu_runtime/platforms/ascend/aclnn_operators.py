@@ -41,7 +41,6 @@ class AclnnOperators(AclnnAttention, AclnnMatmuls):
     }
     calls_from_cann: ClassVar[Mapping[str, tuple[int, int]]] = {_CHUNK_CALL: (9, 1)}
     shared_layouts = (
-        frozenset({"linear", "pack_linear"}),
         frozenset({"experts", "pack_experts"}),
         frozenset({"paged_attention", "latent_attention"}),
         frozenset({"gated_delta_rule", "allocate_matrices"}),

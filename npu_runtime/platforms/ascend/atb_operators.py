@@ -23,10 +23,13 @@ from npu_runtime.platforms.ascend.operators import (
     to_nz,
 )
 from npu_runtime.platforms.ascend.stack import release
+from npu_runtime.platforms.linear import Linear
 from npu_runtime.platforms.operands import CacheShape, Experts, KvCache, Matrix, PackedWeight, Routing
+from npu_runtime.platforms.pytorch.attention import hidden_keys
 from npu_runtime.platforms.pytorch.int8 import as_float, own_copy
 from npu_runtime.platforms.pytorch.operators import TorchOperators
-from npu_runtime.platforms.pytorch.runs import join
+from npu_runtime.platforms.pytorch.runs import equal_length_runs, join
+from npu_runtime.platforms.pytorch.sliding_window import blocks_in_window
 from npu_runtime.step import Step
 
 TILE = 16
@@ -48,6 +51,29 @@ class _Prefill(NamedTuple):
     mask: Tensor
 
 
+class NzLinear(Linear):
+    """Its weight is float16, in the NZ format."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        # With an NZ weight and a bias, torch_npu takes a legacy operator that a graph cannot capture.
+        output = F.linear(x, self.weight.data)
+        return output if self.bias is None else output + self.bias
+
+
+class GroupedInt8Linear(Linear):
+    """Quantises each token of the input with a scale of its own. Its weight is a stack of one matrix.
+
+    It uses the grouped matmul, since vllm-ascend reports wrong results from the plain one's token scales.
+    """
+
+    def __call__(self, x: Tensor) -> Tensor:
+        ends = torch.full((1,), len(x), dtype=torch.int64, device=x.device)
+        output: Tensor = torch_npu.npu_quant_grouped_matmul_dequant(
+            x, self.weight.data, self.weight.scales, ends
+        )
+        return output if self.bias is None else output + self.bias
+
+
 class AtbOperators(AscendOperators):
     calls: ClassVar[Mapping[str, tuple[str, ...]]] = {
         **AscendOperators.calls,
@@ -67,7 +93,6 @@ class AtbOperators(AscendOperators):
     int8_width_step = TILE
     max_rotated_width = 127 * 128
     shared_layouts = (
-        frozenset({"linear", "pack_linear", "pack_tied_head"}),
         frozenset({"write_kv", "paged_attention", "allocate_kv", "read_kv"}),
         frozenset({"experts", "pack_experts"}),
     )
@@ -83,19 +108,20 @@ class AtbOperators(AscendOperators):
             self._flash_mask = _tiled_mask(future)
             self._splitfuse_mask = _additive(future, _SPLITFUSE_HIDDEN)
 
-    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> PackedWeight:
+    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
         weight = self.fit(weight)
         if isinstance(weight, Tensor):
-            return _to_nz(super().pack_linear(weight, bias))
+            plain = super().pack_linear(weight, bias)
+            return NzLinear(_to_nz(plain.weight), plain.bias)
         if weight.static_input:
             # This chip wants the tiles of the untransposed matrix.
             return static_int8.pack(self, weight, bias, to_nz(self.place_integers(weight.values)).T)
         stack = self._pack_int8(weight.values[None], weight.scales[None])
-        return replace(stack, bias=None if bias is None else self.place(bias))
+        return GroupedInt8Linear(stack, None if bias is None else self.place(bias))
 
-    def pack_tied_head(self, embedding: PackedWeight) -> PackedWeight:
+    def pack_tied_head(self, embedding: PackedWeight) -> Linear:
         # A copy, since look-ups need the plain layout.
-        return _to_nz(embedding)
+        return NzLinear(_to_nz(embedding), None)
 
     def pack_experts(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:
         given = [own_copy(self.fit(matrix)) for matrix in matrices]
@@ -109,9 +135,7 @@ class AtbOperators(AscendOperators):
 
     def _pack_int8(self, values: Tensor, scales: Tensor) -> PackedWeight:
         _, outputs, inputs = values.shape
-        return PackedWeight(
-            to_nz(self.place_integers(values)), None, outputs, inputs, self.place_exact(scales)
-        )
+        return PackedWeight(to_nz(self.place_integers(values)), outputs, inputs, self.place_exact(scales))
 
     def allocate_kv(self, shape: CacheShape) -> KvCache:
         keys, values = (self.npu.empty_nz(_cache_layout(shape), self.dtype) for _ in range(2))
@@ -120,18 +144,6 @@ class AtbOperators(AscendOperators):
         for part in torch.arange(slots, dtype=torch.int32).split(_SLOTS_CLEARED_AT_ONCE):
             self.clear_kv(cache, self.place_integers(part))
         return cache
-
-    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        if weight.static_input:
-            return static_int8.linear(x, weight)
-        if weight.scales is None:
-            # With an NZ weight and a bias, torch_npu takes a legacy operator that a graph cannot capture.
-            product = F.linear(x, weight.data)
-        else:
-            # As one group, since vllm-ascend reports wrong results from the plain matmul's token scales.
-            ends = torch.full((1,), len(x), dtype=torch.int64, device=self.device)
-            product = self.grouped_linear(x, ends, weight)
-        return product if weight.bias is None else product + weight.bias
 
     def grouped_linear(self, rows: Tensor, ends: Tensor, stack: PackedWeight) -> Tensor:
         """`ends` holds prefix sums. The rows past the last group come back unwritten."""
@@ -184,13 +196,22 @@ class AtbOperators(AscendOperators):
             "block_table": step.block_table,
             "context_lens": step.context_lens,
         }
+        # A step's block tables share their positions, and a draft head's passes share their table.
+        table_id = id(step.block_table)
+        if 0 < step.window < step.block_table.shape[1] * cache.shape.block_size:
+            windowed = self.once_a_step(
+                ("window", step.window, table_id), step.positions, lambda: _in_window(step, cache.shape)
+            )
+            torch_npu._npu_paged_attention_splitfuse(**common, **paged | windowed)
+            return out
+
         if len(query) == len(step.host_query_ends):
             torch_npu._npu_paged_attention(**common, **paged)
             return out
 
         if step.depth and not self._has_fixed_masks:
             # Tiling a mask takes a legacy operator, which no graph can hold. Rows of one token need none.
-            by_token = self.once_a_step("a row for each token", step.positions, lambda: _by_token(step))
+            by_token = self.once_a_step(("by token", table_id), step.positions, lambda: _by_token(step))
             torch_npu._npu_paged_attention(**common, **paged | by_token)
             return out
 
@@ -237,7 +258,7 @@ class AtbOperators(AscendOperators):
         return combined
 
     def _prepare(self, step: Step, shape: CacheShape) -> _Prefill:
-        query_lens = tuple(end - begin for begin, end in pairwise((0, *step.host_query_ends)))
+        query_lens = _query_lens(step)
         # A graph is captured on padding, which has nothing cached either.
         nothing_cached = query_lens == step.host_context_lens and not step.depth
         mask = self._mask(step, shape, nothing_cached)
@@ -253,6 +274,37 @@ class AtbOperators(AscendOperators):
         return _tiled_mask(columns > rows[:, None])
 
 
+def _query_lens(step: Step) -> tuple[int, ...]:
+    return tuple(end - begin for begin, end in pairwise((0, *step.host_query_ends)))
+
+
+def _in_window(step: Step, shape: CacheShape) -> dict[str, Tensor]:
+    """The arguments that make the chunked-prefill call attend within a sliding window.
+
+    No paged call of this chip takes a window, and only this one takes a mask with a row for each query. It
+    reads every block of its table, so it gets only those in the window.
+    """
+    query_lens = _query_lens(step)
+    table, skipped_tokens = blocks_in_window(
+        step.block_table, step.context_lens - step.query_lens, max(query_lens), step.window, shape.block_size
+    )
+    skipped_by_token = [
+        run.of_sequences(skipped_tokens)[:, None].expand(-1, run.query_len).flatten()
+        for run in equal_length_runs(step)
+    ]
+    query_positions = step.positions - join(skipped_by_token)
+    key_positions = torch.arange(table.shape[1] * shape.block_size, dtype=torch.int32, device=table.device)
+    hidden = hidden_keys(key_positions, query_positions[:, None], step.window)
+    return {
+        "block_table": table,
+        "context_lens": step.context_lens - skipped_tokens,
+        "seq_len": torch.tensor(query_lens, dtype=torch.int32),
+        # ATB tiles a plain mask by itself, which a graph can hold. The mask is finite because it may hide a
+        # whole block from a query, and the kernel's running softmax would turn infinities into NaN.
+        "mask": _additive(hidden, _SPLITFUSE_HIDDEN)[None],
+    }
+
+
 def _by_token(step: Step) -> dict[str, Tensor]:
     """The tables of a step with drafts, as if each token were a sequence that decodes."""
     table = step.block_table[:, None].expand(-1, 1 + step.depth, -1)
@@ -264,7 +316,7 @@ def _cache_layout(shape: CacheShape) -> tuple[int, ...]:
 
 
 def _to_nz(weight: PackedWeight) -> PackedWeight:
-    # The NZ product fails on a matrix with one row or column.
+    # The NZ matmul fails on a matrix with one row or column.
     if min(weight.data.shape) == 1:
         return weight
     return replace(weight, data=to_nz(weight.data))

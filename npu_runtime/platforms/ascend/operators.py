@@ -75,7 +75,8 @@ class AscendOperators(TorchOperators):
         return matrix if fits else as_float(matrix, self.dtype)
 
     def check_step(self, step: Step, cache: CacheShape) -> None:
-        preflight.check_tables(step, cache)
+        for on_table in (step, *step.other_tables):
+            preflight.check_tables(on_table, cache)
 
     def as_int64(self, indices: Tensor) -> Tensor:
         """One of the step's inputs, for the kernels that take no int32."""

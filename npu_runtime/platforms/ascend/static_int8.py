@@ -1,9 +1,12 @@
-"""Int8 products whose input has a calibrated scale. The calls are the same on every chip."""
+"""The int8 linear layer whose input has a calibrated scale. Its calls are the same on every chip."""
+
+from dataclasses import dataclass
 
 import torch
 import torch_npu
 from torch import Tensor
 
+from npu_runtime.platforms.linear import Linear
 from npu_runtime.platforms.operands import Int8Matrix, PackedWeight
 from npu_runtime.platforms.operators import Operators
 from npu_runtime.platforms.pytorch.int8 import row_sums
@@ -12,30 +15,42 @@ CALLS = ("npu_quantize", "npu_quant_matmul", "npu_trans_quant_param")
 _INT32 = torch.iinfo(torch.int32)
 
 
-def pack(ops: Operators, weight: Int8Matrix, bias: Tensor | None, data: Tensor) -> PackedWeight:
+@dataclass(frozen=True)
+class StaticInt8Linear(Linear):
+    """The input becomes round(x * input_factors) + input_offsets in int8. The bias is int32."""
+
+    input_factors: Tensor
+    input_offsets: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        integers = torch_npu.npu_quantize(
+            x, self.input_factors, self.input_offsets, torch.qint8, axis=-1, div_mode=False
+        )
+        output: Tensor = torch_npu.npu_quant_matmul(
+            integers, self.weight.data, self.weight.scales, bias=self.bias, output_dtype=x.dtype
+        )
+        return output
+
+
+def pack(ops: Operators, weight: Int8Matrix, bias: Tensor | None, data: Tensor) -> StaticInt8Linear:
     """`data` holds the values as [in_features, out_features] in the chip's layout."""
     assert weight.static_input
-    (scale, offset), (outputs, inputs) = weight.static_input, weight.shape
-    # The factor has the activations' dtype, so the output's scales undo it as it is after rounding.
+    scale, offset = weight.static_input
+    outputs, inputs = weight.shape
+    # The factor is rounded to the activations' dtype, so the output's scales must undo the rounded value.
     factor = torch.tensor(min(1 / scale, torch.finfo(ops.dtype).max)).to(ops.dtype).item()
-    steps = weight.scales / factor
-    # Each rank cancels the offset in its own share of the inputs.
+    output_scales = weight.scales / factor
+    # Each rank's bias cancels the offset in that rank's share of the inputs.
     sums = row_sums(weight.values).double() * -offset
     if bias is not None:
-        sums += (bias.double() / steps).nan_to_num(0).round()
-    scales = ops.place_exact(steps)
+        sums += (bias.double() / output_scales).nan_to_num(0).round()
+    scales = ops.place_exact(output_scales)
     if ops.dtype == torch.float16:
-        # Or else torch_npu converts them at each call, and torchair refuses them.
+        # Without this, torch_npu converts the scales at each call, and torchair refuses them.
         scales = torch_npu.npu_trans_quant_param(scales)
-    factors, offsets = (ops.place(torch.full((inputs,), float(each))) for each in (factor, offset))
-    integer_bias = ops.place_integers(sums.clamp(_INT32.min, _INT32.max).int())
-    return PackedWeight(data, integer_bias, outputs, inputs, scales, (factors, offsets))
-
-
-def linear(x: Tensor, weight: PackedWeight) -> Tensor:
-    assert weight.static_input is not None
-    integers = torch_npu.npu_quantize(x, *weight.static_input, torch.qint8, axis=-1, div_mode=False)
-    product: Tensor = torch_npu.npu_quant_matmul(
-        integers, weight.data, weight.scales, bias=weight.bias, output_dtype=x.dtype
+    return StaticInt8Linear(
+        PackedWeight(data, outputs, inputs, scales),
+        input_factors=ops.place(torch.full((inputs,), float(factor))),
+        input_offsets=ops.place(torch.full((inputs,), float(offset))),
+        bias=ops.place_integers(sums.clamp(_INT32.min, _INT32.max).int()),
     )
-    return product

@@ -12,6 +12,7 @@ from torchair.ops import npu_fused_infer_attention_score
 
 from npu_runtime.platforms.ascend.aclnn_operators import AclnnOperators
 from npu_runtime.platforms.ascend.operators import AscendOperators
+from npu_runtime.platforms.linear import Linear
 from npu_runtime.platforms.operands import Experts, KvCache, Matrix, PackedWeight, Routing
 from npu_runtime.platforms.pytorch.mixture import weighted_sum
 from npu_runtime.platforms.pytorch.operators import TorchOperators
@@ -27,8 +28,9 @@ class TorchairOperators(AclnnOperators):
     def place_exact(self, constant: Tensor) -> Tensor:
         return _frozen(super().place_exact(constant))
 
-    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> PackedWeight:
-        return _frozen_weight(super().pack_linear(weight, bias))
+    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
+        layer = super().pack_linear(weight, bias)
+        return replace(layer, weight=_frozen_weight(layer.weight))
 
     def pack_experts(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:
         return _frozen_weight(super().pack_experts(matrices, count))

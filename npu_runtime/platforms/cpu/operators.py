@@ -5,7 +5,7 @@ Weights keep their dtype, int8 included, and activations are float32.
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -21,6 +21,7 @@ from npu_runtime.platforms.cpu.library import (
 )
 from npu_runtime.platforms.cpu.memory import WeightArena
 from npu_runtime.platforms.host import map_zeros
+from npu_runtime.platforms.linear import Linear
 from npu_runtime.platforms.operands import (
     CacheShape,
     Decay,
@@ -45,10 +46,27 @@ _TILE_COLUMNS = 4 * LANES
 _GROUP = 32
 
 
+@dataclass(frozen=True)
+class NativeLinear(Linear):
+    """One kernel serves floats and int8, and reads the format from `weight_fields`."""
+
+    kernels: Kernels
+    weight_fields: tuple[Argument, ...]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        rows, width = x.shape
+        if width != weight.in_features:
+            raise KernelError(f"linear: the input has {width} features and the weight {weight.in_features}")
+        out = self.kernels.activations.empty((rows, weight.out_features))
+        self.kernels.launch("linear", out, x, rows, _row_stride(x), *self.weight_fields, self.bias)
+        return out
+
+
 class CpuOperators(TorchOperators):
     calls: ClassVar[Mapping[str, tuple[str, ...]]] = dict.fromkeys(OPERATOR_NAMES, ("native kernel",))
     shared_layouts = (
-        frozenset({"embed", "linear", "pack_embedding", "pack_linear"}),
+        frozenset({"embed", "linear", "pack_embedding"}),
         frozenset(
             {"write_kv", "paged_attention", "latent_attention", "pack_heads", "allocate_kv", "read_kv"}
         ),
@@ -62,6 +80,7 @@ class CpuOperators(TorchOperators):
         self._weight_codes = ELEMENT_CODES | (
             {torch.bfloat16: ROUNDING_BFLOAT16_CODE} if rounds_inputs else {}
         )
+        self._kernels = kernels
         self._launch = kernels.launch
         self._empty = kernels.activations.empty
         self._weights = WeightArena()
@@ -73,8 +92,13 @@ class CpuOperators(TorchOperators):
     def place(self, constant: Tensor) -> Tensor:
         return self._weights.zeros(constant.shape, torch.float32).copy_(constant)
 
-    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> PackedWeight:
-        return replace(self._pack([weight], 1), bias=None if bias is None else self.place(bias))
+    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
+        packed = self._pack([weight], 1)
+        bias = None if bias is None else self.place(bias)
+        return NativeLinear(packed, bias, self._kernels, self._weight_fields(packed))
+
+    def pack_tied_head(self, embedding: PackedWeight) -> Linear:
+        return NativeLinear(embedding, None, self._kernels, self._weight_fields(embedding))
 
     def pack_experts(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:
         return self._pack(matrices, count)
@@ -96,14 +120,14 @@ class CpuOperators(TorchOperators):
                 "pack", data[index], _dense(plain, data.dtype), ELEMENT_CODES[data.dtype], *plain.shape
             )
         self.most_in_features = max(self.most_in_features, inputs)
-        return PackedWeight(data, None, outputs, inputs, self.place(torch.stack(scales)) if scales else None)
+        return PackedWeight(data, outputs, inputs, self.place(torch.stack(scales)) if scales else None)
 
     def _weight_fields(self, weight: PackedWeight) -> tuple[Argument, ...]:
         code = self._weight_codes[weight.data.dtype]
         return weight.data, weight.scales, code, weight.out_features, weight.in_features
 
     def pack_embedding(self, weight: Matrix) -> PackedWeight:
-        return self.pack_linear(weight, None)
+        return self._pack([weight], 1)
 
     def allocate_kv(self, shape: CacheShape) -> KvCache:
         # float16 keeps three more bits than bfloat16, and keys and values do not need the range.
@@ -132,14 +156,6 @@ class CpuOperators(TorchOperators):
         rows = token_ids.shape[0]
         out = self._empty((rows, embedding.in_features))
         self._launch("embed", out, _indices(token_ids), rows, float(scale), *self._weight_fields(embedding))
-        return out
-
-    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        rows, width = x.shape
-        if width != weight.in_features:
-            raise KernelError(f"linear: the input has {width} features and the weight {weight.in_features}")
-        out = self._empty((rows, weight.out_features))
-        self._launch("linear", out, x, rows, _row_stride(x), *self._weight_fields(weight), weight.bias)
         return out
 
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:

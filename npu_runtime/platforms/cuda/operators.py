@@ -24,12 +24,12 @@ class _FusedAttention(DenseAttention):
         # The fused call holds only its mask.
         return heads // kv_heads
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, future: Tensor, scale: float) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float) -> Tensor:
         _, num_queries, heads, _ = queries.shape
         kv_heads = keys.shape[2]
         # The kernels that take a mask want equal head counts, so a group's heads become more queries.
         grouped = queries.unflatten(2, (kv_heads, -1)).permute(0, 2, 3, 1, 4).flatten(2, 3)
-        visible = torch.logical_not(future).repeat(1, heads // kv_heads, 1).unsqueeze(1)
+        visible = torch.logical_not(hidden).repeat(1, heads // kv_heads, 1).unsqueeze(1)
         output = F.scaled_dot_product_attention(
             grouped, keys.transpose(1, 2), values.transpose(1, 2), visible, scale=scale
         )

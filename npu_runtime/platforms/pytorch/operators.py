@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
+from npu_runtime.platforms.linear import Linear
 from npu_runtime.platforms.operands import (
     CacheShape,
     Decay,
@@ -27,7 +28,8 @@ from npu_runtime.platforms.operands import (
 from npu_runtime.platforms.operators import Operators
 from npu_runtime.platforms.pytorch import mixture, recurrence, token_choice
 from npu_runtime.platforms.pytorch.attention import DenseAttention, attend_to_cache, project_heads
-from npu_runtime.platforms.pytorch.int8 import as_float, own_copy, widen
+from npu_runtime.platforms.pytorch.int8 import as_float, own_copy
+from npu_runtime.platforms.pytorch.linear import DequantisingLinear, FloatLinear
 from npu_runtime.platforms.pytorch.runs import Run, equal_length_runs, join
 from npu_runtime.step import NO_TOKEN, REJECTED, REJECTED_NO_TOKEN, SamplingBatch, Step
 
@@ -53,18 +55,21 @@ class TorchOperators(Operators):
     def place_integers(self, constant: Tensor) -> Tensor:
         return constant.contiguous().to(self.device, copy=True)
 
-    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> PackedWeight:
-        bias, (outputs, inputs) = None if bias is None else self.place(bias), weight.shape
+    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
+        outputs, inputs = weight.shape
+        bias = None if bias is None else self.place(bias)
         if isinstance(weight, Tensor):
-            return PackedWeight(self.place(weight), bias, outputs, inputs)
+            return FloatLinear(PackedWeight(self.place(weight), outputs, inputs), bias)
         scales = self.place_exact(weight.scales[:, None])
-        return PackedWeight(self.place_integers(weight.values), bias, outputs, inputs, scales)
+        values = self.place_integers(weight.values)
+        return DequantisingLinear(PackedWeight(values, outputs, inputs, scales), bias)
 
     def pack_embedding(self, weight: Matrix) -> PackedWeight:
-        return PackedWeight(self.place(as_float(weight, torch.float32)), None, *weight.shape)
+        tokens, width = weight.shape
+        return PackedWeight(self.place(as_float(weight, torch.float32)), tokens, width)
 
-    def pack_tied_head(self, embedding: PackedWeight) -> PackedWeight:
-        return embedding
+    def pack_tied_head(self, embedding: PackedWeight) -> Linear:
+        return FloatLinear(embedding, None)
 
     def pack_experts(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:
         given = list(map(own_copy, matrices))
@@ -73,7 +78,7 @@ class TorchOperators(Operators):
             return self.pack_stack((as_float(matrix, self.dtype) for matrix in given), count)
         values = self.place_integers(torch.stack([matrix.values.T for matrix in quantised]))
         scales = self.place_exact(torch.stack([matrix.scales for matrix in quantised])[:, None])
-        return PackedWeight(values, None, values.shape[2], values.shape[1], scales)
+        return PackedWeight(values, values.shape[2], values.shape[1], scales)
 
     def pack_heads(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
         return self.pack_stack(matrices, count)
@@ -81,7 +86,7 @@ class TorchOperators(Operators):
     def pack_stack(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
         """`count` matrices of [out_features, in_features], as [count, in_features, out_features]."""
         stack = torch.stack([matrix.T for matrix in matrices])
-        return PackedWeight(self.place(stack), None, stack.shape[2], stack.shape[1])
+        return PackedWeight(self.place(stack), stack.shape[2], stack.shape[1])
 
     def allocate_kv(self, shape: CacheShape) -> KvCache:
         keys, values = (
@@ -120,9 +125,6 @@ class TorchOperators(Operators):
     def embed(self, token_ids: Tensor, embedding: PackedWeight, scale: float = 1) -> Tensor:
         rows = embedding.data.index_select(0, token_ids)
         return rows if scale == 1 else rows * scale
-
-    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        return F.linear(x, widen(weight.data, weight.scales, x.dtype), weight.bias)
 
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)

@@ -1,0 +1,19 @@
+"""Linear layers in plain PyTorch. Their weights are [out_features, in_features]."""
+
+import torch.nn.functional as F  # noqa: N812
+from torch import Tensor
+
+from npu_runtime.platforms.linear import Linear
+from npu_runtime.platforms.pytorch.int8 import widen
+
+
+class FloatLinear(Linear):
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.data, self.bias)
+
+
+class DequantisingLinear(Linear):
+    """Converts its int8 weight to floats at each call, and does not quantise the input."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, widen(self.weight.data, self.weight.scales, x.dtype), self.bias)
