@@ -36,7 +36,7 @@ _DTYPE_SPELLINGS = {
     "float": "float32",
 }
 _Quantization = Literal["int8", "ascend", "compressed-tensors"]
-_GRAPH_MODES = ("FULL_DECODE_ONLY", "NONE")
+_GRAPH_MODES = ("FULL_AND_PIECEWISE", "FULL", "FULL_DECODE_ONLY", "PIECEWISE", "NONE")
 _MOST_RANKS = 1024
 MAX_DEPTH = 15
 
@@ -59,7 +59,7 @@ class CompilationConfig(Settings):
     subject = "model.json, in 'compilation_config'"
     error = ConfigError
 
-    cudagraph_mode: str = "FULL_DECODE_ONLY"
+    cudagraph_mode: str = "FULL_AND_PIECEWISE"
     cudagraph_capture_sizes: tuple[PositiveInt, ...] = ()
 
     @field_validator("cudagraph_mode")
@@ -68,6 +68,15 @@ class CompilationConfig(Settings):
         if mode.strip().upper() not in _GRAPH_MODES:
             raise ValueError(choose_from(mode, _GRAPH_MODES))
         return mode.strip().upper()
+
+    @property
+    def wants_whole_graphs(self) -> bool:
+        return self.cudagraph_mode not in ("PIECEWISE", "NONE")
+
+    @property
+    def wants_pieces(self) -> bool:
+        """FULL gets them too, as in vLLM where attention cannot be captured for a mixed batch."""
+        return self.cudagraph_mode not in ("FULL_DECODE_ONLY", "NONE")
 
 
 class Method(NamedTuple):
@@ -146,6 +155,7 @@ class EngineConfig(Settings):
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     num_gpu_blocks_override: int | None = Field(default=None, ge=1)
     enable_prefix_caching: bool = True
+    disable_sliding_window: bool = False
     enforce_eager: bool = False
     seed: int | None = None
     disable_log_stats: bool = False

@@ -10,7 +10,6 @@ logger = logging.getLogger(__name__)
 _NO_EFFECT = (
     "disable_custom_all_reduce",
     "disable_log_requests",
-    "disable_sliding_window",
     "distributed_executor_backend",
     "enable_chunked_prefill",
     "enable_log_requests",

@@ -3,9 +3,9 @@
 from typing import Any
 
 from npu_runtime.layers.mlp import MlpSpec
-from npu_runtime.models.spec import DecoderSpec, attention_spec, uniform_spec
+from npu_runtime.models.spec import DecoderSpec, attention_spec, spec_by_layer_types
 
 
 def describe(config: Any) -> DecoderSpec:
     attention = attention_spec(config, qkv_bias=True, output_bias=False, qk_norm=False)
-    return uniform_spec(config, attention, MlpSpec(config.intermediate_size))
+    return spec_by_layer_types(config, attention, MlpSpec(config.intermediate_size))

@@ -5,7 +5,14 @@ from typing import Any
 
 from npu_runtime.layers.attention import AttentionSpec
 from npu_runtime.layers.mlp import MlpSpec
-from npu_runtime.models.spec import DecoderSpec, LayerSpec, attention_spec, decoder_spec, uniform_spec
+from npu_runtime.models.spec import (
+    DecoderSpec,
+    LayerSpec,
+    attention_spec,
+    decoder_spec,
+    sliding_window,
+    spec_by_layer_types,
+)
 from npu_runtime.moe.spec import MoeSpec
 from npu_runtime.platforms.operands import Routing
 
@@ -16,7 +23,7 @@ def normed_attention(config: Any) -> AttentionSpec:
 
 
 def describe(config: Any) -> DecoderSpec:
-    return uniform_spec(config, normed_attention(config), MlpSpec(config.intermediate_size))
+    return spec_by_layer_types(config, normed_attention(config), MlpSpec(config.intermediate_size))
 
 
 def describe_moe(config: Any) -> DecoderSpec:
@@ -30,7 +37,8 @@ def describe_moe(config: Any) -> DecoderSpec:
         routing = Routing(config.num_experts, config.num_experts_per_tok, normalise=config.norm_topk_prob)
         return MoeSpec(routing, config.moe_intermediate_size)
 
-    attention = normed_attention(config)
+    # Here transformers slides in every layer, whatever `layer_types` and `max_window_layers` say.
+    window = sliding_window(config) if config.sliding_window else 0
+    attention = replace(normed_attention(config), window=window)
     layers = [LayerSpec(attention, mlp(index)) for index in range(config.num_hidden_layers)]
-    spec = decoder_spec(config, layers, attention.head_size)
-    return replace(spec, max_context=min(spec.max_context, config.sliding_window or spec.max_context))
+    return decoder_spec(config, layers, attention.head_size)

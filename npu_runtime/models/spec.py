@@ -1,6 +1,6 @@
 """A model as its config.json describes it, in terms that all architectures share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,11 +17,22 @@ from npu_runtime.platforms.group import Group
 from npu_runtime.platforms.traits import LatentShape, ModelShape, RecurrentShape
 
 _Part = TypeVar("_Part")
+_SLIDING = "sliding_attention"
 
 
 class LayerSpec(NamedTuple):
     mixer: AttentionSpec | LatentAttentionSpec | DeltaNetSpec
     mlp: MlpSpec | MoeSpec
+
+    @property
+    def window(self) -> int:
+        """The layer's sliding window, or 0 if it has none."""
+        return self.mixer.window if isinstance(self.mixer, AttentionSpec) else 0
+
+    def with_window(self, window: int) -> "LayerSpec":
+        if not isinstance(self.mixer, AttentionSpec):
+            return self
+        return self._replace(mixer=replace(self.mixer, window=window))
 
 
 class MtpNames(NamedTuple):
@@ -58,8 +69,18 @@ class DecoderSpec:
     mtp: MtpSpec | None = None
 
     def find(self, kind: type[_Part]) -> _Part | None:
-        """The model's mixer or MLP of this kind. All of one kind are alike."""
+        """The model's first mixer or MLP of this kind. All of one kind are alike, but for their windows."""
         return next((part for layer in self.layers for part in layer if isinstance(part, kind)), None)
+
+    def as_served(self, config: EngineConfig) -> "DecoderSpec":
+        """With the context that the settings allow, and only the sliding windows that it can outgrow."""
+        max_context = self.max_context
+        if config.disable_sliding_window:
+            max_context = min([max_context, *(layer.window for layer in self.layers if layer.window)])
+        longest = min(config.max_model_len or max_context, max_context)
+        # Up to the window's length, sliding attention is full attention.
+        layers = tuple(layer.with_window(0) if layer.window >= longest else layer for layer in self.layers)
+        return replace(self, layers=layers, max_context=max_context)
 
     def splits_over(self, ranks: int) -> bool:
         return all(layer.mixer.splits_over(ranks) for layer in self.layers)
@@ -130,6 +151,26 @@ def uniform_spec(config: Any, attention: AttentionSpec, mlp: MlpSpec | MoeSpec) 
     return decoder_spec(config, [LayerSpec(attention, mlp)] * config.num_hidden_layers, attention.head_size)
 
 
+def sliding_window(config: Any) -> int:
+    window = getattr(config, "sliding_window", None)
+    if not isinstance(window, int) or window < 1:
+        raise ConfigError(
+            f"config.json has sliding layers, but their window is {window}; it needs a positive "
+            "'sliding_window', and for Qwen 'use_sliding_window': true"
+        )
+    return window
+
+
+def spec_by_layer_types(config: Any, attention: AttentionSpec, mlp: MlpSpec | MoeSpec) -> DecoderSpec:
+    """For models whose layers are alike, except that `layer_types` may give some a sliding window."""
+    layer = LayerSpec(attention, mlp)
+    layers = [
+        layer.with_window(sliding_window(config)) if kind == _SLIDING else layer
+        for kind in config.layer_types
+    ]
+    return decoder_spec(config, layers, attention.head_size)
+
+
 def decoder_spec(config: Any, layers: list[LayerSpec], rotary_size: int) -> DecoderSpec:
     """Reads the keys that the architectures' `transformers` configs have in common."""
     if config.hidden_act != "silu":
@@ -140,9 +181,10 @@ def decoder_spec(config: Any, layers: list[LayerSpec], rotary_size: int) -> Deco
     if rope["rope_type"] == "yarn" and not rope.get("factor"):
         rope["factor"] = config.max_position_embeddings / rope["original_max_position_embeddings"]
     max_context = context_length(rope, config.max_position_embeddings)
-    if "sliding_attention" in getattr(config, "layer_types", ()):
-        # Up to the window's length, sliding attention is full attention.
-        max_context = min(max_context, config.sliding_window)
+    if _SLIDING in getattr(config, "layer_types", ()) and not any(layer.window for layer in layers):
+        # For such an architecture, transformers masks no window but cuts its cache to one. So the model is
+        # only defined up to that length.
+        max_context = min(max_context, sliding_window(config))
     return DecoderSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,

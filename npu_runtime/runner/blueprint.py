@@ -21,6 +21,7 @@ from npu_runtime.speculation.proposer import Proposer
 
 class Blueprint:
     def __init__(self, spec: DecoderSpec, traits: Traits) -> None:
+        spec = spec.as_served(traits.config)
         self._spec, self._traits = spec, traits
         self.limits = limits = resolve_limits(traits.config, spec, traits)
         self.dispatch = plan_dispatch(

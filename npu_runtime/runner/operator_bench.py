@@ -1,6 +1,7 @@
 """Calls each operator as the layers do, at a model's sizes. The reference gets the same problem in small."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 import torch
@@ -23,6 +24,8 @@ from npu_runtime.runner.operator_sizes import ExpertsSize, Format, OperatorSizes
 # Kernels often have one path for a single row, and one for several tiles of them.
 _ROWS = (1, 35)
 _EPSILON = 1e-5
+# In place of the model's sliding window. It is so short that one key too many or too few shows.
+_WINDOW = 5
 # Expert e has the weights of expert e % 3, so the reference holds only three.
 _DISTINCT_EXPERTS = 3
 # Entries of SAMPLING: those with top-k alone, with top-p alone, and all.
@@ -101,10 +104,15 @@ class Bench:
 
     def paged_attention(self) -> Iterator[Tensor]:
         cache = self._inputs.cache()
+        scale = 2 * self._model.head_size**-0.5
         for step in self._inputs.steps():
             query, key, value = self._inputs.heads(len(step.slots))
             self._ops.write_kv(key, value, cache, step.slots)
-            yield self._ops.paged_attention(query, key, value, cache, step, 2 * self._model.head_size**-0.5)
+            yield self._ops.paged_attention(query, key, value, cache, step, scale)
+            if self._sizes.has_sliding_window:
+                yield self._ops.paged_attention(
+                    query, key, value, cache, replace(step, window=_WINDOW), scale
+                )
 
     def latent_attention(self) -> Iterator[Tensor]:
         model = self._model

@@ -80,6 +80,7 @@ class OperatorSizes:
     norms: list[tuple[int, ...]]  # the shape of one token's input
     mlp_widths: list[int]
     depth: int = 0  # of the deepest step with drafts
+    has_sliding_window: bool = False
 
     @classmethod
     def typical(cls, model: ModelShape) -> "OperatorSizes":
@@ -94,7 +95,7 @@ class OperatorSizes:
     @classmethod
     def of(cls, checkpoint: Checkpoint, model: ModelShape, traits: Traits) -> "OperatorSizes":
         """Without those of a draft head, whose layer is like the model's."""
-        spec = checkpoint.architecture.spec
+        spec = checkpoint.architecture.spec.as_served(traits.config)
         blueprint = Blueprint(spec, traits)
         ops = _NotingOperators(traits.dtype)
         groups = form_groups(traits.config, _own_group)
@@ -111,6 +112,7 @@ class OperatorSizes:
             list(dict.fromkeys(_norm_shapes(spec, model))),
             list(dict.fromkeys(widths)),
             blueprint.limits.max_depth,
+            any(layer.window for layer in spec.layers),
         )
 
 

@@ -58,7 +58,7 @@ class Training:
             self.folder, str(folder.resolve()) if Path(self.config.model).is_dir() else self.config.model
         )
         checkpoint = Checkpoint(folder)
-        engine = Engine(self._engine_config(checkpoint.architecture.spec.max_context), checkpoint)
+        engine = Engine(self._engine_config(checkpoint.architecture.spec), checkpoint)
         workspace.add_time()
         self._write_texts(engine, workspace)
         texts = workspace.texts()
@@ -69,12 +69,15 @@ class Training:
         with engine.runner.platform.activate():
             return self._learn(engine.runner, workspace, texts)
 
-    def _engine_config(self, max_context: int) -> EngineConfig:
-        eager = {"enforce_eager": True, "speculative_config": None}
-        return self.config.model_copy(
+    def _engine_config(self, spec: DecoderSpec) -> EngineConfig:
+        # The recorder finds a text's hidden states by its cache blocks, so no window may free them.
+        config = self.config.model_copy(update={"disable_sliding_window": True})
+        max_context = spec.as_served(config).max_context
+        return config.model_copy(
             update={
-                **eager,
-                "max_model_len": min(self.config.max_model_len or max_context, LONGEST_TEXT),
+                "enforce_eager": True,
+                "speculative_config": None,
+                "max_model_len": min(config.max_model_len or max_context, max_context, LONGEST_TEXT),
                 "max_num_seqs": self.config.max_num_seqs or _STREAMS,
             }
         )

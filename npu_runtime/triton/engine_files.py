@@ -54,4 +54,6 @@ def _load_context(settings: Path, changed_at: int) -> int:
     from npu_runtime.checkpoint.download import TOKENIZER_FILES, model_folder
 
     config = _load_settings(settings, changed_at)
-    return config.max_model_len or Architecture(model_folder(config.model, TOKENIZER_FILES)).spec.max_context
+    if config.max_model_len:
+        return config.max_model_len
+    return Architecture(model_folder(config.model, TOKENIZER_FILES)).spec.as_served(config).max_context

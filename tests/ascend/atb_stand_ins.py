@@ -15,7 +15,7 @@ from tests.ascend.stand_in import (
     stand_in,
     written_slots,
 )
-from tests.emulator.memory import expect
+from tests.emulator.memory import EmulatedMemory, Tag, expect
 
 _CACHES = ("key_cache", "value_cache")
 _MAX_SEQUENCES = 2000
@@ -31,7 +31,7 @@ _FLASH_SOURCE = (
 )
 
 
-def _atb_stand_in(name, source, limits, in_nz, contiguous=("out",)):
+def _atb_stand_in(name, source, limits, in_nz, contiguous=("out",), any_format=()):
     return stand_in(
         if_installed(f"atb::{name}"),
         P310,
@@ -39,6 +39,7 @@ def _atb_stand_in(name, source, limits, in_nz, contiguous=("out",)):
         limits,
         on_host=("seq_len",),
         in_nz=in_nz,
+        any_format=any_format,
         contiguous=contiguous,
         unmodelled_chips=A2_A3,
     )
@@ -163,13 +164,27 @@ def _splitfuse_limits(
 ):
     _check_query(query, num_heads, num_kv_heads, out)
     _check_splitfuse(query, (key_cache, value_cache), block_table, context_lens, seq_len, num_kv_heads)
-    _check_tiled_mask(mask)
-    expect(mask.shape[2] >= len(query), "the mask needs a row for each query")
+    if mask.dim() == 4:
+        memory = EmulatedMemory.current()
+        expect(not memory.checks_tags or memory.tag_of(mask) is Tag.NZ, "a tiled mask must be in NZ memory")
+        _check_tiled_mask(mask)
+        rows = mask.shape[2]
+    else:
+        # ATB tiles a plain mask by itself (paged_attention_ops_runner_910a.cpp), and needs three axes for it.
+        same_dtype([torch.float16], mask)
+        expect(mask.dim() == 3, "a mask in the plain format must be [1, R, C]")
+        modelled(len(mask) == 1, "a mask for each sequence")
+        rows = mask.shape[1]
+    expect(rows >= len(query), "the mask needs a row for each query")
+    # The kernel steps from tile to tile by the number of queries, and not by the mask's shape.
+    expect(-(-rows // 16) == -(-len(query) // 16), "the mask must have no more tiles of rows than the query")
 
 
-@_atb_stand_in("_npu_paged_attention_splitfuse", _PAGED_SOURCE, _splitfuse_limits, in_nz=(*_CACHES, "mask"))
+@_atb_stand_in(
+    "_npu_paged_attention_splitfuse", _PAGED_SOURCE, _splitfuse_limits, in_nz=_CACHES, any_format=("mask",)
+)
 def splitfuse(query, key_cache, value_cache, block_table, context_lens, mask, seq_len, scale_value, out):
-    bias = _untiled(mask)
+    bias = _untiled(mask) if mask.dim() == 4 else mask[0].float()
     expect(bias.shape[1] >= context_lens.max(), "the mask needs a column for each key")
 
     def bias_of(rows, context):

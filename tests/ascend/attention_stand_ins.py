@@ -4,6 +4,9 @@ The releases of ops-transformer that CANN 9.0 and 9.1 contain were not available
 its later, undated files. torch_npu's manual for CANN 9.0 has their block sizes, and vllm-ascend relies on
 their TND head sizes from CANN 8.5 on. MLA's head counts are those of the tiling of November 2025, which the
 manual for CANN 9.0 repeats.
+
+In band mode, a query sees its own key and the `pre_tokens` before it: `ComputeAttenMaskOffsetPre`, in
+prompt_flash_attention/op_kernel/prompt_flash_attention_s1s2_bns1_x910_base.h, hides all earlier keys.
 """
 
 from itertools import pairwise
@@ -15,6 +18,7 @@ from tests.ascend.stand_in import (
     A2_A3,
     HALF,
     attention,
+    band_bias,
     causal_bias,
     modelled,
     paged,
@@ -29,7 +33,8 @@ _SOURCE = (
     "arch22/fused_infer_attention_score_tiling_check_feature.cpp"
 )
 _MASK_SIZE = 2048
-_NO_MASK, _CAUSAL_FROM_THE_END = 0, 3
+_NO_MASK, _CAUSAL_FROM_THE_END, _BAND = 0, 3, 4
+_UNLIMITED_TOKENS = 2**31 - 1
 # These layouts differ from TND and BSND only in the output, which has the heads first.
 _HEADS_FIRST = ("TND_NTD", "BSND_NBSD")
 
@@ -48,6 +53,8 @@ def _limits(
     input_layout,
     num_key_value_heads,
     sparse_mode,
+    pre_tokens,
+    next_tokens,
     block_size,
 ):
     modelled(input_layout in ("TND", "BSND", *_HEADS_FIRST), f"the layout {input_layout}")
@@ -59,6 +66,12 @@ def _limits(
     kv_heads = num_key_value_heads or num_heads
     expect(num_heads % kv_heads == 0, "num_heads must be a multiple of num_key_value_heads")
     _check_mask(atten_mask, sparse_mode)
+    if sparse_mode == _BAND:
+        # One query in BSND goes to the incremental kernel, which has a band only for MLA.
+        modelled(end_to_end and query_rope is None, "a band in BSND, or with MLA")
+        modelled(next_tokens == 0 and pre_tokens >= 0, "a band that does not end at the query")
+    else:
+        modelled(pre_tokens == next_tokens == _UNLIMITED_TOKENS, "pre_tokens or next_tokens without a band")
     sequences = _count_sequences(query, actual_seq_lengths, actual_seq_lengths_kv, end_to_end)
     if block_table is None:
         modelled(end_to_end, "BSND without a block table")
@@ -82,12 +95,12 @@ def _limits(
 
 
 def _check_mask(mask, sparse_mode):
-    modelled(sparse_mode in (_NO_MASK, _CAUSAL_FROM_THE_END), f"sparse mode {sparse_mode}")
+    modelled(sparse_mode in (_NO_MASK, _CAUSAL_FROM_THE_END, _BAND), f"sparse mode {sparse_mode}")
     if sparse_mode == _NO_MASK:
         modelled(mask is None, "a mask in sparse mode 0")
         return
     shapes = [(*[1] * ones, _MASK_SIZE, _MASK_SIZE) for ones in range(3)]
-    expect(mask is not None and mask.shape in shapes, "mode 3 needs a 2048 x 2048 mask")
+    expect(mask is not None and mask.shape in shapes, f"mode {sparse_mode} needs a 2048 x 2048 mask")
     same_dtype((torch.int8, torch.uint8, torch.bool), mask)
 
 
@@ -186,6 +199,8 @@ def fused_infer_attention_score(
     scale,
     input_layout,
     num_key_value_heads,
+    sparse_mode,
+    pre_tokens,
 ):
     if atten_mask is not None:
         sampled = atten_mask.reshape(_MASK_SIZE, _MASK_SIZE)[::97] != 0
@@ -206,7 +221,10 @@ def fused_infer_attention_score(
         )
     outputs = []
     for own, (keys, values, *ropes) in zip(queries, contexts, strict=False):
-        bias = None if atten_mask is None else causal_bias(len(own), len(keys))
+        if sparse_mode == _BAND:
+            bias = band_bias(len(own), len(keys), pre_tokens)
+        else:
+            bias = None if atten_mask is None else causal_bias(len(own), len(keys))
         outputs.append(attention(own, torch.cat([keys, *ropes], -1), values, bias, scale))
     output = torch.cat(outputs).view(*query.shape[:-1], -1)
     if input_layout in _HEADS_FIRST:

@@ -180,6 +180,12 @@ def causal_bias(queries, context):
     return torch.full((queries, context), -torch.inf).triu(context - queries + 1)
 
 
+def band_bias(queries, context, earlier_keys):
+    """As `causal_bias`, but a query sees only its own key and this many before it."""
+    behind = torch.full((queries, context), -torch.inf).tril(context - queries - earlier_keys - 1)
+    return causal_bias(queries, context) + behind
+
+
 def paged(cache, blocks, length):
     """A sequence's first `length` rows of a [blocks, block_size, ...] cache."""
     needed = -(-length // cache.shape[1])

@@ -148,7 +148,6 @@ def test_keys_of_the_vllm_backend_without_effect_take_one_log_line(tmp_path, cap
         "pipeline_parallel_size": 1,
         "trust_remote_code": True,
         "enable_chunked_prefill": False,
-        "disable_sliding_window": True,
     }
     with caplog.at_level("INFO", "npu_runtime"):
         config = read(tmp_path, json.dumps({"model": "a/b", "disable_log_stats": "true", **idle}))

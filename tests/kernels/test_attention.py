@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -16,9 +18,10 @@ LAYOUTS = [(1, 1, 2, 16), (4, 2, 22, 48), (9, 3, 64, 16), (7, 1, 80, 32), (2, 2,
 
 
 class Batch:
-    """Random sequences in shuffled blocks. The rest of the cache holds NaN."""
+    """Random sequences in shuffled blocks. The rest of the cache holds NaN, also behind the window."""
 
-    def __init__(self, layout):
+    def __init__(self, layout, window=0):
+        self.window = window
         heads, kv_heads, head_size, self.block_size = layout
         width = -(-max(CONTEXTS) // self.block_size)
         self.table = torch.randperm(len(CONTEXTS) * width).view(-1, width).tolist()
@@ -34,17 +37,26 @@ class Batch:
         cache.keys.fill_(torch.nan)
         cache.values.fill_(torch.nan)
         contexts, table = [CONTEXTS[row] for row in rows], [self.table[row] for row in rows]
-        _, key, value = torch.cat([self.tokens[row] for row in rows]).split(self.head_counts, dim=1)
-        ops.write_kv(key, value, cache, attention_step(contexts, contexts, table, self.block_size).slots)
+        seen = [
+            min(context, self.window - 1 + count) if self.window else context
+            for context, count in zip(contexts, query_lens, strict=True)
+        ]
+        stored = torch.cat([self.tokens[row][-count:] for row, count in zip(rows, seen, strict=True)])
+        _, key, value = stored.split(self.head_counts, dim=1)
+        ops.write_kv(key, value, cache, attention_step(seen, contexts, table, self.block_size).slots)
         new = torch.cat([self.tokens[row][-count:] for row, count in zip(rows, query_lens, strict=True)])
-        step = attention_step(query_lens, contexts, table, self.block_size)
+        step = replace(attention_step(query_lens, contexts, table, self.block_size), window=self.window)
         return ops.paged_attention(*new.split(self.head_counts, dim=1), cache, step, 0.2).split(query_lens)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_attention_matches_reference_in_any_chunk(kernels, reference, dtype, layout):
-    ops, batch, rows = CpuOperators(kernels, dtype), Batch(layout), range(len(CONTEXTS))
+@pytest.mark.parametrize(
+    ("layout", "window"),
+    [*((layout, 0) for layout in LAYOUTS), *zip(LAYOUTS, (1, 7, 256, 33, 16), strict=True)],
+    ids=str,
+)
+def test_attention_matches_reference_in_any_chunk(kernels, reference, dtype, layout, window):
+    ops, batch, rows = CpuOperators(kernels, dtype), Batch(layout, window), range(len(CONTEXTS))
     long_chunks = [1, 17, 40, 45]
     outputs = batch.attend(ops, rows, long_chunks)
     assert_close(outputs, batch.attend(reference, rows, long_chunks), atol=1e-4, rtol=1e-4)
@@ -54,8 +66,9 @@ def test_attention_matches_reference_in_any_chunk(kernels, reference, dtype, lay
 
 
 @pytest.mark.parametrize("query_lens", [[1], [30], [300]])
-def test_threads_that_share_a_context_change_no_bit(query_lens):
-    batch = Batch(LAYOUTS[2])
+@pytest.mark.parametrize("window", [0, 40])
+def test_threads_that_share_a_context_change_no_bit(query_lens, window):
+    batch = Batch(LAYOUTS[2], window)
     alone, *shared = (
         batch.attend(CpuOperators(Kernels(best_instruction_set(), threads), torch.float16), [3], query_lens)[
             0
@@ -68,13 +81,17 @@ def test_threads_that_share_a_context_change_no_bit(query_lens):
 @pytest.mark.parametrize("elements", [1 << 26, 1 << 13])
 @pytest.mark.parametrize("query_lens", [[1, 1, 1, 1], [1, 9, 256, 3], [1, 17, 17, 17]])
 @pytest.mark.parametrize("kind", [TorchOperators, CudaOperators])
-def test_attention_in_torch_is_right_whole_and_in_parts(monkeypatch, kind, query_lens, elements):
+@pytest.mark.parametrize("window", [0, 13])
+def test_attention_in_torch_is_right_whole_and_in_parts(monkeypatch, kind, query_lens, elements, window):
     monkeypatch.setattr(attention, "_ATTENTION_ELEMENTS", elements)
-    batch, ops = Batch(LAYOUTS[1]), kind(torch.device("cpu"), torch.float32)
+    batch, ops = Batch(LAYOUTS[1], window), kind(torch.device("cpu"), torch.float32)
     for tokens, output in zip(batch.tokens, batch.attend(ops, range(4), query_lens), strict=True):
         query, key, value = tokens.transpose(0, 1).split(batch.head_counts)
+        visible = torch.ones(len(tokens), len(tokens), dtype=torch.bool).tril()
+        if window:
+            visible = visible.triu(1 - window)
         expected = torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, is_causal=True, scale=0.2, enable_gqa=True
+            query, key, value, visible, scale=0.2, enable_gqa=True
         )
         assert_close(output, expected.transpose(0, 1)[-len(output) :], atol=1e-4, rtol=1e-4)
 

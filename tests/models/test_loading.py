@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from npu_runtime import LLM, ConfigError, InvalidRequestError, SamplingParams
+from npu_runtime import LLM, ConfigError, SamplingParams
 from tests.support import oracle
 from tests.support.checkpoints import CONTEXT, edit_tensors
 
@@ -92,13 +92,6 @@ def test_quirks_of_published_checkpoints_read_as_in_transformers(folder, load, k
     prompt = list(range(2, 90))
     (completion,) = load(folder).generate([prompt], SamplingParams(temperature=0, logprobs=5))
     oracle.check_greedy_completion(folder, "float32", oracle.TOLERANCES["float32"], prompt, completion)
-
-
-def test_a_sliding_window_caps_the_context(tiny, load, tmp_path):
-    folder = shutil.copytree(tiny("qwen2"), tmp_path / "windowed")
-    edit_config(folder, use_sliding_window=True, sliding_window=32, max_window_layers=0, layer_types=None)
-    with pytest.raises(InvalidRequestError, match="'max_model_len' is 32"):
-        load(folder).generate([[5] * 32])
 
 
 @pytest.mark.parametrize(

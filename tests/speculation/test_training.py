@@ -15,7 +15,7 @@ from npu_runtime.training.train import Training
 from npu_runtime.training.workspace import Workspace
 from tests.server.harness import COMMAND, Server, text_of, write_repository
 from tests.speculation.test_drafts import logged_drafts
-from tests.support import heads
+from tests.support import heads, sliding
 
 
 class Trained(heads.Head):
@@ -125,6 +125,14 @@ def test_an_interrupted_run_resumes(tiny, tmp_path, monkeypatch):
     Training(config, tmp_path, 5, 100, [], lambda seconds, activity: spent.append(seconds)).run()
     assert 3.5 <= spent[0] < spent[-1] <= 5
     assert Workspace(tmp_path, config.model).text_bytes() == before
+
+
+@pytest.mark.full
+def test_a_model_with_a_sliding_window_writes_texts_within_it(tmp_path):
+    config = EngineConfig(model=sliding.write(tmp_path / "model", "all-sliding"), max_model_len=200)
+    Training(config, tmp_path / "head", 4, 100, ["the fox"], lambda seconds, activity: None).run()
+    texts = Workspace(tmp_path / "head", config.model).texts()
+    assert max(len(text.token_ids) for text in texts) <= sliding.WINDOW
 
 
 def test_a_damaged_file_of_texts_is_named_and_can_be_deleted(tmp_path):

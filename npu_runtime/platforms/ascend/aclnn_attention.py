@@ -18,7 +18,9 @@ HEAD_MATMUL = "npu_transpose_batchmatmul"
 
 # Sequences may lie end to end (TND) over a paged cache for heads up to this size.
 _MAX_TND_HEAD_SIZE = 256
-_NO_MASK, _CAUSAL_FROM_THE_END = 0, 3
+# The vendor's values of `sparse_mode`, and its default for `pre_tokens` and `next_tokens`.
+_NO_MASK, _CAUSAL_FROM_THE_END, _BAND = 0, 3, 4
+_UNLIMITED_TOKENS = 2**31 - 1
 # Up to this many queries, a sequence's latents are not worth expanding into keys and values.
 _MAX_ABSORBED_QUERIES = 16
 # A long context is expanded for as few heads at a time as keep its keys to this many elements.
@@ -59,6 +61,9 @@ class AclnnAttention(AscendOperators):
         query = query.contiguous()
         if cache.shape.head_size <= _MAX_TND_HEAD_SIZE:
             return self._attend_rows(query, None, cache, step, slice(None), scale)
+        if step.window:
+            # In the layout that wider heads need, the kernel for one query ignores a window.
+            return super().paged_attention(query, key, value, cache, step, scale)
         return join(
             [
                 self._attend_rows(run.rectangle(query), None, cache, step, run.rows, scale).flatten(0, 1)
@@ -109,6 +114,7 @@ class AclnnAttention(AscendOperators):
         """The query is [T, H, D] for the whole step, or [B, Q, H, D] for some of its sequences."""
         end_to_end = query.dim() == 3
         masked = end_to_end or query.shape[1] > 1
+        sparse_mode = _CAUSAL_FROM_THE_END if masked else _NO_MASK
         attention, query_ends, context_lens = self.attention_call(step)
         keys, values = cache.keys.flatten(2), cache.values.flatten(2)
         output: Tensor = attention(
@@ -123,7 +129,10 @@ class AclnnAttention(AscendOperators):
             actual_seq_lengths=query_ends if end_to_end else None,
             actual_seq_lengths_kv=context_lens[rows],
             atten_mask=self._mask if masked else None,
-            sparse_mode=_CAUSAL_FROM_THE_END if masked else _NO_MASK,
+            sparse_mode=_BAND if step.window else sparse_mode,
+            # The window counts the query's own key, and `pre_tokens` does not.
+            pre_tokens=step.window - 1 if step.window else _UNLIMITED_TOKENS,
+            next_tokens=0 if step.window else _UNLIMITED_TOKENS,
             num_heads=query.shape[-2],
             num_key_value_heads=cache.shape.kv_heads,
             scale=scale,

@@ -110,6 +110,8 @@ class AscendPlatform(AcceleratorPlatform):
         with self.ops.noting_attention() as attended:
             graph, result = self.device.record(lambda: forward(step), refreshable=self._lengths_on_host)
         places = {id(part): place for place, part in enumerate((step, *step.draft_passes))}
+        # A step has the same context lengths on each of its block tables.
+        places |= dict.fromkeys(map(id, step.other_tables), 0)
         return _AclGraph(graph, [places[id(part)] for part in attended]), result
 
     def launch(self, graph: _AclGraph, step: Step) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from npu_runtime.platforms.operands import KvCache, PackedWeight
 from npu_runtime.platforms.pytorch.runs import equal_length_runs, join
+from npu_runtime.platforms.pytorch.sliding_window import blocks_in_window
 from npu_runtime.step import Step
 
 # Attention takes as many sequences and queries at a time as keep its temporary tensors to this size.
@@ -27,11 +28,11 @@ class DenseAttention:
         """How many numbers a tensor of `attend` holds for each pair of a query and a key."""
         return heads
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, future: Tensor, scale: float) -> Tensor:
-        """[B, Q, H, D] queries over [B, L, kv_heads, D] keys, except where the [B, Q, L] `future` is set."""
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float) -> Tensor:
+        """[B, Q, H, D] queries over [B, L, kv_heads, D] keys, except where the [B, Q, L] `hidden` is set."""
         grouped = queries.float().unflatten(2, (keys.shape[2], -1))
         scores = torch.einsum("bqhgd,blhd->bhgql", grouped * scale, keys)
-        weights = scores.masked_fill(future[:, None, None], -torch.inf).softmax(-1)
+        weights = scores.masked_fill(hidden[:, None, None], -torch.inf).softmax(-1)
         return torch.einsum("bhgql,blhd->bqhgd", weights, values).flatten(2, 3).to(queries.dtype)
 
 
@@ -43,13 +44,19 @@ def attend_to_cache(
     step: Step,
     scale: float,
 ) -> Tensor:
-    """Causal attention of [T, H, D] queries."""
+    """Causal attention of [T, H, D] queries, within the step's sliding window if it has one."""
     shape, runs, outputs = cache.shape, equal_length_runs(step), []
     for run in runs:
         table, context_lens = step.block_table[run.rows], step.context_lens[run.rows]
         if len(runs) > 1:
             # Such a batch is never captured, so the host's lengths may decide shapes.
             table = table[:, : -(-max(step.host_context_lens[run.rows]) // shape.block_size)]
+        if step.window:
+            table, skipped_tokens = blocks_in_window(
+                table, context_lens - run.query_len, run.query_len, step.window, shape.block_size
+            )
+            # From here on, positions count from the start of the shortened table.
+            context_lens = context_lens - skipped_tokens
         queries = run.rectangle(query)
         key_positions = torch.arange(table.shape[1] * shape.block_size, device=query.device)
         query_positions = context_lens[:, None] + torch.arange(-run.query_len, 0, device=query.device)
@@ -58,17 +65,26 @@ def attend_to_cache(
         # A sequence's queries are cut only where it has the call to itself, so the outputs stay in order.
         parts = _slices(run.query_len, per_key // dense.held_scores(query.shape[1], shape.kv_heads))
         for rows in _slices(len(table), per_key // widest):
-            # No mask cancels a NaN that lies past the end of a context.
-            unused = (key_positions >= context_lens[rows, None])[..., None, None]
+            # No mask cancels a NaN that lies past the end of a context, or behind its window.
+            unused = key_positions >= context_lens[rows, None]
+            if step.window:
+                unused = unused | (key_positions <= query_positions[rows, :1] - step.window)
+            unused = unused[..., None, None]
             keys, values = (dense.convert(x.masked_fill(unused, 0)) for x in read_kv(cache, table[rows]))
             if shape.rope_size:
                 keys, values = torch.cat([keys, values], dim=-1), keys
             for part in parts:
-                future = key_positions > query_positions[rows, part, None]
-                outputs.append(dense.attend(queries[rows, part], keys, values, future, scale).flatten(0, 1))
+                hidden = hidden_keys(key_positions, query_positions[rows, part, None], step.window)
+                outputs.append(dense.attend(queries[rows, part], keys, values, hidden, scale).flatten(0, 1))
             # Or they would still be held while the next are read.
             del keys, values
     return join(outputs)
+
+
+def hidden_keys(key_positions: Tensor, query_positions: Tensor, window: int) -> Tensor:
+    """True where a key comes after its query, or lies behind the query's window. The two are broadcast."""
+    future = key_positions > query_positions
+    return future | (key_positions <= query_positions - window) if window else future
 
 
 def project_heads(x: Tensor, stack: PackedWeight) -> Tensor:

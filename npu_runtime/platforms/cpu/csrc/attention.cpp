@@ -3,7 +3,7 @@
 // A row is one query head of one token. The rows that share a KV head form tiles, so grouped heads read
 // their keys once. Segments of the context start at fixed positions, are attended to each on its own, and
 // are merged in order. So a row has the same result in any chunk or batch, and threads can share a long
-// context.
+// context. With a sliding window, the segments and the keys that lie behind it are skipped.
 #include <cmath>
 
 #include "head_cache.h"
@@ -28,6 +28,11 @@ struct Task {
 // A row's summary of some keys: its weighted values, then its largest score and the sum of its weights.
 int64_t summary_size(const KvCache& cache) { return round_up(cache.head_size, kLanes) + kLanes; }
 
+// The position of the first key in the window of a query whose context has `visible` keys.
+int64_t window_start(const PagedAttention& args, int64_t visible) {
+  return args.window ? std::max<int64_t>(visible - args.window, 0) : 0;
+}
+
 template <class T>
 class TaskAttention {
  public:
@@ -49,6 +54,7 @@ class TaskAttention {
     for (int64_t row = 0; row < task.rows; ++row) {
       const int64_t later_tokens = args.query_ends[task.sequence] - 1 - token_of(row);
       visible_[row] = args.context_lens[task.sequence] - later_tokens;
+      first_key_[row] = window_start(args, visible_[row]);
     }
   }
 
@@ -75,7 +81,8 @@ class TaskAttention {
 
  private:
   float* summaries_of(int64_t segment) const {
-    return task_.shared ? task_.shared + segment * task_.rows * summary_size_ : latest_;
+    if (!task_.shared) return latest_;
+    return task_.shared + (segment - first_key_[0] / kSegment) * task_.rows * summary_size_;
   }
 
   int64_t token_of(int64_t row) const {
@@ -96,12 +103,15 @@ class TaskAttention {
   }
 
   void merge(int64_t segment) {
-    if (segment == 0)
-      return static_cast<void>(std::copy_n(summaries_of(0), task_.rows * summary_size_, merged_));
     for (int64_t row = 0; row < task_.rows; ++row) {
-      if (visible_[row] <= segment * kSegment) continue;
+      const int64_t first_segment = first_key_[row] / kSegment;
+      if (segment < first_segment || visible_[row] <= segment * kSegment) continue;
       float* const sums = merged_ + row * summary_size_;
       const float* const added = summaries_of(segment) + row * summary_size_;
+      if (segment == first_segment) {
+        std::copy_n(added, summary_size_, sums);
+        continue;
+      }
       const float peak = std::max(sums[peak_at_], added[peak_at_]);
       const Vec kept = exp(splat(sums[peak_at_] - peak)), taken = exp(splat(added[peak_at_] - peak));
       for (int64_t i = 0; i < summary_size_; i += kLanes) {
@@ -120,13 +130,14 @@ class TaskAttention {
     }
   }
 
-  // Follows the block table once per 16 tokens. Entries past the context repeat the last one.
+  // Follows the block table once per 16 tokens. Entries outside the task's keys repeat the nearest one.
   void locate_segment(int64_t start) {
     const int32_t* blocks = args_.block_table + task_.sequence * args_.table_width;
     const int64_t block_size = args_.cache.block_size;
+    const int64_t first = first_key_[0] / kLanes * kLanes;
     const int64_t last = (visible_[task_.rows - 1] - 1) / kLanes * kLanes;
     for (int64_t i = 0; i < kLocatedRuns; ++i) {
-      const int64_t position = std::min(start + i * kLanes, last);
+      const int64_t position = std::clamp(start + i * kLanes, first, last);
       const int64_t slot = blocks[position / block_size] * block_size + position % block_size;
       key_runs_[i] = cache_.key_panel(slot);
       if (!rope_size_) value_runs_[i] = cache_.value_row(slot);
@@ -154,19 +165,21 @@ class TaskAttention {
 
   template <int Rows>
   void attend(float* summaries, int64_t first_row, int64_t start) {
-    const int64_t count = std::min(visible_[first_row + Rows - 1] - start, kSegment);
-    if (count <= 0) return;
-    score<Rows>(first_row, count);
+    // The keys that any row of the tile sees, counted from the segment's start.
+    const Range keys{std::max<int64_t>(first_key_[first_row] - start, 0),
+                     std::min(visible_[first_row + Rows - 1] - start, kSegment)};
+    if (keys.size() <= 0) return;
+    score<Rows>(first_row, keys);
     for (int row = 0; row < Rows; ++row) {
-      soften(summaries + row * summary_size_, scores_ + row * kSegment, visible_[first_row + row] - start,
-             count);
+      const Range seen{first_key_[first_row + row] - start, visible_[first_row + row] - start};
+      soften(summaries + row * summary_size_, scores_ + row * kSegment, seen, keys);
     }
     constexpr int kPanels = tile_panels(Rows);
     int64_t panel = 0;
     for (; panel + kPanels <= cache_.value_panels(); panel += kPanels) {
-      add_values<Rows, kPanels>(summaries, panel, count);
+      add_values<Rows, kPanels>(summaries, panel, keys);
     }
-    for (; panel < cache_.value_panels(); ++panel) add_values<Rows, 1>(summaries, panel, count);
+    for (; panel < cache_.value_panels(); ++panel) add_values<Rows, 1>(summaries, panel, keys);
   }
 
   static Prefetch fetch_instead(const T* current, const T* wanted) {
@@ -175,9 +188,9 @@ class TaskAttention {
   }
 
   template <int Rows>
-  __attribute__((noinline)) void score(int64_t first_row, int64_t count) {
+  __attribute__((noinline)) void score(int64_t first_row, Range keys) {
     constexpr int kPanels = tile_panels(Rows);
-    for (int64_t run = 0; run * kLanes < count; run += kPanels) {
+    for (int64_t run = keys.begin / (kLanes * kPanels) * kPanels; run * kLanes < keys.end; run += kPanels) {
       const T* panels[kPanels];
       Vec sums[Rows][kPanels];
       NPU_UNROLL
@@ -198,15 +211,17 @@ class TaskAttention {
     }
   }
 
-  // Turns a row's first `visible` scores into weights and the rest of `count` into zeros.
-  __attribute__((noinline)) void soften(float* summary, float* scores, int64_t visible, int64_t count) {
-    const int64_t padded = round_up(count, kLanes);
-    std::fill(scores + std::clamp<int64_t>(visible, 0, padded), scores + padded, -kInfinity);
+  // Turns the scores that a row has `seen` into weights, and those of the tile's other `keys` into zeros.
+  __attribute__((noinline)) void soften(float* summary, float* scores, Range seen, Range keys) {
+    const int64_t first = keys.begin / kLanes * kLanes;
+    const int64_t padded = round_up(keys.end, kLanes);
+    std::fill(scores + first, scores + std::clamp(seen.begin, first, padded), -kInfinity);
+    std::fill(scores + std::clamp(seen.end, first, padded), scores + padded, -kInfinity);
     Vec peaks = splat(std::numeric_limits<float>::lowest());
-    for (int64_t i = 0; i < padded; i += kLanes) peaks = max(peaks, load(scores + i));
+    for (int64_t i = first; i < padded; i += kLanes) peaks = max(peaks, load(scores + i));
     const float peak = lane_max(peaks);
     Vec totals = splat(0);
-    for (int64_t i = 0; i < padded; i += kLanes) {
+    for (int64_t i = first; i < padded; i += kLanes) {
       const Vec weights = exp(load(scores + i) - splat(peak));
       store(scores + i, weights);
       totals = totals + weights;
@@ -216,21 +231,23 @@ class TaskAttention {
   }
 
   template <int Rows, int Panels>
-  __attribute__((noinline)) void add_values(float* summaries, int64_t first_panel, int64_t count) {
+  __attribute__((noinline)) void add_values(float* summaries, int64_t first_panel, Range keys) {
     Vec sums[Rows][Panels];
     NPU_UNROLL
     for (int row = 0; row < Rows; ++row) {
       NPU_UNROLL
       for (int i = 0; i < Panels; ++i) sums[row][i] = splat(0);
     }
-    for (int64_t run = 0; run * kLanes < count; ++run) {
+    // A weight of zero would not cancel a NaN behind the window, so the first run starts at its first key.
+    int64_t skipped = keys.begin % kLanes;
+    for (int64_t run = keys.begin / kLanes; run * kLanes < keys.end; ++run, skipped = 0) {
       const T* panels[Panels];
       NPU_UNROLL
       for (int i = 0; i < Panels; ++i) {
-        panels[i] = value_runs_[run] + (first_panel + i) * value_panel_stride_;
+        panels[i] = value_runs_[run] + (first_panel + i) * value_panel_stride_ + skipped * kLanes;
       }
-      accumulate(sums, scores_ + run * kLanes, kSegment, panels,
-                 std::min<int64_t>(count - run * kLanes, kLanes),
+      accumulate(sums, scores_ + run * kLanes + skipped, kSegment, panels,
+                 std::min<int64_t>(keys.end - run * kLanes, kLanes) - skipped,
                  fetch_instead(value_runs_[run], value_runs_[run + kValueRunsAhead]));
     }
     NPU_UNROLL
@@ -250,7 +267,8 @@ class TaskAttention {
   const HeadCache<T> cache_;
   const int64_t head_size_, rope_size_, padded_size_, value_panel_stride_, group_, summary_size_, peak_at_;
   float *const scores_, *const queries_, *const latest_, *const merged_;
-  int64_t visible_[kRowsPerTask];
+  // A row sees the keys from position `first_key_` up to, but not including, `visible_`.
+  int64_t first_key_[kRowsPerTask], visible_[kRowsPerTask];
   const T *key_runs_[kLocatedRuns], *value_runs_[kLocatedRuns];
 };
 
@@ -258,6 +276,7 @@ Error check(const PagedAttention& args) {
   if (!covers_rows(args.query_ends, args.sequences, args.rows)) {
     return "paged_attention: the query lengths do not match the tokens";
   }
+  if (args.window < 0) return "paged_attention: the window is negative";
   for (int64_t sequence = 0; sequence < args.sequences; ++sequence) {
     const int64_t queries = rows_of(args.query_ends, sequence).size();
     const int64_t context = args.context_lens[sequence];
@@ -280,8 +299,10 @@ std::vector<Task> list_tasks(const PagedAttention& args) {
     for (int64_t kv_head = 0; kv_head < args.cache.kv_heads; ++kv_head) {
       for (int64_t row = 0; row < tokens * group; row += kRowsPerTask) {
         const int64_t rows = std::min(tokens * group - row, kRowsPerTask);
-        const int64_t visible = args.context_lens[sequence] - tokens + ceil_div(row + rows, group);
-        tasks.push_back({sequence, kv_head, row, rows, {0, ceil_div(visible, kSegment)}});
+        const int64_t cached = args.context_lens[sequence] - tokens;
+        const int64_t first_key = window_start(args, cached + row / group + 1);
+        const int64_t visible = cached + ceil_div(row + rows, group);
+        tasks.push_back({sequence, kv_head, row, rows, {first_key / kSegment, ceil_div(visible, kSegment)}});
       }
     }
   }
@@ -307,7 +328,7 @@ std::vector<Task> cut_long_tasks(std::vector<Task>& tasks, const KvCache& cache,
   float* const shared = &scratch<SharedFloat>(std::min(wanted, kMostSharedFloats))->value;
   std::vector<Task> pieces, cut;
   for (Task task : tasks) {
-    const int64_t segments = task.segments.size();
+    const Range segments = task.segments;
     const int64_t parts = used + floats(task) > kMostSharedFloats ? 1 : parts_of(task);
     if (parts > 1) {
       task.shared = shared + used;
@@ -315,7 +336,8 @@ std::vector<Task> cut_long_tasks(std::vector<Task>& tasks, const KvCache& cache,
       cut.push_back(task);
     }
     for (int64_t part = 0; part < parts; ++part) {
-      task.segments = part_of(segments, parts, part);
+      const Range share = part_of(segments.size(), parts, part);
+      task.segments = {segments.begin + share.begin, segments.begin + share.end};
       pieces.push_back(task);
     }
   }

@@ -168,6 +168,7 @@ struct PagedAttention {
   const float *query, *query_rope;  // the second is for a latent cache
   const int32_t *query_ends, *context_lens, *block_table;
   int64_t rows, query_stride, query_rope_stride, query_heads, sequences, table_width;
+  int64_t window;  // above zero, a query sees only this many keys, its own included
   double scale;
   KvCache cache;
 };
