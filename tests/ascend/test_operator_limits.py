@@ -132,8 +132,8 @@ def atb_decode(head=128, block=128, heads=4, rows=3):
     return "atb::_npu_paged_attention", (), _atb_heads(rows, heads, head) | _atb_caches(head, block) | tables
 
 
-def splitfuse(head=128, block=128, heads=4, rows=3, fixed_mask=False):
-    mask = meta(2048, 2048) if fixed_mask else meta(1, 16, 2048, 16)
+def splitfuse(head=128, block=128, heads=4, rows=3, fixed_mask=False, mask=None):
+    mask = meta(*mask or ((2048, 2048) if fixed_mask else (1, 16, rows + -rows % 16, 16)))
     options = atb_decode(head, block, heads, rows)[2] | {"mask": mask, "seq_len": meta(rows, dtype=I32)}
     return "atb::_npu_paged_attention_splitfuse" + "_v2" * fixed_mask, (), options
 
@@ -226,6 +226,8 @@ BOUNDARIES = [
     ("310p", atb_decode(64, block=256), splitfuse(64, block=256), "at most 128"),
     ("310p", splitfuse(rows=2000), splitfuse(rows=2001), "2000 sequences"),
     ("310p", splitfuse(heads=128), splitfuse(heads=129), "16,384 elements"),
+    ("310p", splitfuse(mask=(1, 3, 256)), splitfuse(mask=(3, 256)), "in the plain format must be"),
+    ("310p", splitfuse(mask=(1, 16, 256)), splitfuse(mask=(1, 17, 256)), "no more tiles of rows"),
     ("310p", flash(rows=2000), flash(rows=2001), "2000 sequences"),
     ("310p", flash(48), flash(40), "multiple of 16"),
     ("310p", flash(fixed_mask=True), flash(mask=1024, fixed_mask=True), "2048 x 2048"),
