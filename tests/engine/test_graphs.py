@@ -98,13 +98,6 @@ def test_capture_refuses_a_read_on_the_host(platform, step, read):
         platform.capture(lambda step: read(step.context_lens), step)
 
 
-@pytest.mark.parametrize("platform", ["cpu"], indirect=True)
-def test_cpu_capture_refuses_a_torch_operation_and_then_still_runs(platform, step):
-    with pytest.raises(CaptureError, match=r"aten\.add"):
-        platform.capture(lambda step: step.positions + 1, step)
-    assert platform.ops.select_rows(torch.ones(1, 1), step.token_ids).tolist() == [[1], [1]]
-
-
 def test_graph_sizes_cover_every_batch_with_little_padding():
     assert spaced_sizes(11, per_doubling=1) == [1, 2, 4, 8, 11]
     sizes = spaced_sizes(300, per_doubling=8)

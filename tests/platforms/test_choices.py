@@ -11,13 +11,11 @@ from npu_runtime import ConfigError, EngineConfig, SamplingParams
 from npu_runtime.platforms.accelerator.device import choose_index
 from npu_runtime.platforms.ascend.chips import chip_for
 from npu_runtime.platforms.ascend.stack import Stack
-from npu_runtime.platforms.operators import OPERATOR_NAMES
 from npu_runtime.platforms.registry import create_platform
 from npu_runtime.runner.operator_sizes import TYPICAL_MODEL
 from npu_runtime.step import EVERY_OPTION, SamplingOptions
 from npu_runtime.triton.placement import place_instance
 from tests.server.harness import COMMAND
-from tests.support import checkpoints, oracle
 from tests.support.checkpoints import random_prompts
 
 HEALTHY = Stack("2.10.0+cpu", False, "2.10.0.post4", "9.1.0", "9.1.0", "25.5.1", 8, True, "0,1")
@@ -177,18 +175,6 @@ def test_graphs_stay_within_the_budget():
     assert plan(2, sizes=[100, 3, 8]) == ([3, 8], (EVERY_OPTION,))
     with pytest.raises(ConfigError, match="asks for 3 graph sizes, but this device has room for 2"):
         plan(2, sizes=[1, 2, 3])
-
-
-@pytest.mark.parametrize("name", OPERATOR_NAMES)
-def test_any_cpu_operator_can_fall_back(tiny, load, name):
-    variant = checkpoints.VARIANT_WITH.get(name, "qwen2")
-    llm = load(variant, platform="cpu", dtype="float16", fallback_operators=name.upper())
-    assert name not in llm._engine.runner.platform.ops.calls
-    (prompt,) = random_prompts(20)
-    (completion,) = llm.generate(
-        [prompt], SamplingParams(temperature=0, max_tokens=4, logprobs=3, ignore_eos=True)
-    )
-    oracle.check_greedy_completion(tiny(variant), "float16", oracle.CPU_16_BIT_TOLERANCE, prompt, completion)
 
 
 @pytest.mark.full

@@ -1,15 +1,18 @@
-"""A step as a list of kernel calls at fixed addresses, replayed in one native call between collectives."""
+"""A step as a list of kernel calls at fixed addresses.
+
+A replay is one native call. Collectives and PyTorch calls cut it into several, and run between them.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Generic
+from typing import Generic
 
 from torch import Tensor
-from torch._ops import OpOverload
 
-from npu_runtime.platforms.capture_rules import CaptureError, NoHostReads, OperatorInterceptor
+from npu_runtime.platforms.capture_rules import NoHostReads, OperatorInterceptor
 from npu_runtime.platforms.cpu.library import Kernels
+from npu_runtime.platforms.cpu.torch_calls import TorchCallRecorder
 from npu_runtime.platforms.group import Group
 from npu_runtime.platforms.platform import Result
 from npu_runtime.step import Step
@@ -20,7 +23,7 @@ _MOST_GATHERED_BYTES = 256 << 10
 
 class NativeGraph(Generic[Result]):
     def __init__(self, kernels: Kernels, forward: Callable[[Step], Result], step: Step) -> None:
-        with kernels.recording() as program, NoHostReads(), OperatorInterceptor(_allow_only_views):
+        with kernels.recording() as program, NoHostReads(), OperatorInterceptor(TorchCallRecorder(kernels)):
             self._result = forward(step)
         self._parts = [
             partial(kernels.run, bytes(part)) if isinstance(part, bytearray) else part
@@ -46,12 +49,7 @@ class RecordableGroup(Group):
     def exchange(self, collective: Callable[[Tensor], Tensor], x: Tensor, shape: tuple[int, ...]) -> Tensor:
         activations = self.kernels.activations
         out = activations.empty(shape)
-        source, target = activations.borrow(x), activations.borrow(out)
+        source = activations.borrow(x)
+        target = activations.borrow(out)
         self.kernels.launch_on_host(lambda: target.copy_(collective(source)))
         return out
-
-
-def _allow_only_views(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not operator.is_view:
-        raise CaptureError(f"{operator} is not a platform operator, so a graph cannot record it")
-    return operator(*args, **kwargs)

@@ -92,7 +92,7 @@ class Kernels:
         ]
 
     def launch_on_host(self, call: Callable[[], object]) -> None:
-        """Makes a call of Python's in its place among the kernels."""
+        """Runs or records a Python call, in order with the kernel calls."""
         if self._recording is None:
             call()
         else:
@@ -105,7 +105,7 @@ class Kernels:
 
     @contextmanager
     def recording(self) -> Iterator[Program]:
-        """Launches inside this block are recorded and not run."""
+        """Launches inside this context are recorded and not run."""
         self._recording = Program()
         try:
             yield self._recording

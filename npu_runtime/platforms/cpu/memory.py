@@ -27,7 +27,8 @@ class WeightArena:
         if size > len(self._free):
             region = map_zeros(max(size, _ARENA_BYTES) + _HUGE_PAGE, huge_pages=True)
             self._free = region[-region.data_ptr() % _HUGE_PAGE :]
-        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        taken = self._free[:size]
+        self._free = self._free[size + -size % _CACHE_LINE :]
         return taken.view(dtype).view(shape)
 
 
@@ -55,14 +56,22 @@ class ActivationPool:
         weakref.finalize(array, unused.append, buffer)
         return torch.from_numpy(array)
 
+    def empty_strided(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Slower than `empty`, but takes any torch dtype and any order of dimensions."""
+        last = sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+        raw = self.empty(((last + 1) * dtype.itemsize,), np.uint8)
+        return raw.view(dtype).as_strided(shape, strides)
+
     def holds(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() in self._buffers
 
     def borrow(self, tensor: Tensor) -> Tensor:
-        """The same float32 memory, as a tensor that does not keep the pool from handing it out again."""
+        """The same memory, as a tensor that does not keep the pool from handing it out again."""
         if not self.holds(tensor):
             return tensor
-        whole = torch.from_numpy(self._buffers[tensor.untyped_storage().data_ptr()].view(np.float32))
+        if not tensor.numel():
+            return torch.empty(tensor.shape, dtype=tensor.dtype)
+        whole = torch.from_numpy(self._buffers[tensor.untyped_storage().data_ptr()]).view(tensor.dtype)
         return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def _grow(self, size: int) -> NDArray[np.uint8]:

@@ -36,14 +36,35 @@ from npu_runtime.platforms.operands import (
     Routing,
     StateShape,
 )
-from npu_runtime.platforms.operators import OPERATOR_NAMES
 from npu_runtime.platforms.pytorch.operators import TorchOperators
-from npu_runtime.platforms.pytorch.recurrence import check_conv_layout
+from npu_runtime.platforms.pytorch.recurrence import ChunkMasks, check_conv_layout
 from npu_runtime.step import TOP_COLUMN, SamplingBatch, Step
 
 LANES = 16
 _TILE_COLUMNS = 4 * LANES
 _GROUP = 32
+# Any other operator is inherited, and runs in PyTorch.
+_NATIVE_OPERATORS = (
+    "embed",
+    "linear",
+    "select_rows",
+    "rms_norm",
+    "add_rms_norm",
+    "swiglu",
+    "gate",
+    "add",
+    "rotary",
+    "write_kv",
+    "paged_attention",
+    "latent_attention",
+    "causal_conv1d",
+    "gated_delta_rule",
+    "route",
+    "experts",
+    "top_k_top_p",
+    "sample",
+    "report",
+)
 
 
 @dataclass(frozen=True)
@@ -64,7 +85,7 @@ class NativeLinear(Linear):
 
 
 class CpuOperators(TorchOperators):
-    calls: ClassVar[Mapping[str, tuple[str, ...]]] = dict.fromkeys(OPERATOR_NAMES, ("native kernel",))
+    calls: ClassVar[Mapping[str, tuple[str, ...]]] = dict.fromkeys(_NATIVE_OPERATORS, ("native kernel",))
     shared_layouts = (
         frozenset({"embed", "linear", "pack_embedding"}),
         frozenset(
@@ -85,6 +106,8 @@ class CpuOperators(TorchOperators):
         self._empty = kernels.activations.empty
         self._weights = WeightArena()
         self.most_in_features = 0
+        # Made now, since a tensor that is first made during a capture holds no values outside its graph.
+        self._chunk_masks = ChunkMasks.on(self.device)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return map_zeros(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
@@ -234,7 +257,7 @@ class CpuOperators(TorchOperators):
         out = self._empty(query.shape)
         tables = map(_indices, (step.query_ends, step.context_lens, step.block_table))
         strides = (_row_stride(query), 0 if rope is None else _row_stride(rope))
-        sizes = (rows, *strides, heads, *step.block_table.shape)
+        sizes = (rows, *strides, heads, *step.block_table.shape, step.window)
         self._launch(
             "paged_attention", out, query, rope, *tables, *sizes, float(scale), *_cache_fields(cache)
         )

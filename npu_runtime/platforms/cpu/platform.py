@@ -13,9 +13,15 @@ from npu_runtime.platforms.fallback import with_fallbacks
 from npu_runtime.platforms.group import Group
 from npu_runtime.platforms.platform import Platform, Result, Run
 from npu_runtime.platforms.traits import ModelShape, StepMemory, spaced_sizes
-from npu_runtime.step import Step
+from npu_runtime.step import GREEDY, Step
 
 logger = logging.getLogger(__name__)
+
+_ATTENTION_OPERATORS = frozenset({"write_kv", "paged_attention", "latent_attention"})
+_SAMPLING_OPERATORS = frozenset({"top_k_top_p", "sample", "report"})
+# An estimate of what the activation pool keeps for PyTorch's results in graphs, over their eager peak.
+# It rounds sizes up to powers of two, keeps each size apart, and holds the smaller graphs' sizes too.
+_POOL_OVERHEAD = 4
 
 
 class CpuTraits(host.HostTraits):
@@ -30,8 +36,16 @@ class CpuTraits(host.HostTraits):
                 f"model.json: 'block_size' cannot be {self.block_size}: a CPU needs a multiple "
                 f"of {LANES}, the nearest valid value is {max(round(self.block_size / LANES), 1) * LANES}"
             )
-        if config.fallback_operators and self.captures_graphs:
-            logger.warning("decoding eagerly: a CPU graph cannot hold the operators in 'fallback_operators'")
+        if _SAMPLING_OPERATORS.intersection(config.fallback_operators):
+            # Unlike the kernels, PyTorch cannot skip an option that no row uses. As on a device, a batch
+            # that is not plainly greedy replays the model alone, and then samples eagerly.
+            self.graph_variants = (GREEDY, None)
+        attends_in_torch = _ATTENTION_OPERATORS.intersection(config.fallback_operators)
+        if attends_in_torch and self.captures_graphs and not self.requested_graph_sizes:
+            logger.warning(
+                "decoding eagerly: in a graph, the fallback for attention reads 'max_model_len' tokens of "
+                "cache for every sequence; list 'cudagraph_capture_sizes' to capture graphs anyway"
+            )
             self.captures_graphs = False
 
     def default_graph_sizes(self, max_sequences: int) -> list[int]:
@@ -49,13 +63,16 @@ class CpuPlatform(Platform):
         )
         operators = with_fallbacks(CpuOperators, config.fallback_operators)
         self.ops = operators(self._kernels, self.traits.dtype, config.allow_bf16_products)
+        self._has_torch_operators = any(name not in self.ops.calls for name in model.operator_names)
 
     def describe(self) -> str:
         return f"cpu ({self._kernels.instruction_set}, {self._kernels.threads} threads)"
 
     def measure(self, largest_steps: Run, decode_steps: Run) -> StepMemory:
-        if self.traits.config.fallback_operators:
+        if self._has_torch_operators:
+            # PyTorch needs the kernels' real results, so the steps have to run.
             torch_bytes = host.peak_tensor_bytes(largest_steps)
+            torch_bytes += _POOL_OVERHEAD * host.peak_tensor_bytes(decode_steps)
         else:
             # Recording allocates all that running would, without minutes of arithmetic on a large model.
             with self._kernels.recording():
