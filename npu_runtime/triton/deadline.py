@@ -1,6 +1,8 @@
-"""When open requests must end. Triton tells a backend of an unload only once they all have, so this asks.
+"""Decides when open requests must end because the model is being unloaded or the server is stopping.
 
-It asks over HTTP: `pb_utils.is_model_ready` fails while the server stops, and then reads freed shared memory.
+Triton tells a backend of an unload only after all its requests have ended, so this module polls the model's
+readiness. It uses HTTP, since `pb_utils.is_model_ready` fails while the server stops, and then reads freed
+shared memory.
 """
 
 import math
@@ -12,33 +14,45 @@ from http.client import HTTPConnection, HTTPException
 from urllib.parse import quote
 
 ADDRESS_VARIABLE = "TRITON_NPU_HTTP_ADDRESS"
-_ASKING_SECONDS, _ANSWER_SECONDS = 0.5, 2
+_POLL_INTERVAL_SECONDS = 0.5
+_HTTP_TIMEOUT_SECONDS = 2
 
 
 class Deadline:
-    def __init__(self, model: str, version: str, patience: float) -> None:
+    def __init__(self, model: str, version: str, unload_seconds: float) -> None:
         self._address = os.environ.get(ADDRESS_VARIABLE, "")
-        self._path, self._patience = f"/v2/models/{quote(model, safe='')}/versions/{version}/ready", patience
-        self._asker = ThreadPoolExecutor(1, "npu-deadline")
-        self._question: Future[None] | None = None
-        self._next_question = 0.0
+        self._path = f"/v2/models/{quote(model, safe='')}/versions/{version}/ready"
+        self._unload_seconds = unload_seconds
+        self._poller = ThreadPoolExecutor(1, "npu-deadline")
+        self._last_poll: Future[None] | None = None
+        self._next_poll_at = 0.0
         # Warm-up requests come before the model is ready, and a restricted route never says that it is.
         self._was_ready = False
-        self._after_unload = self._after_stop = math.inf
+        self._unload_deadline = math.inf
+        self._stop_deadline = math.inf
 
     def stop_in(self, seconds: float) -> None:
-        self._after_stop = time.monotonic() + seconds
+        self._stop_deadline = time.monotonic() + seconds
+
+    def forget_unload(self) -> None:
+        """Call this when a request ends an idle period.
+
+        Nothing polls while the model is idle, so an earlier "not ready" may be long out of date. If the model
+        really is being unloaded, the next poll sets a new deadline.
+        """
+        self._unload_deadline = math.inf
 
     def has_passed(self) -> bool:
-        """For the responder's thread, which calls it only while requests come."""
+        """Also starts a poll if one is due. The responder's thread calls it, but not while it is idle."""
         now = time.monotonic()
-        if self._address and now >= self._next_question and (not self._question or self._question.done()):
-            self._next_question, self._question = now + _ASKING_SECONDS, self._asker.submit(self._ask)
-        return now >= min(self._after_unload, self._after_stop)
+        if self._address and now >= self._next_poll_at and (not self._last_poll or self._last_poll.done()):
+            self._next_poll_at = now + _POLL_INTERVAL_SECONDS
+            self._last_poll = self._poller.submit(self._poll)
+        return now >= min(self._unload_deadline, self._stop_deadline)
 
-    def _ask(self) -> None:
+    def _poll(self) -> None:
         try:
-            with closing(HTTPConnection(self._address, timeout=_ANSWER_SECONDS)) as connection:
+            with closing(HTTPConnection(self._address, timeout=_HTTP_TIMEOUT_SECONDS)) as connection:
                 connection.request("GET", self._path)
                 is_ready = connection.getresponse().status == 200
         except ConnectionError:
@@ -47,6 +61,7 @@ class Deadline:
         except (OSError, HTTPException):
             return
         if is_ready:
-            self._was_ready, self._after_unload = True, math.inf
-        elif self._was_ready:
-            self._after_unload = min(self._after_unload, time.monotonic() + self._patience)
+            self._was_ready = True
+            self._unload_deadline = math.inf
+        elif self._was_ready and self._unload_deadline == math.inf:
+            self._unload_deadline = time.monotonic() + self._unload_seconds

@@ -60,7 +60,7 @@ class Responder:
 
     def open(self, exchange: Exchange) -> None:
         self._admission.enter(exchange.call)
-        self._inbox.put(lambda: self._open.add(exchange))
+        self._inbox.put(lambda: self._add(exchange))
 
     def attach(self, exchange: Exchange, requests: list[Request]) -> None:
         """Before the engine gets them."""
@@ -105,6 +105,11 @@ class Responder:
         except queue.Empty:
             return []
         return [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]
+
+    def _add(self, exchange: Exchange) -> None:
+        if not self._open:
+            self._deadline.forget_unload()
+        self._open.add(exchange)
 
     def _attach(self, exchange: Exchange, requests: list[Request]) -> None:
         if exchange.is_closed:
