@@ -1,10 +1,8 @@
 """The engine without Triton. docs/python-api.md is the manual."""
 
 import os
-import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from copy import copy
+from functools import partial
 from itertools import chain
 
 from npu_runtime.config import EngineConfig
@@ -12,22 +10,18 @@ from npu_runtime.engine.completion import Completion
 from npu_runtime.engine.engine import Engine, Stats
 from npu_runtime.engine.intake import Prompt
 from npu_runtime.engine.request import Request
+from npu_runtime.engine.shared_engine import SharedEngine
 from npu_runtime.errors import InvalidRequestError, UnavailableError
 from npu_runtime.sampling.params import SamplingParams
 
-# How often a call that waits for another thread's step asks whether that step is stuck.
-_WAITING_SECONDS = 0.5
-
 
 class LLM:
-    """A loaded model. Steps run on the calling thread; calls from several threads share their batches."""
+    """A loaded model. Steps run on a calling thread, and calls from several threads share their batches."""
 
     def __init__(self, model: str | os.PathLike[str] | EngineConfig) -> None:
         config = model if isinstance(model, EngineConfig) else EngineConfig(model=os.fspath(model))
         self._engine = self._create_engine(config)
-        self._lock = threading.Lock()
-        # A stream may be closed by the garbage collector in the middle of a step, so it only leaves a note.
-        self._abandoned: list[Request] = []
+        self._shared = SharedEngine(self._engine)
 
     @property
     def stats(self) -> Stats:
@@ -52,9 +46,9 @@ class LLM:
         requests = list(chain.from_iterable(map(self._engine.intake.accept, prompts, each)))
         try:
             self._add(requests)
-            return [self._wait([request], until_end=True) for request in requests]
+            return self._wait_for_all(requests)
         finally:
-            self._abandoned += requests
+            self._shared.abandon(requests)
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Completion]:
         """Yields the answer in parts. Closing or dropping the iterator cancels the request."""
@@ -62,10 +56,10 @@ class LLM:
 
     def close(self) -> None:
         """Ends the workers of an engine with several ranks. Dropping the object does so too."""
-        with ExitStack() as turn:
-            # A step that is stuck would never end its turn.
-            with suppress(UnavailableError):
-                turn.enter_context(self._turn())
+        try:
+            self._shared.run_between_steps(self._engine.replicas.close)
+        except UnavailableError:
+            # Another thread's step is stuck, so waiting for its end is of no use.
             self._engine.replicas.close()
 
     def _create_engine(self, config: EngineConfig) -> Engine:
@@ -75,42 +69,41 @@ class LLM:
         try:
             self._add(requests)
             while requests:
-                output = self._wait(requests, until_end=False)
+                output = self._shared.step_until(partial(_take_any_output, requests))
                 if output.finish_reason:
                     requests = [request for request in requests if request.index != output.index]
                 yield output
         finally:
-            self._abandoned += requests
+            self._shared.abandon(requests)
 
     def _add(self, requests: list[Request]) -> None:
-        with self._turn():
-            self._drop_abandoned()
+        def add_all() -> None:
             for request in requests:
                 self._engine.add(request)
 
-    def _wait(self, requests: list[Request], until_end: bool) -> Completion:
-        """The output of the first that has any."""
-        while True:
-            with self._turn():
-                for request in requests:
-                    if request.error:
-                        raise request.error
-                    if request.ended or (request.has_output and not until_end):
-                        return request.take_output()
-                self._drop_abandoned()
-                self._engine.step()
+        self._shared.run_between_steps(add_all)
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Holds the engine for this thread, or raises UnavailableError if another is stuck inside it."""
-        while not self._lock.acquire(timeout=_WAITING_SECONDS):
-            if loss := self._engine.replicas.loss:
-                raise copy(loss)
-        try:
-            yield
-        finally:
-            self._lock.release()
+    def _wait_for_all(self, requests: list[Request]) -> list[Completion]:
+        completions: list[Completion] = []
 
-    def _drop_abandoned(self) -> None:
-        while self._abandoned:
-            self._engine.remove(self._abandoned.pop())
+        def collect_in_order() -> list[Completion] | None:
+            while len(completions) < len(requests):
+                request = requests[len(completions)]
+                if request.error:
+                    raise request.error
+                if not request.ended:
+                    return None
+                completions.append(request.take_output())
+            return completions
+
+        return self._shared.step_until(collect_in_order)
+
+
+def _take_any_output(requests: list[Request]) -> Completion | None:
+    """The new output of the first request that has any."""
+    for request in requests:
+        if request.error:
+            raise request.error
+        if request.ended or request.has_output:
+            return request.take_output()
+    return None
