@@ -1,4 +1,4 @@
-"""What a request gives back."""
+"""The output of a request."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -23,12 +23,13 @@ class Completion:
     finish_reason: FinishReason | None = None
     # One entry per token, with the sampled token first. None unless the `logprobs` parameter is set.
     logprobs: list[dict[int, Logprob]] | None = None
-    # Over the whole answer so far, also in a stream.
+    # The sum over the whole answer so far, also in a stream.
     cumulative_logprob: float | None = None
     # Which of the prompt's `n` answers this is.
     index: int = 0
 
     def extend(self, later: "Completion") -> None:
+        """Appends the next part of the same answer."""
         self.text += later.text
         self.token_ids += later.token_ids
         self.finish_reason = later.finish_reason

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-# A stream decodes all of them again for each further one. Real text has a whole character long before.
+# DecodeStream decodes all pending tokens again for each new one, so their number is bounded. Real text
+# completes a character long before this.
 _MOST_PENDING_TOKENS = 64
 
 
@@ -13,14 +14,15 @@ class Decoding(NamedTuple):
     """What the answers with one setting of `skip_special_tokens` share."""
 
     backend: tokenizers.Tokenizer
-    # Decoders drop the space before the first word of a text. After these tokens, no word is the first.
+    # Decoders drop the space before the first word of a text. Decoding after these tokens keeps that space.
     mid_text: list[int]
     skipped: frozenset[int]
-    # Gains the text of each token that has one of its own. None if that depends on the tokens before it.
+    # A cache of the text of each token that decodes to whole characters. It is None for a decoder whose
+    # text depends on the earlier tokens.
     texts: dict[int, str] | None
 
     def inside_text(self, token_ids: list[int]) -> str:
-        """Part of a character reads as U+FFFD."""
+        """Decodes the tokens as the middle of a text. Part of a character becomes U+FFFD."""
         before: str = self.backend.decode(self.mid_text)
         text: str = self.backend.decode(self.mid_text + token_ids, skip_special_tokens=False)
         return text.removeprefix(before)
@@ -28,16 +30,18 @@ class Decoding(NamedTuple):
 
 class Detokenizer:
     def __init__(self, decoding: Decoding, at_start: bool) -> None:
-        self._decoding, self._texts = decoding, decoding.texts
+        self._decoding = decoding
+        self._texts = decoding.texts
+        # The tokens since the last whole character.
         self._pending: list[int] = []
         self._restart([] if at_start else decoding.mid_text)
-        # Whether the text has begun and ends in a whole character, so that the stream holds nothing of use.
-        self._is_settled = not at_start
+        # Whether the text has begun and ends in a whole character. Only then does the cache of texts apply.
+        self._at_character_boundary = not at_start
 
     def add(self, token_id: int) -> str:
         """The text that this token completes. The bytes of an unfinished character wait for the rest."""
         texts = self._texts
-        if texts is None or not self._is_settled:
+        if texts is None or not self._at_character_boundary:
             return self._step(token_id)
         if token_id in texts:
             return texts[token_id]
@@ -61,7 +65,7 @@ class Detokenizer:
         if len(self._pending) == _MOST_PENDING_TOKENS:
             text = decoding.inside_text(self._pending)
             self._restart(decoding.mid_text)
-        self._is_settled = bool(text)
+        self._at_character_boundary = bool(text)
         return text
 
     def _restart(self, after: list[int]) -> None:

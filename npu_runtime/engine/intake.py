@@ -39,17 +39,18 @@ class Intake:
         self._seeds = random.Random(seed)
 
     def prepare_for_grammars(self) -> None:
-        """Otherwise the first grammar holds the GIL, and so every stream, for up to a second."""
+        """Builds the grammars' vocabulary now. That holds the GIL, and so the engine, for up to a second."""
         with contextlib.suppress(UnsupportedRequestError):
             _ = self._grammar_vocabulary
 
     def seeded(self, params: SamplingParams) -> SamplingParams:
-        """With the seed that `accept` would draw now."""
+        """Draws the seed now, so that seeds follow the order of arrival even if `accept` runs later."""
         return params.model_copy(update={"seed": self._seed_of(params)})
 
     def accept(
         self, prompt: Prompt, params: SamplingParams, whole_characters: bool = False, priority: int = 0
     ) -> list[Request]:
+        """Returns a request for each of the `n` answers."""
         limits = self._limits
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(f"the parameters must be a SamplingParams, not {quote(params)}")
@@ -94,15 +95,16 @@ class Intake:
         return self._seeds.getrandbits(64) if params.seed is None else params.seed
 
     def _matcher(self, params: SamplingParams, stop_token_ids: frozenset[int]) -> GrammarMatcher | None:
-        listed, structure = params.allowed_token_ids, params.structured_outputs
-        if not (listed or params.bad_words or structure):
+        allowed_ids = params.allowed_token_ids
+        structure = params.structured_outputs
+        if not (allowed_ids or params.bad_words or structure):
             return None
-        size, endings = self._limits.vocab_size, defaultdict(list)
-        for *lead, last in self._tokenizer.spellings(params.bad_words):
-            endings[tuple(lead)].append(last)
-        matcher = compile_structure(structure, self._grammar_vocabulary) if structure else None
-        permitted = token_set(listed) if listed else (1 << size) - 1
-        return GrammarMatcher(permitted, endings, matcher, token_set(stop_token_ids), params.min_tokens)
+        bad_endings = defaultdict(list)
+        for *prefix, last in self._tokenizer.spellings(params.bad_words):
+            bad_endings[tuple(prefix)].append(last)
+        grammar = compile_structure(structure, self._grammar_vocabulary) if structure else None
+        permitted = token_set(allowed_ids) if allowed_ids else (1 << self._limits.vocab_size) - 1
+        return GrammarMatcher(permitted, bad_endings, grammar, token_set(stop_token_ids), params.min_tokens)
 
     @cached_property
     def _grammar_vocabulary(self) -> llguidance.LLTokenizer:
@@ -127,10 +129,11 @@ class Intake:
 
     def _check_ids(self, where: str, token_ids: Iterable[object]) -> list[int]:
         given: list[Any] = list(token_ids)
-        checked, size = [], self._limits.vocab_size
-        # The loop would hold the GIL, and so the engine's thread, for milliseconds on a long prompt.
+        size = self._limits.vocab_size
+        # A fast path: on a long prompt the loop below holds the GIL, and so the engine, for milliseconds.
         if set(map(type, given)) == {int} and min(given) >= 0 and max(given) < size:
             return given
+        checked = []
         for token_id in given:
             if not isinstance(token_id, Integral) or not 0 <= int(token_id) < size:
                 raise InvalidRequestError(

@@ -1,6 +1,6 @@
 """Finds the tokens that each constrained request may take next, without holding up a step for long.
 
-What is slow goes to other threads, and its request sits out the steps until the answer is there.
+A slow grammar matcher runs on another thread. Its request is held out of the steps until the result is ready.
 """
 
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -9,11 +9,13 @@ from npu_runtime.engine.request import Request
 from npu_runtime.runner.batch import Sequence
 
 _THREADS = 2
-# On the engine's thread: for one token, and for all of a step.
-_SLOW_SECONDS, _STEP_SECONDS = 0.002, 0.01
-# These have a queue of their own, so that an ordinary schema never waits behind them.
+# A matcher that takes longer than this for a token leaves the engine's thread.
+_SLOW_SECONDS = 0.002
+# All matchers together may take this long on the engine's thread in one step.
+_STEP_SECONDS = 0.01
+# Matchers slower than this have a queue of their own, so that an ordinary schema never waits behind them.
 _VERY_SLOW_SECONDS = 0.02
-# A request that arrives meanwhile waits this long.
+# The engine sleeps this long while all requests are held. It is the most that a new request waits.
 _IDLE_SECONDS = 0.005
 
 
@@ -22,12 +24,15 @@ class MatcherPool:
         self._workers = ThreadPoolExecutor(_THREADS, "npu-matcher")
         self._slow_worker = ThreadPoolExecutor(1, "npu-slow-matcher")
         self._held: dict[Sequence, tuple[Request, Future[int]]] = {}
-        # A live view, for the schedulers.
+        # A live view of the held sequences, which the schedulers skip.
         self.held = self._held.keys()
         self._spent_seconds = 0.0
 
     def follow(self, request: Request) -> None:
-        """After a token that leaves it awaiting its matcher. Raises NpuError if no token can come next."""
+        """Updates the request's allowed tokens after a new token, now or on another thread.
+
+        Raises NpuError if no token can come next.
+        """
         matcher = request.matcher
         assert matcher
         if matcher.seconds > _SLOW_SECONDS or self._spent_seconds > _STEP_SECONDS:
@@ -42,8 +47,9 @@ class MatcherPool:
             self._held.pop(sequence)[1].cancel()
 
     def release(self) -> list[tuple[Request, BaseException]]:
-        """Before a step, lets go of those whose tokens are known. Returns the ones that have failed."""
-        self._spent_seconds, failed = 0, []
+        """Before a step, releases the requests whose matchers have finished. Returns those that failed."""
+        self._spent_seconds = 0
+        failed = []
         for request, future in [each for each in self._held.values() if each[1].done()]:
             del self._held[request.sequence]
             if cause := future.exception():

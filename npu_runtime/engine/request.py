@@ -9,7 +9,7 @@ from npu_runtime.sampling.matcher import GrammarMatcher
 
 
 class Request:
-    """One answer. With `whole_characters`, a token is released only once its text is."""
+    """One answer. With `whole_characters`, a token id is held back until its character is complete."""
 
     def __init__(
         self,
@@ -20,7 +20,10 @@ class Request:
         whole_characters: bool,
         priority: int = 0,
     ) -> None:
-        self.sequence, self.matcher, self.index, self.priority = sequence, matcher, index, priority
+        self.sequence = sequence
+        self.matcher = matcher
+        self.index = index
+        self.priority = priority
         self.finish_reason: FinishReason | None = None
         self.error: NpuError | None = None
         self.ended = False
@@ -28,13 +31,15 @@ class Request:
         self._awaits_matcher = False
         params = sequence.params
         self._whole_characters = whole_characters and params.detokenize
-        self._released = sequence.prompt_len
+        # How many of the sequence's tokens are in the prompt or have been put into an output.
+        self._num_released = sequence.prompt_len
         self._tokenizer = tokenizer
         self._detokenizer = tokenizer.continuing(sequence.token_ids, params.skip_special_tokens)
         self._stop_strings = StopStrings(params.stop, params.include_stop_str_in_output)
         self._cumulative_logprob = 0.0
-        self._is_scored = params.logprobs is not None
-        self._is_plain = params.detokenize and not (matcher or self._is_scored)
+        self._has_logprobs = params.logprobs is not None
+        # Whether an ordinary token needs nothing but its text.
+        self._is_plain = params.detokenize and not (matcher or self._has_logprobs)
         self._has_stop_strings = bool(params.stop)
         self._untaken = self._empty_output()
 
@@ -43,42 +48,49 @@ class Request:
         return bool(self._untaken.token_ids)
 
     def take_output(self) -> Completion:
-        """All that is new since the last call."""
-        output, self._untaken = self._untaken, self._empty_output()
+        """Returns all that is new since the last call."""
+        output = self._untaken
+        self._untaken = self._empty_output()
         return output
 
     def fail(self, error: NpuError) -> None:
-        self.error, self.ended = error, True
+        self.error = error
+        self.ended = True
 
     def append(self, token_id: int, scores: list[ScoredToken] | None) -> None:
-        sequence, output = self.sequence, self._untaken
+        sequence = self.sequence
+        output = self._untaken
         sequence.token_ids.append(token_id)
         length = len(sequence.token_ids)
         if self._is_plain and length < sequence.max_length and token_id not in sequence.stop_token_ids:
-            text = decoded = self._detokenizer.add(token_id)
+            decoded = self._detokenizer.add(token_id)
         else:
-            text = decoded = self._decode(token_id)
-            self._follow(token_id, scores)
-        if self._has_stop_strings:
-            text = self._cut(decoded)
-        output.text += text
+            decoded = self._decode(token_id)
+            self._record_token(token_id, scores)
+        output.text += self._apply_stop_strings(decoded) if self._has_stop_strings else decoded
         if decoded or self.finish_reason or not self._whole_characters:
-            output.token_ids += sequence.token_ids[self._released :]
-            self._released = length
+            output.token_ids += sequence.token_ids[self._num_released :]
+            self._num_released = length
 
     def keeps_free_sample(self, token_id: int) -> bool:
-        """Whether a token that was sampled without its constraints is the one that they would have given."""
+        """Whether a token that was sampled without the request's constraints may be kept.
+
+        The rows after a draft are sampled that way. If a greedy sample is allowed, it is also the best of the
+        allowed tokens.
+        """
         sequence = self.sequence
         return sequence.allowed is None or (
             sequence.can_use_drafts and not self._awaits_matcher and bool(sequence.allowed >> token_id & 1)
         )
 
     def constrain(self, allowed: int) -> None:
-        self.sequence.allowed, self._awaits_matcher = allowed, False
+        self.sequence.allowed = allowed
+        self._awaits_matcher = False
 
-    def _follow(self, token_id: int, scores: list[ScoredToken] | None) -> None:
-        """Its logprobs, the grammar, and the ends that a token itself brings."""
-        sequence, output = self.sequence, self._untaken
+    def _record_token(self, token_id: int, scores: list[ScoredToken] | None) -> None:
+        """Records the logprobs, advances the grammar matcher, and checks if the token ends the answer."""
+        sequence = self.sequence
+        output = self._untaken
         if scores and output.logprobs is not None:
             self._cumulative_logprob += scores[0].logprob
             output.cumulative_logprob = self._cumulative_logprob
@@ -93,8 +105,8 @@ class Request:
             self._finish("length")
         self._awaits_matcher = self.matcher is not None
 
-    def _cut(self, decoded: str) -> str:
-        """The text that the stop strings release."""
+    def _apply_stop_strings(self, decoded: str) -> str:
+        """Returns the text that cannot be part of a stop string, and ends the answer if it meets one."""
         sequence = self.sequence
         text, stopped = self._stop_strings.add(decoded, sequence.num_generated > sequence.params.min_tokens)
         if stopped:
@@ -102,7 +114,8 @@ class Request:
         return text + self._stop_strings.flush() if self.finish_reason else text
 
     def _finish(self, reason: FinishReason) -> None:
-        self.finish_reason = self._untaken.finish_reason = reason
+        self.finish_reason = reason
+        self._untaken.finish_reason = reason
         self.ended = True
 
     def _decode(self, token_id: int) -> str:
@@ -116,5 +129,5 @@ class Request:
 
     def _empty_output(self) -> Completion:
         return Completion(
-            self.sequence.prompt_len, logprobs=[] if self._is_scored else None, index=self.index
+            self.sequence.prompt_len, logprobs=[] if self._has_logprobs else None, index=self.index
         )

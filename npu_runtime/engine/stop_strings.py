@@ -5,28 +5,30 @@ class StopStrings:
     def __init__(self, stops: tuple[str, ...], include_stop: bool) -> None:
         self._stops = stops
         self._include_stop = include_stop
+        # This many characters at the end of the text could be the start of a stop string.
         self._overlap = max(map(len, stops), default=1) - 1
         # The end of the text so far. It is still unreleased unless stops are included in the output.
         self._tail = ""
 
     def add(self, text: str, may_stop: bool) -> tuple[str, bool]:
         """Returns the text to release, and whether a stop string ended it."""
-        window, old = self._tail + text, len(self._tail)
-        # Most tokens meet no stop, and this finds that out sooner.
-        is_near = may_stop and any(map(window.__contains__, self._stops))
-        if is_near and (match := self._first_match(window, old)):
-            (end, begin), released = match, old if self._include_stop else 0
+        window = self._tail + text
+        tail_length = len(self._tail)
+        # Most tokens complete no stop string, and this test is quicker than `_first_match`.
+        contains_stop = may_stop and any(map(window.__contains__, self._stops))
+        if contains_stop and (match := self._first_match(window, tail_length)):
+            end, begin = match
             self._tail = ""
-            return window[released : end if self._include_stop else begin], True
+            return (window[tail_length:end] if self._include_stop else window[:begin]), True
         cut = max(len(window) - self._overlap, 0)
         self._tail = window[cut:]
-        return text if self._include_stop else window[:cut], False
+        return (text if self._include_stop else window[:cut]), False
 
     def flush(self) -> str:
-        """What was held back, once the text has ended for another reason."""
+        """Returns the text that was held back. Call it when the answer ends for another reason."""
         return "" if self._include_stop else self._tail
 
-    def _first_match(self, window: str, old: int) -> tuple[int, int] | None:
+    def _first_match(self, window: str, tail_length: int) -> tuple[int, int] | None:
         """The end and start of the stop that ends first, among those that reach into the new text."""
-        found = ((window.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops)
+        found = ((window.find(stop, max(tail_length - len(stop) + 1, 0)), stop) for stop in self._stops)
         return min(((begin + len(stop), begin) for begin, stop in found if begin >= 0), default=None)

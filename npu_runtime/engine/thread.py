@@ -17,13 +17,14 @@ logger = logging.getLogger(__name__)
 SHUTTING_DOWN = "the model is shutting down"
 # A step that takes longer is stuck.
 _LAST_STEP_SECONDS = 10
+# How often the expert load is read from the device while the engine is busy.
 _COLLECTING_SECONDS = 1
 
 Update = tuple[Request, Completion | NpuError]
 
 
 class EngineThread:
-    """Calls `deliver` once per step, for the requests that it refuses, and when a cancel leaves it idle.
+    """Calls `deliver` after each step, when it refuses requests, and when a cancellation leaves it idle.
 
     Each submitted request gets exactly one last update, an error or a finish reason, unless it is cancelled.
     """
@@ -32,9 +33,10 @@ class EngineThread:
         self._engine = engine
         self._deliver = deliver
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        # Guards the next two, since requests are also failed while this thread may be stuck in a step.
+        # Guards `_live` and `refusal`, since other threads fail requests while this one is stuck in a step.
         self._lock = threading.RLock()
         self._live: set[Request] = set()
+        # Once this is set, every new request gets it as its error.
         self.refusal: NpuError | None = None
         self._next_collection = 0.0
         self._may_exit = False
@@ -94,7 +96,7 @@ class EngineThread:
             self._live.difference_update([request for request in advanced if request.ended])
             if updates:
                 self._deliver(updates)
-        # After the tokens have gone out, since it waits for a step that may be running.
+        # This comes after the delivery, since it waits for the in-flight step.
         if self._engine.has_work:
             self._collect_load()
 

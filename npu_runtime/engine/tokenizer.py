@@ -14,7 +14,7 @@ from npu_runtime.checkpoint.tokenizer_files import load_tokenizer
 from npu_runtime.engine.detokenizer import Decoding, Detokenizer
 from npu_runtime.errors import ConfigError, InvalidRequestError
 
-# Few texts have more characters for each token.
+# Few texts average more characters per token than this.
 _USUAL_TOKEN_LENGTH = 8
 _SHORTEST_PROBE = 16 << 10
 
@@ -36,23 +36,27 @@ class Tokenizer:
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._longest_token = max(map(len, self._backend.get_vocab()))
         mid_text = self._backend.encode("a", add_special_tokens=False).ids
-        # With these decoders, a token that follows a whole character always reads the same.
-        is_local = isinstance(
+        # With these decoders, a token that follows a whole character always has the same text.
+        has_fixed_texts = isinstance(
             self._backend.decoder, decoders.ByteLevel | decoders.Metaspace | decoders.Sequence
         )
-        self._keeping, self._skipping = (
-            Decoding(self._backend, mid_text, skipped, {} if is_local else None)
-            for skipped in (frozenset(), self.special_ids)
+        self._with_special = Decoding(self._backend, mid_text, frozenset(), {} if has_fixed_texts else None)
+        self._without_special = Decoding(
+            self._backend, mid_text, self.special_ids, {} if has_fixed_texts else None
         )
         self._token_texts: dict[int, str] = {}
 
     @classmethod
     def of(cls, model: str) -> "Tokenizer":
-        """Of a hub id or a folder. Downloads no weights."""
+        """Loads the tokenizer of a hub id or a folder, and downloads no weights."""
         return cls(model_folder(model, TOKENIZER_FILES))
 
     def check_fits(self, vocab_size: int) -> None:
-        """Fine-tunes often add a padding token that the model lacks. A prompt that holds one is refused."""
+        """Refuses a tokenizer with more tokens than the model.
+
+        Added tokens do not count, since fine-tunes often add a padding token that the model lacks. A prompt
+        that holds such a token is refused instead.
+        """
         size = self._backend.get_vocab_size(with_added_tokens=False)
         if size > vocab_size:
             raise ConfigError(
@@ -69,20 +73,23 @@ class Tokenizer:
         return token_ids[1:] if doubled else token_ids
 
     def encode_prompt(self, text: str, max_model_len: int) -> list[int]:
-        """Refuses a text that is far too long by its beginning: tokenizing takes 200 bytes a character."""
+        """Like `encode`, but refuses a text that is far too long after tokenizing only its beginning.
+
+        Tokenizing takes about 200 bytes of memory per character.
+        """
         refusal = too_long(f"{len(text)} characters", max_model_len)
         if len(text) > (max_model_len - 1) * self._longest_token:
             raise refusal
         end = max(max_model_len * _USUAL_TOKEN_LENGTH, _SHORTEST_PROBE)
         while end < len(text):
-            # A cut through a token makes at most one of each of its bytes.
+            # The cut may split a token, which then becomes at most one token for each of its bytes.
             if len(self.encode(text[:end])) > max_model_len + 4 * self._longest_token:
                 raise refusal
             end *= 2
         return self.encode(text)
 
     def spellings(self, words: Sequence[str]) -> list[list[int]]:
-        """The tokens of each at the start of a text, after a space, and at the start of a line."""
+        """The token ids of each word at the start of a text, after a space, and at the start of a line."""
         bare = [word.lstrip() or word for word in words]
         texts = ["\n", *(before + word for before in ("\n", "", " ") for word in bare)]
         line, *spelt = (each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False))
@@ -106,7 +113,7 @@ class Tokenizer:
         if not self.has_chat_template:
             raise InvalidRequestError("this model has no chat template")
         render = self._pretrained.apply_chat_template
-        # Such as `chat_template`, which would let a client run a template of its own.
+        # A variable must not be an argument of `render`: `chat_template` would run a client's own template.
         if reserved := (inspect.signature(render).parameters.keys() - {"documents"}) & set(variables or ()):
             raise InvalidRequestError(f"'chat_template_kwargs' cannot set {min(reserved)!r}")
         try:
@@ -127,14 +134,14 @@ class Tokenizer:
 
     def token_text(self, token_id: int) -> str:
         if token_id not in self._token_texts:
-            self._token_texts[token_id] = self._keeping.inside_text([token_id])
+            self._token_texts[token_id] = self._with_special.inside_text([token_id])
         return self._token_texts[token_id]
 
     def continuing(self, prompt_ids: list[int], skip_special_tokens: bool) -> Detokenizer:
-        """Decodes the text that follows a prompt."""
+        """Returns a detokenizer for the text that follows this prompt."""
         at_start = skip_special_tokens and self.special_ids.issuperset(prompt_ids)
-        return Detokenizer(self._skipping if skip_special_tokens else self._keeping, at_start)
+        return Detokenizer(self._without_special if skip_special_tokens else self._with_special, at_start)
 
     def decode(self, token_ids: list[int], at_start: bool) -> str:
-        """Without special tokens, and without a character that is cut off at the end."""
-        return "".join(map(Detokenizer(self._skipping, at_start).add, token_ids))
+        """Leaves out special tokens, and a character that is cut off at the end."""
+        return "".join(map(Detokenizer(self._without_special, at_start).add, token_ids))

@@ -21,24 +21,29 @@ def token_set(token_ids: Iterable[int]) -> int:
 
 
 def members_of(tokens: int, vocab_size: int) -> NDArray[np.bool_]:
+    """The set as a mask over the vocabulary."""
     packed = np.frombuffer(tokens.to_bytes(-(-vocab_size // 8), "little"), np.uint8)
     return np.unpackbits(packed, count=vocab_size, bitorder="little").astype(np.bool_)
 
 
 @dataclass
 class GrammarMatcher:
+    """Follows one answer, and combines `allowed_token_ids`, `bad_words` and the grammar into one set."""
+
+    # The set from `allowed_token_ids`, or else the whole vocabulary.
     permitted: int
-    # By the tokens that lead up to it, the last token of each bad word.
+    # Maps all but the last token of a bad word to the tokens that would complete a bad word.
     bad_endings: Mapping[tuple[int, ...], list[int]]
     grammar: llguidance.LLMatcher | None
+    # The set of stop tokens.
     stops: int
     min_tokens: int
     _answer: list[int] = field(default_factory=list)
-    # What `allowed` has taken lately. It halves with each quick call.
+    # The time of the slowest recent call of `allowed`. The figure halves with each quicker call.
     seconds: float = 0
 
     def __post_init__(self) -> None:
-        self._lead_lengths = {len(lead) for lead in self.bad_endings}
+        self._prefix_lengths = {len(prefix) for prefix in self.bad_endings}
 
     def copy(self) -> "GrammarMatcher":
         return replace(self, grammar=self.grammar and self.grammar.deep_copy(), _answer=[*self._answer])
@@ -50,19 +55,24 @@ class GrammarMatcher:
         return grammar is not None and grammar.consume_token(token_id) and grammar.is_stopped()
 
     def allowed(self) -> int:
-        allowed, length, started = self.permitted, len(self._answer), time.thread_time()
+        """The set of tokens that may come next. Raises InvalidRequestError if there is none."""
+        started = time.thread_time()
+        allowed = self.permitted
         if self.grammar:
             allowed &= int.from_bytes(self.grammar.compute_bitmask(), "little")
             if self.grammar.is_error():
                 reason = self.grammar.get_error().strip()[:_LONGEST_REASON]
                 raise InvalidRequestError(f"'structured_outputs' cannot be followed: {reason}")
-        leads = (tuple(self._answer[length - count :]) for count in self._lead_lengths if count <= length)
-        if bad := [token_id for lead in leads for token_id in self.bad_endings.get(lead, ())]:
+        length = len(self._answer)
+        tails = (tuple(self._answer[length - count :]) for count in self._prefix_lengths if count <= length)
+        if bad := [token_id for tail in tails for token_id in self.bad_endings.get(tail, ())]:
             allowed &= ~token_set(bad)
         self.seconds = max(time.thread_time() - started, self.seconds / 2)
         if not allowed:
             raise InvalidRequestError(
                 "'allowed_token_ids', 'bad_words' and 'structured_outputs' leave no token to choose"
             )
-        # Where only a stop is left, the answer ends early.
-        return (allowed & ~self.stops or allowed) if length < self.min_tokens else allowed
+        if length >= self.min_tokens:
+            return allowed
+        # If only stop tokens are allowed, the answer ends before `min_tokens`.
+        return allowed & ~self.stops or allowed

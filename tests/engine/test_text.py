@@ -84,7 +84,7 @@ def test_remembered_texts_are_those_that_a_stream_decodes(tokenizer, token_ids, 
     # The stream by itself rewrites bytes that an invalid one follows, so those are left out.
     token_ids = [token for token in token_ids if "\ufffd" not in tokenizer.token_text(token)]
     token_ids += tokenizer.encode("é the 😀 fox")
-    stream = DecodeStream(tokenizer._keeping.mid_text, skip_special_tokens)
+    stream = DecodeStream(tokenizer._with_special.mid_text, skip_special_tokens)
     expected = [stream.step(tokenizer._backend, token) or "" for token in token_ids]
     for _ in range(2):
         assert list(map(tokenizer.continuing([9], skip_special_tokens).add, token_ids)) == expected
