@@ -84,7 +84,10 @@ class Inputs:
         return len(self.get("sampling_parameters", b"")) + len(self._request.parameters())
 
     def parameters(self, limits: RequestLimits) -> dict[str, Any]:
-        """The tensor `sampling_parameters`, or else the request's own. Its `QUEUEING_KEYS` count always."""
+        """The tensor `sampling_parameters`, or else Triton's request parameters.
+
+        The request's `QUEUEING_KEYS` and `cache_salt` count in both cases.
+        """
         try:
             own = limits.read_parameters(self._request.parameters().encode(), "'parameters'")
         except UnicodeDecodeError:
@@ -92,13 +95,24 @@ class Inputs:
         if timeout := self._request.timeout():
             own["timeout"] = timeout
         if "sampling_parameters" in self:
-            queueing = {key: own[key] for key in QUEUEING_KEYS if key in own}
-            return queueing | self.json_object("sampling_parameters", limits)
+            return _merge_parameters(own, self.json_object("sampling_parameters", limits))
         return {
             key: value
             for key, value in own.items()
             if not (key.startswith("triton_") or key in _TRITON_PARAMETERS)
         }
+
+
+def _merge_parameters(from_request: dict[str, Any], from_tensor: dict[str, Any]) -> dict[str, Any]:
+    merged = {key: from_request[key] for key in QUEUEING_KEYS if key in from_request} | from_tensor
+    # A proxy may add its tenant's salt as a request parameter. Dropping it would silently share the cache.
+    if "cache_salt" in from_request:
+        if merged.get("cache_salt") not in (None, from_request["cache_salt"]):
+            raise InvalidRequestError(
+                "'cache_salt' has one value in 'sampling_parameters' and another in the request parameters"
+            )
+        merged["cache_salt"] = from_request["cache_salt"]
+    return merged
 
 
 def strings(*texts: str) -> NDArray[Any]:
