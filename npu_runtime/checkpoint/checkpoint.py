@@ -33,7 +33,10 @@ class Checkpoint:
         self.tensors = files.as_source()
 
     def _check_layers(self, files: Safetensors) -> None:
-        """Before minutes of loading. The files of a vision tower or an unused head may be absent."""
+        """Finds missing layers and damaged files now, and not after minutes of loading.
+
+        The files of a vision tower or of an unused MTP head may be absent.
+        """
         layer_of = {name: int(found[1]) for name in files.names if (found := _LAYER.match(name))}
         count = len(self.architecture.spec.layers)
         files.check_files(name for name, layer in layer_of.items() if layer < count)
@@ -47,7 +50,7 @@ class Checkpoint:
             logger.warning("%s; the others are left out, which spoils the answers", mismatch)
 
     def _check_attention(self, files: Safetensors) -> None:
-        """Llama's layout is a part of Qwen's, so its config.json would load their weights without a word."""
+        """Llama's tensors are a subset of Qwen's, so a Llama config.json would silently load a Qwen."""
         if attention := self.architecture.spec.find(AttentionSpec):
             # Smoothing gives a bias to any projection of an int8 checkpoint.
             biased = attention.qkv_bias or isinstance(self.architecture.scheme, Int8Scheme)

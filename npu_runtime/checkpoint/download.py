@@ -43,10 +43,11 @@ _MODELSLIM_SCHEMES = ("w8a8", "w8a8_dynamic", "w8a8_mix")
 
 
 def model_folder(model: str, wanted_files: Sequence[str] | None = None) -> Path:
-    """`model` is a folder or a hub id. By default, the whole checkpoint is downloaded if it can be served.
+    """Returns the folder of `model`, which is a folder already or a hub id.
 
-    Otherwise config.json and ModelSlim's description come with those of `wanted_files` that exist, which
-    are names or patterns.
+    By default it downloads the whole checkpoint, once config.json shows that it can be served. With
+    `wanted_files`, which are names or patterns, it downloads only those, config.json and ModelSlim's
+    description.
     """
     if folder := local_folder(model):
         return folder
@@ -72,7 +73,7 @@ def _download_or_reuse(model: str, wanted_files: Sequence[str] | None) -> Path:
 
 
 def _fill(snapshot: Snapshot, wanted_files: Sequence[str] | None) -> Path:
-    """The vocabulary and then the weights come last, so a copy that has them has the optional files too."""
+    """Fetches the vocabulary and the weights last, so a cached copy that has them is complete."""
     folder = snapshot.folder
     if wanted_files is None:
         read_model_config(folder / "config.json")
@@ -112,7 +113,7 @@ def _fetch_matches(snapshot: Snapshot, patterns: Sequence[str]) -> None:
 
 
 def _usual_modelslim_names(folder: Path) -> list[str]:
-    """For a mirror that lists nothing. ModelSlim may put its scheme into the names, and into config.json."""
+    """Guesses file names for a mirror that lists none. ModelSlim may put its scheme into them."""
     declared = read_json_object(folder / "config.json").get("quantize")
     schemes = list(_MODELSLIM_SCHEMES)
     if isinstance(declared, str) and declared.isidentifier():

@@ -26,9 +26,10 @@ def read_index(path: Path) -> dict[str, str]:
     files = read_json_object(path).get("weight_map")
     if not (files and isinstance(files, dict)):
         raise ConfigError(f"{path} has no 'weight_map' from tensors to files")
-    if wrong := [name for name in files.values() if not isinstance(name, str)] or [
-        name for name in set(files.values()) if not _stays_inside(name)
-    ]:
+    wrong = [name for name in files.values() if not isinstance(name, str)]
+    if not wrong:
+        wrong = [name for name in set(files.values()) if not _stays_inside(name)]
+    if wrong:
         raise ConfigError(f"{path} names {quote(wrong[0])}, which is not a file inside its folder")
     return files
 

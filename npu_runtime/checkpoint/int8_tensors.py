@@ -9,8 +9,8 @@ from torch import Tensor
 from npu_runtime.checkpoint.schemes import Int8Scheme
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.weights import Part, TensorSource, take
+from npu_runtime.platforms.matrices import row_sums
 from npu_runtime.platforms.operands import Int8Matrix, StaticInput
-from npu_runtime.platforms.pytorch.int8 import row_sums
 
 
 class StoredTensors(Protocol):
@@ -23,7 +23,8 @@ class StoredTensors(Protocol):
 
 class Int8Tensors(TensorSource):
     def __init__(self, files: StoredTensors, scheme: Int8Scheme) -> None:
-        self._files, self._scheme = files, scheme
+        self._files = files
+        self._scheme = scheme
         for norm, projection in scheme.doubled_norms().items():
             # The scheme names modules as a checkpoint without a vision tower does.
             for name in (norm, norm.replace("model.", "model.language_model.", 1)):
@@ -48,7 +49,8 @@ class Int8Tensors(TensorSource):
     def read_int8(self, name: str, shape: tuple[int, ...], part: Part) -> Int8Matrix:
         if not self.is_int8(name):
             return super().read_int8(name, shape, part)
-        values, module = take(self._files.stored(name, shape), part), name.removesuffix(".weight")
+        module = name.removesuffix(".weight")
+        values = take(self._files.stored(name, shape), part)
         if values.dtype != torch.int8:
             raise ConfigError(f"tensor {name} has a scale, but it is {values.dtype} and not int8")
         for offsets in (f"{name}_offset", f"{name}_zero_point"):
@@ -63,7 +65,7 @@ class Int8Tensors(TensorSource):
 
     def added_bias(self, module: str, shape: tuple[int, ...]) -> Tensor | None:
         if self.has(f"{module}.quant_bias") and self._static_input(module):
-            # It counts in steps of `deq_scale`, and also cancels the input's offset.
+            # `quant_bias` is in units of `deq_scale`, and includes a term that cancels the input's offset.
             cancelled = row_sums(self._files.stored(f"{module}.weight", shape)).double()
             cancelled *= self._number(f"{module}.input_offset")
             steps = self._files.stored(f"{module}.quant_bias", shape[:1]) + cancelled
@@ -103,7 +105,7 @@ class Int8Tensors(TensorSource):
         return float(stored)
 
     def _scales(self, name: str, outputs: tuple[int, ...]) -> Tensor:
-        """One for each output, from those of each output, each matrix of a stack, or the whole tensor."""
+        """Returns a scale for each output. The file has one for each output, each matrix, or all."""
         stored = self._files.stored(name)
         if stored.dtype == torch.int64:
             # The low half holds the bits of a float32.

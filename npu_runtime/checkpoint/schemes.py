@@ -18,8 +18,8 @@ _NORM_BEFORE = {
 }
 
 
-class Fp8Block(NamedTuple):
-    """The rows and columns that share one scale."""
+class Fp8Tile(NamedTuple):
+    """The rows and columns of an FP8 matrix that share one scale: `weight_block_size` in config.json."""
 
     rows: int
     columns: int
@@ -115,14 +115,14 @@ class CompressedTensors(Int8Scheme):
     def covers(self, module: str) -> bool:
         module = _text_name(module)
         names = (module, "Embedding" if module.endswith("embed_tokens") else "Linear")
-        targeted, ignored = (
-            any(pattern.match(name) for pattern in patterns for name in names)
-            for patterns in (self._targets, self._ignored)
-        )
-        return targeted and not ignored
+
+        def matches(patterns: list[re.Pattern[str]]) -> bool:
+            return any(pattern.match(name) for pattern in patterns for name in names)
+
+        return matches(self._targets) and not matches(self._ignored)
 
 
-Scheme = Fp8Block | Int8Scheme | None
+Scheme = Fp8Tile | Int8Scheme | None
 
 
 def read_scheme(folder: Path, config: Mapping[str, Any]) -> Scheme:
@@ -134,7 +134,7 @@ def read_scheme(folder: Path, config: Mapping[str, Any]) -> Scheme:
         case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if (
             min(rows, columns) > 0
         ):
-            return Fp8Block(rows, columns)
+            return Fp8Tile(rows, columns)
         case {"quant_method": "compressed-tensors"}:
             return CompressedTensors(settings, folder)
         case {"model_quant_type": _}:
@@ -177,7 +177,7 @@ def _describe_group(group: Any) -> str:
         keys = group.get(part) if isinstance(group, dict) else None
         if not isinstance(keys, dict):
             return "unquantised"
-        asymmetric = "asymmetric " * (keys.get("symmetric") is False)
+        asymmetric = "asymmetric " if keys.get("symmetric") is False else ""
         return f"{asymmetric}{keys.get('type')}{keys.get('num_bits')} by {keys.get('strategy')}"
 
     return f"weights {describe('weights')} and activations {describe('input_activations')}"
@@ -188,7 +188,7 @@ def _pattern(target: str) -> re.Pattern[str]:
 
 
 def _text_name(module: str) -> str:
-    """Its name in a checkpoint without a vision tower."""
+    """Returns the name that the module has in a checkpoint without a vision tower."""
     return module.replace("language_model.", "")
 
 

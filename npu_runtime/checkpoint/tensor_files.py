@@ -12,14 +12,15 @@ from torch import Tensor
 from npu_runtime.checkpoint.damage import refuse_placeholder
 from npu_runtime.checkpoint.file_names import entry_file, read_index
 from npu_runtime.checkpoint.int8_tensors import Int8Tensors
-from npu_runtime.checkpoint.schemes import Fp8Block, Int8Scheme, Scheme
+from npu_runtime.checkpoint.schemes import Fp8Tile, Int8Scheme, Scheme
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.weights import Part, TensorSource, take
 
 
 class Safetensors(TensorSource):
     def __init__(self, folder: Path, scheme: Scheme = None) -> None:
-        self.folder, self._scheme = folder, scheme
+        self.folder = folder
+        self._scheme = scheme
         self._files = self._index_tensors()
 
     @property
@@ -45,18 +46,22 @@ class Safetensors(TensorSource):
             raise ConfigError(f"tensor {name} is int8, but the checkpoint has no scale or no scheme for it")
         if tensor.dtype != torch.float8_e4m3fn:
             return take(tensor, part)
-        block = self._scheme
-        if not isinstance(block, Fp8Block):
+        return self._dequantise_fp8(name, tensor, part)
+
+    def _dequantise_fp8(self, name: str, tensor: Tensor, part: Part) -> Tensor:
+        tile = self._scheme
+        if not isinstance(tile, Fp8Tile):
             raise ConfigError(f"tensor {name} is FP8, but config.json has no 'quantization_config' for it")
-        steps = (*[1] * (len(shape) - 2), *block)
-        scales = self.stored(
-            f"{name}_scale_inv", tuple(-(-size // step) for size, step in zip(shape, steps, strict=True))
+        # In a stack of matrices, each matrix has tiles of its own.
+        tile_shape = (1,) * (tensor.dim() - 2) + tile
+        tile_counts = tuple(-(-size // step) for size, step in zip(tensor.shape, tile_shape, strict=True))
+        scales = self.stored(f"{name}_scale_inv", tile_counts)
+        taken = (*part, *map(range, tensor.shape[len(part) :]))
+        tiles = tuple(
+            [index // step for index in indices] for indices, step in zip(taken, tile_shape, strict=True)
         )
-        whole = (*part, *map(range, shape[len(part) :]))
-        blocks = tuple(
-            [index // step for index in indices] for indices, step in zip(whole, steps, strict=True)
-        )
-        return take(tensor.view(torch.uint8), part).view(tensor.dtype).float() * take(scales, blocks)
+        values = take(tensor.view(torch.uint8), part).view(tensor.dtype)
+        return values.float() * take(scales, tiles)
 
     def stored(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if name not in self._files:

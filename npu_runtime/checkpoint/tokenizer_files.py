@@ -18,7 +18,7 @@ from npu_runtime.validation import quote, read_json_object
 
 @contextmanager
 def _ascii_alias(folder: Path) -> Iterator[str]:
-    """Inside Triton other characters are escaped bytes, which the tokenizers library refuses in a path."""
+    """Yields an ASCII path. Inside Triton other characters are escaped, which `tokenizers` refuses."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         yield str(folder) if str(folder).isascii() else f"/proc/self/fd/{descriptor}"

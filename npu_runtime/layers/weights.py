@@ -11,10 +11,10 @@ from torch import Tensor
 
 from npu_runtime.distributed.groups import Groups
 from npu_runtime.errors import ConfigError
+from npu_runtime.layers.quantisation import join_outputs, quantise
 from npu_runtime.platforms.linear import Linear
 from npu_runtime.platforms.operands import Int8Matrix, Matrix
 from npu_runtime.platforms.operators import Operators
-from npu_runtime.platforms.pytorch.int8 import join_outputs, quantise
 from npu_runtime.platforms.traits import Traits
 
 # The indices to take along each of a tensor's first dimensions.

@@ -46,7 +46,7 @@ class DecoderLayer:
         self._mlp = (
             GatedMlp(weights.under("mlp"), spec.mlp, width)
             if isinstance(spec.mlp, MlpSpec)
-            else MixtureOfExperts(weights.under(spec.mlp.names.block), spec.mlp, width, dispatcher)
+            else MixtureOfExperts(weights.under(spec.mlp.names.module), spec.mlp, width, dispatcher)
         )
 
     def __call__(self, x: Tensor, residual: Tensor, cache: Cache, step: Step) -> tuple[Tensor, Tensor]:

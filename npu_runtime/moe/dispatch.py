@@ -1,4 +1,4 @@
-"""Chooses how tokens reach their experts. Pure functions, so all ranks agree and `plan` can ask."""
+"""Chooses how tokens reach their experts. The functions are pure, so all ranks and `plan` agree."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -17,7 +17,7 @@ def choose_strategy(rules: DispatchRules, ep_size: int, tokens: int, capacity: i
     """`tokens` is the most that any data-parallel replica has in the step."""
     if ep_size == 1:
         return Strategy.ALL_GATHER
-    # Graphs lie within the capacity, and cannot hold an all-to-all.
+    # A graph cannot hold an all-to-all, and every graph's token count is within the capacity.
     if tokens <= capacity:
         return Strategy.MC2 if ep_size in rules.mc2_sizes else Strategy.ALL_GATHER
     return Strategy.ALL_TO_ALL if ep_size in rules.all_to_all_sizes else Strategy.ALL_GATHER
@@ -65,6 +65,7 @@ def describe_layout(config: EngineConfig, plan: DispatchPlan) -> str:
     )
     if plan.ep_size == 1:
         return layout
-    small, large = plan.strategy(plan.capacity), plan.strategy(plan.capacity + 1)
+    small = plan.strategy(plan.capacity)
+    large = plan.strategy(plan.capacity + 1)
     above = "" if small is large else f" up to {plan.capacity} tokens, and {large.value} above"
     return f"{layout}, expert parallel {plan.ep_size} with {small.value}{above}"

@@ -7,19 +7,20 @@ import torch
 from torch import Tensor
 
 from npu_runtime.layers.mlp import GatedMlp, MlpSpec
+from npu_runtime.layers.quantisation import join_outputs
 from npu_runtime.layers.weights import Outputs, Part, Weights
 from npu_runtime.moe.spec import MoeSpec
 from npu_runtime.moe.strategies import Dispatcher
 from npu_runtime.platforms.linear import Linear
 from npu_runtime.platforms.operands import Experts, Int8Matrix, Matrix
-from npu_runtime.platforms.pytorch.int8 import join_outputs
 from npu_runtime.step import Purpose, Step
 
 
 class MixtureOfExperts:
     def __init__(self, weights: Weights, spec: MoeSpec, hidden_size: int, dispatcher: Dispatcher) -> None:
         self._ops = ops = weights.ops
-        self._routing, self._dispatcher = spec.routing, dispatcher
+        self._routing = spec.routing
+        self._dispatcher = dispatcher
         self._rank = weights.groups.world.rank
         count = spec.routing.experts
         self._router = weights.in_float().linear([Outputs.all(spec.names.router, count)], hidden_size)
@@ -56,30 +57,35 @@ class MixtureOfExperts:
 
 def _load_experts(weights: Weights, spec: MoeSpec, hidden_size: int, by_expert: bool) -> Experts:
     """All ranks share the layer: each takes some whole experts, or some inner features of every expert."""
-    world, count, inner, names = weights.groups.world, spec.routing.experts, spec.inner_size, spec.names
-    held, own = (world.share(count), range(inner)) if by_expert else (range(count), world.share(inner))
-    if weights.has(names.gate_up) or not weights.has("experts.0.gate_proj.weight"):
-        rows = range(2 * inner) if len(own) == inner else [*own, *(inner + row for row in own)]
-        gate_up = _stacked(weights, names.gate_up, (count, 2 * inner, hidden_size), held, (rows,))
-        down = _stacked(weights, names.down, (count, hidden_size, inner), held, (range(hidden_size), own))
+    world = weights.groups.world
+    count = spec.routing.experts
+    inner = spec.inner_size
+    held = world.share(count) if by_expert else range(count)
+    features = range(inner) if by_expert else world.share(inner)
+    down_part = (range(hidden_size), features)
+    if weights.has(spec.names.gate_up) or not weights.has("experts.0.gate_proj.weight"):
+        # Each expert's gate rows are followed by its up rows.
+        rows = range(2 * inner) if len(features) == inner else [*features, *(inner + row for row in features)]
+        gate_up = _read_stacked(weights, spec.names.gate_up, (count, 2 * inner, hidden_size), held, (rows,))
+        down = _read_stacked(weights, spec.names.down, (count, hidden_size, inner), held, down_part)
     else:
-        gate_up = _separate(weights, ("gate_proj", "up_proj"), (inner, hidden_size), held, count, (own,))
-        down = _separate(
-            weights, ("down_proj",), (hidden_size, inner), held, count, (range(hidden_size), own)
-        )
+        halves = ("gate_proj", "up_proj")
+        gate_up = _read_separate(weights, halves, (inner, hidden_size), held, count, (features,))
+        down = _read_separate(weights, ("down_proj",), (hidden_size, inner), held, count, down_part)
     pack = weights.ops.pack_experts
     return Experts(pack(gate_up, len(held)), pack(down, len(held)), held, count)
 
 
-def _stacked(
+def _read_stacked(
     weights: Weights, name: str, shape: tuple[int, int, int], held: range, part: Part
 ) -> Iterator[Matrix]:
+    """Reads the held experts one at a time, from a tensor that stacks all of them."""
     for expert in held:
         stack = weights.matrix(name, *shape, part=(range(expert, expert + 1), *part))
         yield stack[0] if isinstance(stack, Tensor) else Int8Matrix(stack.values[0], stack.scales[0])
 
 
-def _separate(
+def _read_separate(
     weights: Weights,
     projections: tuple[str, ...],
     shape: tuple[int, int],
@@ -87,8 +93,9 @@ def _separate(
     count: int,
     part: Part,
 ) -> Iterator[Matrix]:
+    """Reads the held experts one at a time, each from its own tensors, and fuses their `projections`."""
     modules = [[f"experts.{expert}.{projection}" for projection in projections] for expert in range(count)]
-    # One stack has one type, and ranks that exchange tokens must agree on it.
+    # A stack is int8 only if all experts are, on any rank, since ranks that exchange tokens must agree.
     if not all(weights.is_int8(f"{module}.weight") for own in modules for module in own):
         weights = weights.in_float()
     for own in modules[held.start : held.stop]:

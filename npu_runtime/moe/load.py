@@ -8,9 +8,10 @@ from npu_runtime.platforms.operators import Operators
 
 class ExpertLoad:
     def __init__(self, ops: Operators, experts: int) -> None:
-        """Of no experts, it does nothing."""
-        self._ops, self._experts = ops, experts
-        # As floats, which every device adds on its fast path. They are exact up to 16 million.
+        """With zero `experts`, it counts nothing."""
+        self._ops = ops
+        self._experts = experts
+        # The counts are floats, which every device adds on its fast path. They are exact up to 16 million.
         self._counts = ops.zeros((experts,), torch.float32) if experts else None
         self._routed: list[Tensor] = []
 
@@ -28,7 +29,7 @@ class ExpertLoad:
             self._routed.clear()
 
     def take(self) -> list[int]:
-        """The counts since the last call. Waits for the device."""
+        """Returns the counts since the last call. Waits for the device."""
         if self._counts is None:
             return []
         counts = self._counts.cpu().long().tolist()

@@ -8,9 +8,9 @@ from npu_runtime.platforms.operands import Routing
 
 
 class MoeNames(NamedTuple):
-    block: str = "mlp"
+    module: str = "mlp"
     router: str = "gate"
-    # Of all experts in one tensor. Without them, each expert has tensors of its own.
+    # The tensors that stack all experts. A checkpoint without them has separate tensors for each expert.
     gate_up: str = "experts.gate_up_proj"
     down: str = "experts.down_proj"
 
@@ -38,7 +38,9 @@ class MoeSpec:
             or (grouped and routing.experts < 2 * routing.groups)
             or not 1 <= routing.top_k <= routing.experts // routing.groups * routing.top_groups
         ):
-            groups = f" from {routing.top_groups} of {routing.groups} equal groups" * (routing.groups != 1)
+            groups = ""
+            if routing.groups != 1:
+                groups = f" from {routing.top_groups} of {routing.groups} equal groups"
             raise ConfigError(
                 f"config.json: a token cannot take {routing.top_k} of {routing.experts} experts{groups}"
             )

@@ -14,7 +14,7 @@ from npu_runtime.platforms.operators import Operators
 from npu_runtime.platforms.platform import Mc2
 from npu_runtime.step import Step
 
-# From tokens to their weights and experts.
+# Maps tokens to their routing weights and expert ids.
 Router = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
@@ -24,8 +24,11 @@ class Dispatcher:
     def __init__(
         self, plan: DispatchPlan, ops: Operators, groups: Groups, mc2: Mc2 | None, load: ExpertLoad
     ) -> None:
-        self.plan, self.load = plan, load
-        self._ops, self._groups, self._mc2 = ops, groups, mc2
+        self.plan = plan
+        self.load = load
+        self._ops = ops
+        self._groups = groups
+        self._mc2 = mc2
 
     def __call__(self, x: Tensor, route: Router, experts: Experts, step: Step) -> Tensor:
         strategy = self.plan.strategy(step.peer_tokens)
@@ -40,11 +43,13 @@ class Dispatcher:
     def _all_gather(self, x: Tensor, route: Router, experts: Experts, peer_tokens: int) -> Tensor:
         """Every rank gets every token. Routing them again costs less than gathering their routes too."""
         replicas = self._groups.data
-        everyones = replicas.gather_rows(_pad_rows(x, 0, peer_tokens - len(x)))
-        return replicas.scatter_sum(self._ops.experts(everyones, *route(everyones), experts))[: len(x)]
+        all_tokens = replicas.gather_rows(_pad_rows(x, 0, peer_tokens - len(x)))
+        weights, ids = route(all_tokens)
+        outputs = self._ops.experts(all_tokens, weights, ids, experts)
+        return replicas.scatter_sum(outputs)[: len(x)]
 
     def _own_share(self, x: Tensor, tokens: int) -> tuple[Tensor, range]:
-        """Each tensor-parallel rank answers for some of the `tokens`, and leaves zeros for the others."""
+        """Returns the rows that this tensor-parallel rank computes, padded with zeros, and their range."""
         share = self._groups.tensor.padded_share(tokens)
         return _pad_rows(x, 0, max(share.stop - len(x), 0))[share.start : share.stop], share
 
@@ -52,13 +57,13 @@ class Dispatcher:
         """Padding is not sent, so an idle replica makes no rank read an expert."""
         assert self._mc2 is not None
         own, _ = self._own_share(x, step.peer_tokens)
-        answered = self._ops.once_a_step("rows for MC2", step.active, lambda: self._answered_rows(step))
-        outputs = self._mc2(own, *route(own), experts, answered[self._groups.tensor.rank])
+        own_rows = self._ops.once_a_step("rows for MC2", step.active, lambda: self._own_real_rows(step))
+        outputs = self._mc2(own, *route(own), experts, own_rows[self._groups.tensor.rank])
         # One kernel zeroes the rows that MC2 leaves unwritten, and pads with zeros for the other ranks.
-        return self._ops.zero_unless(answered[..., None], outputs).flatten(0, 1)[: len(x)]
+        return self._ops.zero_unless(own_rows[..., None], outputs).flatten(0, 1)[: len(x)]
 
-    def _answered_rows(self, step: Step) -> Tensor:
-        """A [ranks, share] mask of the real tokens in this rank's share."""
+    def _own_real_rows(self, step: Step) -> Tensor:
+        """Returns a [ranks, share] mask that is set for the real tokens in this rank's share."""
         group = self._groups.tensor
         share = group.padded_share(step.peer_tokens)
         active = F.pad(step.active, (0, len(share) * group.size - len(step.active)))
@@ -67,8 +72,9 @@ class Dispatcher:
 
     def _all_to_all(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
         """Sends a copy of each token to each of its experts, and takes the outputs back."""
-        world, held = self._groups.world, experts.held
-        # As floats, which every device sorts on its fast path.
+        world = self._groups.world
+        held = experts.held
+        # The ids are sorted as floats, which every device does on its fast path.
         order = ids.flatten().float().argsort()
         counts = (ids.view(-1, 1) == torch.arange(experts.total, device=x.device)).sum(0, dtype=torch.int32)
         arriving = world.all_to_all(counts, [len(held)] * world.size, [len(held)] * world.size)

@@ -30,6 +30,8 @@ from npu_runtime.step import SamplingBatch, Step
 
 _Made = TypeVar("_Made")
 
+# The names that `fallback_operators` takes and `doctor` lists. Each is a method of `Operators`, except
+# "linear", which stands for the layers that `pack_linear` returns.
 OPERATOR_NAMES = (
     "embed",
     "linear",
@@ -54,14 +56,15 @@ OPERATOR_NAMES = (
 
 
 class Operators(ABC):
-    # What each overridden operator runs on.
+    # For each operator that the platform overrides, the kernels or vendor calls that it runs on.
     calls: ClassVar[Mapping[str, tuple[str, ...]]] = {}
-    # What it needs beside those for int8 weights.
+    # The further calls that an operator needs for int8 weights.
     int8_calls: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     # The calls that an operator can do without, at some cost in speed. `fallback_operators` may name them.
     optional_calls: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    # The optional calls that `fallback_operators` has named.
     avoided_calls: ClassVar[frozenset[str]] = frozenset()
-    # Methods that agree on a layout of their own, and so fall back together.
+    # Each set holds operators and methods that share a private memory layout, and so fall back together.
     shared_layouts: ClassVar[tuple[frozenset[str], ...]] = ()
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -73,7 +76,7 @@ class Operators(ABC):
 
     @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Device memory that lasts as long as the engine."""
+        """Allocates zeroed device memory that lasts as long as the engine."""
 
     @abstractmethod
     def place(self, constant: Tensor) -> Tensor:
@@ -81,57 +84,64 @@ class Operators(ABC):
 
     @abstractmethod
     def place_exact(self, constant: Tensor) -> Tensor:
-        """The same for a constant that must stay float32."""
+        """Moves a constant that must stay float32 to the device."""
 
     @abstractmethod
-    def place_integers(self, constant: Tensor) -> Tensor: ...
+    def place_integers(self, constant: Tensor) -> Tensor:
+        """Moves an integer constant to the device, in its own dtype."""
 
     @abstractmethod
-    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> Linear: ...
+    def pack_linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
+        """Makes a linear layer of an [out_features, in_features] weight, in the platform's layout."""
 
     @abstractmethod
-    def pack_embedding(self, weight: Matrix) -> PackedWeight: ...
+    def pack_embedding(self, weight: Matrix) -> PackedWeight:
+        """Lays a [V, width] table out for `embed`."""
 
     @abstractmethod
     def pack_tied_head(self, embedding: PackedWeight) -> Linear:
-        """The embedding as a linear layer, without a copy where one layout serves both."""
+        """Makes a linear layer of the embedding. It shares the memory where one layout serves both."""
 
     @abstractmethod
     def pack_experts(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:
-        """Either all of them are int8, or none."""
+        """Stacks one projection of `count` experts for `experts`. Either all are int8, or none is."""
 
     @abstractmethod
-    def pack_heads(self, matrices: Iterable[Tensor], count: int) -> PackedWeight: ...
+    def pack_heads(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
+        """Stacks a matrix for each of `count` heads, for `latent_attention`."""
 
     @abstractmethod
-    def allocate_kv(self, shape: CacheShape) -> KvCache: ...
+    def allocate_kv(self, shape: CacheShape) -> KvCache:
+        """Allocates one layer's zeroed KV cache, in the platform's layout."""
 
     @abstractmethod
-    def allocate_state(self, shape: StateShape) -> RecurrentState: ...
+    def allocate_state(self, shape: StateShape) -> RecurrentState:
+        """Allocates one layer's zeroed recurrent state for all slots."""
 
     @abstractmethod
     def allocate_rows(self, *shape: int) -> Tensor:
-        """For activations that outlast a step."""
+        """Allocates zeroed memory for activations that outlast a step."""
 
     @abstractmethod
     def clear_state(self, state: RecurrentState, slot: int) -> None:
-        """Before the step in which a sequence starts."""
+        """Zeroes a slot, before the step in which a sequence starts in it."""
 
     @abstractmethod
-    def clear_kv(self, cache: KvCache, slots: Tensor) -> None: ...
+    def clear_kv(self, cache: KvCache, slots: Tensor) -> None:
+        """Zeroes the keys and values in these cache slots."""
 
     # The model.
 
     def check_step(self, step: Step, cache: CacheShape) -> None:  # noqa: B027
-        """Runs on the host before each step, for kernels that do not check their own indices."""
+        """Checks a step's indices on the host, for kernels that do not check them themselves."""
 
     def begin_step(self) -> None:
-        """Must run whenever a step's input buffers have been refilled."""
+        """Forgets the results of `once_a_step`. Call it whenever the input buffers have been refilled."""
         if not torch.compiler.is_compiling():
             self._of_this_step.clear()
 
     def once_a_step(self, purpose: Hashable, source: Tensor | None, make: Callable[[], _Made]) -> _Made:
-        """What `make` derives from `source`, an input of the step. The first layer computes it for all."""
+        """Returns what `make` derives from `source`, an input of the step. Only the first layer runs it."""
         if torch.compiler.is_compiling():
             # A compiler merges the repeated work by itself.
             return make()
@@ -144,13 +154,15 @@ class Operators(ABC):
 
     @abstractmethod
     def zero_unless(self, kept: Tensor, x: Tensor) -> Tensor:
-        """In one kernel, which also broadcasts `x`. `masked_fill` would copy it first."""
+        """Returns `x` where `kept` is set, and zero elsewhere. One kernel does that and broadcasts both."""
 
     @abstractmethod
-    def embed(self, token_ids: Tensor, embedding: PackedWeight, scale: float = 1) -> Tensor: ...
+    def embed(self, token_ids: Tensor, embedding: PackedWeight, scale: float = 1) -> Tensor:
+        """Looks up each token's row of the embedding, and multiplies it by `scale`."""
 
     @abstractmethod
-    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor: ...
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """Copies these rows of [T, width]."""
 
     @abstractmethod
     def split(self, x: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
@@ -167,14 +179,16 @@ class Operators(ABC):
         """Returns the norm of `x + residual`, and that sum. May overwrite `residual`."""
 
     @abstractmethod
-    def swiglu(self, x: Tensor) -> Tensor: ...
+    def swiglu(self, x: Tensor) -> Tensor:
+        """Multiplies the SiLU of the first half of [T, 2 * width] by its second half."""
 
     @abstractmethod
     def gate(self, x: Tensor, gate: Tensor, silu: bool) -> Tensor:
-        """[T, width] times the sigmoid, or the SiLU, of a gate of [T, width] or [T, 1]."""
+        """Multiplies [T, width] by the sigmoid, or the SiLU, of a gate of [T, width] or [T, 1]."""
 
     @abstractmethod
-    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        """Adds two tensors of the same shape. It does not broadcast."""
 
     @abstractmethod
     def rotary(self, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -184,17 +198,18 @@ class Operators(ABC):
         """
 
     @abstractmethod
-    def write_kv(self, key: Tensor, value: Tensor, cache: KvCache, slots: Tensor) -> None: ...
+    def write_kv(self, key: Tensor, value: Tensor, cache: KvCache, slots: Tensor) -> None:
+        """Stores each token's [H, D] key and value in its cache slot."""
 
     @abstractmethod
     def read_kv(self, cache: KvCache, block_table: Tensor) -> tuple[Tensor, Tensor]:
-        """The blocks of a [B, width] table as keys and values of shape [B, width * block_size, H, D]."""
+        """Reads the blocks of a [B, width] table as keys and values of [B, width * block_size, H, D]."""
 
     @abstractmethod
     def paged_attention(
         self, query: Tensor, key: Tensor, value: Tensor, cache: KvCache, step: Step, scale: float
     ) -> Tensor:
-        """Causal attention of [T, H, D] queries, within `step.window` if that is set.
+        """Computes causal attention of [T, H, D] queries, within `step.window` if that is set.
 
         The queries' own `key` and `value` are in the cache already.
         """
@@ -209,31 +224,39 @@ class Operators(ABC):
         step: Step,
         scale: float,
     ) -> Tensor:
-        """The same over a latent cache. The queries absorb the keys' projection, so no key is expanded."""
+        """Computes causal attention over a latent cache.
+
+        The queries absorb the keys' projection, so no cached latent is ever expanded to a key.
+        """
 
     @abstractmethod
     def causal_conv1d(self, x: Tensor, weight: Tensor, window: Tensor, step: Step) -> Tensor:
-        """SiLU of a depthwise convolution of [T, channels] with [taps, channels]. Advances the window."""
+        """Returns the SiLU of a depthwise convolution of [T, channels] with a [taps, channels] weight.
+
+        `window` holds each sequence's last inputs, and is updated in place.
+        """
 
     @abstractmethod
     def gated_delta_rule(self, heads: DeltaHeads, decay: Decay, matrices: Tensor, step: Step) -> Tensor:
-        """The [T, value heads, D] outputs. Advances the matrices."""
+        """Returns the [T, value heads, D] outputs, and updates each sequence's state in `matrices`."""
 
     @abstractmethod
-    def write_rows(self, table: Tensor, rows: Tensor, values: Tensor) -> None: ...
+    def write_rows(self, table: Tensor, rows: Tensor, values: Tensor) -> None:
+        """Sets `table[rows]` to `values`."""
 
     @abstractmethod
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each token's weights and distinct int32 experts, both [T, top_k]. The bias only selects.
+        """Returns each token's weights and its distinct int32 expert ids, both [T, top_k].
 
-        The weights are float32, or have the dtype of the logits.
+        The bias changes which experts are chosen, but not their weights. The weights are float32, or have
+        the dtype of the logits.
         """
 
     @abstractmethod
     def experts(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
-        """The weighted sum of each token's experts. Those that this rank does not hold add nothing."""
+        """Returns the weighted sum of each token's experts. Experts on other ranks add nothing."""
 
-    # Bookkeeping. These are plain PyTorch on every device.
+    # Bookkeeping. Only `cpu` has kernels for these, and `fallback_operators` does not name them.
 
     @abstractmethod
     def tally(self, counts: Tensor, ids: Tensor) -> None:
@@ -241,19 +264,23 @@ class Operators(ABC):
 
     @abstractmethod
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
-        """[T, width] tensors side by side, in new memory."""
+        """Copies [T, width] tensors side by side into new memory."""
 
     @abstractmethod
     def likeliest(self, logits: Tensor, token_ids: Tensor | None) -> Tensor:
-        """Each row's best token. `token_ids` names the columns of a reduced vocabulary."""
+        """Returns each row's best token. `token_ids` names the columns of a reduced vocabulary."""
 
     @abstractmethod
     def accept(self, token_ids: Tensor, sampled: Tensor, depth: int) -> Tensor:
-        """Keeps a row's sampled token if every draft up to that row is what was sampled before it."""
+        """Verifies drafts. Each sequence has 1 + `depth` rows in `token_ids` and in `sampled`.
+
+        A row keeps its sampled token if every draft up to it equals the token sampled one row earlier.
+        Any other row becomes REJECTED, or REJECTED_NO_TOKEN.
+        """
 
     @abstractmethod
     def fill_in(self, token_ids: Tensor, sampled: Tensor) -> Tensor:
-        """Puts the token of sampled row r, or any valid one if it has none, where -1 - r stands."""
+        """Replaces each placeholder -1 - r in `token_ids` by `sampled[r]`, or by 0 if that is no token."""
 
     # Sampling.
 
@@ -267,4 +294,4 @@ class Operators(ABC):
 
     @abstractmethod
     def report(self, logits: Tensor, tokens: Tensor, batch: SamplingBatch) -> Tensor:
-        """The step's result, in the columns that step.py names. Those not asked for may hold anything."""
+        """Returns the step's result, in the columns that step.py names. Unwanted ones may hold anything."""

@@ -7,9 +7,9 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from npu_runtime.platforms.matrices import as_float
 from npu_runtime.platforms.operands import Decay, DeltaHeads, Experts, LatentProjections, PackedWeight
 from npu_runtime.platforms.platform import Mc2, Platform
-from npu_runtime.platforms.pytorch.int8 import as_float
 from npu_runtime.runner.operator_inputs import (
     CONTEXT,
     LEADING_TOKENS,

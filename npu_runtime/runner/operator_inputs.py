@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_runtime.layers.quantisation import quantise
 from npu_runtime.platforms.operands import (
     CacheShape,
     Int8Matrix,
@@ -19,7 +20,6 @@ from npu_runtime.platforms.operands import (
     StaticInput,
 )
 from npu_runtime.platforms.platform import Platform
-from npu_runtime.platforms.pytorch.int8 import quantise
 from npu_runtime.runner.batch import Batch, Chunk, Sequence
 from npu_runtime.runner.buffers import StepBuffers, StepShape
 from npu_runtime.runner.limits import Limits

@@ -10,9 +10,9 @@ import torch
 
 from npu_runtime import EngineConfig, SamplingParams
 from npu_runtime.diagnostics.selftest import Selftest
+from npu_runtime.layers.quantisation import quantise
 from npu_runtime.platforms.ascend.atb_operators import AtbOperators
 from npu_runtime.platforms.operands import StaticInput
-from npu_runtime.platforms.pytorch.int8 import quantise
 from npu_runtime.runner.operator_checks import INT8_CHECKS, check_operator
 from npu_runtime.runner.operator_sizes import TYPICAL_MODEL, OperatorSizes
 from tests.ascend.conftest import MODELS

@@ -22,9 +22,10 @@ from npu_runtime.checkpoint.checkpoint import Checkpoint
 from npu_runtime.checkpoint.download import model_folder
 from npu_runtime.diagnostics.plan import Assumptions, plan
 from npu_runtime.diagnostics.selftest import Selftest
+from npu_runtime.layers.quantisation import join_outputs, quantise
 from npu_runtime.platforms.host import peak_tensor_bytes
+from npu_runtime.platforms.matrices import as_float
 from npu_runtime.platforms.operands import Int8Matrix, StaticInput
-from npu_runtime.platforms.pytorch import int8
 from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.training.train import Training
 from tests.emulator.scenarios import FIXED_DEPTH
@@ -148,16 +149,16 @@ def test_fused_projections_take_an_input_range_that_covers_each():
         Int8Matrix(torch.ones(1, 1, dtype=torch.int8), torch.ones(1), static)
         for static in (StaticInput(0.1, -128), StaticInput(0.1, 127))
     ]
-    scale, offset = int8.join_outputs(parts, torch.float32).static_input
+    scale, offset = join_outputs(parts, torch.float32).static_input
     assert ((-128 - offset) * scale, (127 - offset) * scale) == pytest.approx((-25.5, 25.5), abs=0.11)
 
 
 def test_quantising_holds_little_beside_the_result():
     matrix = torch.randn(2048, 2048).bfloat16()
     matrix[5] = 0
-    assert peak_tensor_bytes(lambda: int8.quantise(matrix)) < 1.6 * matrix.numel()
-    result = int8.quantise(matrix)
-    errors = (int8.as_float(result, torch.float32) - matrix).abs()
+    assert peak_tensor_bytes(lambda: quantise(matrix)) < 1.6 * matrix.numel()
+    result = quantise(matrix)
+    errors = (as_float(result, torch.float32) - matrix).abs()
     assert (errors <= 0.501 * result.scales[:, None]).all()
     assert set(result.values.abs().amax(1).tolist()) == {0, 127}
 

@@ -152,7 +152,7 @@ class AclnnMatmuls(AscendOperators):
         int8 = stack.scales is not None
         if int8 and scales is None:
             rows, scales = torch_npu.npu_dynamic_quant(rows)
-        product: Tensor = torch_npu.npu_grouped_matmul(
+        output: Tensor = torch_npu.npu_grouped_matmul(
             [rows],
             [stack.data],
             scale=[stack.scales] if int8 else None,
@@ -164,7 +164,7 @@ class AclnnMatmuls(AscendOperators):
             group_type=BY_ROWS,
             output_dtype=self.dtype if int8 else None,
         )[0]
-        return product
+        return output
 
 
 def _fills_tiles(values: Tensor) -> bool:

@@ -24,9 +24,9 @@ from npu_runtime.platforms.ascend.operators import (
 )
 from npu_runtime.platforms.ascend.stack import release
 from npu_runtime.platforms.linear import Linear
+from npu_runtime.platforms.matrices import as_float, own_copy
 from npu_runtime.platforms.operands import CacheShape, Experts, KvCache, Matrix, PackedWeight, Routing
 from npu_runtime.platforms.pytorch.attention import hidden_keys
-from npu_runtime.platforms.pytorch.int8 import as_float, own_copy
 from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.platforms.pytorch.runs import equal_length_runs, join
 from npu_runtime.platforms.pytorch.sliding_window import blocks_in_window
@@ -147,14 +147,14 @@ class AtbOperators(AscendOperators):
 
     def grouped_linear(self, rows: Tensor, ends: Tensor, stack: PackedWeight) -> Tensor:
         """`ends` holds prefix sums. The rows past the last group come back unwritten."""
-        product: Tensor
+        output: Tensor
         if stack.scales is None:
-            product = torch_npu.npu_grouped_matmul(
+            output = torch_npu.npu_grouped_matmul(
                 [rows], [stack.data], group_list=ends, split_item=ONE_OUTPUT, group_type=BY_ROWS
             )[0]
         else:
-            product = torch_npu.npu_quant_grouped_matmul_dequant(rows, stack.data, stack.scales, ends)
-        return product
+            output = torch_npu.npu_quant_grouped_matmul_dequant(rows, stack.data, stack.scales, ends)
+        return output
 
     def swiglu(self, x: Tensor) -> Tensor:
         return TorchOperators.swiglu(self, x) if x.shape[1] % _SWIGLU_WIDTH_STEP else super().swiglu(x)

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from npu_runtime.platforms.ascend import preflight
 from npu_runtime.platforms.ascend.device import FORMAT_NZ, NpuDevice
+from npu_runtime.platforms.matrices import as_float
 from npu_runtime.platforms.operands import CacheShape, Matrix
 from npu_runtime.platforms.pytorch import recurrence
-from npu_runtime.platforms.pytorch.int8 import as_float
 from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.step import Step
 
@@ -70,7 +70,7 @@ class AscendOperators(TorchOperators):
             self._attended = None
 
     def fit(self, matrix: Matrix) -> Matrix:
-        """In floats, if the chip's int8 products do not take its size."""
+        """Dequantises a matrix whose size the chip's int8 matmuls do not take."""
         fits = all(width % self.int8_width_step == 0 and width <= _MAX_INT8_WIDTH for width in matrix.shape)
         return matrix if fits else as_float(matrix, self.dtype)
 

@@ -7,9 +7,9 @@ import torch_npu
 from torch import Tensor
 
 from npu_runtime.platforms.linear import Linear
+from npu_runtime.platforms.matrices import row_sums
 from npu_runtime.platforms.operands import Int8Matrix, PackedWeight
 from npu_runtime.platforms.operators import Operators
-from npu_runtime.platforms.pytorch.int8 import row_sums
 
 CALLS = ("npu_quantize", "npu_quant_matmul", "npu_trans_quant_param")
 _INT32 = torch.iinfo(torch.int32)

@@ -4,7 +4,7 @@ import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
 from npu_runtime.platforms.linear import Linear
-from npu_runtime.platforms.pytorch.int8 import widen
+from npu_runtime.platforms.matrices import dequantise
 
 
 class FloatLinear(Linear):
@@ -16,4 +16,4 @@ class DequantisingLinear(Linear):
     """Converts its int8 weight to floats at each call, and does not quantise the input."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, widen(self.weight.data, self.weight.scales, x.dtype), self.bias)
+        return F.linear(x, dequantise(self.weight.data, self.weight.scales, x.dtype), self.bias)

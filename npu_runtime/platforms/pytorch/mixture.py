@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from npu_runtime.platforms.matrices import dequantise
 from npu_runtime.platforms.operands import Experts, PackedWeight, Routing
-from npu_runtime.platforms.pytorch.int8 import widen
 
 LEAST_TOTAL_WEIGHT = 1e-20
 # As many experts run at a time as keep a temporary tensor to this size.
@@ -64,7 +64,7 @@ def _by_expert(x: Tensor, weights: Tensor, ids: Tensor, experts: Experts, activa
     count, tokens = len(experts.held), len(x)
     matches = ids[:, None] == torch.arange(count, device=x.device)[:, None]
     shares, chosen = (matches * weights[:, None]).sum(-1), matches.any(-1)
-    # Widened int8 weights are temporary tensors too.
+    # Dequantised int8 weights are temporary tensors too.
     rows = tokens if experts.gate_up.scales is None else max(tokens, experts.down.in_features)
     at_once = max(_SLAB_ELEMENTS // (rows * max(x.shape[1], experts.gate_up.out_features)), 1)
     total = torch.zeros_like(x)
@@ -81,4 +81,4 @@ def _matrices(stack: PackedWeight, chosen: Tensor | slice, dtype: torch.dtype) -
     def select(tensor: Tensor) -> Tensor:
         return tensor[chosen] if isinstance(chosen, slice) else tensor.index_select(0, chosen)
 
-    return widen(select(stack.data), None if stack.scales is None else select(stack.scales), dtype)
+    return dequantise(select(stack.data), None if stack.scales is None else select(stack.scales), dtype)

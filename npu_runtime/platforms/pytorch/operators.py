@@ -1,6 +1,6 @@
 """Every operator in plain, static-shape PyTorch: the oracle for each platform, and its fallback.
 
-Int8 weights are widened at each use, and activations keep their dtype. A platform may quantise those too.
+Int8 weights are dequantised at each use, and activations keep their dtype. A platform may quantise those too.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,6 +11,7 @@ import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
 from npu_runtime.platforms.linear import Linear
+from npu_runtime.platforms.matrices import as_float, own_copy
 from npu_runtime.platforms.operands import (
     CacheShape,
     Decay,
@@ -28,7 +29,6 @@ from npu_runtime.platforms.operands import (
 from npu_runtime.platforms.operators import Operators
 from npu_runtime.platforms.pytorch import mixture, recurrence, token_choice
 from npu_runtime.platforms.pytorch.attention import DenseAttention, attend_to_cache, project_heads
-from npu_runtime.platforms.pytorch.int8 import as_float, own_copy
 from npu_runtime.platforms.pytorch.linear import DequantisingLinear, FloatLinear
 from npu_runtime.platforms.pytorch.runs import Run, equal_length_runs, join
 from npu_runtime.step import NO_TOKEN, REJECTED, REJECTED_NO_TOKEN, SamplingBatch, Step
@@ -72,7 +72,7 @@ class TorchOperators(Operators):
         return FloatLinear(embedding, None)
 
     def pack_experts(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:
-        given = list(map(own_copy, matrices))
+        given = [own_copy(matrix) for matrix in matrices]
         quantised = [matrix for matrix in given if isinstance(matrix, Int8Matrix)]
         if not quantised:
             return self.pack_stack((as_float(matrix, self.dtype) for matrix in given), count)
@@ -84,15 +84,14 @@ class TorchOperators(Operators):
         return self.pack_stack(matrices, count)
 
     def pack_stack(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
-        """`count` matrices of [out_features, in_features], as [count, in_features, out_features]."""
+        """Stacks matrices of [out_features, in_features] as [count, in_features, out_features]."""
         stack = torch.stack([matrix.T for matrix in matrices])
         return PackedWeight(self.place(stack), stack.shape[2], stack.shape[1])
 
     def allocate_kv(self, shape: CacheShape) -> KvCache:
-        keys, values = (
-            self.zeros((shape.blocks, shape.block_size, shape.kv_heads, size), self.dtype)
-            for size in (shape.head_size, shape.rope_size or shape.head_size)
-        )
+        outer = (shape.blocks, shape.block_size, shape.kv_heads)
+        keys = self.zeros((*outer, shape.head_size), self.dtype)
+        values = self.zeros((*outer, shape.rope_size or shape.head_size), self.dtype)
         return KvCache(keys, values, shape)
 
     def allocate_state(self, shape: StateShape) -> RecurrentState:
@@ -103,6 +102,7 @@ class TorchOperators(Operators):
         return self.zeros(shape, self.dtype)
 
     def allocate_matrices(self, shape: StateShape) -> Tensor:
+        """Allocates the delta rule's part of the state, whose layout and dtype a platform may change."""
         return self.zeros((shape.slots, shape.value_heads, shape.value_size, shape.key_size), torch.float32)
 
     def clear_state(self, state: RecurrentState, slot: int) -> None:
@@ -111,10 +111,8 @@ class TorchOperators(Operators):
 
     def clear_kv(self, cache: KvCache, slots: Tensor) -> None:
         shape = cache.shape
-        key, value = (
-            self.allocate_rows(len(slots), shape.kv_heads, size)
-            for size in (shape.head_size, shape.rope_size or shape.head_size)
-        )
+        key = self.allocate_rows(len(slots), shape.kv_heads, shape.head_size)
+        value = self.allocate_rows(len(slots), shape.kv_heads, shape.rope_size or shape.head_size)
         self.write_kv(key, value, cache, slots)
 
     # The model.
@@ -157,7 +155,9 @@ class TorchOperators(Operators):
         half = cos.shape[-1]
 
         def rotate(heads: Tensor) -> Tensor:
-            first, second, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
+            first = heads[..., :half]
+            second = heads[..., half : 2 * half]
+            rest = heads[..., 2 * half :]
             return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
         return rotate(query), rotate(key)
@@ -195,6 +195,7 @@ class TorchOperators(Operators):
             output, seen = recurrence.convolve(run.rectangle(x), weight, window.index_select(0, slots))
             kept = window.shape[1]
             if step.depth:
+                # Any draft may be the last that is accepted, so the window after each token is kept.
                 windows = [seen[:, end : end + kept] for end in range(1, run.query_len + 1)]
                 self.write_rows(window, step.row_slots, torch.stack(windows, dim=1).flatten(0, 1))
             else:
@@ -207,6 +208,7 @@ class TorchOperators(Operators):
         return join([self.delta_rule_of(run, inputs, matrices, step) for run in equal_length_runs(step)])
 
     def delta_rule_of(self, run: Run, inputs: recurrence.DeltaInputs, matrices: Tensor, step: Step) -> Tensor:
+        """Applies the delta rule to a run of sequences that have equally many tokens."""
         slots = run.of_sequences(step.state_slots)
         own = recurrence.DeltaInputs(*map(run.rectangle, inputs))
         state = matrices.index_select(0, slots).float()
@@ -243,7 +245,7 @@ class TorchOperators(Operators):
     def experts(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
         return mixture.run_experts(x, weights, ids, experts, self.swiglu)
 
-    # Bookkeeping. These are plain PyTorch on every device.
+    # Bookkeeping.
 
     def tally(self, counts: Tensor, ids: Tensor) -> None:
         counts.index_add_(0, ids, torch.ones_like(ids, dtype=torch.float32))
@@ -256,7 +258,8 @@ class TorchOperators(Operators):
         return best.int() if token_ids is None else token_ids.index_select(0, best)
 
     def accept(self, token_ids: Tensor, sampled: Tensor, depth: int) -> Tensor:
-        drafts, tokens = token_ids.view(-1, 1 + depth)[:, 1:], sampled.view(-1, 1 + depth)
+        drafts = token_ids.view(-1, 1 + depth)[:, 1:]
+        tokens = sampled.view(-1, 1 + depth)
         rejected = (drafts != tokens[:, :-1]).cumsum(1, dtype=torch.int32) > 0
         failed = rejected & (tokens[:, 1:] == NO_TOKEN)
         later = tokens[:, 1:].masked_fill(rejected, REJECTED).masked_fill(failed, REJECTED_NO_TOKEN)
@@ -290,7 +293,7 @@ class TorchOperators(Operators):
         if options.penalised:
             places = batch.seats * batch.history.shape[1] + batch.lengths
             self.write_rows(batch.history.view(-1, 1), places, tokens[:, None])
-        # Only a finite number gives zero when taken from itself.
+        # This finds NaN and infinity, since only a finite number minus itself is zero.
         return tokens.masked_fill(peaks - peaks != 0, NO_TOKEN)
 
     def report(self, logits: Tensor, tokens: Tensor, batch: SamplingBatch) -> Tensor:
