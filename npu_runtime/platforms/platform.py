@@ -13,6 +13,7 @@ from torch import Tensor
 from npu_runtime.platforms.group import Group
 from npu_runtime.platforms.operands import Experts
 from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.pieces import Cut
 from npu_runtime.platforms.traits import StepMemory, Traits
 from npu_runtime.step import Step
 
@@ -63,6 +64,14 @@ class Platform(ABC):
 
         A replay takes a step with the same tensors, refilled. Its result is valid until the next step.
         """
+
+    def capture_pieces(self, forward: Callable[[Cut], Result]) -> Callable[[Step], Result]:
+        """Records `forward` as the pieces between its cuts, where `traits.captures_pieces` offers that.
+
+        A replay takes any step with no more tokens than the pieces have, and gives it to the eager work
+        between them. Its result is valid until the next step.
+        """
+        raise NotImplementedError
 
     def form_group(self, partition: list[list[int]]) -> Group:
         """This rank's group among these. Every rank must ask for the same partitions in the same order."""

@@ -117,6 +117,8 @@ class Traits(ABC):
     # The last variant has every option, or is None for a graph that ends before the logits. The rest of
     # the step then runs eagerly.
     graph_variants: tuple[SamplingOptions | None, ...] = (EVERY_OPTION,)
+    # The token counts at which a step is captured in pieces. Where room is short, the first ones are kept.
+    default_piecewise_sizes: tuple[int, ...] = ()
     # Whether a graph takes minutes to make, and not a moment.
     compiles = False
     max_depth = MAX_DEPTH
@@ -137,6 +139,7 @@ class Traits(ABC):
         self.dtype: torch.dtype = model.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
         self._int8 = model.int8
         self.captures_graphs = config.wants_graphs
+        self.captures_pieces = config.compilation_config.wants_pieces
         self.requested_graph_sizes = config.compilation_config.cudagraph_capture_sizes
         # All-to-all sends a token once for each of its experts, and all-gather once for each rank.
         self.dispatch = DispatchRules(range(model.routing.top_k, UNLIMITED) if model.routing else ())
@@ -159,7 +162,7 @@ class Traits(ABC):
 
     def plan_graphs(self, max_sequences: int, room: int = UNLIMITED) -> GraphPlan:
         """Of at most `room` graphs, where several plans share the device."""
-        if not self.captures_graphs:
+        if not self.captures_graphs or not self.config.compilation_config.wants_whole_graphs:
             return GraphPlan([], ())
         requested = sorted({min(size, max_sequences) for size in self.requested_graph_sizes})
         if len(requested) > self.max_graphs:
@@ -172,6 +175,20 @@ class Traits(ABC):
         # Sizes come first, since padding costs more than eager sampling does.
         *special, general = self.graph_variants
         return GraphPlan(sizes, (*special[: room // len(sizes) - 1], general))
+
+    def room_for_piecewise_sizes(self, whole_graphs: int) -> int:
+        """How many sizes the device can capture in pieces, beside this many graphs of whole steps."""
+        return UNLIMITED
+
+    def plan_piecewise_sizes(self, max_tokens: int, whole_graphs: int) -> list[int]:
+        """Ascending token counts."""
+        room = self.room_for_piecewise_sizes(whole_graphs)
+        if not (self.captures_graphs and self.captures_pieces and room):
+            return []
+        if self.requested_graph_sizes:
+            return _thin_out(sorted({min(size, max_tokens) for size in self.requested_graph_sizes}), room)
+        preferred = dict.fromkeys(min(size, max_tokens) for size in self.default_piecewise_sizes)
+        return sorted(list(preferred)[:room])
 
 
 def _thin_out(sizes: list[int], most: int) -> list[int]:

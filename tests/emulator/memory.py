@@ -58,7 +58,8 @@ class EmulatedMemory:
         self.capture = None
         self.checks_tags = True
         self.peak = None
-        self.is_replaying = False
+        # The graph that was replayed last, until the host has waited for it.
+        self.replaying = None
         # Copies that the host has not waited for: the pinned source, and what it held.
         self.uploads = {}
         self._modes = ExitStack()
@@ -124,7 +125,7 @@ class EmulatedMemory:
     def synchronise(self, cause):
         expect(self.capture is None, f"{cause} makes the host wait during graph capture")
         self.counts["synchronisations"] += 1
-        self.is_replaying = False
+        self.replaying = None
         self.finish_uploads(list(self.uploads))
 
     def finish_uploads(self, sources):

@@ -1,6 +1,7 @@
 """The part of `torch.cuda` and `torch.npu` that the platforms use, over emulated memory."""
 
 from contextlib import contextmanager
+from itertools import count
 
 import torch
 
@@ -10,17 +11,23 @@ from tests.emulator.memory import DEVICE, EmulatedMemory, Tag, expect, tensors_i
 class Graph:
     """Repeats the recorded calls on the recorded tensors, with the recorded host arguments."""
 
+    _places = count()
+
     def __init__(self, memory):
         self.memory = memory
         self.calls = []
+        self.place = next(self._places)
 
     def add(self, operator, args, kwargs, output):
         self.calls.append((operator, args, dict(kwargs), output))
 
     def replay(self):
         # Graphs share their memory, and an ACL graph's update would reach the replay before.
-        expect(not self.memory.is_replaying, "a replay began before the last one's result was read")
-        self.memory.is_replaying = True
+        # Only the pieces of one step, which were captured one after another, follow each other at once.
+        running = self.memory.replaying
+        is_in_turn = running is None or running.place + 1 == self.place
+        expect(is_in_turn, "a replay began before the last one's result was read")
+        self.memory.replaying = self
         self.memory.counts["launches"] += 1
         self.run()
 

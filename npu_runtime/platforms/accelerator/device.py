@@ -1,8 +1,8 @@
 """The little that the engine needs from an accelerator's runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -29,8 +29,19 @@ class Device(ABC):
         return str(self.runtime.get_device_name(self.torch_device.index))
 
     @abstractmethod
+    def new_graph(self) -> Any: ...
+
+    @contextmanager
+    def recording(self) -> Iterator[Any]:
+        """Captures the calls inside into `graph_pool`. Yields the runtime's graph."""
+        graph = self.new_graph()
+        with self.runtime.graph(graph, pool=self.graph_pool):
+            yield graph
+
     def record(self, run: Callable[[], Result]) -> tuple[Any, Result]:
-        """Captures `run` into `graph_pool`. Returns the runtime's graph, and the result that it rewrites."""
+        """Returns the graph of `run`, and the result that each replay rewrites."""
+        with self.recording() as graph:
+            return graph, run()
 
     @cached_property
     def graph_pool(self) -> Any:

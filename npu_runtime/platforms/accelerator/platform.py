@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from npu_runtime.platforms.accelerator.device import Device
+from npu_runtime.platforms.accelerator.piecewise_graph import PiecewiseGraph
+from npu_runtime.platforms.pieces import Cut, rehearse
 from npu_runtime.platforms.platform import Platform, Result, Run
 from npu_runtime.platforms.traits import Memory, StepMemory, Traits, spaced_sizes
 from npu_runtime.step import GREEDY, SamplingOptions, Step
@@ -25,6 +27,9 @@ class AcceleratorTraits(Traits):
         SamplingOptions(random=True, top_p=True),
         None,
     )
+    # Up to about 200 tokens, reading the weights bounds a step, so padding is nearly free. Above that it
+    # costs arithmetic, so the sizes lie closer, and they end where a device outlasts the host's launches.
+    default_piecewise_sizes = (128, 256, 64, 192, 32, 320, 384)
     default_max_num_batched_tokens = 2048
 
     def cache_budget(self, memory: Memory, step: StepMemory, collective_bytes: int = 0) -> int:
@@ -78,6 +83,10 @@ class AcceleratorPlatform(Platform):
             return result
 
         return replay
+
+    def capture_pieces(self, forward: Callable[[Cut], Result]) -> Callable[[Step], Result]:
+        rehearse(forward)
+        return PiecewiseGraph(self.device, forward)
 
     def record(self, forward: Callable[[Step], Result], step: Step) -> tuple[Any, Result]:
         return self.device.record(lambda: forward(step))

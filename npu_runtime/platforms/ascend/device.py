@@ -59,9 +59,12 @@ class NpuDevice(Device):
         backend = groups._resolve_process_group(group.name)._get_backend(self.torch_device)
         return str(backend.get_hccl_comm_name(group.rank))
 
+    def new_graph(self) -> Any:
+        return self.runtime.NPUGraph()
+
     def record(self, run: Callable[[], Result], refreshable: bool = False) -> tuple[Any, Result]:
         """In a refreshable graph, each fused attention call waits for `refresh_lengths` at every replay."""
-        graph = self.runtime.NPUGraph()
+        graph = self.new_graph()
         with self.runtime.graph(graph, pool=self.graph_pool, auto_dispatch_capture=refreshable):
             return graph, run()
 

@@ -1,6 +1,7 @@
 """How a chip would run a model, from its `Chip`. Needs no torch_npu."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
 
@@ -29,6 +30,11 @@ _MAX_STREAMS_PER_COMMUNICATOR = 8
 _EVENTS_PER_COLLECTIVE = 3
 _ALWAYS_ALLOWED_SIZES = 2
 _MAX_RECURRENT_TOKENS = 8
+
+
+class _GraphCost(NamedTuple):
+    streams: int
+    events: int
 
 
 class AscendTraits(AcceleratorTraits):
@@ -83,6 +89,12 @@ class AscendTraits(AcceleratorTraits):
             return sorted(spaced_sizes(max_sequences, per_doubling=1)[::-2])
         return super().default_graph_sizes(max_sequences)
 
+    def room_for_piecewise_sizes(self, whole_graphs: int) -> int:
+        # Each piece is a graph with streams of its own. Together they hold the collectives of one step.
+        layers = self._model.layers
+        streams = (layers + 1) * self._graph_cost(layers=1).streams
+        return self._count_fitting(_GraphCost(streams, self._graph_cost(layers).events), whole_graphs)
+
     def _choose_dispatch(self, model: ModelShape) -> None:
         self.dispatch = DispatchRules(range(UNLIMITED) if self.chip.has_all_to_all else ())
         mc2 = self.chip.mc2
@@ -106,30 +118,46 @@ class AscendTraits(AcceleratorTraits):
         ]
         return [size for size in sizes if size > 1]
 
-    def _count_graphs(self, model: ModelShape) -> int:
-        """How many the chip has streams and events for."""
-        drafts = self.config.speculative_config
-        passes = (drafts.num_speculative_tokens or USUAL_HEAD_DEPTH) if drafts and drafts.has_head else 0
+    def _graph_cost(self, layers: int, passes: int = 0) -> _GraphCost:
+        """Of one graph that holds this many of the model's layers, and passes of a draft head."""
         sizes = self._group_sizes(has_mc2=False)
-        streams = 1 + (model.layers + passes) // _LAYERS_PER_STREAM
+        streams = 1 + (layers + passes) // _LAYERS_PER_STREAM
         streams += sum(min(size, _MAX_STREAMS_PER_COMMUNICATOR) for size in sizes)
         # Each kind of parallelism has two collectives in a layer. Each pass also gathers its embedding
         # and its logits.
-        collectives = 2 * min(len(sizes), 2) * (model.layers + passes) + 2 * (1 + passes) * bool(sizes)
-        events = max(collectives * _EVENTS_PER_COLLECTIVE, 1)
-        return max(min(self.chip.graph_streams // streams, self.chip.graph_events // events), 1)
+        collectives = 2 * min(len(sizes), 2) * (layers + passes) + 2 * (1 + passes) * bool(sizes)
+        return _GraphCost(streams, collectives * _EVENTS_PER_COLLECTIVE)
+
+    def _whole_graph_cost(self) -> _GraphCost:
+        drafts = self.config.speculative_config
+        passes = (drafts.num_speculative_tokens or USUAL_HEAD_DEPTH) if drafts and drafts.has_head else 0
+        return self._graph_cost(self._model.layers, passes)
+
+    def _count_fitting(self, cost: _GraphCost, whole_graphs: int = 0) -> int:
+        """How often the chip's streams and events cover this cost, beside this many whole graphs."""
+        taken = self._whole_graph_cost()
+        streams = self.chip.graph_streams - whole_graphs * taken.streams
+        events = self.chip.graph_events - whole_graphs * taken.events
+        return max(min(streams // cost.streams, events // max(cost.events, 1)), 0)
 
     def _choose_graphs(self, model: ModelShape) -> None:
         chip = self.chip
         # The count is an estimate, so two listed sizes are always allowed, as in vllm-ascend's guides.
         listed = min(len(set(self.requested_graph_sizes)), _ALWAYS_ALLOWED_SIZES)
-        self.max_graphs = max(self._count_graphs(model), listed)
+        self.max_graphs = max(self._count_fitting(self._whole_graph_cost()), listed, 1)
         if self.compiles:
             if not chip.torchair_operators:
                 raise ConfigError(
                     f"torchair cannot compile the attention calls of {chip.name}; "
                     "remove 'torchair_graph_config' to use ACL graphs"
                 )
+            if not self.config.compilation_config.wants_whole_graphs:
+                raise ConfigError(
+                    "torchair compiles only whole decode steps; remove 'torchair_graph_config', "
+                    "or choose a 'cudagraph_mode' other than PIECEWISE"
+                )
+            # A compilation for every layer and size would take hours.
+            self.captures_pieces = False
             sizes = self.settings.torchair_graph_config.graph_batch_sizes
             self.requested_graph_sizes = sizes or self.requested_graph_sizes
             self.graph_variants = (GREEDY, None)

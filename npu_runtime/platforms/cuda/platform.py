@@ -1,7 +1,6 @@
 """NVIDIA GPUs. They share their capture code with Ascend, which makes a GPU the nearest real check of it."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from npu_runtime.platforms.accelerator.device import Device, choose_index
 from npu_runtime.platforms.accelerator.platform import AcceleratorPlatform, AcceleratorTraits
 from npu_runtime.platforms.cuda.operators import CudaOperators
 from npu_runtime.platforms.fallback import with_fallbacks
-from npu_runtime.platforms.platform import Result
 from npu_runtime.platforms.traits import ModelShape
 
 
@@ -28,10 +26,8 @@ class CudaDevice(Device):
             10,
         )
 
-    def record(self, run: Callable[[], Result]) -> tuple[Any, Result]:
-        graph = self.runtime.CUDAGraph()
-        with self.runtime.graph(graph, pool=self.graph_pool):
-            return graph, run()
+    def new_graph(self) -> Any:
+        return self.runtime.CUDAGraph()
 
 
 class CudaTraits(AcceleratorTraits):

@@ -1,6 +1,6 @@
 """A graph as a list of recorded torch calls. Like a device graph, it never runs the step's Python again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -10,32 +10,34 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from npu_runtime.platforms.capture_rules import NoHostReads, OperatorInterceptor, check_static
+from npu_runtime.platforms.pieces import Cut, EagerWork, run_on_real_tokens
 from npu_runtime.platforms.platform import Result
 from npu_runtime.step import Step
 
 
 class _Value:
-    """Stands for a tensor that the graph computes. Any other tensor is read where it was at capture."""
+    """Stands for the step, or for a tensor that the graph computes. Other tensors are read in place."""
 
 
 @dataclass
 class _Call:
-    operator: OpOverload
+    operator: Callable[..., Any]
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     results: list[_Value]
     last_uses: list[_Value] = field(default_factory=list)
 
 
 class RecordedGraph(Generic[Result]):
-    def __init__(self, forward: Callable[[Step], Result], step: Step) -> None:
+    def __init__(self, forward: Callable[[Cut], Result]) -> None:
         self._calls: list[_Call] = []
         self._values = WeakIdKeyDictionary()
+        self._step = _Value()
         with NoHostReads(), OperatorInterceptor(self._record):
-            self._result = self._with_values(forward(step))
+            self._result = self._with_values(forward(self._cut))
         self._plan_releases()
 
     def __call__(self, step: Step) -> Result:
-        tensors: dict[_Value, Tensor] = {}
+        tensors: dict[_Value, Tensor | Step] = {self._step: step}
         for call in self._calls:
             args, kwargs = tree_map_only(_Value, tensors.__getitem__, call.arguments)
             tensors.update(zip(call.results, _tensors_in(call.operator(*args, **kwargs)), strict=True))
@@ -56,12 +58,23 @@ class RecordedGraph(Generic[Result]):
         self._calls.append(_Call(operator, arguments, list(results.values())))
         return output
 
+    def _cut(self, work: EagerWork, inputs: Sequence[Tensor], token_shape: tuple[int, ...]) -> Tensor:
+        output = inputs[0].new_zeros((len(inputs[0]), *token_shape))
+        arguments = self._with_values(((work, self._step, list(inputs), output), {}))
+        self._calls.append(_Call(_work_between_pieces, arguments, results=[]))
+        return output
+
     def _plan_releases(self) -> None:
         needed_later = _values_in(self._result)
         for call in reversed(self._calls):
             values = _values_in((call.arguments, call.results))
             call.last_uses = list(values - needed_later)
             needed_later |= values
+
+
+def _work_between_pieces(work: EagerWork, step: Step, inputs: list[Tensor], padded_output: Tensor) -> None:
+    output = run_on_real_tokens(work, step, inputs)
+    padded_output[: len(output)] = output
 
 
 def _values_in(tree: Any) -> set[_Value]:

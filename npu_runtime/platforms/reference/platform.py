@@ -7,6 +7,7 @@ import torch
 from npu_runtime.config import EngineConfig
 from npu_runtime.platforms import host
 from npu_runtime.platforms.fallback import with_fallbacks
+from npu_runtime.platforms.pieces import Cut
 from npu_runtime.platforms.platform import Platform, Result, Run
 from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.platforms.reference.graph import RecordedGraph
@@ -19,6 +20,8 @@ _LARGEST_GRAPH = 8
 
 class ReferenceTraits(host.HostTraits):
     default_max_num_seqs = 16
+    # Pieces gain no speed here either. One size is enough to show a mistake in their capture.
+    default_piecewise_sizes = (32,)
 
     def __init__(self, config: EngineConfig, model: ModelShape) -> None:
         super().__init__(config, model)
@@ -45,4 +48,7 @@ class ReferencePlatform(Platform):
         return self.traits.cache_budget(host.memory(self.traits.config.ranks_per_node), step)
 
     def capture(self, forward: Callable[[Step], Result], step: Step) -> Callable[[Step], Result]:
-        return RecordedGraph(forward, step)
+        return RecordedGraph(lambda _: forward(step))
+
+    def capture_pieces(self, forward: Callable[[Cut], Result]) -> Callable[[Step], Result]:
+        return RecordedGraph(forward)
