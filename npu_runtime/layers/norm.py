@@ -1,3 +1,5 @@
+"""RMS norm, with the bias that ModelSlim's smoothing can give it."""
+
 import torch
 from torch import Tensor
 
@@ -14,21 +16,21 @@ class RmsNorm:
         self._weight = weights.ops.place((weights.tensor("weight", width).float() + offset) * scale)
         self._epsilon = epsilon
         bias = weights.added_bias("", width)
-        # `add` does not broadcast, so a projection with no weight repeats the bias for each token.
-        no_weight = torch.zeros(width, 1, dtype=weights.ops.dtype)
-        self._bias = None if bias is None else weights.ops.pack_linear(no_weight, bias * scale)
+        # `add` does not broadcast, so a linear layer whose weight is zero repeats the bias for each token.
+        zero_weight = torch.zeros(width, 1, dtype=weights.ops.dtype)
+        self._bias = None if bias is None else weights.ops.pack_linear(zero_weight, bias * scale)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._shift(self._ops.rms_norm(x, self._weight, self._epsilon))
+        return self._add_bias(self._ops.rms_norm(x, self._weight, self._epsilon))
 
     def add(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """Adds `x` to the residual stream, or starts it. Returns the stream's norm, and the stream."""
         if residual is None:
             return self(x), x
         normed, total = self._ops.add_rms_norm(x, residual, self._weight, self._epsilon)
-        return self._shift(normed), total
+        return self._add_bias(normed), total
 
-    def _shift(self, normed: Tensor) -> Tensor:
+    def _add_bias(self, normed: Tensor) -> Tensor:
         if self._bias is None:
             return normed
         return self._ops.add(normed, self._bias(normed[:, :1]))

@@ -14,7 +14,7 @@ Rope = Mapping[str, Any]
 
 
 def rotary_table(rope: Rope, size: int, max_positions: int) -> Tensor:
-    """[max_positions, size] in float32: the cosines, then the sines."""
+    """Returns [max_positions, size] in float32: the cosines, then the sines."""
     kind = rope["rope_type"]
     if kind not in _SCALINGS:
         raise ConfigError(f"RoPE scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
@@ -43,23 +43,29 @@ def _blend(frequencies: Tensor, factor: float, slowed_share: Tensor) -> Tensor:
 def _llama3(frequencies: Tensor, rope: Rope) -> tuple[Tensor, float]:
     """Slows the frequencies that turned only a few times within the original context."""
     turns = rope["original_max_position_embeddings"] * frequencies / math.tau
-    few, many = rope["low_freq_factor"], rope["high_freq_factor"]
+    few = rope["low_freq_factor"]
+    many = rope["high_freq_factor"]
     return _blend(frequencies, rope["factor"], (many - turns) / (many - few)), 1
 
 
 def _yarn(frequencies: Tensor, rope: Rope) -> tuple[Tensor, float]:
-    """The same idea with a ramp over the pair index, and sharper attention (arXiv 2309.00071)."""
-    pairs, factor = len(frequencies), rope["factor"]
+    """Slows the low frequencies along a ramp over the pairs, and sharpens attention (arXiv 2309.00071)."""
+    pairs = len(frequencies)
+    factor = rope["factor"]
 
-    def pair_making(turns: float) -> float:
+    def pair_with(turns: float) -> float:
+        """The index of the pair that turns this often within the original context."""
         return pairs * math.log(
             rope["original_max_position_embeddings"] / (turns * math.tau), rope["rope_theta"]
         )
 
-    first, last = pair_making(rope.get("beta_fast") or 32), pair_making(rope.get("beta_slow") or 1)
+    first = pair_with(rope.get("beta_fast") or 32)
+    last = pair_with(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * pairs - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, 2 * pairs - 1)
     ramp = (torch.arange(pairs) - first) / (last - first or 0.001)
 
     if rope.get("attention_factor") is not None:

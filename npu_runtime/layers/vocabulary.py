@@ -1,4 +1,4 @@
-"""The model's two ends: from token ids to vectors, and from vectors to logits.
+"""The embedding and the logit head.
 
 Tensor-parallel ranks split the embedding by feature and the head by token, so both end in a gather.
 """
@@ -45,10 +45,10 @@ class LogitHead:
     def load(cls, weights: Weights, name: str, shape: Shape) -> "LogitHead":
         bias = weights.added_bias(name.removesuffix(".weight"), *shape)
         if bias is not None:
-            share = weights.groups.tensor.padded_share(shape[0])
-            bias = F.pad(bias, (0, len(share) * weights.groups.tensor.size - len(bias)))[
-                share.start : share.stop
-            ]
+            group = weights.groups.tensor
+            share = group.padded_share(shape[0])
+            padded = F.pad(bias, (0, len(share) * group.size - len(bias)))
+            bias = padded[share.start : share.stop]
         linear = weights.ops.pack_linear(_read_share(weights, name, shape, dimension=0), bias)
         return cls(weights.groups.tensor, linear, shape[0])
 
@@ -56,24 +56,27 @@ class LogitHead:
         return self.group.gather_columns(self.linear(hidden), self.vocab_size)
 
 
-def load_ends(
+def load_embedding_and_head(
     weights: Weights, embedding_name: str, shape: Shape, tied: bool, scale: float
 ) -> tuple[Embedding, LogitHead]:
     names = [embedding_name, "lm_head.weight"]
     if tied:
         names = [name for name in names if weights.has(name)] or names
-    embedding, group = Embedding.load(weights, names[0], shape, scale), weights.groups.tensor
-    # As in transformers, two stored tensors that differ are never tied.
-    if (
-        tied
-        and group.size == 1
-        and (len(names) == 1 or Tensor.equal(*(weights.tensor(name, *shape) for name in names)))
-    ):
+    group = weights.groups.tensor
+    embedding = Embedding.load(weights, names[0], shape, scale)
+    # Several ranks split the two along different dimensions, so only a single rank can share their memory.
+    if tied and group.size == 1 and _are_equal(weights, names, shape):
         return embedding, LogitHead(group, weights.ops.pack_tied_head(embedding.table), shape[0])
     return embedding, LogitHead.load(weights, names[-1], shape)
 
 
+def _are_equal(weights: Weights, names: list[str], shape: Shape) -> bool:
+    """As in transformers, two stored tensors that differ are never tied."""
+    return len(names) == 1 or weights.tensor(names[0], *shape).equal(weights.tensor(names[1], *shape))
+
+
 def _read_share(weights: Weights, name: str, shape: Shape, dimension: int) -> Matrix:
+    """Reads this rank's rows or columns, padded with zeros so that all ranks have equally many."""
     part = [range(size) for size in shape]
     share = weights.groups.tensor.padded_share(shape[dimension])
     part[dimension] = part[dimension][share.start : share.stop]
@@ -81,7 +84,8 @@ def _read_share(weights: Weights, name: str, shape: Shape, dimension: int) -> Ma
     padding = len(share) - len(part[dimension])
     if not padding:
         return matrix
-    sides = (0, padding * dimension, 0, padding * (1 - dimension))
+    # `F.pad` takes the columns' two sides first, and then those of the rows.
+    sides = (0, padding, 0, 0) if dimension == 1 else (0, 0, 0, padding)
     if isinstance(matrix, Tensor):
         return F.pad(matrix, sides)
     return Int8Matrix(F.pad(matrix.values, sides), F.pad(matrix.scales, sides[2:]))

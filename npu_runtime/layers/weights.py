@@ -36,24 +36,24 @@ class TensorSource(ABC):
 
     @abstractmethod
     def read(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
-        """Dequantised, if it is stored quantised."""
+        """Reads a part of a tensor of this shape, and dequantises it if it is stored quantised."""
 
     def is_int8(self, name: str) -> bool:
         return False
 
     def read_int8(self, name: str, shape: tuple[int, ...], part: Part) -> Int8Matrix:
-        """Quantised now, if it is not stored so. A part of a stack keeps its first dimension."""
+        """Reads a part as int8, and quantises it if need be. A part of a stack stays three-dimensional."""
         stored = self.read(name, shape, part)
         matrix = quantise(stored.flatten(0, -2))
         return Int8Matrix(matrix.values.view(stored.shape), matrix.scales.view(stored.shape[:-1]))
 
     def added_bias(self, module: str, shape: tuple[int, ...]) -> Tensor | None:
-        """The whole float bias of a quantised checkpoint's module. Smoothing can give one to any."""
+        """Returns a quantised module's whole bias, in floats. Smoothing can give any module a bias."""
         return None
 
 
 class Precision(Enum):
-    """What becomes of a matrix."""
+    """The format in which a matrix is handed to the platform."""
 
     FLOAT = "float"
     STORED = "int8 if the checkpoint's is"
@@ -96,7 +96,7 @@ class Weights:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def in_float(self) -> "Weights":
-        """For small matrices whose rounding would change a choice, or add up over a sequence."""
+        """Keeps matrices in floats, where int8 would change a routing choice or add up over a sequence."""
         return replace(self, precision=Precision.FLOAT)
 
     def for_vocabulary(self) -> "Weights":
@@ -111,9 +111,11 @@ class Weights:
         return self.precision is Precision.INT8
 
     def exact(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        """Reads a tensor in float32."""
         return self.source.read(self.prefix + name, shape, part).float()
 
     def tensor(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        """Reads a tensor in the model's dtype."""
         name = self.prefix + name
         stored = self.source.read(name, shape, part)
         tensor = stored.to(self.ops.dtype)
@@ -125,6 +127,7 @@ class Weights:
         return tensor
 
     def matrix(self, name: str, *shape: int, part: Part = ()) -> Matrix:
+        """Reads a weight as int8 or in the model's dtype, as `precision` says."""
         if self.is_int8(name):
             return self.source.read_int8(self.prefix + name, shape, part)
         return self.tensor(name, *shape, part=part)
@@ -140,7 +143,7 @@ class Weights:
             )
 
     def linear(self, outputs: Sequence[Outputs], in_features: int, bias: bool = False) -> Linear:
-        """Fuses these projections of one input into one."""
+        """Loads these projections, which share an input, as one fused linear layer."""
         weight = join_outputs(
             [
                 self.matrix(f"{name}.weight", total, in_features, part=(taken,))
@@ -151,8 +154,9 @@ class Weights:
         return self.ops.pack_linear(weight, self._bias(outputs, in_features, bias))
 
     def partial_linear(self, name: str, shape: tuple[int, int], inputs: range, bias: bool = False) -> Linear:
-        """A projection of only these inputs. The tensor-parallel ranks' results add up to the whole."""
+        """Loads a row-parallel layer over these inputs. The ranks' outputs add up to the whole layer's."""
         weight = self.matrix(f"{name}.weight", *shape, part=(range(shape[0]), inputs))
+        # Only the first rank adds the bias, so that the sum holds it once.
         if self.groups.tensor.rank:
             return self.ops.pack_linear(weight, None)
         return self.ops.pack_linear(weight, self._bias([Outputs.all(name, shape[0])], shape[1], bias))
@@ -162,7 +166,7 @@ class Weights:
         if not in_config and all(bias is None for bias in added):
             return None
 
-        def own(projection: Outputs, bias: Tensor | None) -> Tensor:
+        def rows_of(projection: Outputs, bias: Tensor | None) -> Tensor:
             name, total, taken = projection
             if bias is not None:
                 return take(bias, (taken,))
@@ -171,4 +175,4 @@ class Weights:
                 return self.tensor(f"{name}.bias", total, part=(taken,))
             return torch.zeros(len(taken), dtype=self.ops.dtype)
 
-        return torch.cat(list(map(own, outputs, added)))
+        return torch.cat(list(map(rows_of, outputs, added)))

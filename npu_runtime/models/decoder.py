@@ -12,7 +12,7 @@ from npu_runtime.layers.mixer import Cache, Mixer, ModelConstants
 from npu_runtime.layers.mlp import GatedMlp, MlpSpec
 from npu_runtime.layers.norm import RmsNorm
 from npu_runtime.layers.rotary import rotary_table
-from npu_runtime.layers.vocabulary import load_ends
+from npu_runtime.layers.vocabulary import load_embedding_and_head
 from npu_runtime.layers.weights import Weights
 from npu_runtime.models.spec import DecoderSpec, LayerSpec
 from npu_runtime.moe.layer import MixtureOfExperts
@@ -73,7 +73,7 @@ class Decoder:
         cos_sin = weights.ops.place(rotary_table(spec.rope, spec.rotary_size, max_positions))
         width = spec.hidden_size
         self.constants = ModelConstants(width, spec.epsilon, spec.norm_offset, cos_sin)
-        self.embedding, self.logits = load_ends(
+        self.embedding, self.logits = load_embedding_and_head(
             weights,
             f"{body.prefix}embed_tokens.weight",
             (spec.vocab_size, width),

@@ -119,7 +119,7 @@ def test_w8a8_checkpoints_load_as_they_are(stored, load, name, platform):
     rounded = platform == "reference" and name in ("static", "static, smoothed")
     check(llm, stored(name).dequantised, 1e-3 if rounded else tolerance(platform))
     _, block = llm._engine.runner.model._layers[1]
-    assert block.mixer._output.scales is not None
+    assert block.mixer._output.weight.scales is not None
 
 
 @pytest.mark.parametrize("differing", ["weight", "bias"])
@@ -286,7 +286,7 @@ def test_the_key_must_agree_with_the_checkpoint(stored, load, tmp_path):
             load(folder, quantization=key)
     for key, float_layers_stay in (("Ascend", True), ("int8", False)):
         _, block = load(static, quantization=key, **SMALL)._engine.runner.model._layers[0]
-        assert (block._mlp._down.scales is None) == float_layers_stay
+        assert (block._mlp._down.weight.scales is None) == float_layers_stay
     rotated = shutil.copytree(static, tmp_path / "model")
     edit_json(rotated / DESCRIPTION, lambda keys: keys.update(optional={"quarot": {}}))
     load(rotated, speculative_config={"method": "ngram"}, **SMALL)
