@@ -86,10 +86,8 @@ class Ours:
         return time.perf_counter() - started
 
     def cache_bytes_per_token(self) -> int:
-        from npu_runtime.runner.profile import CacheCost
-
-        runner = self._engine.runner
-        return CacheCost.of(runner.caches).bytes_per_block // runner.limits.block_size
+        caches = self._engine.runner.caches
+        return sum(cache.nbytes // cache.shape.blocks for cache in caches.kv) // caches.layout.block_size
 
     def describe(self) -> str:
         import torch

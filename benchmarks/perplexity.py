@@ -41,11 +41,13 @@ class Scorer:
 
         runner, limits = self._runner, self._runner.limits
         blocks = [limits.padding_blocks + block for block in range(limits.blocks_for(len(window)))]
-        sequence = Sequence(window, len(window), SamplingParams(), 0, frozenset(), blocks=blocks, seat=0)
+        sequence = Sequence(window, len(window), SamplingParams(), 0, frozenset(), seat=0)
+        sequence.block_tables = [blocks]
+        sequence.state_slots = tuple(runner.caches.layout.slots_of(0))
         with runner.platform.activate():
             step = runner.describe([Chunk(sequence, 0, len(window))], Purpose.SERVE)
             runner.platform.ops.begin_step()
-            hidden = runner.model.forward(step.token_ids, step, runner.caches).hidden
+            hidden = runner.model.forward(step.token_ids, step, runner.caches.layers).hidden
             logits = runner.model.logits(hidden[first - 1 : -1]).float().cpu()
         return float(torch.nn.functional.cross_entropy(logits, torch.tensor(window[first:]), reduction="sum"))
 

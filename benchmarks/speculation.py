@@ -22,7 +22,7 @@ from npu_runtime.engine.request import Request
 from npu_runtime.models.decoder import States
 from npu_runtime.runner.batch import Batch
 from npu_runtime.runner.runner import Graph
-from npu_runtime.speculation.proposer import Proposer
+from npu_runtime.speculation.proposer import HeadCache, HeadProposer
 from npu_runtime.step import Purpose, Step
 from npu_runtime.triton.repository import default_config
 
@@ -111,8 +111,10 @@ def start(engine: Engine, trial: Trial) -> list[Request]:
 def draft_outside_the_graph(engine: Engine) -> None:
     """Leaves the model in its graphs, and runs the head eagerly before and after each replay."""
     runner = engine.runner
-    drafter, seen = runner.proposer, Recorder()
-    runner.proposer = seen
+    drafter = runner.head
+    assert drafter
+    seen = Recorder()
+    runner.head = seen
 
     def split(graph: Graph) -> Graph:
         replay = runner.platform.capture(runner.forward, graph.buffers.fill(Batch(), Purpose.CAPTURE))
@@ -120,22 +122,25 @@ def draft_outside_the_graph(engine: Engine) -> None:
 
         def run(step: Step) -> Tensor:
             if step.depth:
-                step.token_ids.copy_(drafter.draft(step))
+                step.token_ids.copy_(drafter.draft(step, runner.caches.head))
             result = replay(step)
-            drafter.observe(step, states, sampled)
+            drafter.observe(step, states, sampled, runner.caches.head)
             return result
 
         return replace(graph, replay=run)
 
     with runner.platform.activate():
         runner.graphs = [split(graph) for graph in runner.graphs]
-    runner.proposer = drafter
+    runner.head = drafter
 
 
-class Recorder(Proposer):
+class Recorder(HeadProposer):
     """Keeps the tensors in which a graph leaves what a head observes."""
 
-    def observe(self, step: Step, states: States, sampled: Tensor) -> None:
+    def draft(self, step: Step, cache: HeadCache | None) -> Tensor:
+        return step.token_ids
+
+    def observe(self, step: Step, states: States, sampled: Tensor, cache: HeadCache | None) -> None:
         self.last = states, sampled
 
 

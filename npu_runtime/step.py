@@ -14,6 +14,8 @@ from torch import Tensor
 
 # No request owns this block. Padding rows read it, and write from its first slot on, so every index is valid.
 PADDING_BLOCK = 0
+# The state slot of all padding rows, which no request owns either.
+PADDING_SLOT = 0
 
 # Sampled for a row whose logits are not finite.
 NO_TOKEN = -1
@@ -97,7 +99,7 @@ class Step:
     last_rows: Tensor  # [R] the rows whose logits are sampled
     context_lens: Tensor  # [B] including the new tokens
     block_table: Tensor  # [B, width] padded with PADDING_BLOCK
-    state_slots: Tensor  # [B] where each sequence's recurrent state is. Padding rows share a spare slot
+    state_slots: Tensor  # [B] where each sequence's recurrent state is.
     row_slots: Tensor  # [R] where the state after each sampled row goes. A sequence's first is its own slot
     history_places: Tensor  # [R] with drafts, each token's index in the flattened history
     sampling: SamplingBatch

@@ -8,6 +8,8 @@ from npu_runtime.cli.arguments import positive_count, positive_number
 from npu_runtime.config import EngineConfig, config_for
 from npu_runtime.errors import ConfigError
 
+_AUTO = "auto"
+
 
 def register(commands: Any) -> None:
     parser = commands.add_parser(
@@ -19,8 +21,12 @@ def register(commands: Any) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a folder, or a model.json")
     parser.add_argument("--platform", metavar="P", help="such as ascend_a3; default: that of the model.json")
     parser.add_argument(
-        "--devices", type=positive_count, metavar="N", help="default: that of the model.json, or 1"
+        "--devices",
+        type=_count_or_auto,
+        metavar="N",
+        help="or auto, for the fewest that hold a request of 32,768 tokens; default: as in model.json, or 1",
     )
+    parser.add_argument("--check", action="store_true", help="exit with 1 if the model does not fit")
     parser.add_argument(
         "--tensor-parallel-size",
         type=positive_count,
@@ -56,17 +62,32 @@ def run(arguments: argparse.Namespace) -> None:
     from npu_runtime.checkpoint.architecture import Architecture
     from npu_runtime.checkpoint.download import model_folder
     from npu_runtime.checkpoint.schemes import MODELSLIM_DESCRIPTION
-    from npu_runtime.diagnostics.plan import Assumptions, plan, spread_over
+    from npu_runtime.diagnostics.layouts import Assumptions, find_smallest_layout, spread_over
+    from npu_runtime.diagnostics.plan import plan, suggest_layout
 
     architecture = Architecture(
         model_folder(config.model, wanted_files=["config.json", MODELSLIM_DESCRIPTION])
     )
-    if arguments.devices:
-        config = spread_over(arguments.devices, config, architecture.spec)
     assumed = Assumptions(arguments.device_memory, arguments.step_memory, arguments.bandwidth)
-    facts = plan(config, architecture, assumed)
+    if arguments.devices == _AUTO:
+        smallest = find_smallest_layout(config, architecture, assumed)
+        if smallest is None:
+            suggestion = suggest_layout(config, architecture, assumed)
+            raise ConfigError(f"the model does not fit with these settings; {suggestion}")
+        config = smallest
+    elif arguments.devices:
+        config = spread_over(arguments.devices, config, architecture.spec)
+    facts, fits = plan(config, architecture, assumed)
+    if arguments.devices == _AUTO:
+        facts = {"devices": str(config.world_size)} | facts
     width = max(map(len, facts))
     print("\n".join(f"{name:{width}}  {value}" for name, value in facts.items()))
+    if arguments.check and not fits:
+        raise ConfigError(f"the model does not fit; {facts['what would fit']}")
+
+
+def _count_or_auto(text: str) -> int | str:
+    return _AUTO if text.strip().lower() == _AUTO else positive_count(text)
 
 
 def _gibibytes(text: str) -> int:

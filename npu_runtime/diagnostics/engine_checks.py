@@ -52,7 +52,7 @@ def compare_graph_with_eager(llm: Subject) -> tuple[bool, str]:
 
     def replay_and_compare(replay: Forward, step: Step) -> Tensor:
         # A step advances the recurrent state, so the second must start from a copy.
-        tables = [table for state in runner.states for table in (state.window, state.matrices)]
+        tables = [table for state in runner.caches.states for table in (state.window, state.matrices)]
         before = [table.index_select(0, step.state_slots) for table in tables]
         replayed = replay(step).cpu().clone()
         for table, rows in zip(tables, before, strict=True):

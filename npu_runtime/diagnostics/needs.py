@@ -7,9 +7,9 @@ norms, sampling and the traffic between ranks are left out, so a real step alway
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from npu_runtime.cache_spec import KvSpec
 from npu_runtime.diagnostics.outline import Matmul, Outline
-from npu_runtime.layers.mixer import Cache
-from npu_runtime.platforms.operands import KvCache, Routing
+from npu_runtime.platforms.operands import Routing
 
 
 class Load(NamedTuple):
@@ -36,18 +36,21 @@ def step_needs(outline: Outline, load: Load) -> Needs:
     """Of a rank in the busiest replica. Each draft of a head takes one more pass over the head."""
     streams = load.streams_of_busiest(outline.traits.config.data_parallel_size)
     queries = 1 + load.depth
-    parts = [
-        *_matmul_needs(outline, outline.matmuls, streams * queries, load.streams * queries),
-        *(
-            _cache_needs(outline, cache, streams, queries, load.context + load.depth)
-            for cache in outline.caches
-        ),
-    ]
+    spec = outline.cache.spec
+    sizes = outline.cache.sizes
+    parts = list(_matmul_needs(outline, outline.matmuls, streams * queries, load.streams * queries))
+    for layer in spec.kv_layers:
+        context = min(load.context, layer.window or load.context) + load.depth
+        parts.append(_attention_needs(outline, layer, sizes.kv, streams, queries, context))
+    # A state is read once, and written after each token, since any draft may be the last accepted.
+    state_bytes = len(spec.state_layers) * (sizes.matrices + sizes.conv_window)
+    parts.append(Needs(streams * (1 + queries) * state_bytes))
     for draft in range(load.depth):
         parts += _matmul_needs(outline, outline.head_matmuls, streams, load.streams)
         # A head's first pass pairs the last token with the position before it.
         context = load.context - 1 + draft
-        parts += [_cache_needs(outline, cache, streams, 1, context) for cache in outline.head_caches]
+        if spec.head:
+            parts.append(_attention_needs(outline, spec.head.kv, sizes.head_kv, streams, 1, context))
     return Needs(*map(sum, zip(*parts, strict=True)))
 
 
@@ -69,12 +72,10 @@ def _matmul_needs(
             yield Needs(share_read * (weight.data.nbytes + weight.scales.nbytes), int8_operations=operations)
 
 
-def _cache_needs(outline: Outline, cache: Cache, streams: int, queries: int, context: int) -> Needs:
-    if not isinstance(cache, KvCache):
-        # The state is read once, and written after each token, since any draft may be the last accepted.
-        return Needs(streams * (1 + queries) * cache.nbytes / len(cache.window))
-    shape = cache.shape
-    bytes_per_token = cache.nbytes / (shape.blocks * shape.block_size)
+def _attention_needs(
+    outline: Outline, shape: KvSpec, block_bytes: int, streams: int, queries: int, context: int
+) -> Needs:
+    bytes_per_token = block_bytes / outline.cache.limits.block_size
     # A query is multiplied by each key, and its weights by each value.
     features = outline.shape.heads * (2 * shape.head_size + shape.rope_size)
     return Needs(streams * (context + queries) * bytes_per_token, 2 * streams * queries * context * features)

@@ -20,8 +20,9 @@ from npu_runtime.platforms.operands import Int8Matrix, Matrix, PackedWeight, Sta
 from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.platforms.registry import create_traits
 from npu_runtime.platforms.traits import Traits
-from npu_runtime.runner.blueprint import Blueprint
-from npu_runtime.runner.profile import shared_caches
+from npu_runtime.runner.blueprint import Blueprint, cache_spec_of
+from npu_runtime.runner.cache_sizing import CacheSizer
+from npu_runtime.runner.caches import measure_bytes
 from npu_runtime.speculation.head_files import HeadFiles
 
 
@@ -108,7 +109,7 @@ class _CountingOperators(TorchOperators):
 
 
 class Outline:
-    """Of rank 0. Each KV cache has one block, and each recurrent state has all of its slots."""
+    """The layers of rank 0."""
 
     def __init__(self, config: EngineConfig, architecture: Architecture) -> None:
         self.shape = architecture.shape(config)
@@ -123,10 +124,11 @@ class Outline:
         model, proposer = self.blueprint.build(
             ops, tensors, head, lambda partition: Group(len(partition[0])), ExpertLoad(ops, 0)
         )
-        size = self.blueprint.limits.cache_size(1)
         self.weight_bytes = ops.placed_bytes
-        self.caches = shared_caches(model, size)
-        self.head_caches = proposer.allocate(size)
+        limits = self.blueprint.limits
+        cache_spec = cache_spec_of(model, proposer)
+        cache_bytes = measure_bytes(ops, cache_spec, limits.block_size)
+        self.cache = CacheSizer(config, limits, cache_spec, cache_bytes, traits.cache_sharing)
         self.matmuls = ops.matmuls
         # Those of one draft pass.
         self.head_matmuls: list[Matmul] = []

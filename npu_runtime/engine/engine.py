@@ -1,4 +1,4 @@
-"""The engine: schedule, run, and hand each token to its request."""
+"""The engine: schedules a step, runs it, and hands each token to its request."""
 
 import logging
 import time
@@ -11,12 +11,13 @@ from typing import NamedTuple
 from npu_runtime.checkpoint.checkpoint import Checkpoint
 from npu_runtime.checkpoint.download import model_folder
 from npu_runtime.config import EngineConfig
-from npu_runtime.engine.block_pool import BlockPool
+from npu_runtime.engine.cache_manager import CacheManager
 from npu_runtime.engine.intake import Intake
 from npu_runtime.engine.matchers import MatcherPool
 from npu_runtime.engine.pacer import Arrivals, Load, Pacer
 from npu_runtime.engine.request import Request
-from npu_runtime.engine.scheduler import Drafts, Scheduler
+from npu_runtime.engine.routing import choose_replica
+from npu_runtime.engine.scheduler import Scheduler
 from npu_runtime.engine.speculator import Speculator
 from npu_runtime.engine.tokenizer import Tokenizer
 from npu_runtime.errors import NpuError, UnavailableError
@@ -46,17 +47,17 @@ class Stats:
         return sum(self.accepted_by_position)
 
 
-class _Flight(NamedTuple):
-    """A step that has been launched."""
+class _InFlightStep(NamedTuple):
+    """A step that has been launched, and whose tokens have not been read back."""
 
-    batches: list[Batch]
+    batches: list[Batch]  # one for each replica
     load: Load
-    prompt_tokens: int
+    prefill_tokens: int
     started: float
 
 
 class Engine:
-    """For one thread at a time, except `intake`, `stats` and `expert_tokens`."""
+    """One thread at a time may use it. Any thread may use `intake`, `stats` and `expert_tokens`."""
 
     def __init__(
         self,
@@ -69,48 +70,42 @@ class Engine:
         self.tokenizer = Tokenizer(checkpoint.folder)
         self.tokenizer.check_fits(checkpoint.architecture.spec.vocab_size)
         self.replicas = Replicas(config, checkpoint, before_loading)
-        self.runner = runner = self.replicas.runner
-        limits = runner.limits
+        self.runner = self.replicas.runner
+        limits = self.runner.limits
+        layout = self.runner.caches.layout
         self.intake = Intake(self.tokenizer, limits, checkpoint.eos_token_ids, config.seed)
-        prefix_caching = config.enable_prefix_caching
-        if prefix_caching and runner.states:
-            logger.info("prefix caching is off: cache blocks do not hold this model's recurrent state")
-            prefix_caching = False
-        blocks = range(limits.padding_blocks, limits.padding_blocks + runner.num_blocks)
         self.seats = limits.max_num_seqs * config.data_parallel_size
         self._matchers = MatcherPool()
         self._schedulers = [
             Scheduler(
-                BlockPool(blocks),
-                limits.block_size,
+                CacheManager(layout, limits.max_num_batched_tokens, config.enable_prefix_caching),
                 limits.max_num_seqs,
                 limits.max_num_batched_tokens,
-                prefix_caching,
-                Drafts(limits.max_depth, limits.has_draft_head),
                 self._matchers.held,
             )
             for _ in range(config.data_parallel_size)
         ]
-        self._speculator = Speculator(config.speculative_config, runner)
-        self._pacer, self._arrivals = Pacer(limits.max_num_batched_tokens), Arrivals()
+        self.speculator = Speculator(config.speculative_config, self.runner)
+        self._pacer = Pacer(limits.max_num_batched_tokens)
+        self._arrivals = Arrivals()
         # On an asynchronous device, the step that runs between two calls of `step`.
-        self._flight: _Flight | None = None
-        # Set where nobody reads the streams, so that prompts are not paced.
+        self._in_flight: _InFlightStep | None = None
+        # A caller that reads no streams sets this, so that prefills are not paced.
         self.is_offline = False
-        # What the profile run and the captures routed does not count.
-        self.expert_tokens = [0] * len(runner.take_expert_load())
+        # Taking the load resets it, so the tokens of the profile run and the captures do not count.
+        self.expert_tokens = [0] * len(self.runner.take_expert_load())
         self._requests: dict[Sequence, Request] = {}
         self._scheduler_of: dict[Sequence, Scheduler] = {}
         if config.world_size > 1:
-            logger.info("%s", describe_layout(config, runner.dispatch))
+            logger.info("%s", describe_layout(config, self.runner.dispatch))
         logger.info(
             "loaded on %s in %.1f s: %s, max_model_len %d, a KV cache of %d tokens, %d decode graphs",
-            runner.platform.describe(),
+            self.runner.platform.describe(),
             time.monotonic() - started,
-            runner.platform.traits.describe_weights(),
+            self.runner.platform.traits.describe_weights(),
             limits.max_model_len,
-            runner.num_blocks * limits.block_size,
-            len(runner.graphs),
+            layout.num_tokens,
+            len(self.runner.graphs),
         )
 
     @property
@@ -119,18 +114,19 @@ class Engine:
 
     @property
     def stats(self) -> Stats:
+        schedulers = self._schedulers
         return Stats(
-            self.runner.replayed_steps,
-            self.runner.eager_steps,
-            sum(scheduler.preemptions for scheduler in self._schedulers),
-            sum(scheduler.prefix_hit_tokens for scheduler in self._schedulers),
-            self._speculator.drafted_tokens,
-            tuple(self._speculator.accepted_by_position),
-            self._speculator.depth,
-            sum(len(scheduler.running) for scheduler in self._schedulers),
-            sum(len(scheduler.waiting) for scheduler in self._schedulers),
-            fmean(scheduler.cache_usage for scheduler in self._schedulers),
-            sum(scheduler.prefix_query_tokens for scheduler in self._schedulers),
+            replayed_steps=self.runner.replayed_steps,
+            eager_steps=self.runner.eager_steps,
+            preemptions=sum(scheduler.preemptions for scheduler in schedulers),
+            prefix_hit_tokens=sum(scheduler.prefix_hit_tokens for scheduler in schedulers),
+            drafted_tokens=self.speculator.drafted_tokens,
+            accepted_by_position=tuple(self.speculator.accepted_by_position),
+            depth=self.speculator.depth,
+            running=sum(scheduler.num_running for scheduler in schedulers),
+            waiting=sum(len(scheduler.waiting) for scheduler in schedulers),
+            kv_cache_usage=fmean(scheduler.cache.usage for scheduler in schedulers),
+            prefix_query_tokens=sum(scheduler.prefix_query_tokens for scheduler in schedulers),
         )
 
     def collect_expert_load(self) -> None:
@@ -139,138 +135,150 @@ class Engine:
             self.expert_tokens = list(map(add, self.expert_tokens, self.replicas.take_expert_load()))
 
     def add(self, request: Request) -> None:
-        """To the replica that computes its prompt already, or else to the one with the fewest requests."""
-        sequence, leader = request.sequence, request.sequence.leader
-        scheduler = (
-            self._scheduler_of[leader] if leader in self._scheduler_of else min(self._schedulers, key=len)
-        )
-        awaits_leader = leader is not None and leader in self._requests and not leader.num_generated
-        self._arrivals.add(leader if awaits_leader else None, is_first=not self._requests)
-        self._requests[sequence], self._scheduler_of[sequence] = request, scheduler
+        sequence = request.sequence
+        leader = sequence.leader
+        if leader is not None and leader in self._requests:
+            # The `n` answers to one prompt stay together, so that it is computed once.
+            scheduler = self._scheduler_of[leader]
+            self._arrivals.add(None if leader.num_generated else leader, is_first=False)
+        else:
+            scheduler = choose_replica(self._schedulers, sequence)
+            self._arrivals.add(None, is_first=not self._requests)
+        self._requests[sequence] = request
+        self._scheduler_of[sequence] = scheduler
         scheduler.add(sequence, request.priority)
 
     def remove(self, request: Request) -> None:
-        """Frees what the request holds. Does nothing if it has ended."""
+        """Frees what the request holds. Does nothing if it has been removed already."""
         sequence = request.sequence
         if self._requests.pop(sequence, None):
             # Only tokens that the model has read without harm are offered to others as drafts.
             answer = [] if request.error else sequence.token_ids[sequence.prompt_len : -1]
-            self.runner.proposer.finish(sequence, answer)
+            self.speculator.proposer.finish(sequence, answer)
             self._scheduler_of.pop(sequence).remove(sequence)
-            self._arrivals.end_prompt(sequence)
+            self._arrivals.end_prefill(sequence)
             self._matchers.drop(sequence)
 
     def step(self) -> list[Request]:
         """Completes one batch on each replica. Returns the requests that have new output or have failed.
 
-        On an asynchronous device the next may be running by then, which hides the work on this one's text.
+        On an asynchronous device the next step may be in flight by then, which hides the work on the text.
         """
         if failed := self._matchers.release():
             return [self._fail(request, _error_of(cause)) for request, cause in failed]
         self._arrivals.count_step()
-        flight, self._flight = self._flight, None
-        batches, load = (flight.batches, flight.load) if flight else self._schedule()
+        in_flight = self._in_flight
+        self._in_flight = None
+        batches, load = (in_flight.batches, in_flight.load) if in_flight else self._schedule()
         if self._matchers.held and not any(batches):
             self._matchers.await_any()
             return []
         try:
-            samples = self._complete(flight or self._launch(batches, load, self._speculator.prepare(batches)))
+            return self._run(batches, load, in_flight)
+        except BaseException:
+            # The step may have advanced their recurrent state, or given only some of them their tokens.
+            self._fail_all(batches, NpuError("a step of this request was interrupted"))
+            raise
+
+    def _run(self, batches: list[Batch], load: Load, in_flight: _InFlightStep | None) -> list[Request]:
+        try:
+            in_flight = in_flight or self._launch(batches, load, self.speculator.prepare(batches))
+            samples = self._complete(in_flight)
         except UnavailableError as loss:
             return [self._fail(request, loss) for request in list(self._requests.values())]
         except Exception as cause:
             logger.exception("a step failed")
             return self._fail_all(batches, NpuError(f"the engine failed in a step of this request: {cause}"))
         advanced: list[Request] = []
-        try:
-            for scheduler, batch, own in zip(self._schedulers, batches, samples, strict=True):
-                advanced += self._advance(scheduler, batch, own)
-        except KeyboardInterrupt:
-            # Some sequences have their new token by now, and not yet their new position.
-            self._fail_all(batches, NpuError("a step of this request was interrupted"))
-            raise
-        self._speculator.record([own.token_ids for own in samples])
+        for scheduler, batch, batch_samples in zip(self._schedulers, batches, samples, strict=True):
+            advanced += self._advance(scheduler, batch, batch_samples)
+        self.speculator.record([batch_samples.token_ids for batch_samples in samples])
         return advanced
 
     def _load(self) -> Load:
-        streams = sum([len(scheduler.streams()) for scheduler in self._schedulers])
-        prompts = len(self._requests) - streams - len(self._matchers.held)
-        return self._arrivals.load(streams, prompts, self.is_offline)
+        decoding = sum([len(scheduler.ready_to_decode()) for scheduler in self._schedulers])
+        prefills = len(self._requests) - decoding - len(self._matchers.held)
+        return self._arrivals.load(decoding, prefills, self.is_offline)
 
     def _schedule(self) -> tuple[list[Batch], Load]:
         load = self._load()
         allowance = self._pacer.allowance(load)
         return [scheduler.schedule(allowance) for scheduler in self._schedulers], load
 
-    def _launch(self, batches: list[Batch], load: Load, depth: int) -> _Flight:
-        # A chunk of one token fits a graph, as if it decoded.
-        prompts = [each.num_tokens - len(each.decoding) for each in batches if each.num_tokens > len(each)]
-        flight = _Flight(batches, load, max(prompts, default=0), time.perf_counter())
-        self._pacer.count(load, flight.prompt_tokens)
+    def _launch(self, batches: list[Batch], load: Load, depth: int) -> _InFlightStep:
+        # A chunk of one token fits a decode graph, so it does not count as a prefill.
+        prefills = [each.num_tokens - len(each.decoding) for each in batches if each.num_tokens > len(each)]
+        step = _InFlightStep(batches, load, max(prefills, default=0), time.perf_counter())
+        self._pacer.count(load, step.prefill_tokens)
         self.replicas.launch(batches, depth)
-        return flight
+        return step
 
-    def _complete(self, flight: _Flight) -> list[Samples]:
-        """Prepares the next step while this one runs, and launches it as soon as it has its tokens."""
+    def _complete(self, step: _InFlightStep) -> list[Samples]:
+        """Prepares the next step while this one runs, and launches it as soon as this one's tokens are in."""
         try:
-            following = self._schedule_ahead(flight.batches) if self.runner.platform.is_asynchronous else []
-            # By replica, the row of this step that samples the token of each row of the next.
-            sources = list(map(_rows_in, flight.batches, following))
+            following = self._schedule_ahead(step.batches) if self.runner.platform.is_asynchronous else []
+            # By replica: for each row of the next step, the row of this step that samples its token.
+            source_rows = list(map(_rows_in, step.batches, following))
             if following:
                 self.replicas.prepare(following)
         finally:
             samples = self.replicas.collect()
-        self._pacer.record(flight.load, flight.prompt_tokens, time.perf_counter() - flight.started)
-        for batch, rows, (token_ids, _) in zip(following, sources, samples, strict=False):
+        self._pacer.record(step.load, step.prefill_tokens, time.perf_counter() - step.started)
+        for batch, rows, (token_ids, _) in zip(following, source_rows, samples, strict=False):
             batch.token_ids = [token_ids[row][0] for row in rows]
             if min(batch.token_ids, default=0) < 0:
-                # Such a request is about to fail, so any valid token will do.
+                # A request without a token is about to fail, so any valid token will do.
                 batch.token_ids = [max(token_id, 0) for token_id in batch.token_ids]
         # A sequence that stops now computes one row in vain, but no step is run for such rows alone.
-        if any(map(_goes_on, following)):
-            self._flight = self._launch(following, self._load(), 0)
+        if any(map(_has_unfinished_rows, following)):
+            self._in_flight = self._launch(following, self._load(), 0)
         return samples
 
     def _schedule_ahead(self, running: list[Batch]) -> list[Batch]:
-        """Only a replay follows this way: launching an eager step would hold back the tokens of this one."""
+        """Only decode replays overlap, since launching an eager step would hold back this step's tokens."""
         is_eager = (running[0] or self.runner.in_lockstep) and not self.runner.has_replayed
-        if is_eager or self._speculator.depth or any(batch.chunks for batch in running):
+        if is_eager or self.speculator.depth or any(batch.chunks for batch in running):
             return []
-        allowance, batches = self._pacer.allowance(self._load()), []
+        allowance = self._pacer.allowance(self._load())
+        batches = []
         for scheduler in self._schedulers:
             batch = scheduler.schedule_ahead(allowance)
             if batch is None:
                 return []
             batches.append(batch)
-        return batches if any(batches) and self._speculator.rests() else []
+        return batches if any(batches) and self.speculator.skips_drafts() else []
 
     def _advance(self, scheduler: Scheduler, batch: Batch, samples: Samples) -> list[Request]:
-        requests, (token_ids, scores), advanced, ended = self._requests, samples, [], []
-        sampled = [*enumerate(batch.decoding)]
+        """Gives each request its tokens, and commits the step."""
+        token_ids, scores = samples
+        sampled = list(enumerate(batch.decoding))
         for row, chunk in enumerate(batch.chunks, start=len(sampled)):
-            # Any chunk may fail, and then its blocks are of no use to this request or a later one.
-            is_finite = token_ids[row][0] >= 0
-            if chunk.samples or not is_finite:
+            # A chunk in the middle of a prompt samples nothing, but it may still fail.
+            if chunk.samples or token_ids[row][0] < 0:
                 sampled.append((row, chunk.sequence))
-                self._arrivals.end_prompt(chunk.sequence)
-            if is_finite:
-                scheduler.mark_computed(chunk)
+                self._arrivals.end_prefill(chunk.sequence)
+        requests = self._requests
+        advanced = []
+        ended = []
         for row, sequence in sampled:
-            # It may have stopped, or been cancelled, since this step was launched.
-            if request := requests.get(sequence):
-                own = token_ids[row]
-                try:
-                    if len(own) > 1 or own[0] < 0 or row in scores or request.matcher:
-                        self._append_each(request, own, scores.get(row))
-                    else:
-                        request.append(own[0], None)
-                except (KeyboardInterrupt, SystemExit):
-                    raise
-                except BaseException as cause:  # a panic in a library's Rust code is no Exception
-                    self._fail(request, _error_of(cause))
-                advanced.append(request)
-                if request.ended:
-                    ended.append(request)
-        scheduler.mark_decoded()
+            request = requests.get(sequence)
+            if request is None:
+                # It has stopped, or been cancelled, since this step was launched.
+                continue
+            new_ids = token_ids[row]
+            try:
+                if len(new_ids) > 1 or new_ids[0] < 0 or row in scores or request.matcher:
+                    self._append_each(request, new_ids, scores.get(row))
+                else:
+                    request.append(new_ids[0], None)
+            except (KeyboardInterrupt, SystemExit):
+                raise
+            except BaseException as cause:  # a panic in a library's Rust code is no Exception
+                self._fail(request, _error_of(cause))
+            advanced.append(request)
+            if request.ended:
+                ended.append(request)
+        scheduler.commit(batch.chunks)
         for request in ended:
             self.remove(request)
         return advanced
@@ -278,7 +286,7 @@ class Engine:
     def _append_each(
         self, request: Request, token_ids: list[int], scores: list[list[ScoredToken]] | None
     ) -> None:
-        """Removes from `token_ids` those that the request's constraints rule out."""
+        """Appends a row's tokens, and removes from `token_ids` those that the constraints rule out."""
         for place, token_id in enumerate(token_ids):
             if token_id < 0:
                 self._retry_or_fail(request)
@@ -293,8 +301,8 @@ class Engine:
                 self._matchers.follow(request)
 
     def _retry_or_fail(self, request: Request) -> None:
-        """For logits that are not finite. A draft may be to blame, and a step that recomputes has none."""
-        if self._speculator.depth:
+        """Handles logits that are not finite. A draft may be to blame, and a recomputation has no drafts."""
+        if self.speculator.depth:
             self._scheduler_of[request.sequence].preempt(request.sequence)
         else:
             self._fail(request, NpuError("the model's logits for this request are not finite"))
@@ -317,12 +325,13 @@ def _error_of(cause: BaseException) -> NpuError:
 
 
 def _rows_in(running: Batch, following: Batch) -> Iterable[int]:
+    """The row in `running` of each sequence of `following`."""
     if following.decoding == running.decoding:
         return range(len(running))
     rows = {sequence: row for row, sequence in enumerate(running.decoding)}
     return [rows[sequence] for sequence in following.decoding]
 
 
-def _goes_on(batch: Batch) -> bool:
+def _has_unfinished_rows(batch: Batch) -> bool:
     pairs = zip(batch.decoding, batch.token_ids, strict=True)
     return any(token_id not in sequence.stop_token_ids for sequence, token_id in pairs)

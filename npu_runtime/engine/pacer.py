@@ -1,7 +1,7 @@
-"""Shares the engine's time between prompts and the streams that are running.
+"""Shares the engine's time between prefills and the sequences that are decoding.
 
-Streams ride along in a step with a prompt, so the gap between their tokens is that step's time. The pacer
-cuts prompts to what takes a few decode steps' time, and keeps such steps apart, so that most are replays.
+A decoding sequence gets one token in a step with a prefill, so that step's time is a gap in its stream. The
+pacer cuts prefills into chunks that take a few decode steps' time, and puts decode steps between them.
 """
 
 import math
@@ -10,31 +10,36 @@ from typing import NamedTuple
 
 from npu_runtime.runner.batch import Sequence
 
-# The time of a step with a prompt, in decode steps. Nobody notices one that is shorter than the second.
-_GAP_IN_STEPS, _HARMLESS_SECONDS = 8, 0.05
-# The decode steps after each such step. Prompts that arrive meanwhile share the next.
-_RESTING_STEPS = 2
-_LEAST_TOKENS = 16
+# A step with a prefill may take as long as this many decode steps.
+_GAP_IN_STEPS = 8
+# A gap under 50 ms is not noticeable, so chunks never shrink below that.
+_UNNOTICEABLE_SECONDS = 0.05
+# This many decode steps follow each step with a prefill. Prompts that arrive meanwhile share the next one.
+_DECODE_STEPS_BETWEEN = 2
+_MIN_CHUNK_TOKENS = 16
 
 
 class Load(NamedTuple):
-    streams: int
-    prompts: int
-    # Whether all came at once. Then no stream was running when a prompt arrived, and only throughput counts.
+    decoding: int
+    prefills: int  # running or waiting
+    # Whether all requests came at once. Then nobody was reading a stream, and only throughput counts.
     is_one_batch: bool
 
 
 class Arrivals:
-    """Tells the load from how requests came. Answers that share a prompt count as one."""
+    """Works the load out from how requests came. The `n` answers to one prompt count as one prefill."""
 
     def __init__(self) -> None:
-        self._has_stepped = self._is_one_batch = False
-        # By the sequence that has yet to compute their prompt.
+        self._has_stepped = False
+        self._is_one_batch = False
+        # For each sequence in its prefill, how many others wait for the same prompt.
         self._followers: Counter[Sequence] = Counter()
         self._num_followers = 0
 
     def add(self, leader: Sequence | None, is_first: bool) -> None:
-        self._has_stepped &= not is_first
+        """`is_first` says that the engine was idle."""
+        if is_first:
+            self._has_stepped = False
         self._is_one_batch = not self._has_stepped
         if leader:
             self._followers[leader] += 1
@@ -43,58 +48,66 @@ class Arrivals:
     def count_step(self) -> None:
         self._has_stepped = True
 
-    def end_prompt(self, sequence: Sequence) -> None:
+    def end_prefill(self, sequence: Sequence) -> None:
         self._num_followers -= self._followers.pop(sequence, 0)
 
-    def load(self, streams: int, prompts: int, is_offline: bool) -> Load:
-        distinct = max(prompts - self._num_followers, min(prompts, 1))
-        return Load(streams, distinct, self._is_one_batch or is_offline)
+    def load(self, decoding: int, prefills: int, is_offline: bool) -> Load:
+        distinct = max(prefills - self._num_followers, min(prefills, 1))
+        return Load(decoding, distinct, self._is_one_batch or is_offline)
 
 
 class Pacer:
     def __init__(self, max_tokens: int) -> None:
         self._max_tokens = max_tokens
-        self._resting_steps = 0
-        self._decode_seconds = self._tokens_per_second = 0.0
-        # What an eager step costs however few its tokens. Known once a small one has run beside streams.
-        self._least_seconds, self._knows_least = math.inf, False
+        self._decode_steps_due = 0
+        self._decode_seconds = 0.0
+        self._tokens_per_second = 0.0
+        # What a step with a prefill costs however few its tokens are. It is known once a smallest chunk has
+        # run beside decoding sequences.
+        self._fixed_seconds = math.inf
+        self._knows_fixed_seconds = False
 
     def allowance(self, load: Load) -> int:
-        """The most tokens of prompts in the next step."""
-        if not load.streams:
+        """The most prefill tokens for the next step."""
+        if not load.decoding:
             return self._max_tokens
-        if self._resting_steps or not load.prompts:
+        if self._decode_steps_due or not load.prefills:
             return 0
         if load.is_one_batch:
             return self._max_tokens
-        if not self._knows_least:
-            return _LEAST_TOKENS
-        # Small chunks cost throughput, so they grow as the prompts in the queue outnumber the streams.
-        backlog = 1 + 2 * (load.prompts - 1) / load.streams
-        return max(int(self._tokens_per_second * self._gap() * backlog), _LEAST_TOKENS)
+        if not self._knows_fixed_seconds:
+            return _MIN_CHUNK_TOKENS
+        # Small chunks cost throughput, so they grow as waiting prefills outnumber the decoding sequences.
+        backlog = 1 + 2 * (load.prefills - 1) / load.decoding
+        return max(int(self._tokens_per_second * self._gap() * backlog), _MIN_CHUNK_TOKENS)
 
-    def count(self, load: Load, prompt_tokens: int) -> None:
-        """A step is being launched. Unlike its time, this is known before the next is scheduled."""
-        if not prompt_tokens:
-            self._resting_steps = max(self._resting_steps - 1, 0)
-        elif not load.streams or (load.is_one_batch and load.streams + prompt_tokens >= self._max_tokens):
-            self._resting_steps = 0
+    def count(self, load: Load, prefill_tokens: int) -> None:
+        """Counts a step at its launch, since the next may be scheduled before its time is known."""
+        is_full = load.decoding + prefill_tokens >= self._max_tokens
+        if not prefill_tokens:
+            self._decode_steps_due = max(self._decode_steps_due - 1, 0)
+        elif not load.decoding or (load.is_one_batch and is_full):
+            self._decode_steps_due = 0
         else:
-            self._resting_steps = _RESTING_STEPS
+            self._decode_steps_due = _DECODE_STEPS_BETWEEN
 
-    def record(self, load: Load, prompt_tokens: int, seconds: float) -> None:
-        if not prompt_tokens:
-            # Disturbances only ever add time, so a longer one is believed slowly.
+    def record(self, load: Load, prefill_tokens: int, seconds: float) -> None:
+        if not prefill_tokens:
+            # Disturbances only ever add time, so the estimate rises slowly and falls at once.
             self._decode_seconds = min(seconds, 1.25 * self._decode_seconds or seconds)
             return
-        # If even the smallest chunk is too slow, the fixed cost has risen, and smaller chunks would not help.
-        has_risen = prompt_tokens <= _LEAST_TOKENS and seconds > self._gap()
-        self._least_seconds = min(self._least_seconds * (2 if has_risen else 1), seconds)
-        self._knows_least |= load.streams > 0 and prompt_tokens <= _LEAST_TOKENS
-        # A short step is slow for its tokens, and says little about a longer one.
-        if seconds > self._gap() or prompt_tokens > self._tokens_per_second * seconds:
-            self._tokens_per_second = prompt_tokens / seconds
+        is_smallest = prefill_tokens <= _MIN_CHUNK_TOKENS
+        if is_smallest and seconds > self._gap():
+            # Even the smallest chunk is too slow, so the fixed cost has risen.
+            self._fixed_seconds *= 2
+        self._fixed_seconds = min(self._fixed_seconds, seconds)
+        if is_smallest and load.decoding:
+            self._knows_fixed_seconds = True
+        # A short step is slow for its tokens and says little about a longer one, so it only raises the rate.
+        if seconds > self._gap() or prefill_tokens > self._tokens_per_second * seconds:
+            self._tokens_per_second = prefill_tokens / seconds
 
     def _gap(self) -> float:
-        least = self._least_seconds if self._knows_least else 0
-        return max(_GAP_IN_STEPS * self._decode_seconds, _HARMLESS_SECONDS, 2 * least)
+        """The time that a step with a prefill should take."""
+        fixed = self._fixed_seconds if self._knows_fixed_seconds else 0
+        return max(_GAP_IN_STEPS * self._decode_seconds, _UNNOTICEABLE_SECONDS, 2 * fixed)

@@ -1,212 +1,238 @@
-"""Decides which tokens each step computes.
+"""Decides which sequences each step computes, and how many of their tokens.
 
-Every sequence that decodes has a token in every step, unless it is held. Prompts get what they are allowed of
-the rest. Chunks, prefix hits and recomputation after preemption differ only in where `num_computed` stands.
+Every decoding sequence has a token in every step, unless it waits for its grammar matcher. Prefills share
+what is left of the step. Chunks, prefix hits and recomputation after a preemption differ only in where
+`num_computed` stands. The cache manager says whether a sequence fits.
 """
 
-from collections.abc import Collection
-from itertools import filterfalse
-from typing import NamedTuple
+import math
+from collections.abc import Collection, Iterable
+from itertools import count, filterfalse
 
-from npu_runtime.engine.block_pool import BlockPool, block_digest
-from npu_runtime.engine.waiting import WaitingLine
+from npu_runtime.engine.cache_manager import CacheManager
+from npu_runtime.engine.waiting import WaitingQueue
 from npu_runtime.runner.batch import NO_SEAT, Batch, Chunk, Sequence
 
-
-class Drafts(NamedTuple):
-    """What speculation asks of the blocks."""
-
-    most: int = 0
-    # A head's cache entry depends on the token after it, so a prefix's last block does not fit every sequel.
-    by_head: bool = False
-
-
-NO_DRAFTS = Drafts()
+# The prefill that was admitted first always gets one in this many of a step's prefill tokens.
+_OLDEST_PREFILL_SHARE = 4
+# A waiting sequence overtakes a prefill that has this many times as much left. Prompts of a similar length
+# keep their order, since the later one often finds its prefix in the cache then.
+_OVERTAKING_RATIO = 2
 
 
 class Scheduler:
     def __init__(
-        self,
-        pool: BlockPool,
-        block_size: int,
-        max_sequences: int,
-        max_tokens: int,
-        prefix_caching: bool,
-        drafts: Drafts = NO_DRAFTS,
-        held: Collection[Sequence] = (),
+        self, cache: CacheManager, max_sequences: int, max_tokens: int, paused: Collection[Sequence] = ()
     ) -> None:
-        """`held` has, at any time, the sequences that may not sample yet."""
-        self._drafts, self._held = drafts, held
-        self.running: list[Sequence] = []  # oldest first
-        # Those of `running` that are past their prompts, by row. Few rows change when one leaves.
+        """`paused` is a live view of the sequences that wait for their grammar matchers."""
+        self.cache = cache
+        self.waiting = WaitingQueue()
+        # In the order of their rows in a batch. Few rows change when a sequence leaves.
         self.decoding: list[Sequence] = []
-        self._prefilling: list[Sequence] = []
-        self.waiting = WaitingLine()
-        self.preemptions = self.prefix_hit_tokens = self.prefix_query_tokens = 0
-        self._pool = pool
-        self._block_size = block_size
+        # In the order of their admission, each with the position at which its prefill ends.
+        self.prefilling: dict[Sequence, int] = {}
+        self.preemptions = 0
+        self.prefix_hit_tokens = 0
+        self.prefix_query_tokens = 0
+        self._paused = paused
         self._max_tokens = max_tokens
-        self._prefix_caching = prefix_caching
+        self._arrivals = count(1)
         self._free_seats = list(reversed(range(max_sequences)))
-        # It did not fit. Its prefix is not looked up again until blocks are freed or a prompt adds to them.
-        self._too_large: Sequence | None = None
+        # The cache refused these. They are not tried again until a sequence leaves or a prefill advances.
+        self._refused: set[Sequence] = set()
+        # Prefills that the last step cut just before their end, to keep a recurrent state there.
+        self._tails: list[Sequence] = []
 
     def __len__(self) -> int:
-        return len(self.running) + len(self.waiting)
+        return self.num_running + len(self.waiting)
 
     @property
-    def cache_usage(self) -> float:
-        return 1 - self._pool.num_free / self._pool.num_blocks
+    def num_running(self) -> int:
+        return len(self.decoding) + len(self.prefilling)
 
     def add(self, sequence: Sequence, priority: int = 0) -> None:
-        self.waiting.add(sequence, priority)
-
-    def streams(self) -> list[Sequence]:
-        """Those that decode in the next step."""
-        return [*filterfalse(self._held.__contains__, self.decoding)] if self._held else self.decoding.copy()
+        """As in Triton, 1 is the highest priority, and 0 is none."""
+        sequence.priority = priority or math.inf
+        sequence.arrival = next(self._arrivals)
+        self._enqueue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.waiting:
             self.waiting.remove(sequence)
+            self._refused.discard(sequence)
         else:
-            self._unseat(sequence)
+            self._evict(sequence)
 
     def preempt(self, sequence: Sequence) -> None:
-        self._unseat(sequence)
-        self.waiting.put_back(sequence)
+        self._evict(sequence)
+        self._enqueue(sequence)
         self.preemptions += 1
 
-    def schedule(self, prompt_tokens: int) -> Batch:
-        """With at most this many tokens of prompts."""
+    def ready_to_decode(self) -> list[Sequence]:
+        if self._paused:
+            return list(filterfalse(self._paused.__contains__, self.decoding))
+        return self.decoding.copy()
+
+    def schedule(self, prefill_tokens: int) -> Batch:
+        """The next step, with at most this many tokens of prefills.
+
+        Only a tail may exceed a limit of zero, so that keeping a state delays a first token by just one step.
+        """
         preemptions = self.preemptions
-        for sequence in self._outgrowing(self.decoding, ahead=0):
-            while sequence.seat != NO_SEAT and not self._grow(sequence, ahead=0):
-                self.preempt(self.running[-1])
-        decoding = self.streams()
-        chunks: list[Chunk] = []
-        budget = min(prompt_tokens, self._max_tokens - len(decoding))
-        while budget > 0:
-            if len(chunks) == len(self._prefilling) and (self.preemptions > preemptions or not self._admit()):
-                break
-            sequence = self._prefilling[len(chunks)]
-            end = min(len(sequence.token_ids), sequence.num_computed + budget)
-            chunks.append(Chunk(sequence, sequence.num_computed, end))
-            budget -= end - sequence.num_computed
+        self._grow_or_preempt()
+        decoding = self.ready_to_decode()
+        room = self._max_tokens - len(decoding)
+        if prefill_tokens:
+            # A sequence that was just preempted would only take the blocks back that it has freed.
+            may_admit = self.preemptions == preemptions or not self.num_running
+            chunks = self._share(min(prefill_tokens, room), may_admit)
+        else:
+            chunks = self._finish_tails(room) if self._tails else []
         positions = [sequence.num_computed for sequence in decoding]
-        return Batch(decoding, positions, [sequence.token_ids[-1] for sequence in decoding], chunks)
+        token_ids = [sequence.token_ids[-1] for sequence in decoding]
+        return Batch(decoding, positions, token_ids, chunks, self.cache.commands)
 
-    def schedule_ahead(self, prompt_tokens: int) -> Batch | None:
-        """The batch after a running one that has no chunks and no drafts. It lacks its token ids.
+    def schedule_ahead(self, prefill_tokens: int) -> Batch | None:
+        """The step after the one in flight, which must have no chunks and no drafts. It lacks its token ids.
 
-        None if it has to wait for that step: for a constraint's next tokens, a preemption or a prompt.
+        Returns None if it has to wait for that step: for a grammar's next tokens, a preemption or a prefill.
         """
         decoding = self.decoding.copy()
         for sequence in self.decoding:
             if sequence.allowed is not None:
                 return None
             if sequence.num_computed + 2 >= sequence.max_length:
-                _vacate(decoding, sequence)
-        if not all(self._grow(sequence, ahead=1) for sequence in self._outgrowing(decoding, ahead=1)):
+                _vacate_row(decoding, sequence)
+        outgrowing = [sequence for sequence in decoding if sequence.num_computed + 1 >= sequence.capacity]
+        if not all(self.cache.grow(sequence, ahead=1) for sequence in outgrowing):
             return None
-        if prompt_tokens and (self._prefilling or self._admit()):
+        if prefill_tokens and (self.prefilling or self._admit_first(self.waiting)):
             return None
-        return Batch(decoding, [sequence.num_computed + 1 for sequence in decoding])
+        self.cache.prepare_to_run_ahead(decoding)
+        positions = [sequence.num_computed + 1 for sequence in decoding]
+        return Batch(decoding, positions, cache_commands=self.cache.commands)
 
-    def mark_computed(self, chunk: Chunk) -> None:
-        """Before the token that it yields is appended."""
-        if chunk.samples:
-            self._prefilling.remove(chunk.sequence)
-            self.decoding.append(chunk.sequence)
-        chunk.sequence.num_computed, self._too_large = chunk.end, None
-        self._publish(*chunk)
+    def commit(self, chunks: list[Chunk]) -> None:
+        """Records a finished step with these chunks. Its tokens must have been appended."""
+        self.cache.commit_decode(self.decoding)
+        self._tails = []
+        for sequence, _, end in chunks:
+            # It may have failed in this step.
+            if sequence not in self.prefilling:
+                continue
+            if self.cache.stops_of(sequence) == [end]:
+                self._tails.append(sequence)
+            self.cache.commit_chunk(sequence, end)
+            self._refused.clear()
+            if end == self.prefilling[sequence]:
+                del self.prefilling[sequence]
+                self.decoding.append(sequence)
 
-    def mark_decoded(self) -> None:
-        """Once the sequences that decode have been given a step's tokens."""
-        size = self._block_size
-        for sequence in self.decoding:
-            begin = sequence.num_computed
-            sequence.num_computed = end = len(sequence.token_ids) - 1
-            if end % size < end - begin:
-                self._publish(sequence, begin, end)
+    def _grow_or_preempt(self) -> None:
+        outgrowing = [sequence for sequence in self.decoding if sequence.num_computed >= sequence.capacity]
+        for sequence, end in self.prefilling.items():
+            if min(end, sequence.num_computed + self._max_tokens) > sequence.capacity:
+                outgrowing.append(sequence)
+        for sequence in outgrowing:
+            while sequence.seat != NO_SEAT and not self.cache.grow(sequence):
+                running = [*self.decoding, *self.prefilling]
+                self.preempt(max(running, key=Sequence.precedence))
 
-    def _publish(self, sequence: Sequence, begin: int, end: int) -> None:
-        if self._prefix_caching:
-            for index in range(begin // self._block_size, end // self._block_size):
-                self._pool.publish(sequence.blocks[index], self._digest(sequence, index))
+    def _share(self, budget: int, may_admit: bool) -> list[Chunk]:
+        """The oldest prefill gets its fixed share. The rest goes by priority, and then to the shortest."""
+        if budget <= 0 or not (self.prefilling or (may_admit and self._admit_first(self.waiting))):
+            return []
+        oldest = next(iter(self.prefilling))
+        tokens = {oldest: min(-(-budget // _OLDEST_PREFILL_SHARE), self._wanted_by(oldest))}
+        budget -= tokens[oldest]
+        unserved = list(self.prefilling)
+        while budget:
+            sequence = min(unserved, key=self._urgency, default=None)
+            if may_admit and (admitted := self._admit_first(self._candidates_before(sequence))):
+                unserved.append(admitted)
+                continue
+            if sequence is None:
+                break
+            unserved.remove(sequence)
+            given = tokens.get(sequence, 0)
+            tokens[sequence] = min(self._wanted_by(sequence), given + budget)
+            budget -= tokens[sequence] - given
+        return [Chunk(each, each.num_computed, each.num_computed + tokens[each]) for each in tokens]
 
-    def _admit(self) -> bool:
-        """Seats the first ready sequence if all its tokens fit, so that no prefill is begun in vain."""
-        sequence = next(filter(self._is_ready, self.waiting), None) if self._free_seats else None
-        if sequence is None or sequence is self._too_large:
-            return False
-        reusable = self._reusable_blocks(sequence)
-        cached = self._pool.cached_prefix(self._digest(sequence, index) for index in range(reusable))
-        cached = cached[:-1] if self._drafts.by_head else cached
-        blocks = self._pool.acquire(cached, self._blocks_needed(sequence) - len(cached))
-        if blocks is None:
-            self._too_large = sequence
-            return False
+    def _finish_tails(self, budget: int) -> list[Chunk]:
+        chunks = []
+        for sequence in self._tails:
+            if self._wanted_by(sequence) <= budget:
+                budget -= self._wanted_by(sequence)
+                chunks.append(Chunk(sequence, sequence.num_computed, self.prefilling[sequence]))
+        return chunks
+
+    def _wanted_by(self, sequence: Sequence) -> int:
+        """The most tokens that its next chunk can have."""
+        return min([self.prefilling[sequence], *self.cache.stops_of(sequence)]) - sequence.num_computed
+
+    def _urgency(self, sequence: Sequence) -> tuple[float, int]:
+        """The lowest is served first."""
+        return sequence.priority, self.prefilling[sequence] - sequence.num_computed
+
+    def _candidates_before(self, prefill: Sequence | None) -> Iterable[Sequence]:
+        """The waiting sequences that should be served before this prefill, or all if none is left."""
+        if prefill is None:
+            return self.waiting
+        priority, remaining = self._urgency(prefill)
+        return self.waiting.smaller_than(priority, remaining // _OVERTAKING_RATIO + 1)
+
+    def _admit_first(self, candidates: Iterable[Sequence]) -> Sequence | None:
+        """Admits the first that is ready. If it does not fit, the others wait too, so it is not starved."""
+        sequence = next(filter(self._is_ready, candidates), None) if self._free_seats else None
+        if sequence is None or sequence in self._refused:
+            return None
+        if not self.cache.admit(sequence, is_hurried=bool(self.decoding)):
+            self._refused.add(sequence)
+            return None
         self.waiting.remove(sequence)
-        sequence.blocks, sequence.seat = blocks, self._free_seats.pop()
+        sequence.seat = self._free_seats.pop()
         sequence.admissions += 1
-        sequence.num_computed = len(cached) * self._block_size
-        self.prefix_hit_tokens += sequence.num_computed
-        self.prefix_query_tokens += len(sequence.token_ids) if self._prefix_caching else 0
-        self.running.append(sequence)
-        self._prefilling.append(sequence)
-        return True
-
-    def _reusable_blocks(self, sequence: Sequence) -> int:
-        # The last token is always computed, since its logits are needed.
-        return (len(sequence.token_ids) - 1) // self._block_size if self._prefix_caching else 0
+        self.prefilling[sequence] = len(sequence.token_ids)
+        if self.cache.prefix_caching:
+            self.prefix_hit_tokens += sequence.num_computed
+            self.prefix_query_tokens += len(sequence.token_ids)
+        return sequence
 
     def _is_ready(self, sequence: Sequence) -> bool:
-        return sequence not in self._held and not self._awaits_leader(sequence)
+        return sequence not in self._paused and not self._awaits_leader(sequence)
 
     def _awaits_leader(self, sequence: Sequence) -> bool:
-        """Whether another is computing blocks that this one can then take from the cache."""
+        """Whether another answer to the same prompt has yet to compute blocks that this one can reuse."""
         leader = sequence.leader
-        if leader is None or leader.seat == NO_SEAT:
+        if (
+            leader is None
+            or leader.num_generated
+            or not (leader in self.prefilling or leader in self.waiting)
+        ):
             return False
-        return leader.num_computed < min(
-            self._reusable_blocks(sequence) * self._block_size, leader.prompt_len
-        )
+        return leader.num_computed < min(self.cache.reusable_tokens(sequence), leader.prompt_len)
 
-    def _outgrowing(self, sequences: list[Sequence], ahead: int) -> list[Sequence]:
-        size, reach = self._block_size, self._drafts.most + ahead
-        return [each for each in sequences if each.num_computed + reach >= len(each.blocks) * size]
-
-    def _grow(self, sequence: Sequence, ahead: int) -> bool:
-        while len(sequence.blocks) < self._blocks_needed(sequence, ahead):
-            if not self._pool.num_free:
-                return False
-            sequence.blocks.append(self._pool.take())
-        return True
-
-    def _unseat(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        if sequence in self._prefilling:
-            self._prefilling.remove(sequence)
+    def _enqueue(self, sequence: Sequence) -> None:
+        if self._awaits_leader(sequence):
+            cached = self.cache.reusable_tokens(sequence)
         else:
-            _vacate(self.decoding, sequence)
-        self._pool.release(sequence.blocks)
-        self._too_large = None
+            cached = self.cache.cached_tokens(sequence)
+        self.waiting.add(sequence, len(sequence.token_ids) - cached)
+
+    def _evict(self, sequence: Sequence) -> None:
+        """Takes a running sequence's seat and cache away."""
+        if self.prefilling.pop(sequence, None) is None:
+            _vacate_row(self.decoding, sequence)
+        if sequence in self._tails:
+            self._tails.remove(sequence)
+        self.cache.release(sequence)
+        self._refused.clear()
         self._free_seats.append(sequence.seat)
-        sequence.blocks, sequence.seat, sequence.num_computed = [], NO_SEAT, 0
-
-    def _blocks_needed(self, sequence: Sequence, ahead: int = 0) -> int:
-        return -(-(len(sequence.token_ids) + ahead + self._drafts.most) // self._block_size)
-
-    def _digest(self, sequence: Sequence, index: int) -> bytes:
-        digests = sequence.block_digests
-        while len(digests) <= index:
-            begin = len(digests) * self._block_size
-            tokens = sequence.token_ids[begin : begin + self._block_size]
-            digests.append(block_digest(digests[-1] if digests else b"", tokens))
-        return digests[index]
+        sequence.seat = NO_SEAT
 
 
-def _vacate(rows: list[Sequence], sequence: Sequence) -> None:
-    """The last takes its row, so that all others keep theirs."""
+def _vacate_row(rows: list[Sequence], sequence: Sequence) -> None:
+    """The last sequence takes its row, so that all others keep theirs."""
     rows[rows.index(sequence)] = rows[-1]
     rows.pop()

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from npu_runtime.config import SpeculativeConfig
 from npu_runtime.runner.batch import Batch
+from npu_runtime.runner.graph_plan import allowed_depths, plan_depths
 from npu_runtime.runner.runner import Runner
+from npu_runtime.speculation.loading import load_host_proposer
 from npu_runtime.speculation.policy import DepthPolicy
 from npu_runtime.speculation.proposer import Suggestion
 
@@ -17,25 +19,30 @@ class Speculator:
     def __init__(self, settings: SpeculativeConfig | None, runner: Runner) -> None:
         self.depth = self.drafted_tokens = 0
         self.accepted_by_position = [0] * runner.limits.max_depth
-        self._runner = runner
+        self.proposer = load_host_proposer(settings)
+        self._limits = runner.limits
+        self._depths = plan_depths(runner.platform.traits, runner.limits)
         self._policy = DepthPolicy() if settings and settings.adaptive_depth else None
+        # A choice by speed would never leave a graph for an eager step, but a fixed depth has to.
+        self._largest_graphs = {graph.depth: graph.size for graph in runner.graphs} if self._policy else {}
         self._suggestions: list[Suggestion] = []
         self._started = 0.0
         self._resting_steps = 0
 
-    def rests(self) -> bool:
+    def skips_drafts(self) -> bool:
         """Whether the next step has no drafts, whatever its tokens. If so, that step needs no `prepare`."""
         if self._resting_steps:
             self._resting_steps -= 1
             return True
-        return not self._runner.limits.max_depth
+        return not self._limits.max_depth
 
     def prepare(self, batches: list[Batch]) -> int:
         """Gives each sequence its drafts, and returns the step's depth."""
         self.depth, self._suggestions = 0, []
-        if any(batch.chunks for batch in batches) or self.rests():
+        if any(batch.chunks for batch in batches) or self.skips_drafts():
             return 0
-        deepest, suggest = self._runner.limits.max_depth, self._runner.proposer.suggest
+        deepest = self._limits.max_depth
+        suggest = self.proposer.suggest
         sequences = [sequence for batch in batches for sequence in batch.decoding]
         for sequence in sequences:
             self._suggestions.append(
@@ -47,7 +54,7 @@ class Speculator:
         if not any(kinds):
             self._suggestions = []
             return 0
-        depths = self._runner.depths_for(max(map(len, batches)))
+        depths = allowed_depths(self._depths, max(map(len, batches)), self._limits, self._largest_graphs)
         self.depth = self._policy.choose(depths, kinds) if self._policy else depths[-1]
         if not self.depth:
             self._resting_steps = min(len(sequences) // _SEQUENCES_PER_RESTING_STEP, _LONGEST_REST)

@@ -1,47 +1,45 @@
-"""The order in which sequences get seats."""
+"""The sequences that wait to be admitted, in order of their turn and in order of their size."""
 
 import bisect
-import math
-from collections import OrderedDict
 from collections.abc import Iterator
+from operator import itemgetter
 
 from npu_runtime.runner.batch import Sequence
 
-_PREEMPTED = -math.inf
+# A sequence's priority, a second criterion, and its arrival, which no other sequence shares.
+_Key = tuple[float, int, int]
+_key_of = itemgetter(0)
 
 
-class WaitingLine:
-    """Preempted sequences first, then by priority, then by arrival."""
-
+class WaitingQueue:
     def __init__(self) -> None:
-        self._levels: dict[float, OrderedDict[Sequence, None]] = {}
-        self._order: list[float] = []
-        self._level_of: dict[Sequence, float] = {}
+        self._by_turn: list[tuple[_Key, Sequence]] = []
+        self._by_size: list[tuple[_Key, Sequence]] = []
+        self._keys: dict[Sequence, tuple[_Key, _Key]] = {}
 
     def __len__(self) -> int:
-        return len(self._level_of)
+        return len(self._keys)
 
     def __contains__(self, sequence: Sequence) -> bool:
-        return sequence in self._level_of
+        return sequence in self._keys
 
     def __iter__(self) -> Iterator[Sequence]:
-        for level in self._order:
-            yield from self._levels[level]
+        """By priority. Within one, preempted sequences come first, and then the others by arrival."""
+        return (sequence for _, sequence in self._by_turn)
 
-    def add(self, sequence: Sequence, priority: float) -> None:
-        """As in Triton, 1 is the highest priority, and 0 is none."""
-        level = self._level_of[sequence] = priority or math.inf
-        if level not in self._levels:
-            self._levels[level] = OrderedDict()
-            bisect.insort(self._order, level)
-        self._levels[level][sequence] = None
+    def smaller_than(self, priority: float, size: int) -> Iterator[Sequence]:
+        """Those with a higher priority, or with this one and less than this size. The smallest come first."""
+        end = bisect.bisect_left(self._by_size, (priority, size, 0), key=_key_of)
+        return (self._by_size[place][1] for place in range(end))
 
-    def put_back(self, sequence: Sequence) -> None:
-        self.add(sequence, _PREEMPTED)
-        self._levels[_PREEMPTED].move_to_end(sequence, last=False)
+    def add(self, sequence: Sequence, size: int) -> None:
+        """`size` is the number of tokens that its prefill is expected to compute."""
+        turn_key = (sequence.priority, int(not sequence.admissions), sequence.arrival)
+        size_key = (sequence.priority, size, sequence.arrival)
+        self._keys[sequence] = turn_key, size_key
+        bisect.insort(self._by_turn, (turn_key, sequence), key=_key_of)
+        bisect.insort(self._by_size, (size_key, sequence), key=_key_of)
 
     def remove(self, sequence: Sequence) -> None:
-        level = self._level_of.pop(sequence)
-        del self._levels[level][sequence]
-        if not self._levels[level]:
-            del self._levels[level], self._order[bisect.bisect_left(self._order, level)]
+        for entries, key in zip((self._by_turn, self._by_size), self._keys.pop(sequence), strict=True):
+            del entries[bisect.bisect_left(entries, key, key=_key_of)]

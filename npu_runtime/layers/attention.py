@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from npu_runtime.layers.mixer import CacheSize, Mixer, ModelConstants
+from npu_runtime.cache_spec import KvSpec
+from npu_runtime.layers.mixer import Mixer, ModelConstants
 from npu_runtime.layers.norm import RmsNorm
 from npu_runtime.layers.weights import Outputs, Weights, features_of
 from npu_runtime.platforms.group import Group
-from npu_runtime.platforms.operands import CacheShape, KvCache
+from npu_runtime.platforms.operands import KvCache
 from npu_runtime.step import Step
 
 
@@ -56,14 +57,11 @@ class Attention(Mixer[KvCache]):
             RmsNorm(weights.under(name), size, constants.epsilon, constants.norm_offset)
             for name in (("q_norm", "k_norm") if spec.qk_norm else ())
         ]
-
-    def allocate(self, size: CacheSize) -> KvCache:
-        return self._ops.allocate_kv(
-            CacheShape(size.blocks, size.block_size, self._head_counts[1], self._spec.head_size)
-        )
+        self.cache_spec = KvSpec(len(kv_heads), spec.head_size, window=spec.window)
 
     def __call__(self, x: Tensor, cache: KvCache, step: Step) -> Tensor:
         ops = self._ops
+        step = step.on_table(cache.table)
         query, key, value, *gates = self._project_and_store(x, cache, step)
         attended = ops.paged_attention(query, key, value, cache, step, self._spec.scale).flatten(1)
         if gates:

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from npu_runtime.layers.mixer import CacheSize, Mixer, ModelConstants
+from npu_runtime.cache_spec import StateSpec
+from npu_runtime.layers.mixer import Mixer, ModelConstants
 from npu_runtime.layers.norm import RmsNorm
 from npu_runtime.layers.weights import Outputs, Weights, features_of
-from npu_runtime.platforms.operands import Decay, DeltaHeads, RecurrentState, StateShape
+from npu_runtime.platforms.operands import Decay, DeltaHeads, RecurrentState
 from npu_runtime.step import Step
 
 
@@ -40,7 +41,6 @@ class GatedDeltaNet(Mixer[RecurrentState]):
             Outputs("in_proj_z", value_width, values),
             *(Outputs(name, spec.value_heads, heads) for name in ("in_proj_a", "in_proj_b")),
         ]
-        self._widths = [len(each.taken) for each in outputs]
         self._qkv_widths = [len(keys), len(keys), len(values)]
         # An error in `a` or `b` stays in the state, so they are never int8.
         parts = [(weights, outputs[:2]), (weights.in_float(), outputs[2:])]
@@ -58,12 +58,7 @@ class GatedDeltaNet(Mixer[RecurrentState]):
         self._decay = Decay(ops.place_exact(log_rate.exp()), ops.place_exact(bias))
         self._norm = RmsNorm(weights.under("norm"), spec.value_size, constants.epsilon)
         self._output = weights.partial_linear("out_proj", (constants.hidden_size, value_width), values)
-
-    def allocate(self, size: CacheSize) -> RecurrentState:
-        spec, (channels, _, heads, _) = self._spec, self._widths
-        return self._ops.allocate_state(
-            StateShape(size.state_slots, spec.taps, channels, heads, spec.key_size, spec.value_size)
-        )
+        self.cache_spec = StateSpec(spec.taps, len(channels), len(heads), spec.key_size, spec.value_size)
 
     def __call__(self, x: Tensor, cache: RecurrentState, step: Step) -> Tensor:
         ops, spec = self._ops, self._spec

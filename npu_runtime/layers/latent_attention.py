@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from npu_runtime.layers.mixer import CacheSize, Mixer, ModelConstants
+from npu_runtime.cache_spec import KvSpec
+from npu_runtime.layers.mixer import Mixer, ModelConstants
 from npu_runtime.layers.norm import RmsNorm
 from npu_runtime.layers.weights import Outputs, Weights, features_of
-from npu_runtime.platforms.operands import CacheShape, KvCache, LatentProjections
+from npu_runtime.platforms.operands import KvCache, LatentProjections
 from npu_runtime.step import Step
 
 # Of the two inner norms, whatever `rms_norm_eps` is.
@@ -60,12 +61,7 @@ class LatentAttention(Mixer[KvCache]):
             features_of(heads, spec.value_size),
             spec.bias,
         )
-
-    def allocate(self, size: CacheSize) -> KvCache:
-        spec = self._spec
-        return self._ops.allocate_kv(
-            CacheShape(size.blocks, size.block_size, 1, spec.latent_size, spec.rope_size)
-        )
+        self.cache_spec = KvSpec(1, spec.latent_size, spec.rope_size)
 
     def __call__(self, x: Tensor, cache: KvCache, step: Step) -> Tensor:
         query, query_rope = self._project_and_store(x, cache, step)

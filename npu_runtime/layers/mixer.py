@@ -5,17 +5,12 @@ from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from npu_runtime.cache_spec import KvSpec, StateSpec
 from npu_runtime.platforms.operands import KvCache, RecurrentState
 from npu_runtime.step import Step
 
 Cache = KvCache | RecurrentState
 _Cache = TypeVar("_Cache", KvCache, RecurrentState)
-
-
-class CacheSize(NamedTuple):
-    blocks: int
-    block_size: int
-    state_slots: int
 
 
 class ModelConstants(NamedTuple):
@@ -30,8 +25,7 @@ class ModelConstants(NamedTuple):
 class Mixer(ABC, Generic[_Cache]):
     """Holds one tensor-parallel rank's heads. The ranks' outputs add up to the layer's."""
 
-    @abstractmethod
-    def allocate(self, size: CacheSize) -> _Cache: ...
+    cache_spec: KvSpec | StateSpec
 
     @abstractmethod
     def __call__(self, x: Tensor, cache: _Cache, step: Step) -> Tensor: ...

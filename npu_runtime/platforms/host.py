@@ -1,5 +1,6 @@
 """The cores and memory that this process may use, for the platforms that run on the host."""
 
+import ctypes
 import math
 import mmap
 import os
@@ -20,6 +21,7 @@ from npu_runtime.platforms.traits import Memory, StepMemory, Traits
 
 # The cache takes this share of the free memory unless `gpu_memory_utilization` is set.
 _DEFAULT_SHARE_OF_FREE_MEMORY = 0.25
+_LIBC = ctypes.CDLL(None)
 
 
 class HostTraits(Traits):
@@ -79,6 +81,14 @@ def map_zeros(num_bytes: int, huge_pages: bool = False) -> Tensor:
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(region, dtype=torch.uint8)[:num_bytes]
+
+
+def release_pages(part: Tensor) -> None:
+    """Gives the whole pages of a contiguous part of `map_zeros` back to the system. They then read as 0."""
+    start = part.data_ptr() + -part.data_ptr() % mmap.PAGESIZE
+    length = (part.data_ptr() + part.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if length > 0:
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
 
 
 def _cgroup_numbers(*names: str) -> list[int]:

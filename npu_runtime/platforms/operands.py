@@ -111,6 +111,7 @@ class KvCache:
     keys: Tensor
     values: Tensor
     shape: CacheShape
+    table: int = 0  # which of the step's block tables the layer reads
 
     @property
     def nbytes(self) -> int:

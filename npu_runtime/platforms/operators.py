@@ -127,6 +127,17 @@ class Operators(ABC):
         """Zeroes a slot, before the step in which a sequence starts in it."""
 
     @abstractmethod
+    def copy_state(self, state: RecurrentState, source: int, target: int) -> None:
+        """Copies one slot to another, between two steps."""
+
+    @abstractmethod
+    def discard_blocks(self, cache: KvCache, blocks: slice) -> None:
+        """For blocks whose memory goes to recurrent state or comes from it. They must then read as finite."""
+
+    def discard_state(self, state: RecurrentState, slot: int) -> None:  # noqa: B027
+        """For such a slot. It is cleared or overwritten before it is read again."""
+
+    @abstractmethod
     def clear_kv(self, cache: KvCache, slots: Tensor) -> None:
         """Zeroes the keys and values in these cache slots."""
 

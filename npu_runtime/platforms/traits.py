@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
+from npu_runtime.cache_spec import Sharing
 from npu_runtime.config import MAX_DEPTH, EngineConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.operands import Routing
@@ -125,6 +126,8 @@ class Traits(ABC):
     # Beyond this, arithmetic bounds a step, so a draft costs as much as a token. Each has its logits too.
     most_useful_verified_tokens = 512
     state_dtype = torch.float32
+    # Overlaying needs the plain layout of keys and values, with the blocks first.
+    cache_sharing = Sharing.OVERLAID
     usual_memory: int | None = None
     peak_rates: PeakRates | None = None
     # Whether all-to-all needs a group of its own, even where another group has the same ranks.

@@ -1,6 +1,8 @@
-"""What the scheduler hands to the runner and gets back, in plain Python."""
+"""What the engine hands to the runner and gets back, in plain Python."""
 
+import math
 import sys
+from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,14 +19,27 @@ class Sequence:
     seed: int
     stop_token_ids: frozenset[int]  # with the end-of-sequence tokens, unless those are ignored
     max_length: int = sys.maxsize  # it ends with this many tokens, if not before
-    num_computed: int = 0  # the tokens whose keys and values are in `blocks`
-    blocks: list[int] = field(default_factory=list)
-    block_digests: list[bytes] = field(default_factory=list)
+    leader: "Sequence | None" = None  # another answer to the same prompt, which computes that prompt first
+    allowed: int | None = None  # if its next token is constrained, a bit for each token that it may be
+    drafts: list[int] = field(default_factory=list)  # the host's guess at the next tokens
+
+    # The scheduler writes these.
+    priority: float = math.inf  # the lowest number goes first
+    arrival: int = 0
     seat: int = NO_SEAT
-    drafts: list[int] = field(default_factory=list)  # the host's guess at what follows
-    admissions: int = 0  # each gives it other blocks, and maybe another seat
-    allowed: int | None = None  # if its next token is constrained, a bit for each that it may be
-    leader: "Sequence | None" = None  # has the same prompt, and computes it first
+    admissions: int = 0  # each admission gives it other blocks, and maybe another seat
+
+    # The cache manager writes these.
+    num_computed: int = 0  # the tokens that the cache holds for it
+    block_tables: list[list[int]] = field(default_factory=list)
+    capacity: int = 0  # the tokens that every table has blocks for, with room for drafts after them
+    state_slots: tuple[int, ...] = ()  # the first has the current state, and the others take those of drafts
+    revision: int = 0  # counts the changes to `block_tables` and `state_slots`
+    block_digests: list[bytes] = field(default_factory=list)
+
+    def precedence(self) -> tuple[float, int]:
+        """The sequence with the highest value is preempted first."""
+        return self.priority, self.arrival
 
     @property
     def num_generated(self) -> int:
@@ -37,7 +52,7 @@ class Sequence:
 
 
 class Chunk(NamedTuple):
-    """The tokens of a prompt that one step computes. After a preemption, the answer so far counts too."""
+    """The tokens of a prefill that one step computes. After a preemption, they include the answer so far."""
 
     sequence: Sequence
     begin: int
@@ -45,19 +60,40 @@ class Chunk(NamedTuple):
 
     @property
     def samples(self) -> bool:
-        """Whether the step yields a token for it. Ask before that token is appended."""
+        """Whether the step yields a token for this chunk. Ask before that token is appended."""
         return self.end == len(self.sequence.token_ids)
+
+
+class ClearState(NamedTuple):
+    slot: int
+
+
+class CopyState(NamedTuple):
+    source: int
+    target: int
+
+
+class ResetPage(NamedTuple):
+    """The page changes from blocks to states, or back."""
+
+    page: int
+
+
+CacheCommand = ClearState | CopyState | ResetPage
 
 
 @dataclass(eq=False)
 class Batch:
-    """What one step computes: a token of each sequence that decodes, and then the chunks."""
+    """What one step computes: a token of each decoding sequence, and then the chunks."""
 
     decoding: list[Sequence] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    # Empty while the step that samples them is still running.
+    # Empty while the step that samples them is still in flight.
     token_ids: list[int] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
+    # The cache manager's own queue. Each command leaves it once it is carried out, so none is lost with a
+    # batch that fails or is never launched.
+    cache_commands: deque[CacheCommand] = field(default_factory=deque)
 
     def __len__(self) -> int:
         return len(self.decoding) + len(self.chunks)
@@ -81,5 +117,5 @@ class Samples(NamedTuple):
     """By row of a batch. A row has one token, and one more for each accepted draft."""
 
     token_ids: list[list[int]]  # negative if the logits were not finite
-    # Of the rows that ask for logprobs. For each token: its own score, then those of the likeliest others.
+    # For each token of the rows that ask for logprobs: its own score, then those of the likeliest others.
     scores: dict[int, list[list[ScoredToken]]]

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from npu_runtime.cache_spec import first_needed_block
 from npu_runtime.platforms.platform import Platform
-from npu_runtime.runner.batch import Sequence
 from npu_runtime.runner.staging import Staged
 from npu_runtime.step import PADDING_BLOCK
 
@@ -14,28 +14,39 @@ _LARGEST_GAP = 4096
 
 
 class BlockTable:
-    def __init__(self, platform: Platform, rows: int, width: int, block_size: int) -> None:
+    def __init__(self, platform: Platform, rows: int, width: int, block_size: int, window: int = 0) -> None:
         """Both copies start out as zeros, which is PADDING_BLOCK."""
         self._staged = Staged(platform, torch.int32, {"blocks": (rows, width)})
         self.host = self._staged.host["blocks"]
         self.device = self._staged.device["blocks"]
+        self.window = window
         self._block_size = block_size
         # By row: the list that it was written from, and its length then. Such a list only ever grows.
         self._sources: list[list[int]] = [[]] * rows
         self._counts = [0] * rows
-        self._rows = 0
+        # By row: the columns before this one are behind the window, and hold PADDING_BLOCK.
+        self._first_columns = [0] * rows
+        self._rows_in_use = 0
         # By row: the columns that differ from the device's copy.
         self._changed: dict[int, range] = {}
 
-    def update(self, sequences: list[Sequence]) -> None:
-        for row, (sequence, source, count) in enumerate(
-            zip(sequences, self._sources, self._counts, strict=False)
-        ):
-            if sequence.blocks is not source or len(source) != count:
-                self._write(row, sequence.blocks)
-        for row in range(len(sequences), self._rows):
+    def update(self, rows: list[list[int]]) -> None:
+        """Takes the blocks of each row."""
+        for row, (blocks, source, count) in enumerate(zip(rows, self._sources, self._counts, strict=False)):
+            if blocks is not source or len(source) != count:
+                self._write(row, blocks)
+        for row in range(len(rows), self._rows_in_use):
             self._write(row, [])
-        self._rows = len(sequences)
+        self._rows_in_use = len(rows)
+
+    def slide_window(self, positions: list[int]) -> None:
+        """Blanks the columns that steps from these positions on do not read. Their blocks may be freed."""
+        for row, position in enumerate(positions):
+            first = first_needed_block(position, self.window, self._block_size)
+            if first > self._first_columns[row]:
+                self.host[row, self._first_columns[row] : first] = PADDING_BLOCK
+                self._note_change(row, self._first_columns[row], first)
+                self._first_columns[row] = first
 
     def upload(self) -> None:
         if not self._changed:
@@ -57,13 +68,19 @@ class BlockTable:
 
     def _write(self, row: int, blocks: list[int]) -> None:
         entries = self.host[row]
-        # A prompt holds all its blocks at once, but a chunk's table ends with the chunk.
+        # A prefill holds all its blocks at once, but a chunk's table ends with the chunk.
         stop = min(max(len(blocks), self._counts[row]), len(entries))
-        start = self._counts[row] if blocks is self._sources[row] else 0
+        start = self._counts[row]
+        if blocks is not self._sources[row]:
+            start = 0
+            self._first_columns[row] = 0
         entries[start : len(blocks)] = blocks[start : len(entries)]
         entries[len(blocks) : stop] = PADDING_BLOCK
         self._sources[row] = blocks
         self._counts[row] = len(blocks)
         if start < stop:
-            earlier = self._changed.get(row, range(start, stop))
-            self._changed[row] = range(min(start, earlier.start), max(stop, earlier.stop))
+            self._note_change(row, start, stop)
+
+    def _note_change(self, row: int, start: int, stop: int) -> None:
+        earlier = self._changed.get(row, range(start, stop))
+        self._changed[row] = range(min(start, earlier.start), max(stop, earlier.stop))

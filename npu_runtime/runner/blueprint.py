@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from npu_runtime.cache_spec import CacheSpec
 from npu_runtime.distributed.groups import form_groups
 from npu_runtime.layers.weights import TensorSource, Weights
 from npu_runtime.models.decoder import Decoder
@@ -15,15 +16,16 @@ from npu_runtime.platforms.platform import Mc2
 from npu_runtime.platforms.traits import Traits
 from npu_runtime.runner.limits import resolve_limits
 from npu_runtime.speculation.head_files import HeadFiles
-from npu_runtime.speculation.loading import load_proposer
-from npu_runtime.speculation.proposer import Proposer
+from npu_runtime.speculation.loading import load_head_proposer
+from npu_runtime.speculation.proposer import HeadProposer
 
 
 class Blueprint:
     def __init__(self, spec: DecoderSpec, traits: Traits) -> None:
-        spec = spec.as_served(traits.config)
-        self._spec, self._traits = spec, traits
-        self.limits = limits = resolve_limits(traits.config, spec, traits)
+        self._spec = spec.as_served(traits.config)
+        self._traits = traits
+        limits = resolve_limits(traits.config, self._spec, traits)
+        self.limits = limits
         self.dispatch = plan_dispatch(
             traits.config,
             traits.dispatch,
@@ -40,10 +42,14 @@ class Blueprint:
         form_group: Callable[[list[list[int]]], Group],
         expert_load: ExpertLoad,
         mc2: Mc2 | None = None,
-    ) -> tuple[Decoder, Proposer]:
+    ) -> tuple[Decoder, HeadProposer | None]:
         config = self._traits.config
         groups = form_groups(config, form_group, self._traits.separates_all_to_all)
         weights = Weights.of(tensors, ops, groups, self._traits)
         dispatcher = Dispatcher(self.dispatch, ops, groups, mc2, expert_load)
         model = Decoder(weights, self._spec, self.limits.max_positions, dispatcher)
-        return model, load_proposer(config.speculative_config, weights, model, head)
+        return model, load_head_proposer(config.speculative_config, weights, model, head)
+
+
+def cache_spec_of(model: Decoder, head: HeadProposer | None) -> CacheSpec:
+    return CacheSpec(tuple(mixer.cache_spec for mixer in model.mixers), head.cache_spec if head else None)

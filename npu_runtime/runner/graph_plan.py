@@ -1,5 +1,6 @@
 """Which steps are captured: batch sizes, for each depth of speculation, in each sampling variant."""
 
+from collections.abc import Mapping
 from itertools import product
 from typing import NamedTuple
 
@@ -29,6 +30,16 @@ def plan_depths(traits: Traits, limits: Limits) -> list[int]:
     depths = [*(depth for depth in _DEPTHS if depth < deepest), deepest]
     has_room = traits.max_graphs // 2 >= (len(depths) - 1) * _LEAST_GRAPHS_PER_DEPTH and not traits.compiles
     return depths if settings and settings.adaptive_depth and has_room else sorted({0, deepest})
+
+
+def allowed_depths(
+    depths: list[int], size: int, limits: Limits, largest_graphs: Mapping[int, int]
+) -> list[int]:
+    """The depths at which a decode batch may run. `largest_graphs` has the largest captured size of each."""
+    fitting = [depth for depth in depths if not depth or size * (1 + depth) <= limits.max_verified_tokens]
+    if largest_graphs.get(0, 0) < size:
+        return fitting
+    return [depth for depth in fitting if largest_graphs.get(depth, 0) >= size]
 
 
 def plan_graph_shapes(traits: Traits, limits: Limits, dispatch: DispatchPlan) -> list[GraphShape]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from npu_runtime.config import EngineConfig, SpeculativeConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.delta_net import DeltaNetSpec
-from npu_runtime.layers.mixer import CacheSize
 from npu_runtime.models.spec import DecoderSpec
 from npu_runtime.platforms.traits import USUAL_HEAD_DEPTH, Traits
 
@@ -36,10 +35,6 @@ class Limits:
     def padding_blocks(self) -> int:
         """The first blocks of the cache, which give each padding row a slot of its own."""
         return self.blocks_for(self.max_num_seqs * (1 + self.max_depth))
-
-    def cache_size(self, blocks: int) -> CacheSize:
-        """With a ring of state slots for each seat, and one for the padding rows."""
-        return CacheSize(blocks, self.block_size, (self.max_num_seqs + 1) * (1 + self.max_depth))
 
 
 def resolve_limits(config: EngineConfig, spec: DecoderSpec, traits: Traits) -> Limits:

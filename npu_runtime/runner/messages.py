@@ -1,11 +1,13 @@
 """Batches and samples as JSON, between rank 0 and the workers.
 
-A worker keeps a copy of each seated sequence, so a decode step sends only a token for each.
+A worker keeps a copy of each running sequence, so a decode step sends only a token for each.
 """
 
-from typing import Any, NamedTuple
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, get_args
 
-from npu_runtime.runner.batch import Batch, Chunk, Samples, ScoredToken, Sequence
+from npu_runtime.runner.batch import Batch, CacheCommand, Chunk, Samples, ScoredToken, Sequence
 from npu_runtime.sampling.params import SamplingParams
 
 _HOST_ONLY = {
@@ -17,85 +19,102 @@ _HOST_ONLY = {
     "structured_outputs",
     "cache_salt",
 }
+_COMMAND_TYPES = get_args(CacheCommand)
 
 
-class _Sent(NamedTuple):
+@dataclass
+class _Sent:
+    """What the workers know of the sequence in a seat."""
+
     sequence: Sequence
     admissions: int
+    table_lengths: list[int]
+    revision: int = -1
 
 
 class BatchWriter:
-    """For the ranks of one replica."""
+    """Writes the messages for the ranks of one replica."""
 
     def __init__(self) -> None:
         self._sent: dict[int, _Sent] = {}
-        self._num_blocks: dict[int, int] = {}
 
     def write(self, batch: Batch, depth: int) -> list[Any]:
         chunks = [[sequence.seat, begin, end, self._start(sequence)] for sequence, begin, end in batch.chunks]
-        news = [
-            self._news(sequence)
+        updates = [
+            self._update(sequence)
             for sequence in batch.sequences
-            if len(sequence.blocks) != self._num_blocks[sequence.seat]
+            if sequence.revision != self._sent[sequence.seat].revision
             or depth
             or sequence.allowed is not None
         ]
         seats = [sequence.seat for sequence in batch.decoding]
-        return [seats, batch.positions, batch.token_ids, chunks, news, depth]
+        commands = [[_COMMAND_TYPES.index(type(command)), *command] for command in batch.cache_commands]
+        return [seats, batch.positions, batch.token_ids, chunks, updates, commands, depth]
 
     def _start(self, sequence: Sequence) -> list[Any] | None:
-        """All of a sequence that has just taken its seat."""
-        sent = _Sent(sequence, sequence.admissions)
-        if self._sent.get(sequence.seat) == sent:
+        """The whole sequence if it has just been admitted, and otherwise None."""
+        sent = self._sent.get(sequence.seat)
+        if sent and sent.sequence is sequence and sent.admissions == sequence.admissions:
             return None
-        self._sent[sequence.seat], self._num_blocks[sequence.seat] = sent, 0
+        tables = len(sequence.block_tables)
+        self._sent[sequence.seat] = _Sent(sequence, sequence.admissions, [0] * tables)
         params = sequence.params.model_dump(exclude_defaults=True, exclude=_HOST_ONLY)
-        return [
-            sequence.token_ids,
-            sequence.prompt_len,
-            params,
-            hex(sequence.seed),
-            [*sequence.stop_token_ids],
-        ]
+        stops = list(sequence.stop_token_ids)
+        return [sequence.token_ids, sequence.prompt_len, params, hex(sequence.seed), stops, tables]
 
-    def _news(self, sequence: Sequence) -> list[Any]:
-        blocks = sequence.blocks[self._num_blocks[sequence.seat] :]
-        self._num_blocks[sequence.seat] = len(sequence.blocks)
-        return [sequence.seat, blocks, sequence.drafts, sequence.allowed and hex(sequence.allowed)]
+    def _update(self, sequence: Sequence) -> list[Any]:
+        sent = self._sent[sequence.seat]
+        tables = sequence.block_tables
+        new_blocks = [blocks[known:] for blocks, known in zip(tables, sent.table_lengths, strict=True)]
+        sent.table_lengths = list(map(len, tables))
+        sent.revision = sequence.revision
+        allowed = sequence.allowed and hex(sequence.allowed)
+        return [sequence.seat, new_blocks, sequence.state_slots, sequence.drafts, allowed]
 
 
 class BatchReader:
-    """Its sequences have only their prompts' tokens, since a step that decodes reads no others."""
+    """Its sequences have only the tokens of their prefills, since a decode step reads no others."""
 
     def __init__(self) -> None:
         self._seated: dict[int, Sequence] = {}
 
     def read(self, message: list[Any]) -> tuple[Batch, int]:
-        seats, positions, token_ids, spans, news, depth = message
+        seats, positions, token_ids, spans, updates, commands, depth = message
         chunks = []
         for seat, begin, end, start in spans:
             if start:
-                prompt, prompt_len, params, seed, stops = start
-                self._seated[seat] = Sequence(
-                    prompt,
-                    prompt_len,
-                    SamplingParams.model_construct(**params),
-                    int(seed, 16),
-                    frozenset(stops),
-                    seat=seat,
-                )
+                self._seated[seat] = _read_sequence(seat, start)
             chunks.append(Chunk(self._seated[seat], begin, end))
-        for seat, blocks, drafts, allowed in news:
+        for seat, new_blocks, state_slots, drafts, allowed in updates:
             sequence = self._seated[seat]
-            sequence.blocks += blocks
-            sequence.drafts, sequence.allowed = drafts, allowed and int(allowed, 16)
-        return Batch([self._seated[seat] for seat in seats], positions, token_ids, chunks), depth
+            for blocks, added in zip(sequence.block_tables, new_blocks, strict=True):
+                blocks.extend(added)
+            sequence.state_slots = tuple(state_slots)
+            sequence.drafts = drafts
+            sequence.allowed = allowed and int(allowed, 16)
+        decoding = [self._seated[seat] for seat in seats]
+        cache_commands = deque(_COMMAND_TYPES[kind](*fields) for kind, *fields in commands)
+        return Batch(decoding, positions, token_ids, chunks, cache_commands), depth
+
+
+def _read_sequence(seat: int, start: list[Any]) -> Sequence:
+    token_ids, prompt_len, params, seed, stops, tables = start
+    return Sequence(
+        token_ids,
+        prompt_len,
+        SamplingParams.model_construct(**params),
+        int(seed, 16),
+        frozenset(stops),
+        seat=seat,
+        block_tables=[[] for _ in range(tables)],
+    )
 
 
 def read_samples_message(message: list[Any]) -> Samples:
-    """Samples are tuples, so they are written as they are."""
+    """Samples are tuples, so they are written as they are and need no writer."""
     token_ids, rows = message
-    return Samples(
-        token_ids,
-        {int(row): [[ScoredToken(*each) for each in scores] for scores in own] for row, own in rows.items()},
-    )
+    scores = {
+        int(row): [[ScoredToken(*scored) for scored in of_token] for of_token in of_row]
+        for row, of_row in rows.items()
+    }
+    return Samples(token_ids, scores)

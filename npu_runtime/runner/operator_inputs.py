@@ -109,7 +109,7 @@ class Inputs:
 
     def cache(self) -> KvCache:
         model = self._model
-        blocks = self._sequences[-1].blocks[0] + 1
+        blocks = self._sequences[-1].block_tables[0][0] + 1
         return self._ops.allocate_kv(
             CacheShape(blocks, self._limits.block_size, model.kv_heads, model.head_size, self._rope_size)
         )
@@ -118,7 +118,7 @@ class Inputs:
         assert self._model.recurrent
         taps, key_heads, key_size, heads, value_size = self._model.recurrent
         channels = 2 * key_heads * key_size + heads * value_size
-        slots = self._limits.cache_size(0).state_slots
+        slots = 1 + len(SAMPLING) * (1 + self._limits.max_depth)
         return self._ops.allocate_state(StateShape(slots, taps, channels, heads, key_size, value_size))
 
     def steps(self) -> Iterator[Step]:
@@ -126,7 +126,12 @@ class Inputs:
         yield from map(self._step, (_PREFILL, _MIXED, _DECODE, _SHORT_CHUNKS))
         if depth := self._limits.max_depth:
             yield self._step(_WITH_DRAFTS, depth)
-            yield self._step(_AFTER_DRAFTS)
+            accepting = self._sequences[1]
+            slots = accepting.state_slots
+            accepting.state_slots = slots[1:] + slots[:1]
+            step = self._step(_AFTER_DRAFTS)
+            accepting.state_slots = slots
+            yield step
 
     def mixed_step(self) -> Step:
         return self._step(_MIXED)
@@ -158,14 +163,16 @@ class Inputs:
     @cached_property
     def _sequences(self) -> list[Sequence]:
         blocks = count(self._limits.padding_blocks)
+        slots = count(1)
         token_ids = [position % 9 for position in range(CONTEXT - 1)]
         sequences = []
         for seat, keys in enumerate(SAMPLING):
             params = SamplingParams(logprobs=LOGPROBS, **keys)
             own = list(islice(blocks, self._limits.blocks_for(CONTEXT)))[::-1]
-            sequences.append(
-                Sequence(token_ids, CONTEXT - 5, params, seat, frozenset({11}), blocks=own, seat=seat)
-            )
+            sequence = Sequence(token_ids, CONTEXT - 5, params, seat, frozenset({11}), seat=seat)
+            sequence.block_tables = [own]
+            sequence.state_slots = tuple(islice(slots, 1 + self._limits.max_depth))
+            sequences.append(sequence)
         return sequences
 
 

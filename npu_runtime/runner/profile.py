@@ -1,98 +1,80 @@
-"""Sizes the KV cache from the memory that the largest possible step leaves."""
+"""The profile run: measures the temporary memory of the largest possible steps, on made-up sequences."""
 
-import logging
-from collections.abc import Iterator
-from dataclasses import replace
 from itertools import count, islice
-from typing import NamedTuple
 
-from npu_runtime.config import EngineConfig
-from npu_runtime.errors import ConfigError
-from npu_runtime.layers.delta_net import DeltaNetSpec
-from npu_runtime.layers.mixer import Cache, CacheSize
-from npu_runtime.models.decoder import Decoder
-from npu_runtime.models.spec import DecoderSpec
-from npu_runtime.platforms.operands import KvCache
+from npu_runtime.cache_spec import CacheLayout
+from npu_runtime.platforms.traits import StepMemory
 from npu_runtime.runner.batch import Chunk, Sequence
+from npu_runtime.runner.cache_sizing import CacheSizer
+from npu_runtime.runner.caches import Caches
+from npu_runtime.runner.graph_plan import largest_of_each_depth, plan_graph_shapes
 from npu_runtime.runner.limits import Limits
+from npu_runtime.runner.runner import LoadedModel, Runner
+from npu_runtime.runner.seats import Seats
 from npu_runtime.sampling.params import SamplingParams
-
-logger = logging.getLogger(__name__)
-
-
-class CacheCost(NamedTuple):
-    """Over all layers."""
-
-    bytes_per_block: int
-    state_bytes: int
-
-    @classmethod
-    def of(cls, caches: list[Cache]) -> "CacheCost":
-        return cls(
-            sum(cache.nbytes // cache.shape.blocks for cache in caches if isinstance(cache, KvCache)),
-            sum(cache.nbytes for cache in caches if not isinstance(cache, KvCache)),
-        )
-
-    def affordable_blocks(self, budget: int, limits: Limits) -> int:
-        most_ever_used = limits.max_num_seqs * limits.blocks_for(limits.max_positions)
-        blocks = (budget - self.state_bytes) // self.bytes_per_block - limits.padding_blocks
-        return max(min(blocks, most_ever_used), 0)
+from npu_runtime.step import Purpose
 
 
-def shared_caches(model: Decoder, size: CacheSize) -> list[Cache]:
-    """For a step whose results are thrown away, so that all layers of a kind can use one cache."""
-    one_of_each = {type(mixer): mixer for mixer in model.mixers}
-    caches = {kind: mixer.allocate(size) for kind, mixer in one_of_each.items()}
-    return [caches[type(mixer)] for mixer in model.mixers]
+def measure_cache_budget(model: LoadedModel, sizer: CacheSizer) -> int:
+    """The bytes that the weights, the seats' tables and the largest steps leave for the cache."""
+    # The scratch caches are freed on return. The seats stay, since they count as used memory.
+    step_memory, _seats = _measure_steps(model, sizer)
+    return model.platform.cache_budget(step_memory)
 
 
-def largest_batch(limits: Limits) -> list[Chunk]:
+def _measure_steps(model: LoadedModel, sizer: CacheSizer) -> tuple[StepMemory, Seats]:
+    limits = sizer.limits
+    platform = model.platform
+    chunks = largest_batch(limits, sizer.scratch_layout(0))
+    last_block = chunks[-1].sequence.block_tables[0][-1]
+    layout = sizer.scratch_layout(last_block + 1 - limits.padding_blocks)
+    runner = Runner(model, limits, Caches(platform.ops, sizer.spec, layout, is_scratch=True))
+    depth = limits.max_depth
+    decode_tokens = {limits.max_verified_tokens} if depth else set()
+    if model.dispatch.uses_mc2:
+        # MC2 allocates for the worst routing, however few the tokens are.
+        decode_tokens.add(min(model.dispatch.capacity, limits.max_verified_tokens))
+    shapes = plan_graph_shapes(platform.traits, limits, model.dispatch)
+
+    def run_largest_steps() -> None:
+        runner.forward(runner.describe(chunks, Purpose.PROFILE))
+        for tokens in sorted(decode_tokens):
+            runner.forward(runner.describe(largest_decode(chunks, tokens, depth), Purpose.PROFILE, depth))
+
+    def run_largest_graphs() -> None:
+        for shape in largest_of_each_depth(shapes):
+            rows = largest_decode(chunks, shape.tokens, shape.depth)
+            step = runner.describe(rows, Purpose.PROFILE, shape.depth, shape.options)
+            (runner.compute if shape.options is None else runner.forward)(step)
+
+    measured = platform.measure(run_largest_steps, run_largest_graphs)
+    # A graph that ends before the logits keeps its hidden states in the pool.
+    taps = len(model.head.taps) if model.head else 0
+    row_bytes = (1 + taps) * model.decoder.spec.hidden_size * platform.ops.dtype.itemsize
+    kept = sum(shape.tokens * row_bytes for shape in shapes if shape.options is None)
+    return measured._replace(decode=measured.decode + kept), runner.seats
+
+
+def largest_batch(limits: Limits, layout: CacheLayout) -> list[Chunk]:
     """Every seat and the whole token budget, in the longest chunks. The first has the longest context."""
     longest = limits.max_model_len - 1
     spare_tokens = limits.max_num_batched_tokens - limits.max_num_seqs
-    blocks = count(limits.padding_blocks)
+    block_ids = count(limits.padding_blocks)
+    slot_ids = count(1)
     chunks: list[Chunk] = []
     for seat in range(limits.max_num_seqs):
         tokens = 1 + min(spare_tokens, longest - 1)
         spare_tokens -= tokens - 1
         end = tokens if chunks else longest
-        chunks.append(
-            Chunk(
-                _dummy(end, seat, islice(blocks, limits.blocks_for(end + limits.max_depth))),
-                end - tokens,
-                end,
-            )
-        )
+        # It has one token more than the step computes, so that it samples nothing.
+        sequence = Sequence([0] * (end + 1), end + 1, SamplingParams(), 0, frozenset(), seat=seat)
+        blocks = list(islice(block_ids, limits.blocks_for(end + limits.max_depth)))
+        sequence.block_tables = [blocks] * len(layout.windows)
+        sequence.state_slots = tuple(islice(slot_ids, layout.slots_per_sequence))
+        chunks.append(Chunk(sequence, end - tokens, end))
     return chunks
 
 
 def largest_decode(batch: list[Chunk], tokens: int, depth: int) -> list[Chunk]:
-    """The last token of as many of its chunks as fit into `tokens` with their drafts."""
+    """The last token of as many of these chunks as fit into `tokens` with their drafts."""
     return [Chunk(chunk.sequence, chunk.end - 1, chunk.end) for chunk in batch[: tokens // (1 + depth)]]
-
-
-def _dummy(computed: int, seat: int, blocks: Iterator[int]) -> Sequence:
-    # One more token than the step computes, so that it samples nothing.
-    return Sequence(
-        [0] * (computed + 1), computed + 1, SamplingParams(), 0, frozenset(), blocks=list(blocks), seat=seat
-    )
-
-
-def fit_context(limits: Limits, num_blocks: int, config: EngineConfig, spec: DecoderSpec) -> Limits:
-    """One request must fit in the cache by itself, or preemption could never make room for it."""
-    capacity, wanted = num_blocks * limits.block_size - limits.max_depth, limits.max_model_len
-    if capacity >= wanted:
-        return limits
-    knob = "num_gpu_blocks_override" if config.num_gpu_blocks_override else "gpu_memory_utilization"
-    remedy = f"raise {knob!r}"
-    if spec.find(DeltaNetSpec) and not config.num_gpu_blocks_override:
-        remedy += ", or lower 'max_num_seqs', which sizes the recurrent state"
-    if capacity < 2:
-        raise ConfigError(f"the weights and one step leave no memory for the KV cache; {remedy}")
-    if config.max_model_len:
-        raise ConfigError(
-            f"the KV cache holds {capacity} tokens, fewer than 'max_model_len' ({wanted}); "
-            f"lower that, or {remedy}"
-        )
-    logger.warning("max_model_len is %d instead of the model's %d; for more, %s", capacity, wanted, remedy)
-    return replace(limits, max_model_len=capacity)

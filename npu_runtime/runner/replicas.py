@@ -14,7 +14,7 @@ from npu_runtime.errors import UnavailableError
 from npu_runtime.runner.batch import Batch, Samples
 from npu_runtime.runner.collective_checks import CollectiveChecks, order_loading
 from npu_runtime.runner.messages import BatchWriter, read_samples_message
-from npu_runtime.runner.runner import Runner
+from npu_runtime.runner.startup import start_runner
 from npu_runtime.speculation.head_files import find_head
 
 # Runs once several ranks have joined, and before they load the model.
@@ -30,7 +30,7 @@ class Replicas:
         self._guard: Team | Watchdog | None = None
         own = config.on_device(0)
         if config.world_size == 1:
-            self.runner = Runner(own, checkpoint)
+            self.runner = start_runner(own, checkpoint)
             # On the host there is no device to hang, and a long prefill may take any time.
             if self.runner.platform.is_asynchronous:
                 self._guard = Watchdog()
@@ -48,7 +48,7 @@ class Replicas:
                 before_loading(checks)
                 checks.close()
             order_loading()
-            self.runner = Runner(own, checkpoint)
+            self.runner = start_runner(own, checkpoint)
         self._close = weakref.finalize(self, self._team.close)
 
     @property
@@ -77,6 +77,9 @@ class Replicas:
                 if workers:
                     message = self._writers[replica].write(batches[replica], depth)
                     transfers += peers.start_sending(message, workers)
+                if replica:
+                    # Only workers run this replica, and they have its commands now.
+                    batches[replica].cache_commands.clear()
             if 0 in self._active:
                 self.runner.launch(batches[0], depth)
             for transfer in transfers:

@@ -26,7 +26,7 @@ def read_samples(
     """Also, by row, the place of the first token whose logits were not finite, even after a wrong draft."""
     # The step's one read-back, and its only wait for the device.
     rows = result.cpu().numpy().reshape(-1, 1 + depth, result.shape[1])
-    token_ids = rows[: len(seating.seats), :, TOKEN_COLUMN].astype(np.int32).tolist()
+    token_ids = rows[: len(seating.sampling_seats), :, TOKEN_COLUMN].astype(np.int32).tolist()
     failures: dict[int, int] = {}
     if not _NOT_FINITE.isdisjoint(chain.from_iterable(token_ids)):
         for row, own in enumerate(token_ids):

@@ -4,13 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from npu_runtime.platforms.platform import Platform
 from npu_runtime.runner.batch import Batch, Sequence
 from npu_runtime.runner.limits import Limits
-from npu_runtime.runner.state_ring import Integers, StateRing
 from npu_runtime.sampling.matcher import members_of
 from npu_runtime.sampling.params import MOST_BIASES, SamplingParams
 from npu_runtime.sampling.randomness import stream_key
@@ -26,8 +25,7 @@ _NUM_LOGPROBS = INTEGER_SETTINGS.index("num_logprobs")
 class Seating(NamedTuple):
     """The rows of a batch. Steps get the same object for as long as no row and no setting changes."""
 
-    seats: Integers
-    sampling_seats: Integers  # the spare one for a chunk that samples nothing
+    sampling_seats: NDArray[np.int32]  # by row, with the spare seat for a chunk that samples nothing
     options: SamplingOptions
     scored: list[tuple[int, int]]  # the rows that ask for logprobs, and for how many
 
@@ -47,7 +45,6 @@ class Seats:
         self.bias_ids = platform.ops.zeros((count, MOST_BIASES), torch.int32)
         self.biases = platform.ops.zeros((count, MOST_BIASES), torch.float32)
         self._allowed: list[int | None] = [None] * count
-        self.ring = StateRing(count, limits.max_depth)
         self._steady: tuple[list[Sequence], Seating] | None = None
         self._write(self.spare, Sequence([], 0, SamplingParams(temperature=0), 0, frozenset()))
 
@@ -67,15 +64,14 @@ class Seats:
             if sequence.allowed is not None:
                 self._constrain(sequence.seat, sequence.allowed, position + 1)
                 is_constrained = True
-        seats = np.array([sequence.seat for sequence in batch.sequences], np.int32)
-        sampling = seats.copy()
+        sampling = np.array([sequence.seat for sequence in batch.sequences], np.int32)
         for row, chunk in enumerate(batch.chunks, start=len(batch.decoding)):
             if not chunk.samples:
                 sampling[row] = self.spare
         options = SamplingOptions(*self._options[sampling].any(axis=0).tolist())
         counts = self.integers[_NUM_LOGPROBS, sampling].tolist() if options.scored else []
         scored = [(row, count) for row, count in enumerate(counts) if count >= 0]
-        seating = Seating(seats, sampling, options, scored)
+        seating = Seating(sampling, options, scored)
         self._steady = None if batch.chunks or is_constrained else (batch.decoding, seating)
         return seating
 

@@ -14,6 +14,7 @@ from npu_runtime.errors import ConfigError, NpuError
 from npu_runtime.runner.collective_checks import follow_orders
 from npu_runtime.runner.messages import BatchReader
 from npu_runtime.runner.runner import Runner
+from npu_runtime.runner.startup import start_runner
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def work(address: Address, place: int | TorchrunPlace, model: str | None) -> NoR
             heartbeat = Heartbeat(lambda cause: _leave(f"{name} ends, since the heartbeat stopped: {cause}"))
             own = config.on_device(rank % config.ranks_per_node)
             follow_orders(own, checkpoint)
-            runner = Runner(own, checkpoint)
+            runner = start_runner(own, checkpoint)
         heartbeat.mark_loaded()
         _run_batches(runner, heartbeat, answers=rank % config.tensor_parallel_size == 0)
     except Exception as cause:

@@ -7,22 +7,28 @@ from typing import Any
 from npu_runtime.config import METHODS, SpeculativeConfig
 from npu_runtime.layers.weights import Weights
 from npu_runtime.models.decoder import Decoder
-from npu_runtime.speculation.drafter import Drafter
+from npu_runtime.speculation.drafter import Drafter, DraftsFromHead
 from npu_runtime.speculation.head_files import HeadFiles
 from npu_runtime.speculation.heads import HeadFolder
-from npu_runtime.speculation.proposer import Proposer
+from npu_runtime.speculation.proposer import HeadProposer, HostProposer
 
 
-def load_proposer(
-    settings: SpeculativeConfig | None, weights: Weights, target: Decoder, files: HeadFiles | None
-) -> Proposer:
-    """`files` are those of the head that the settings name, if they name one."""
+def load_host_proposer(settings: SpeculativeConfig | None) -> HostProposer:
     if settings is None:
-        return Proposer()
+        return HostProposer()
+    if settings.has_head:
+        return DraftsFromHead()
+    proposer: HostProposer = _resolve(METHODS[settings.method].proposer)(settings)
+    return proposer
+
+
+def load_head_proposer(
+    settings: SpeculativeConfig | None, weights: Weights, target: Decoder, files: HeadFiles | None
+) -> HeadProposer | None:
+    """`files` are those of the head that the settings name, if they name one."""
+    if settings is None or not settings.has_head:
+        return None
     method = METHODS[settings.method]
-    if method.proposer:
-        proposer: Proposer = _resolve(method.proposer)(settings)
-        return proposer
     if files:
         head = _resolve(method.head)(HeadFolder(files.folder, replace(weights, source=files.tensors), target))
     else:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from npu_runtime.config import SpeculativeConfig
-from npu_runtime.speculation.proposer import Proposer, Suggestion
+from npu_runtime.speculation.proposer import HostProposer, Suggestion
 
 # Bounds the search in a long request.
 _WINDOW = 32768
@@ -51,7 +51,7 @@ def continuation(text: str, end: int, count: int) -> str:
     return (following * count)[:count]
 
 
-class NgramProposer(Proposer):
+class NgramProposer(HostProposer):
     def __init__(self, settings: SpeculativeConfig) -> None:
         self._lengths = settings.prompt_lookup_min, settings.prompt_lookup_max
         self._texts = RequestTexts()

@@ -1,12 +1,17 @@
-"""The interface of all that guesses tokens. A wrong guess costs time, and never changes the output."""
+"""The interfaces of what guesses tokens. A wrong guess costs time, and never changes the output.
 
+A host proposer looks drafts up before a step. A head proposer computes them inside the step.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from npu_runtime.layers.mixer import Cache, CacheSize
+from npu_runtime.cache_spec import HeadSpec
 from npu_runtime.models.decoder import States
+from npu_runtime.platforms.operands import KvCache
 from npu_runtime.step import Step
 
 
@@ -17,13 +22,8 @@ class Suggestion(NamedTuple):
     token_ids: Sequence[int] = ()
 
 
-class Proposer:
-    """Guesses nothing. `draft` and `observe` are part of every step: eager, captured or profiled."""
-
-    # The layers whose inputs `observe` needs.
-    taps: tuple[int, ...] = ()
-
-    # On the host, in rank 0.
+class HostProposer:
+    """Runs in the engine, on rank 0. This base class guesses nothing."""
 
     def suggest(self, request: Hashable, token_ids: list[int], depth: int) -> Suggestion:
         return Suggestion()
@@ -31,15 +31,24 @@ class Proposer:
     def finish(self, request: Hashable, output_ids: list[int]) -> None:
         """The request has ended."""
 
-    # On the device, in every rank.
 
-    def allocate(self, size: CacheSize) -> list[Cache]:
-        """Replaces the proposer's own caches, and returns them."""
-        return []
+class HeadCache(NamedTuple):
+    kv: KvCache  # with the blocks of the model's first table
+    hidden: Tensor  # by state slot, so the row of the last accepted token is found as recurrent state is
 
-    def draft(self, step: Step) -> Tensor:
+
+class HeadProposer(ABC):
+    """Runs on the device, in every rank, as part of every step: eager, captured or profiled."""
+
+    # The layers whose inputs `observe` needs.
+    taps: tuple[int, ...] = ()
+    # What it keeps between steps. The methods get a cache only if this is set.
+    cache_spec: HeadSpec | None = None
+
+    @abstractmethod
+    def draft(self, step: Step, cache: HeadCache | None) -> Tensor:
         """The [T] tokens to verify: each sequence's last one, and `step.depth` drafts."""
-        return step.token_ids
 
-    def observe(self, step: Step, states: States, sampled: Tensor) -> None:
-        """Sees what the model computed, at any depth and in prompts too."""
+    @abstractmethod
+    def observe(self, step: Step, states: States, sampled: Tensor, cache: HeadCache | None) -> None:
+        """Sees what the model computed, at any depth and in prefills too."""

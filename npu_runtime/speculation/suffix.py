@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from npu_runtime.config import SpeculativeConfig
 from npu_runtime.speculation.ngram import LONGEST_KIND, RequestTexts, as_text, continuation, longest_repeat
-from npu_runtime.speculation.proposer import Proposer, Suggestion
+from npu_runtime.speculation.proposer import HostProposer, Suggestion
 
 MOST_STORED_TOKENS = 250_000
 _KEY_LENGTH = 2
@@ -64,7 +64,7 @@ def _keys(text: str) -> Iterator[tuple[str, int]]:
     return ((text[end - _KEY_LENGTH : end], end) for end in range(_KEY_LENGTH, len(text)))
 
 
-class SuffixProposer(Proposer):
+class SuffixProposer(HostProposer):
     def __init__(self, settings: SpeculativeConfig) -> None:
         self._settings = settings
         self._texts = RequestTexts()

@@ -14,7 +14,7 @@ from npu_runtime.models.decoder import States
 from npu_runtime.runner.batch import Sequence
 from npu_runtime.runner.runner import Runner
 from npu_runtime.sampling.params import SamplingParams
-from npu_runtime.speculation.proposer import Proposer
+from npu_runtime.speculation.proposer import HeadCache, HeadProposer, HostProposer
 from npu_runtime.step import Step
 
 LONGEST_TEXT = 1024
@@ -41,22 +41,27 @@ class _Turn(NamedTuple):
 _Conversation = Generator[_Turn, str, None]
 
 
-class _Recorder(Proposer):
-    """Keeps a state for each slot of the KV cache, so that a cached prefix has its states too."""
+class _Recorder(HeadProposer, HostProposer):
+    """Keeps a hidden state for each slot of the KV cache, so that a cached prefix has its states too."""
 
     def __init__(self, runner: Runner) -> None:
-        limits = runner.limits
-        blocks, width = limits.padding_blocks + runner.num_blocks, runner.model.spec.hidden_size
-        self._hidden = torch.empty(blocks, limits.block_size, width, dtype=torch.float16)
+        layout = runner.caches.layout
+        shape = (layout.padding_blocks + layout.num_blocks, layout.block_size, runner.model.spec.hidden_size)
+        self._hidden = torch.empty(shape, dtype=torch.float16)
         self.texts: dict[Hashable, Text] = {}
 
-    def observe(self, step: Step, states: States, sampled: Tensor) -> None:
+    def draft(self, step: Step, cache: HeadCache | None) -> Tensor:
+        return step.token_ids
+
+    def observe(self, step: Step, states: States, sampled: Tensor, cache: HeadCache | None) -> None:
         self._hidden.flatten(0, 1)[step.slots.cpu()] = states.hidden.cpu().half()
 
     def finish(self, request: Hashable, output_ids: list[int]) -> None:
         assert isinstance(request, Sequence)
         token_ids = torch.tensor(request.token_ids[: request.num_computed], dtype=torch.int32)
-        self.texts[request] = Text(token_ids, self._hidden[request.blocks].flatten(0, 1)[: len(token_ids)])
+        self.texts[request] = Text(
+            token_ids, self._hidden[request.block_tables[0]].flatten(0, 1)[: len(token_ids)]
+        )
 
 
 class Writer:
@@ -64,7 +69,9 @@ class Writer:
 
     def __init__(self, engine: Engine, prompts: list[str], seed: int) -> None:
         self._engine, self._prompts, self._random = engine, prompts, random.Random(seed)
-        engine.runner.proposer = self._recorder = _Recorder(engine.runner)
+        self._recorder = _Recorder(engine.runner)
+        engine.runner.head = self._recorder
+        engine.speculator.proposer = self._recorder
         engine.is_offline = True
         self._conversations: dict[Request, _Conversation] = {}
         self._answers: deque[str] = deque(maxlen=_QUOTABLE_ANSWERS)

@@ -52,7 +52,7 @@ def test_a_decode_step_stays_on_the_ai_core(
     llm = load_emulated(folder, **keys)
     if drafts and model not in WITH_MTP:
         # A random model seldom repeats itself, so n-grams would find nothing to draft.
-        monkeypatch.setattr(llm._engine.runner.proposer, "suggest", always_suggest)
+        monkeypatch.setattr(llm._engine.speculator.proposer, "suggest", always_suggest)
     slow = {}
     for name, sampling in SAMPLING.items():
         stream = llm.stream([5, 6, 7], SamplingParams(max_tokens=6, ignore_eos=True, **sampling))

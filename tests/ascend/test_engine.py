@@ -227,7 +227,7 @@ def test_the_310p_gives_the_cache_half_of_what_is_left(emulate, load_emulated):
         npu.runtime.total_bytes = 1 << 28
         keys = {"max_num_seqs": 1024, "max_num_batched_tokens": 1024, "num_gpu_blocks_override": None}
         llm = load_emulated(enforce_eager=True, **keys)
-        blocks[chip] = llm._engine.runner.num_blocks
+        blocks[chip] = llm._engine.runner.caches.layout.num_blocks
     assert 0.3 < blocks["310p"] / blocks["a2"] <= 0.5
 
 

@@ -45,11 +45,12 @@ def test_on_the_310p_the_first_of_three_requests_ends_early(emulate, load_emulat
 
 
 def recurrent_state(llm):
-    """After the last step of the only request."""
+    """After the last step of the only request, which had the first slot and accepted no draft."""
     runner = llm._engine.runner
-    slot = runner._seats.ring.last_slots[: runner.limits.max_num_seqs].item()
+    (slot,) = runner.caches.layout.slots_of(0)
     with runner.platform.activate():
-        return [part.cpu()[slot].float() for each in runner.states for part in (each.window, each.matrices)]
+        tables = [table for state in runner.caches.states for table in (state.window, state.matrices)]
+        return [table.cpu()[slot].float() for table in tables]
 
 
 def test_on_the_310p_rejected_drafts_leave_no_trace_in_the_state(emulate, load_emulated, hybrid, monkeypatch):

@@ -184,7 +184,7 @@ def test_one_attention_call_serves_queries_of_any_lengths(emulate, load_emulated
     llm = load_emulated(model, enforce_eager=True)
     memory.calls.clear()
     llm.generate(random_prompts(3, 9, 1), SamplingParams(max_tokens=1))
-    assert memory.calls["npu_fused_infer_attention_score"] == len(llm._engine.runner.caches)
+    assert memory.calls["npu_fused_infer_attention_score"] == len(llm._engine.runner.caches.layers)
 
 
 def test_a_long_latent_context_is_expanded_a_few_heads_at_a_time(

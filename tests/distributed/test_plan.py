@@ -10,9 +10,10 @@ import pytest
 from npu_runtime import ConfigError, EngineConfig
 from npu_runtime.checkpoint.architecture import Architecture
 from npu_runtime.cli import plan as plan_command
+from npu_runtime.diagnostics.layouts import Assumptions
 from npu_runtime.diagnostics.needs import Load, step_needs
 from npu_runtime.diagnostics.outline import Outline
-from npu_runtime.diagnostics.plan import Assumptions, plan
+from npu_runtime.diagnostics.plan import plan
 from npu_runtime.diagnostics.speed import speed_bound
 from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.platforms.traits import PeakRates
@@ -63,10 +64,11 @@ def test_the_plan_is_what_the_engine_loads(tiny, load, monkeypatch, variant, qua
     monkeypatch.setattr("npu_runtime.diagnostics.plan._size", str)
     runner = load(variant, platform="reference", quantization=quantization)._engine.runner
     weight_bytes = sum(placed)
-    facts = plan(runner.platform.traits.config, Architecture(tiny(variant)), Assumptions(1 << 30, 1))
+    facts, _ = plan(runner.platform.traits.config, Architecture(tiny(variant)), Assumptions(1 << 30, 1))
     assert facts["weights per rank"] == str(weight_bytes)
-    assert facts.get("state per rank", "0").split()[0] == str(sum(state.nbytes for state in runner.states))
-    assert facts["tokens that fit"].startswith(f"{runner.num_blocks * runner.limits.block_size:,};")
+    state_bytes = sum(state.window[0].nbytes + state.matrices[0].nbytes for state in runner.caches.states)
+    assert facts.get("state per rank", "0").split()[0] == str(state_bytes)
+    assert facts["tokens that fit"].startswith(f"{runner.caches.layout.num_tokens:,};")
     assert facts["graph sizes"] == ", ".join(str(graph.size) for graph in runner.graphs)
 
 
@@ -211,7 +213,7 @@ def test_the_buffers_of_collectives_come_out_of_the_cache(tmp_path, monkeypatch)
     caches = []
     for megabytes in (100, 300):
         monkeypatch.setenv("HCCL_BUFFSIZE", str(megabytes))
-        facts = plan(config, Architecture(tmp_path), Assumptions(2 << 30, 1))
+        facts, _ = plan(config, Architecture(tmp_path), Assumptions(2 << 30, 1))
         assert facts["collective buffers"] == f"{2 * megabytes << 20} a rank"
         caches.append(int(facts["KV cache per rank"].partition(",")[0]))
     assert caches[0] - caches[1] == 400 << 20

@@ -4,6 +4,7 @@ import math
 import shutil
 
 from npu_runtime import SamplingParams
+from npu_runtime.cache_spec import Sharing
 from npu_runtime.platforms.capture_rules import OperatorInterceptor
 from tests.emulator.memory import tensors_in
 from tests.emulator.scenarios import FIXED_DEPTH
@@ -43,9 +44,14 @@ def load_poisoned(load, source, folder, method=None, **keys):
 
 def check_no_nan_is_cached(llm):
     """By the model or a draft head. Emulated kernels stop at a context's end, which a vendor's may not."""
-    for cache in llm._engine.runner._kv_caches:
-        assert not cache.keys.isnan().any()
-        assert not cache.values.isnan().any()
+    caches = llm._engine.runner.caches
+    # Where recurrent state lies over the blocks, its bytes are no keys or values.
+    blocks = llm._engine._schedulers[0].cache._blocks
+    used = [block for block, page in blocks._page_of.items() if page.pool is blocks]
+    for cache in [*caches.kv, caches.head.kv] if caches.head else caches.kv:
+        for tensor in (cache.keys, cache.values):
+            is_overlaid = caches.layout.sharing is Sharing.OVERLAID
+            assert not (tensor.cpu()[[0, *used]] if is_overlaid else tensor).isnan().any()
 
 
 def check_failures_stay_alone(llm):

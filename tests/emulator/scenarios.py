@@ -42,7 +42,10 @@ def check_crowded_batch(llm, folder, new_tokens=12):
         for fewer in (0, 2, 0, 7, 1)
     ]
     completions = llm.generate(prompts, params)
-    assert llm.stats.prefix_hit_tokens == (0 if llm._engine.runner.states else 128)
+    # A recurrent model keeps its state at the last block boundary 16 tokens or more before the end.
+    block_size = llm._engine.runner.limits.block_size
+    kept_state = (len(shared) - 16) // block_size * block_size
+    assert llm.stats.prefix_hit_tokens == (kept_state if llm._engine.runner.caches.states else 128)
     dtype = dtype_of(llm)
     for prompt, completion in zip(prompts, completions, strict=True):
         oracle.check_greedy_completion(folder, dtype, oracle.TOLERANCES[dtype], prompt, completion)

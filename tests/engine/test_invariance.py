@@ -60,7 +60,6 @@ def run(request, load):
         )
         return llm.generate(*workload()), llm.stats
 
-    run.is_recurrent = "3.5" in request.param[0]
     return run
 
 
@@ -75,7 +74,7 @@ def alone(run):
 def test_tokens_and_logprobs_are_bit_exact(run, alone, condition):
     settings, counter = CONDITIONS[condition]
     completions, stats = run(settings)
-    assert (getattr(stats, counter) > 0) != (run.is_recurrent and counter == "prefix_hit_tokens")
+    assert getattr(stats, counter) > 0
     assert completions == alone
 
 

@@ -172,6 +172,6 @@ def test_the_cache_is_sized_within_its_share_of_memory_and_starts_untouched(smol
     runner = load(
         smollm, max_num_seqs=256, gpu_memory_utilization=utilization, enforce_eager=True
     )._engine.runner
-    cache_bytes = sum(cache.keys.nbytes + cache.values.nbytes for cache in runner.caches)
+    cache_bytes = sum(cache.keys.nbytes + cache.values.nbytes for cache in runner.caches.layers)
     assert 0 < cache_bytes <= most * psutil.virtual_memory().total
     assert psutil.Process().memory_info().rss - before < 600e6

@@ -67,7 +67,7 @@ def serve(engine, seed, requests=40):
             assert request.error is None
             if request.ended:
                 del live[request]
-        ran_ahead += engine._flight is not None
+        ran_ahead += engine._in_flight is not None
     assert not live
     assert engine.stats.kv_cache_usage == 0
     return [(prompt, params, request.take_output()) for prompt, params, request in served], ran_ahead
@@ -88,7 +88,7 @@ def test_random_traffic_that_runs_ahead_gives_each_request_its_own_answer(
     llm = load(variant, platform="asynchronous", speculative_config=speculation, **keys)
     if speculation:
         source = random.Random(seed)
-        monkeypatch.setattr(llm._engine._speculator._policy, "choose", lambda *_: source.choice([0, 0, 2]))
+        monkeypatch.setattr(llm._engine.speculator._policy, "choose", lambda *_: source.choice([0, 0, 2]))
         monkeypatch.setattr("npu_runtime.engine.speculator._SEQUENCES_PER_RESTING_STEP", 1)
     served, ran_ahead = serve(llm._engine, seed)
     assert min(ran_ahead, llm.stats.preemptions) > 0
@@ -109,7 +109,7 @@ def test_buffers_that_were_updated_equal_those_that_are_written_afresh(load, mon
     def prepare_and_compare(batch, depth):
         prepared = prepare(batch, depth)
         if prepared.graph and not batch.chunks:
-            kept, seats = prepared.buffers, runner._seats
+            kept, seats = prepared.buffers, runner.seats
             steady, seats._steady = seats._steady, None
             fresh = StepBuffers(seats, kept._shape, prepared.graph.options).fill(batch, Purpose.SERVE)
             seats._steady = steady
@@ -177,11 +177,11 @@ def test_an_interrupt_between_two_tokens_ends_the_streams_that_it_left_half_way(
     first, second = llm.stream([5, 6], GREEDY), llm.stream([7, 8], GREEDY)
     next(first), next(second)
 
-    def interrupt():
+    def interrupt(chunks):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(llm._engine._schedulers[0], "mark_decoded", interrupt)
+        patch.setattr(llm._engine._schedulers[0], "commit", interrupt)
         with pytest.raises(KeyboardInterrupt):
             next(second)
     with pytest.raises(NpuError, match="interrupted"):

@@ -1,197 +1,296 @@
-"""Properties of the block pool and the scheduler, with no model."""
+"""Properties of the scheduler and the cache manager, with no model."""
 
-from collections import Counter
+from dataclasses import replace
+from unittest import mock
 
-from hypothesis import given, settings
+import pytest
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from npu_runtime import SamplingParams
-from npu_runtime.engine.block_pool import BlockPool
+from npu_runtime.cache_spec import CacheLayout, Sharing
+from npu_runtime.engine import cache_manager
+from npu_runtime.engine.cache_manager import CacheManager
+from npu_runtime.engine.routing import choose_replica
 from npu_runtime.engine.scheduler import Scheduler
-from npu_runtime.runner.batch import Chunk, Sequence
+from tests.engine.serving import Server, scheduler_of, sequence_of
 
-MAX_LENGTH = 24
-
-
-def sequence_of(tokens, max_length=100):
-    return Sequence(list(tokens), len(tokens), SamplingParams(), 0, frozenset(), max_length)
-
-
-@given(st.data(), st.integers(1, 8))
-def test_the_pool_never_lends_a_block_twice_or_forgets_one(data, size):
-    pool, holdings, contents = BlockPool(range(1, size + 1)), [], {}
-    digests = st.sampled_from([b"a", b"b", b"c"])
-    for _ in range(40):
-        held = {block for blocks in holdings for block in blocks}
-        assert pool.num_free == size - len(held)
-        if holdings and data.draw(st.booleans()):
-            pool.release(holdings.pop(data.draw(st.integers(0, len(holdings) - 1))))
-            continue
-        wanted = data.draw(st.lists(digests, unique=True))
-        cached, num_new = pool.cached_prefix(wanted), data.draw(st.integers(0, 3))
-        assert [contents[block] for block in cached] == wanted[: len(cached)]
-        blocks = pool.acquire(cached, num_new)
-        assert (blocks is not None) == (len(held | set(cached)) + num_new <= size)
-        if blocks is not None:
-            new = set(blocks[len(cached) :])
-            assert len(new) == num_new
-            assert new <= set(range(1, size + 1)) - held - set(cached)
-            for block in sorted(new):
-                contents[block] = data.draw(digests)
-                pool.publish(block, contents[block])
-            holdings.append(blocks)
-
-
-def test_the_pool_evicts_blank_blocks_then_the_oldest_tails():
-    pool = BlockPool(range(4))
-    blocks = pool.acquire([], 3)
-    for block, digest in zip(blocks, [b"a", b"b", b"c"], strict=True):
-        pool.publish(block, digest)
-    pool.release(blocks)
-    pool.acquire([], 2)
-    assert pool.cached_prefix([b"a", b"b", b"c"]) == blocks[:2]
+MAX_LENGTH = 30
+RECURRENT = {"has_recurrent_state": True, "state_pages": 12}
 
 
 class Serving(RuleBasedStateMachine):
-    """Stands in for the model: a slot holds the tokens that its key depends on, so any stale read shows."""
+    """Every kind of cache, in the least memory that holds one request, and a little more."""
 
     @initialize(
         block_size=st.integers(1, 5),
-        spare_blocks=st.integers(0, 6),
+        windows=st.sampled_from([(0,), (0,), (3,), (0, 5), (0, 0, 2, 2)]),
+        state=st.sampled_from([None, "apart", (1, 1), (3, 1), (4, 2), (1, 3)]),
+        has_head=st.booleans(),
+        depth=st.integers(0, 3),
+        spare_pages=st.sampled_from([0, 1, 2, 5, 30]),
         seats=st.integers(1, 4),
         spare_tokens=st.integers(0, 12),
-        caching=st.booleans(),
+        caching=st.sampled_from([True, True, True, False]),
     )
-    def start(self, block_size, spare_blocks, seats, spare_tokens, caching):
-        self.block_size, self.seats, self.budget = block_size, seats, seats + spare_tokens
-        self.pool = BlockPool(range(-(-MAX_LENGTH // block_size) + spare_blocks))
-        self.scheduler = Scheduler(self.pool, block_size, seats, self.budget, caching)
-        self.final_lengths, self.cache, self.ahead = {}, {}, None
+    def start(self, block_size, windows, state, has_head, depth, spare_pages, seats, spare_tokens, caching):
+        # The margins are cut down to the size of these sequences.
+        self.margins = mock.patch.multiple(cache_manager, _PROMPT_END_MARGIN=1, _SMALL_GAIN_TOKENS=2)
+        self.margins.start()
+        self.seats, self.budget = seats, seats + spare_tokens
+        layout = CacheLayout(
+            block_size,
+            2,
+            1,
+            1,
+            windows,
+            max_depth=depth,
+            has_recurrent_state=bool(state),
+            has_draft_head=has_head,
+        )
+        if isinstance(state, tuple):
+            blocks, slots = state
+            first_slots = tuple(range(1, 1 + slots))
+            layout = replace(
+                layout,
+                sharing=Sharing.OVERLAID,
+                blocks_per_page=blocks,
+                first_slots=first_slots,
+                slot_stride=slots,
+            )
 
-    @rule(prompt=st.lists(st.integers(0, 1), min_size=1, max_size=12), new_tokens=st.integers(1, 12))
-    def arrive(self, prompt, new_tokens):
-        sequence = sequence_of(prompt, len(prompt) + new_tokens)
-        self.final_lengths[sequence] = len(prompt) + new_tokens
-        self.scheduler.add(sequence)
+        def with_pages(count):
+            apart = layout.slots_per_sequence + spare_pages
+            return replace(
+                layout, block_pages=count, state_pages=count if isinstance(state, tuple) else apart
+            )
 
-    @precondition(lambda self: self.final_lengths)
+        least = next(n for n in range(1, 999) if with_pages(n).sequences_that_fit(MAX_LENGTH, self.budget))
+        self.cache = CacheManager(with_pages(least + spare_pages), self.budget, caching)
+        self.scheduler = Scheduler(self.cache, seats, self.budget)
+        self.server = Server(self.scheduler)
+        self.earlier = [sequence_of([])]
+
+    @rule(
+        data=st.data(),
+        tail=st.lists(st.integers(0, 1), min_size=1, max_size=8),
+        new_tokens=st.integers(1, 12),
+        priority=st.sampled_from([0, 0, 1, 2]),
+        salt=st.sampled_from([None, None, None, "tenant"]),
+        answers=st.sampled_from([1, 1, 2]),
+    )
+    def arrive(self, data, tail, new_tokens, priority, salt, answers):
+        """Most prompts continue an earlier sequence, or leave it somewhere."""
+        shared = data.draw(st.sampled_from(self.earlier)).token_ids[
+            : data.draw(st.sampled_from([18, 10, 6, 0]))
+        ]
+        prompt = (shared + tail)[:20]
+        leader = None
+        for _ in range(answers):
+            sequence = sequence_of(prompt, min(len(prompt) + new_tokens, MAX_LENGTH), salt)
+            sequence.leader = leader
+            leader = self.server.add(sequence, priority)
+        self.earlier.append(sequence)
+
+    @precondition(lambda self: self.server.live)
     @rule(data=st.data())
     def cancel(self, data):
-        self.finish(data.draw(st.sampled_from(list(self.final_lengths))))
+        self.server.remove(data.draw(st.sampled_from(self.server.live)))
 
-    @precondition(lambda self: self.final_lengths)
-    @rule(allowance=st.integers(0, 16), looks_ahead=st.booleans())
-    def step(self, allowance, looks_ahead):
-        scheduler, batch, self.ahead = self.scheduler, self.ahead, None
-        if not batch:
-            batch = scheduler.schedule(allowance)
-            assert bool(allowance or scheduler.decoding) == (0 < batch.num_tokens <= self.budget)
-            assert sum(end - begin for _, begin, end in batch.chunks) <= allowance
-            assert batch.token_ids == [sequence.token_ids[-1] for sequence in batch.decoding]
-        live = [Chunk(each, at, at + 1) for each, at in zip(batch.decoding, batch.positions, strict=True)]
-        live = [chunk for chunk in live if chunk.sequence in self.final_lengths]
-        assert {chunk.sequence for chunk in live} == set(scheduler.decoding), "a stream was left out"
-        assert all(chunk.samples for chunk in live)
-        assert set(batch.sequences) >= set(list(self.final_lengths)[: len(live) + len(batch.chunks)])
-        if looks_ahead and not batch.chunks:
-            self.ahead = scheduler.schedule_ahead(allowance)
-        chunks = live + batch.chunks
-        holders = Counter(block for sequence in scheduler.running for block in sequence.blocks)
-        for sequence, begin, end in chunks:
-            for at in range(begin, end):
-                assert holders[self.slot(sequence, at)[0]] == 1
-                self.cache[self.slot(sequence, at)] = sequence.token_ids[: at + 1]
-        for sequence, _, end in chunks:
-            assert all(
-                self.cache[self.slot(sequence, at)] == sequence.token_ids[: at + 1] for at in range(end)
-            )
-        for chunk in batch.chunks:
-            scheduler.mark_computed(chunk)
-        sampled = [chunk.sequence for chunk in chunks if chunk.samples]
-        for sequence in sampled:
-            sequence.token_ids.append(sum(sequence.token_ids) % 2)
-        scheduler.mark_decoded()
-        for sequence in sampled:
-            if len(sequence.token_ids) == self.final_lengths[sequence]:
-                assert not self.ahead or sequence not in self.ahead.decoding
-                self.finish(sequence)
+    @precondition(lambda self: self.server.live)
+    @rule(
+        allowance=st.integers(0, 16),
+        accepted=st.none() | st.integers(0, 3),
+        looks_ahead=st.booleans(),
+        launches_ahead=st.sampled_from([True, True, False]),
+        steps=st.integers(1, 6),
+    )
+    def step(self, allowance, accepted, looks_ahead, launches_ahead, steps):
+        for _ in range(steps):
+            if not self.server.live:
+                return
+            was_in_flight = self.server.in_flight is not None
+            decoding, preemptions = set(self.scheduler.decoding), self.scheduler.preemptions
+            batch = self.server.step(allowance, accepted, looks_ahead, launches_ahead)
+            assert batch.num_tokens <= self.budget
+            assert batch.num_tokens or not allowance or was_in_flight, "the step was idle"
+            if allowance or not self.cache.keeps_states:
+                assert sum(end - begin for _, begin, end in batch.chunks) <= allowance
+            if self.scheduler.preemptions == preemptions:
+                assert decoding <= set(batch.decoding), "a decoding sequence was left out"
 
     @invariant()
     def seats_and_blocks_add_up(self):
-        running = self.scheduler.running
+        running = [*self.scheduler.decoding, *self.scheduler.prefilling]
         assert len({sequence.seat for sequence in running} & set(range(self.seats))) == len(running)
-        assert running + list(self.scheduler.waiting) == list(self.final_lengths)
-        held = {block for sequence in self.final_lengths for block in sequence.blocks}
-        assert self.pool.num_free == self.pool.num_blocks - len(held)
+        assert sorted(map(id, [*running, *self.scheduler.waiting])) == sorted(map(id, self.server.live))
+        held = {block for each in self.server.live for blocks in each.block_tables for block in blocks}
+        assert self.cache._blocks.num_held == len(held - {0})
+        slots = [slot for sequence in running for slot in sequence.state_slots]
+        assert len(set(slots)) == len(slots) == len(running) * self.cache.layout.slots_per_sequence
 
     def teardown(self):
-        if not hasattr(self, "pool"):
+        if not hasattr(self, "server"):
             return
-        # The oldest sequence advances in every step, which bounds the steps that are left.
-        for _ in range(len(self.final_lengths) * MAX_LENGTH + 1):
-            if self.final_lengths:
-                self.step(self.budget, looks_ahead=False)
-        assert not self.final_lengths
-        assert self.pool.num_free == self.pool.num_blocks
-
-    def slot(self, sequence, position):
-        return sequence.blocks[position // self.block_size], position % self.block_size
-
-    def finish(self, sequence):
-        self.scheduler.remove(sequence)
-        del self.final_lengths[sequence]
+        try:
+            # Each sequence may be recomputed, a token at a time, for each of those that go before it.
+            for _ in range((len(self.server.live) + 1) ** 2 * MAX_LENGTH):
+                if self.server.live:
+                    self.server.step(self.budget)
+            assert not self.server.live
+            assert self.cache.usage == self.cache._states.num_held == 0
+        finally:
+            self.margins.stop()
 
 
 TestServing = Serving.TestCase
-TestServing.settings = settings(max_examples=200, stateful_step_count=40)
+TestServing.settings = settings(max_examples=200, stateful_step_count=30)
 
 
-def test_a_long_prompt_is_cut_to_what_running_streams_leave():
-    scheduler = Scheduler(
-        BlockPool(range(20)), block_size=4, max_sequences=2, max_tokens=8, prefix_caching=True
-    )
-    decoding, long = sequence_of([1]), sequence_of([2] * 30)
-    scheduler.add(decoding)
-    scheduler.add(long)
-    assert scheduler.schedule(8).chunks == [(decoding, 0, 1), (long, 0, 7)]
+@pytest.mark.full
+class TestServingAtLength(Serving.TestCase):
+    settings = settings(max_examples=3000, stateful_step_count=50)
 
 
-def test_a_stream_that_leaves_moves_only_the_last_row():
-    scheduler = Scheduler(BlockPool(range(20)), 4, max_sequences=5, max_tokens=8, prefix_caching=False)
-    sequences = [sequence_of([1]) for _ in range(5)]
-    for sequence in sequences:
+def test_a_long_prompt_is_cut_to_what_decoding_sequences_leave():
+    server = Server(scheduler_of(20))
+    server.add(sequence_of([1]))
+    server.step(8)
+    long = server.add(sequence_of([2] * 30))
+    assert server.step(8).chunks == [(long, 0, 7)]
+
+
+def test_a_sequence_that_leaves_moves_only_the_last_row():
+    server = Server(scheduler_of(20, seats=5))
+    sequences = [server.add(sequence_of([1])) for _ in range(5)]
+    server.step(8)
+    server.remove(sequences[1])
+    assert server.step(8).decoding == [sequences[row] for row in (0, 4, 2, 3)]
+
+
+def test_a_block_that_decoding_fills_is_offered_to_later_requests_with_the_same_salt():
+    server = Server(scheduler_of(20))
+    first = server.add(sequence_of([1, 1, 1], max_length=5, salt="a"))
+    server.finish(8)
+    hits = [server.scheduler.cache.cached_tokens(sequence_of(first.token_ids, salt=salt)) for salt in "ab"]
+    assert [*hits, server.scheduler.cache.cached_tokens(sequence_of(first.token_ids))] == [4, 0, 0]
+
+
+def test_the_queue_goes_by_priority_then_the_preempted_and_then_by_arrival():
+    server = Server(scheduler_of(2, block_size=2, seats=2, caching=False))
+    oldest, preempted = (server.add(sequence_of([1, 1])) for _ in range(2))
+    server.step(8)
+    later = [server.add(sequence_of([1]), priority) for priority in (0, 2, 1, 2, 0)]
+    assert server.step(8).decoding == [oldest]
+    assert list(server.scheduler.waiting) == [later[2], later[1], later[3], preempted, later[0], later[4]]
+
+
+def test_preemption_takes_the_lowest_priority_even_if_it_is_the_oldest():
+    server = Server(scheduler_of(3, block_size=2, caching=False))
+    sequences = []
+    for priority in (2, 0, 1):
+        sequences.append(server.add(sequence_of([1]), priority))
+        server.scheduler.schedule(8)
+    server.step(8), server.step(8), server.step(8)
+    assert sequences[2] in server.scheduler.decoding
+    assert list(server.scheduler.waiting) == sequences[:2]
+
+
+@pytest.mark.parametrize("layout", [{}, RECURRENT])
+@pytest.mark.parametrize(("priority", "tokens", "steps"), [(0, 20, 1), (0, 300, 2), (1, 700, 3)])
+def test_a_short_request_overtakes_long_prompts(layout, priority, tokens, steps):
+    server = Server(scheduler_of(2000, block_size=16, max_tokens=512, **layout))
+    long, *_ = (server.add(sequence_of([token] * 2500)) for token in range(3))
+    server.step(512)
+    short = server.add(sequence_of([7] * tokens), priority)
+    for _ in range(steps):
+        before = long.num_computed
+        server.step(512)
+        assert long.num_computed >= before + 128
+    assert short.num_generated
+
+
+def test_a_flood_of_urgent_requests_does_not_starve_a_long_prompt():
+    server = Server(scheduler_of(200, max_tokens=16, seats=8))
+    long = server.add(sequence_of([2] * 100))
+    server.step(16)
+    for _ in range(100 // 4):
+        for _ in range(4):
+            server.add(sequence_of([3] * 6, max_length=7, salt=str(len(server.live))), priority=1)
+        server.step(16)
+    assert long.num_generated
+
+
+def test_prompts_of_a_similar_length_keep_their_order_and_so_share_their_prefix():
+    server = Server(scheduler_of(400, max_tokens=16))
+    for tail in (20, 12, 4):
+        server.add(sequence_of([1] * 160 + [2] * tail, max_length=161 + tail))
+    server.finish(16)
+    assert server.computed_tokens <= 160 + 20 + 12 + 4 + 2 * 4
+
+
+def test_a_sliding_window_needs_the_same_few_blocks_at_any_length():
+    server = Server(scheduler_of(6, windows=(8,)))
+    sequence = server.add(sequence_of([1] * 100, max_length=200))
+    server.finish(8)
+    assert (len(sequence.token_ids), server.scheduler.preemptions) == (200, 0)
+
+
+def test_a_state_is_kept_where_prompts_diverge_and_near_the_end_of_an_answer():
+    server = Server(scheduler_of(400, max_tokens=64, **RECURRENT))
+    cache = server.scheduler.cache
+    first, second, third = (sequence_of([1] * 42 + [token] * 40, max_length=110) for token in (2, 3, 4))
+    for sequence, hit in ((first, 0), (second, 0), (third, 40)):
+        assert cache.cached_tokens(sequence) == hit
+        server.add(sequence)
+        server.finish(64)
+    assert cache.cached_tokens(sequence_of([*third.token_ids, 5])) == 108
+    assert cache.cached_tokens(sequence_of([*third.token_ids[:80], 5])) == 64
+
+
+def test_a_burst_of_prompts_computes_a_shared_prefix_twice_at_most():
+    server = Server(scheduler_of(2000, max_tokens=64, seats=8, **RECURRENT))
+    for token in range(2, 10):
+        server.add(sequence_of([1] * 400 + [token] * 40, max_length=441))
+    server.finish(64)
+    assert server.computed_tokens <= 2 * 400 + 8 * 40 + 64
+
+
+@pytest.mark.parametrize("layout", [RECURRENT, {**RECURRENT, "sharing": Sharing.OVERLAID, "state_pages": 30}])
+def test_a_preempted_sequence_resumes_from_its_last_kept_state(layout):
+    server = Server(scheduler_of(30, max_tokens=64, **layout))
+    server.add(sequence_of([1] * 30, max_length=52))
+    victim = server.add(sequence_of([2] * 60, max_length=80))
+    while not server.scheduler.preemptions:
+        server.step(64)
+    server.remove(server.live[0])
+    (chunk,) = server.step(64).chunks
+    assert chunk.sequence is victim
+    assert chunk.begin >= 60
+
+
+def test_states_and_blocks_take_turns_in_one_budget():
+    shared = {"sharing": Sharing.ON_DEMAND, "state_pages": 10, "blocks_per_page": 4}
+    server = Server(scheduler_of(10, seats=16, max_tokens=64, **RECURRENT | shared))
+    for token in range(12):
+        server.add(sequence_of([token], max_length=3))
+    assert len(server.step(64)) == 8
+    server.finish(64)
+    server.add(sequence_of([1] * 140, max_length=9 * 4 * 4))
+    server.finish(64)
+    assert server.scheduler.preemptions == 0
+
+
+def test_a_request_goes_to_the_replica_with_its_prefix_unless_that_is_much_busier():
+    servers = [Server(scheduler_of(100)) for _ in range(2)]
+    schedulers = [server.scheduler for server in servers]
+    servers[1].add(sequence_of([1] * 20, max_length=21))
+    servers[1].finish(8)
+    chosen = []
+    for _ in range(7):
+        sequence = sequence_of([1] * 30)
+        scheduler = choose_replica(schedulers, sequence)
         scheduler.add(sequence)
-    for chunk in scheduler.schedule(8).chunks:
-        scheduler.mark_computed(chunk)
-        chunk.sequence.token_ids.append(1)
-    scheduler.remove(sequences[1])
-    assert scheduler.schedule(8).decoding == [sequences[row] for row in (0, 4, 2, 3)]
-
-
-def test_a_block_that_decoding_fills_is_offered_to_later_requests():
-    scheduler = Scheduler(BlockPool(range(20)), 4, max_sequences=2, max_tokens=8, prefix_caching=True)
-    first = sequence_of([1, 1, 1])
-    scheduler.add(first)
-    scheduler.mark_computed(*scheduler.schedule(8).chunks)
-    first.token_ids.append(2)
-    scheduler.schedule(8)
-    first.token_ids.append(3)
-    scheduler.mark_decoded()
-    scheduler.add(second := sequence_of(first.token_ids))
-    assert scheduler.schedule(8).chunks == [(second, 4, 5)]
-
-
-def test_seats_go_to_the_preempted_then_by_priority_and_then_by_arrival():
-    scheduler = Scheduler(BlockPool(range(2)), 2, max_sequences=2, max_tokens=8, prefix_caching=False)
-    oldest, preempted = sequence_of([1, 1]), sequence_of([1, 1])
-    scheduler.add(oldest)
-    scheduler.add(preempted)
-    for chunk in scheduler.schedule(8).chunks:
-        scheduler.mark_computed(chunk)
-        chunk.sequence.token_ids.append(1)
-    later = [sequence_of([1]) for _ in range(5)]
-    for sequence, priority in zip(later, (0, 2, 1, 2, 0), strict=True):
-        scheduler.add(sequence, priority)
-    assert scheduler.schedule(8).decoding == [oldest]
-    assert list(scheduler.waiting) == [preempted, *(later[index] for index in (2, 1, 3, 0, 4))]
+        chosen.append(schedulers.index(scheduler))
+    assert chosen == [1, 1, 1, 1, 1, 0, 1]
+    assert choose_replica(schedulers, sequence_of([2] * 30)) is schedulers[0]

@@ -20,7 +20,8 @@ from npu_runtime import ConfigError, EngineConfig, SamplingParams
 from npu_runtime.checkpoint.architecture import Architecture
 from npu_runtime.checkpoint.checkpoint import Checkpoint
 from npu_runtime.checkpoint.download import model_folder
-from npu_runtime.diagnostics.plan import Assumptions, plan
+from npu_runtime.diagnostics.layouts import Assumptions
+from npu_runtime.diagnostics.plan import plan
 from npu_runtime.diagnostics.selftest import Selftest
 from npu_runtime.layers.quantisation import join_outputs, quantise
 from npu_runtime.platforms.host import peak_tensor_bytes
@@ -305,7 +306,7 @@ def test_a_download_takes_modelslims_files(stored, load, tmp_path, monkeypatch):
 def test_plan_counts_int8_weights(stored, tmp_path):
     def mebibytes(folder, **keys):
         config = EngineConfig(model=folder, dtype="float16", max_model_len=16, **{"platform": "cuda"} | keys)
-        facts = plan(config, Architecture(folder), Assumptions(1 << 34, 1))
+        facts, _ = plan(config, Architecture(folder), Assumptions(1 << 34, 1))
         return float(re.fullmatch(r"(.*) MiB", facts["weights per rank"])[1])
 
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "vocab_size": 8192, "head_dim": 128}

@@ -56,11 +56,11 @@ def test_smollm_agrees_with_transformers_at_every_position(smollm, load, platfor
     runner, share = llm._engine.runner, oracle.tolerance(platform, dtype)
     prompt = llm._engine.tokenizer.encode(SMOLLM_TEXT)
     sequence = Sequence(
-        prompt, len(prompt), SamplingParams(), 0, frozenset(), blocks=list(range(1, 33)), seat=0
+        prompt, len(prompt), SamplingParams(), 0, frozenset(), block_tables=[list(range(1, 33))], seat=0
     )
     chunks = [Chunk(sequence, begin, end) for begin, end in itertools.pairwise([0, 1, 200, len(prompt)])]
     steps = (runner.describe([chunk], Purpose.SERVE) for chunk in chunks)
-    hidden = [runner.model.forward(step.token_ids, step, runner.caches).hidden for step in steps]
+    hidden = [runner.model.forward(step.token_ids, step, runner.caches.layers).hidden for step in steps]
     expected = oracle.logits(smollm, dtype, prompt)
     error = (runner.model.logits(torch.cat(hidden)) - expected).abs().max() / expected.abs().max()
     print(f"{len(prompt)} positions, largest error {error:.1e} of the largest logit")

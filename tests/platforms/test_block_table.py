@@ -16,7 +16,7 @@ DEVICE_WITH_A_COPY = SimpleNamespace(
 
 
 def holding(*blocks):
-    return SimpleNamespace(blocks=list(blocks))
+    return list(blocks)
 
 
 def copied_entries(table):
@@ -40,7 +40,7 @@ def test_a_step_copies_only_new_blocks_and_moved_rows():
     assert copied_entries(table) == [3, 1, 2]
     table.update(sequences)
     assert copied_entries(table) == []
-    sequences[1].blocks.append(7)
+    sequences[1].append(7)
     table.update(sequences)
     assert copied_entries(table) == [1]
     table.update([sequences[2], sequences[1]])
@@ -64,7 +64,7 @@ def test_the_device_has_every_rows_blocks_after_an_upload(width, events):
         if event == "join" and len(sequences) < ROWS:
             sequences.append(holding(*range(block, block + number + 1)))
         elif event == "grow" and sequences:
-            sequences[number % len(sequences)].blocks.append(block)
+            sequences[number % len(sequences)].append(block)
         elif event == "leave" and sequences:
             sequences[number % len(sequences)] = sequences[-1]
             sequences.pop()
@@ -74,5 +74,5 @@ def test_the_device_has_every_rows_blocks_after_an_upload(width, events):
             table.upload()
             expected = torch.zeros(ROWS, width, dtype=torch.int32)
             for row, sequence in zip(expected, sequences, strict=False):
-                row[: len(sequence.blocks)] = torch.tensor(sequence.blocks[:width])
+                row[: len(sequence)] = torch.tensor(sequence[:width])
             assert torch.equal(table.device, expected)

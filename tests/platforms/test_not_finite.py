@@ -40,7 +40,7 @@ def test_the_last_token_of_an_answer_is_never_drafted(tiny, load, tmp_path):
     params = SamplingParams(temperature=0, min_tokens=3, logit_bias={hazards.POISON: 100})
     (planted,) = llm.generate(prompts, params)
     assert planted.token_ids[3:] == [hazards.POISON]
-    suggestion = llm._engine.runner.proposer.suggest("another", prompts[0] + planted.token_ids[:2], 3)
+    suggestion = llm._engine.speculator.proposer.suggest("another", prompts[0] + planted.token_ids[:2], 3)
     assert list(suggestion.token_ids) == planted.token_ids[2:3]
 
 
@@ -48,13 +48,13 @@ def serve_with_poisoned_drafts(llm, monkeypatch):
     """One of two requests gets a wrong draft that is NaN in every step. Returns its sequence."""
     engine, prompts = llm._engine, random_prompts(15, 6)
     params = SamplingParams(seed=3, frequency_penalty=1, max_tokens=6, min_tokens=6)
-    monkeypatch.setattr(engine.runner.proposer, "suggest", lambda *_: Suggestion())
+    monkeypatch.setattr(engine.speculator.proposer, "suggest", lambda *_: Suggestion())
     expected = [each.token_ids for each in llm.generate(prompts, params)]
     requests = [request for prompt in prompts for request in engine.intake.accept(prompt, params)]
     target = requests[0].sequence
     poisoned = Suggestion(range(3), [hazards.POISON] * 3)
     monkeypatch.setattr(
-        engine.runner.proposer,
+        engine.speculator.proposer,
         "suggest",
         lambda sequence, *_: poisoned if sequence is target else Suggestion(),
     )

@@ -58,8 +58,8 @@ def test_copies_of_the_models_matrices_take_no_memory(deepseek, load):
     folder, head = deepseek
     store_ends(folder, head)
     runner = load(folder, speculative_config={"method": "mtp"}, enforce_eager=True)._engine.runner
-    assert runner.proposer._head.logits is runner.model.logits
-    assert runner.proposer._head._embedding is runner.model.embedding
+    assert runner.head._head.logits is runner.model.logits
+    assert runner.head._head._embedding is runner.model.embedding
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_a_head_drafts_as_well_after_accepted_runs_and_steps_without_drafts(spec
     llm = load(folder, speculative_config=settings)
     drafts.script(llm, monkeypatch, prompts()[:2], expected, 0.8)
     depths = iter([3, 0, 0, 1, 2] * 20)
-    monkeypatch.setattr(llm._engine._speculator._policy, "choose", lambda *_: next(depths))
+    monkeypatch.setattr(llm._engine.speculator._policy, "choose", lambda *_: next(depths))
     entries = log.follow(llm, monkeypatch)
     llm.generate(prompts()[:2], params)
     assert llm.stats.accepted_by_position[2] > 0

@@ -118,7 +118,7 @@ def test_the_depth_may_change_at_every_step(speculating, load, monkeypatch):
     llm = load(folder, speculative_config=settings, **CROWDED)
     drafts.script(llm, monkeypatch, prompts, expected, 1)
     depths = iter([3, 0, 3, 1, 2, 0, 0] * 100)
-    monkeypatch.setattr(llm._engine._speculator._policy, "choose", lambda *_: next(depths))
+    monkeypatch.setattr(llm._engine.speculator._policy, "choose", lambda *_: next(depths))
     assert llm.generate(prompts, params) == expected
 
 
@@ -132,7 +132,7 @@ def chi_square_of_second_tokens(load, folder, monkeypatch):
     keys = {"max_num_seqs": 200, "max_model_len": 16, "max_num_batched_tokens": 2000, "enforce_eager": True}
     llm = load(folder, platform="reference", speculative_config=settings, **keys)
     monkeypatch.setattr(
-        llm._engine.runner.proposer, "suggest", lambda *_: Suggestion([0], [top.indices[0].item()])
+        llm._engine.speculator.proposer, "suggest", lambda *_: Suggestion([0], [top.indices[0].item()])
     )
     params = [SamplingParams(seed=seed, top_k=6, max_tokens=2, ignore_eos=True) for seed in range(count)]
     # In waves, since a step that has a prompt in it has no drafts.

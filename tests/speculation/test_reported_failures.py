@@ -71,7 +71,7 @@ def test_requests_with_and_without_drafts_share_a_sampled_batch(load, monkeypatc
         launch(batch, depth)
         assert 0 <= steps[-1].token_ids.min() <= steps[-1].token_ids.max() < VOCAB_SIZE
 
-    monkeypatch.setattr(runner.proposer, "suggest", suggest)
+    monkeypatch.setattr(llm._engine.speculator.proposer, "suggest", suggest)
     monkeypatch.setattr(runner, "launch", launch_and_check)
     monkeypatch.setattr(runner.platform.ops, "check_step", lambda step, cache: steps.append(step))
     assert [each.token_ids for each in llm.generate(prompts, params)] == expected

@@ -4,6 +4,7 @@ import random
 
 import torch
 
+from npu_runtime.runner.runner import Runner
 from npu_runtime.speculation.drafter import Drafter
 from npu_runtime.speculation.proposer import Suggestion
 from tests.support.checkpoints import VOCAB_SIZE
@@ -11,7 +12,7 @@ from tests.support.checkpoints import VOCAB_SIZE
 
 def script(llm, monkeypatch, prompts, completions, chance_right):
     """Makes each draft the expected token with this chance. A head still runs, but the script has the say."""
-    runner, source = llm._engine.runner, random.Random(0)
+    source = random.Random(0)
     texts = {
         tuple(prompt): prompt + each.token_ids for prompt, each in zip(prompts, completions, strict=True)
     }
@@ -23,13 +24,15 @@ def script(llm, monkeypatch, prompts, completions, chance_right):
         ]
         return Suggestion(range(len(drafts)), drafts)
 
-    monkeypatch.setattr(runner.proposer, "suggest", suggest)
+    monkeypatch.setattr(llm._engine.speculator.proposer, "suggest", suggest)
 
 
 def let_scripts_overrule_heads(monkeypatch):
     """Call before loading, so that graphs capture it."""
     draft = Drafter.draft
-    monkeypatch.setattr(Drafter, "draft", lambda drafter, step: (draft(drafter, step), step.token_ids)[1])
+    monkeypatch.setattr(
+        Drafter, "draft", lambda drafter, step, cache: (draft(drafter, step, cache), step.token_ids)[1]
+    )
 
 
 class DraftLog:
@@ -37,24 +40,27 @@ class DraftLog:
 
     def __init__(self, monkeypatch):
         self._tables, self._rows = {}, None
-        allocate, draft = Drafter.allocate, Drafter.draft
+        start, draft = Runner.__init__, Drafter.draft
 
-        def allocate_tables(drafter, size):
-            ops, head = drafter._ops, drafter._head
-            self._tables = [ops.allocate_rows(size.state_slots, head.logits.vocab_size) for _ in range(15)]
-            self._drafts = ops.zeros((size.state_slots, 1), torch.int32)
-            return allocate(drafter, size)
+        def allocate_tables(runner, model, limits, caches):
+            start(runner, model, limits, caches)
+            if runner.head:
+                ops, rows = runner.platform.ops, caches.layout.slot_rows
+                self._tables = [
+                    ops.allocate_rows(rows, runner.head._head.logits.vocab_size) for _ in range(15)
+                ]
+                self._drafts = ops.zeros((rows, 1), torch.int32)
 
-        def draft_and_log(drafter, step):
+        def draft_and_log(drafter, step, cache):
             ops, head, tables = drafter._ops, drafter._head, iter(self._tables)
             logits = head.logits
             head.logits = lambda x: (out := logits(x), ops.write_rows(next(tables), step.state_slots, out))[0]
-            token_ids = draft(drafter, step)
+            token_ids = draft(drafter, step, cache)
             head.logits = logits
             ops.write_rows(self._drafts, step.row_slots, token_ids[:, None])
             return token_ids
 
-        monkeypatch.setattr(Drafter, "allocate", allocate_tables)
+        monkeypatch.setattr(Runner, "__init__", allocate_tables)
         monkeypatch.setattr(Drafter, "draft", draft_and_log)
 
     def follow(self, llm, monkeypatch):
@@ -64,9 +70,8 @@ class DraftLog:
 
         def launch_and_read(batch, depth):
             launch(batch, depth)
-            ring = runner._seats.ring
             for sequence in batch.decoding if depth else ():
-                slot, *later = ring.following(ring.last_slots[[sequence.seat]], depth)[0].tolist()
+                slot, *later = sequence.state_slots[: 1 + depth]
                 with runner.platform.activate():
                     drafts = self._drafts.cpu()[later, 0].tolist()
                     logits = torch.stack([table.cpu()[slot].float() for table in self._tables[:depth]])

@@ -65,6 +65,7 @@ class Chip:
     # Whether attention takes its lengths from the host, so that each replay must refresh them.
     lengths_on_host: bool
     fuses_delta_rule: bool
+    has_nz_cache: bool
 
     default_max_num_seqs: int
     usual_memory: int

@@ -31,6 +31,7 @@ ASCEND_310P = Chip(
     attention_operators=frozenset({"paged_attention", "write_kv"}),
     lengths_on_host=False,
     fuses_delta_rule=False,
+    has_nz_cache=True,
     default_max_num_seqs=32,
     # What torch_npu reports of the 48 GB.
     usual_memory=43 << 30,

@@ -37,6 +37,7 @@ ASCEND_A2 = Chip(
     attention_operators=frozenset({"paged_attention", "latent_attention"}),
     lengths_on_host=True,
     fuses_delta_rule=True,
+    has_nz_cache=False,
     default_max_num_seqs=256,
     # What torch_npu reports of the 64 GB.
     usual_memory=61 << 30,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from npu_runtime.cache_spec import Sharing
 from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.accelerator.platform import AcceleratorTraits
@@ -66,6 +67,9 @@ class AscendTraits(AcceleratorTraits):
             self.block_size = requirements.choose_block_size(chip, config, model)
         # The vector cores, on which the first group runs, are slow for a prefill's all-to-all.
         self.separates_all_to_all = chip.has_all_to_all and config.enable_expert_parallel
+        # A tensor in the NZ format has no plain view, and torchair copies inputs that overlap.
+        if chip.has_nz_cache or self.compiles:
+            self.cache_sharing = Sharing.NONE
         self._choose_dispatch(model)
         self._choose_graphs(model)
 

@@ -20,7 +20,7 @@ from npu_runtime.platforms.cpu.library import (
     Kernels,
 )
 from npu_runtime.platforms.cpu.memory import WeightArena
-from npu_runtime.platforms.host import map_zeros
+from npu_runtime.platforms.host import map_zeros, release_pages
 from npu_runtime.platforms.linear import Linear
 from npu_runtime.platforms.operands import (
     CacheShape,
@@ -43,6 +43,7 @@ from npu_runtime.step import TOP_COLUMN, SamplingBatch, Step
 LANES = 16
 _TILE_COLUMNS = 4 * LANES
 _GROUP = 32
+_KERNEL_CACHE_DIMENSIONS = 5
 # Any other operator is inherited, and runs in PyTorch.
 _NATIVE_OPERATORS = (
     "embed",
@@ -174,6 +175,20 @@ class CpuOperators(TorchOperators):
     def clear_state(self, state: RecurrentState, slot: int) -> None:
         # torch would wake its own threads, which then spin on the kernels' cores.
         state.window.numpy()[slot] = state.matrices.numpy()[slot] = 0
+
+    def copy_state(self, state: RecurrentState, source: int, target: int) -> None:
+        for table in (state.window.numpy(), state.matrices.numpy()):
+            table[target] = table[source]
+
+    def discard_blocks(self, cache: KvCache, blocks: slice) -> None:
+        for tensor in (cache.keys, cache.values):
+            # The kernels' layout has the heads first, and the fallback's has the blocks first.
+            for part in tensor.unbind() if tensor.dim() == _KERNEL_CACHE_DIMENSIONS else [tensor]:
+                release_pages(part[blocks])
+
+    def discard_state(self, state: RecurrentState, slot: int) -> None:
+        release_pages(state.window[slot])
+        release_pages(state.matrices[slot])
 
     def embed(self, token_ids: Tensor, embedding: PackedWeight, scale: float = 1) -> Tensor:
         rows = token_ids.shape[0]

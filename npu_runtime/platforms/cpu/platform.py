@@ -3,14 +3,17 @@
 import logging
 from collections.abc import Callable
 
+from npu_runtime.cache_spec import Sharing
 from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.platforms import host
 from npu_runtime.platforms.cpu.graph import NativeGraph, RecordableGroup
 from npu_runtime.platforms.cpu.library import Kernels, best_instruction_set
 from npu_runtime.platforms.cpu.operators import LANES, CpuOperators
+from npu_runtime.platforms.cpu.piecewise_graph import NativePiecewiseGraph
 from npu_runtime.platforms.fallback import with_fallbacks
 from npu_runtime.platforms.group import Group
+from npu_runtime.platforms.pieces import Cut
 from npu_runtime.platforms.platform import Platform, Result, Run
 from npu_runtime.platforms.traits import ModelShape, StepMemory, spaced_sizes
 from npu_runtime.step import GREEDY, Step
@@ -26,6 +29,7 @@ _POOL_OVERHEAD = 4
 
 class CpuTraits(host.HostTraits):
     int8_vocabulary = True
+    cache_sharing = Sharing.ON_DEMAND
     most_useful_verified_tokens = 48
 
     def __init__(self, config: EngineConfig, model: ModelShape) -> None:
@@ -86,6 +90,9 @@ class CpuPlatform(Platform):
 
     def capture(self, forward: Callable[[Step], Result], step: Step) -> Callable[[Step], Result]:
         return NativeGraph(self._kernels, forward, step)
+
+    def capture_pieces(self, forward: Callable[[Cut], Result]) -> Callable[[Step], Result]:
+        return NativePiecewiseGraph(self._kernels, forward)
 
     def form_group(self, partition: list[list[int]]) -> Group:
         group = super().form_group(partition)

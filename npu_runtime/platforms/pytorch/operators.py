@@ -109,6 +109,14 @@ class TorchOperators(Operators):
         state.window[slot].zero_()
         state.matrices[slot].zero_()
 
+    def copy_state(self, state: RecurrentState, source: int, target: int) -> None:
+        state.window[target].copy_(state.window[source])
+        state.matrices[target].copy_(state.matrices[source])
+
+    def discard_blocks(self, cache: KvCache, blocks: slice) -> None:
+        cache.keys[blocks].zero_()
+        cache.values[blocks].zero_()
+
     def clear_kv(self, cache: KvCache, slots: Tensor) -> None:
         shape = cache.shape
         key = self.allocate_rows(len(slots), shape.kv_heads, shape.head_size)

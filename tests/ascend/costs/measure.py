@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_map_only
 from npu_runtime import SamplingParams
 from npu_runtime.diagnostics.needs import Load, step_needs
 from npu_runtime.diagnostics.outline import Outline
-from npu_runtime.runner.profile import CacheCost
 from npu_runtime.step import SamplingBatch, SamplingOptions
 from tests.ascend.costs.meta_npu import Call
 from tests.ascend.costs.meta_rank import LayerEnd, Sampled, start_rank
@@ -97,9 +96,10 @@ def _memory_use(rank, outline):
         runtime.collective_bytes,
     )
     excess = max(sum(uses) - runtime.total_bytes, 0)
-    block_bytes = CacheCost.of(outline.caches + outline.head_caches).bytes_per_block
-    blocks = max(runner.num_blocks + -excess // block_bytes, 0)
-    return MemoryUse(runtime.total_bytes, *uses, blocks * runner.limits.block_size)
+    layout = runner.caches.layout
+    block_bytes = outline.cache.sizes.per_block(outline.cache.spec)
+    tokens = max(layout.num_tokens + -excess // block_bytes * layout.block_size, 0)
+    return MemoryUse(runtime.total_bytes, *uses, tokens)
 
 
 def _steps(rank, outline):

@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from itertools import islice
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
@@ -23,7 +24,7 @@ from npu_runtime.moe.spec import MoeSpec
 from npu_runtime.platforms.ascend.platform import AscendPlatform
 from npu_runtime.platforms.registry import PLATFORMS, create_traits
 from npu_runtime.runner.batch import Batch, Chunk, Sequence
-from npu_runtime.runner.runner import Runner
+from npu_runtime.runner.startup import start_runner
 from tests.ascend.costs.meta_npu import MetaNpu
 
 _PART_NAMES = {
@@ -136,13 +137,16 @@ class MetaRank:
         streams = load.streams_of_busiest(runner.platform.traits.config.data_parallel_size)
         blocks = limits.blocks_for(load.context + load.depth)
         prompt_len = load.context - 2
+        layout = runner.caches.layout
+        slots = (slot for page in range(layout.state_pages) for slot in layout.slots_of(page))
         sequences = []
         for seat in range(streams):
             first = limits.padding_blocks + seat * blocks
             own = list(range(first, first + blocks))
-            sequences.append(
-                Sequence([0] * prompt_len, prompt_len, params, 0, frozenset(), blocks=own, seat=seat)
-            )
+            sequence = Sequence([0] * prompt_len, prompt_len, params, 0, frozenset(), seat=seat)
+            sequence.block_tables = [own] * len(layout.windows)
+            sequence.state_slots = tuple(islice(slots, layout.slots_per_sequence))
+            sequences.append(sequence)
         # The end of a prompt brings a request's settings, and the first decode step lays the batch out.
         self._run(Batch(chunks=[Chunk(each, prompt_len - 1, prompt_len) for each in sequences]), 0, None)
         self._run(Batch(sequences, [prompt_len] * streams, [0] * streams), load.depth, None)
@@ -170,4 +174,4 @@ def start_rank(config, architecture, total_bytes=None):
         if config.world_size > 1:
             dist.init_process_group("fake", rank=0, world_size=config.world_size, store=FakeStore())
             stack.callback(dist.destroy_process_group)
-        yield MetaRank(Runner(config, checkpoint), npu)
+        yield MetaRank(start_runner(config, checkpoint), npu)

@@ -1,0 +1,158 @@
+"""The cache's tensors: allocates them, and carries out the cache manager's commands on them."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from npu_runtime.cache_spec import CacheLayout, CacheSpec, KvSpec, Sharing, StateSpec
+from npu_runtime.layers.mixer import Cache
+from npu_runtime.platforms.operands import CacheShape, KvCache, RecurrentState, StateShape
+from npu_runtime.platforms.operators import Operators
+from npu_runtime.runner.batch import CacheCommand, ClearState, CopyState, ResetPage
+from npu_runtime.runner.cache_sizing import CacheBytes, Overlay
+from npu_runtime.speculation.proposer import HeadCache
+from npu_runtime.step import Step
+
+
+class _Tensors(NamedTuple):
+    kv: list[KvCache]  # one for each layer of a block table
+    states: list[RecurrentState]  # one for each recurrent layer
+
+
+class Caches:
+    def __init__(
+        self, ops: Operators, spec: CacheSpec, layout: CacheLayout, is_scratch: bool = False
+    ) -> None:
+        """Scratch caches serve steps whose results are thrown away, so layers of a kind share one tensor."""
+        self.spec = spec
+        self.layout = layout
+        self._ops = ops
+        if layout.sharing is Sharing.OVERLAID:
+            tensors = _allocate_overlaid(ops, spec, layout)
+        else:
+            tensors = _allocate_apart(ops, spec, layout, is_scratch)
+        self.kv = tensors.kv
+        self.states = tensors.states
+        attention = iter([replace(self.kv[tensor], table=table) for table, tensor in spec.kv_places()])
+        states = iter(self.states)
+        self.layers: list[Cache] = [
+            next(attention) if isinstance(layer, KvSpec) else next(states) for layer in spec.layers
+        ]
+        self.head: HeadCache | None = None
+        if spec.head:
+            kv = _allocate_kv(ops, spec.head.kv, layout.padding_blocks + layout.num_blocks, layout.block_size)
+            self.head = HeadCache(kv, ops.allocate_rows(layout.slot_rows, spec.head.hidden_size))
+
+    def carry_out(self, commands: deque[CacheCommand]) -> None:
+        """Empties the queue. A command that is interrupted stays in it, and can be repeated."""
+        while commands:
+            match commands[0]:
+                case ClearState(slot):
+                    for state in self.states:
+                        self._ops.clear_state(state, slot)
+                case CopyState(source, target):
+                    for state in self.states:
+                        self._ops.copy_state(state, source, target)
+                case ResetPage(page):
+                    self._reset_page(page)
+            commands.popleft()
+
+    def erase(self, step: Step, row: int, place: int) -> None:
+        """Clears the keys and values of a row's tokens from `place` on, which may hold NaN.
+
+        A kernel may weigh the unused end of a block by 0, and NaN would survive that.
+        """
+        first = (0, *step.host_query_ends)[row] + place
+        end = step.host_query_ends[row]
+        for table in range(len(self.layout.windows)):
+            slots = step.on_table(table).slots[first:end].clone()
+            for cache in self.kv:
+                self._ops.clear_kv(cache, slots)
+            if self.head and not table:
+                self._ops.clear_kv(self.head.kv, slots)
+        # A head's entry is made from the token after it, so the entry before these tokens is spoilt too.
+        size = self.layout.block_size
+        column, offset = divmod(step.host_context_lens[row] - (end - first) - 1, size)
+        if self.head and column >= 0:
+            self._ops.clear_kv(self.head.kv, step.block_table[row, column : column + 1] * size + offset)
+
+    def _reset_page(self, page: int) -> None:
+        blocks = self.layout.blocks_of(page)
+        for cache in [*self.kv, self.head.kv] if self.head else self.kv:
+            self._ops.discard_blocks(cache, slice(blocks[0], blocks[-1] + 1))
+        for slot in self.layout.slots_of(page):
+            for state in self.states:
+                self._ops.discard_state(state, slot)
+
+
+def measure_bytes(ops: Operators, spec: CacheSpec, block_size: int) -> CacheBytes:
+    """Allocates one block and one slot, since the platform chooses their dtype and their padding."""
+    state = _allocate_state(ops, spec.state_layers[0], 1) if spec.state_layers else None
+    return CacheBytes(
+        kv=_allocate_kv(ops, spec.kv, 1, block_size).nbytes,
+        matrices=state.matrices.nbytes if state else 0,
+        conv_window=state.window.nbytes if state else 0,
+        head_kv=_allocate_kv(ops, spec.head.kv, 1, block_size).nbytes if spec.head else 0,
+        head_hidden=ops.allocate_rows(1, spec.head.hidden_size).nbytes if spec.head else 0,
+    )
+
+
+def _allocate_kv(ops: Operators, spec: KvSpec, blocks: int, block_size: int) -> KvCache:
+    return ops.allocate_kv(CacheShape(blocks, block_size, spec.kv_heads, spec.head_size, spec.rope_size))
+
+
+def _allocate_state(ops: Operators, spec: StateSpec, slots: int) -> RecurrentState:
+    return ops.allocate_state(
+        StateShape(slots, spec.taps, spec.channels, spec.value_heads, spec.key_size, spec.value_size)
+    )
+
+
+def _allocate_apart(ops: Operators, spec: CacheSpec, layout: CacheLayout, is_scratch: bool) -> _Tensors:
+    blocks = layout.padding_blocks + layout.num_blocks
+    tensors = _Tensors([], [])
+    for _ in range(spec.layers_per_table):
+        is_reused = is_scratch and tensors.kv
+        tensors.kv.append(
+            tensors.kv[0] if is_reused else _allocate_kv(ops, spec.kv, blocks, layout.block_size)
+        )
+    for layer in spec.state_layers:
+        is_shared = is_scratch and tensors.states
+        tensors.states.append(
+            tensors.states[0] if is_shared else _allocate_state(ops, layer, layout.slot_rows)
+        )
+    return tensors
+
+
+def _allocate_overlaid(ops: Operators, spec: CacheSpec, layout: CacheLayout) -> _Tensors:
+    """Each attention layer's keys and values share one buffer with the matrices of a few recurrent layers."""
+    overlay = Overlay.of(spec, measure_bytes(ops, spec, layout.block_size), layout.padding_blocks)
+    kv = _allocate_kv(ops, spec.kv, 1, layout.block_size)
+    state = _allocate_state(ops, spec.state_layers[0], 1)
+    rows = overlay.total_rows(layout.block_pages)
+    shape = replace(kv.shape, blocks=layout.padding_blocks + layout.num_blocks)
+    tensors = _Tensors([], [])
+    for _ in range(spec.layers_per_table):
+        matrices = ops.zeros((rows, *state.matrices.shape[1:]), state.matrices.dtype)
+        keys, values = _views_as_blocks(
+            matrices, kv.keys, shape.blocks, overlay.half_ends(layout.block_pages)
+        )
+        tensors.kv.append(KvCache(keys, values, shape))
+        layers = min(overlay.layers, len(spec.state_layers) - len(tensors.states))
+        conv_windows = ops.allocate_rows(rows if layers else 0, *state.window.shape[1:])
+        for layer in range(layers):
+            # Each layer's view starts one row later, so one slot index serves all of them.
+            own = slice(layer, layer + layout.slot_rows)
+            tensors.states.append(RecurrentState(conv_windows[own], matrices[own]))
+    return tensors
+
+
+def _views_as_blocks(buffer: Tensor, block: Tensor, count: int, end_rows: list[int]) -> Iterator[Tensor]:
+    """For each of these rows of the buffer, `count` blocks like `block` that end there."""
+    for end_row in end_rows:
+        elements = buffer[:end_row].view(-1)
+        if elements.dtype != block.dtype:
+            elements = elements.view(block.dtype)
+        yield elements[-count * block.numel() :].view(count, *block.shape[1:])
