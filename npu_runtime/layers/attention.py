@@ -22,7 +22,7 @@ class AttentionSpec:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
-    # Each head's rows of `q_proj` are then followed by as many that gate its output.
+    # If set, each head's rows of `q_proj` are followed by equally many rows for its output gate.
     gated: bool = False
     # Above zero, the layer slides: a query sees only this many keys, its own included.
     window: int = 0
@@ -32,7 +32,8 @@ class AttentionSpec:
 
     def heads_of(self, group: Group) -> tuple[range, range]:
         """A rank's query and KV heads. With fewer KV heads than ranks, several ranks hold the same one."""
-        heads, per_kv_head = group.share(self.heads), self.heads // self.kv_heads
+        heads = group.share(self.heads)
+        per_kv_head = self.heads // self.kv_heads
         return heads, range(heads[0] // per_kv_head, heads[-1] // per_kv_head + 1)
 
 
@@ -40,7 +41,9 @@ class Attention(Mixer[KvCache]):
     def __init__(
         self, weights: Weights, spec: AttentionSpec, constants: ModelConstants, input_size: int
     ) -> None:
-        self._ops, self._spec, self._cos_sin = weights.ops, spec, constants.cos_sin
+        self._ops = weights.ops
+        self._spec = spec
+        self._cos_sin = constants.cos_sin
         size = spec.head_size
         heads, kv_heads = spec.heads_of(weights.groups.tensor)
         queries, *gates = _query_outputs(spec, heads)
@@ -76,15 +79,18 @@ class Attention(Mixer[KvCache]):
         heads = self._qkv(x).view(x.shape[0], -1, self._spec.head_size)
         query, key, value, *gates = ops.split(heads, self._head_counts)
         if self._qk_norms:
-            query, key = self._qk_norms[0](query), self._qk_norms[1](key)
+            query_norm, key_norm = self._qk_norms
+            query = query_norm(query)
+            key = key_norm(key)
         query, key = ops.rotary(query, key, step.positions, self._cos_sin)
         ops.write_kv(key, value, cache, step.slots)
         return [query, key, value, *gates]
 
 
 def _query_outputs(spec: AttentionSpec, heads: range) -> list[Outputs]:
-    """The queries, and then the gates if there are any."""
-    size, parts = spec.head_size, 1 + spec.gated
+    """Returns the rows of `q_proj` for these heads' queries, and then for their gates if they have any."""
+    size = spec.head_size
+    parts = 2 if spec.gated else 1
     return [
         Outputs(
             "q_proj",

@@ -30,38 +30,40 @@ class GatedDeltaNet(Mixer[RecurrentState]):
         self._spec = spec
         group = weights.groups.tensor
         heads = group.share(spec.value_heads)
-        keys, values = (
-            features_of(group.share(spec.key_heads), spec.key_size),
-            features_of(heads, spec.value_size),
-        )
-        key_width, value_width = spec.key_heads * spec.key_size, spec.value_heads * spec.value_size
-        channels = [*keys, *(key_width + at for at in keys), *(2 * key_width + at for at in values)]
+        keys = features_of(group.share(spec.key_heads), spec.key_size)
+        values = features_of(heads, spec.value_size)
+        key_width = spec.key_heads * spec.key_size
+        value_width = spec.value_heads * spec.value_size
+        # The convolution's channels are all queries, then all keys, then all values.
+        channels = [*keys, *(key_width + row for row in keys), *(2 * key_width + row for row in values)]
         outputs = [
             Outputs("in_proj_qkv", 2 * key_width + value_width, channels),
             Outputs("in_proj_z", value_width, values),
             *(Outputs(name, spec.value_heads, heads) for name in ("in_proj_a", "in_proj_b")),
         ]
         self._qkv_widths = [len(keys), len(keys), len(values)]
-        # An error in `a` or `b` stays in the state, so they are never int8.
-        parts = [(weights, outputs[:2]), (weights.in_float(), outputs[2:])]
-        if not weights.is_int8("in_proj_qkv.weight"):
-            parts = [(weights.in_float(), outputs)]
+        if weights.is_int8("in_proj_qkv.weight"):
+            # An error in `a` or `b` stays in the state, so they get a float matmul of their own.
+            matmuls = [(weights, outputs[:2]), (weights.in_float(), outputs[2:])]
+        else:
+            matmuls = [(weights.in_float(), outputs)]
+        # Each input projection, with the widths of the outputs that it fuses.
         self._inputs = [
-            (source.linear(own, constants.hidden_size), [len(each.taken) for each in own])
-            for source, own in parts
+            (source.linear(fused, constants.hidden_size), [len(each.taken) for each in fused])
+            for source, fused in matmuls
         ]
         taps = weights.tensor("conv1d.weight", outputs[0].total, 1, spec.taps, part=(channels,))
         self._taps = ops.place(taps[:, 0].T.contiguous())
-        log_rate, bias = (
-            weights.exact(name, spec.value_heads, part=(heads,)) for name in ("A_log", "dt_bias")
-        )
+        log_rate = weights.exact("A_log", spec.value_heads, part=(heads,))
+        bias = weights.exact("dt_bias", spec.value_heads, part=(heads,))
         self._decay = Decay(ops.place_exact(log_rate.exp()), ops.place_exact(bias))
         self._norm = RmsNorm(weights.under("norm"), spec.value_size, constants.epsilon)
         self._output = weights.partial_linear("out_proj", (constants.hidden_size, value_width), values)
         self.cache_spec = StateSpec(spec.taps, len(channels), len(heads), spec.key_size, spec.value_size)
 
     def __call__(self, x: Tensor, cache: RecurrentState, step: Step) -> Tensor:
-        ops, spec = self._ops, self._spec
+        ops = self._ops
+        spec = self._spec
         mixed, gate, a, b = [
             part for projection, widths in self._inputs for part in ops.split(projection(x), widths)
         ]

@@ -11,7 +11,7 @@ from npu_runtime.layers.weights import Outputs, Weights, features_of
 from npu_runtime.platforms.operands import KvCache, LatentProjections
 from npu_runtime.step import Step
 
-# Of the two inner norms, whatever `rms_norm_eps` is.
+# The two inner norms use this, whatever `rms_norm_eps` is.
 _EPSILON = 1e-6
 
 
@@ -31,15 +31,18 @@ class LatentAttentionSpec:
         return self.heads % ranks == 0
 
     def rope_rows(self, first: int) -> list[int]:
-        """Reordered so that a pair's members lie half a head apart, as `rotary` takes them."""
+        """Returns a head's rotated rows, with each pair half a head apart, as `rotary` takes them."""
         rows = range(first, first + self.rope_size)
         return [*rows[::2], *rows[1::2]] if self.interleaved_rope else [*rows]
 
 
 class LatentAttention(Mixer[KvCache]):
     def __init__(self, weights: Weights, spec: LatentAttentionSpec, constants: ModelConstants) -> None:
-        self._ops, self._spec, self._cos_sin = weights.ops, spec, constants.cos_sin
-        heads, hidden_size = weights.groups.tensor.share(spec.heads), constants.hidden_size
+        self._ops = weights.ops
+        self._spec = spec
+        self._cos_sin = constants.cos_sin
+        heads = weights.groups.tensor.share(spec.heads)
+        hidden_size = constants.hidden_size
         self._query_widths = [len(heads) * spec.query_size, len(heads) * spec.rope_size]
         kv_rows = [*range(spec.latent_size), *spec.rope_rows(spec.latent_size)]
         compressed = Outputs("kv_a_proj_with_mqa", len(kv_rows), kv_rows)
@@ -72,7 +75,8 @@ class LatentAttention(Mixer[KvCache]):
         self._project_and_store(x, cache, step)
 
     def _project_and_store(self, x: Tensor, cache: KvCache, step: Step) -> tuple[Tensor, Tensor]:
-        ops, spec = self._ops, self._spec
+        ops = self._ops
+        spec = self._spec
         widths = [spec.query_rank or 0, spec.latent_size, spec.rope_size]
         compressed_query, latent, key_rope = ops.split(self._down(x), widths)
         queries = self._query(self._query_norm(compressed_query) if self._query_norm else x)
@@ -85,7 +89,7 @@ class LatentAttention(Mixer[KvCache]):
 
 
 def _query_outputs(name: str, spec: LatentAttentionSpec, heads: range) -> Outputs:
-    """The plain parts of all the heads, and then their rotated parts."""
+    """Returns the rows for the unrotated features of all these heads, and then for their rotated ones."""
     size = spec.query_size + spec.rope_size
     plain = [head * size + feature for head in heads for feature in range(spec.query_size)]
     rotated = [row for head in heads for row in spec.rope_rows(head * size + spec.query_size)]
@@ -100,5 +104,6 @@ def _load_projections(weights: Weights, spec: LatentAttentionSpec, heads: range)
     )
     to_keys, to_values = stored.unflatten(0, (-1, size)).split([spec.query_size, spec.value_size], dim=1)
     return LatentProjections(
-        *(weights.ops.pack_heads(stack, len(heads)) for stack in (to_keys.mT, to_values))
+        query=weights.ops.pack_heads(to_keys.mT, len(heads)),
+        value=weights.ops.pack_heads(to_values, len(heads)),
     )

@@ -1,4 +1,4 @@
-"""What the layers that look at earlier tokens have in common."""
+"""The interface of the layers that mix a token with earlier ones: attention and recurrence."""
 
 from abc import ABC, abstractmethod
 from typing import Generic, NamedTuple, TypeVar
@@ -31,5 +31,5 @@ class Mixer(ABC, Generic[_Cache]):
     def __call__(self, x: Tensor, cache: _Cache, step: Step) -> Tensor: ...
 
     def remember(self, x: Tensor, cache: _Cache, step: Step) -> None:
-        """Only updates the cache."""
+        """Stores these tokens in the cache, where the layer's output is not needed."""
         self(x, cache, step)

@@ -21,14 +21,14 @@ from npu_runtime.step import Step
 
 
 class States(NamedTuple):
-    """Of every token."""
+    """The hidden states of every token in a step."""
 
     hidden: Tensor  # after the final norm
-    tapped: list[Tensor]  # the residual stream where it enters some layers
+    tapped: list[Tensor]  # the residual stream at the inputs of the layers that a draft head reads
 
 
 class DecoderLayer:
-    """A decoder layer without its first norm, in which draft heads differ."""
+    """A decoder layer without its input norm, since each kind of draft head has its own way to do that."""
 
     def __init__(
         self,
@@ -38,7 +38,8 @@ class DecoderLayer:
         dispatcher: Dispatcher,
         input_size: int,
     ) -> None:
-        self._group, width = weights.groups.tensor, constants.hidden_size
+        self._group = weights.groups.tensor
+        width = constants.hidden_size
         self.mixer = _load_mixer(weights, spec, constants, input_size)
         self._mlp_norm = RmsNorm(
             weights.under("post_attention_layernorm"), width, constants.epsilon, constants.norm_offset
@@ -66,7 +67,9 @@ class Decoder:
     def __init__(
         self, weights: Weights, spec: DecoderSpec, max_positions: int, dispatcher: Dispatcher
     ) -> None:
-        self.spec, self.dispatcher, self._ops = spec, dispatcher, weights.ops
+        self.spec = spec
+        self.dispatcher = dispatcher
+        self._ops = weights.ops
         # A checkpoint with a vision tower keeps its text model one level down.
         nested = weights.under("model.language_model")
         body = nested if nested.has("norm.weight") else weights.under("model")
@@ -81,7 +84,7 @@ class Decoder:
             spec.embedding_scale,
         )
         if spec.logit_scale != 1:
-            # That scale is folded into the last norm, and would miss the bias.
+            # The logit scale is folded into the last norm, so it would not apply to a bias.
             weights.refuse_bias("lm_head", spec.vocab_size, width)
         self._layers = []
         for index, layer in enumerate(spec.layers):
@@ -92,16 +95,19 @@ class Decoder:
 
     @property
     def mixers(self) -> list[Mixer[Any]]:
-        return [block.mixer for _, block in self._layers]
+        return [layer.mixer for _, layer in self._layers]
 
     def forward(
         self, token_ids: Tensor, step: Step, caches: Sequence[Cache], taps: Sequence[int] = ()
     ) -> States:
-        x, residual, tapped = self.embedding(token_ids), None, {}
-        for index, ((norm, block), cache) in enumerate(zip(self._layers, caches, strict=True)):
+        x = self.embedding(token_ids)
+        residual = None
+        tapped = {}
+        for index, ((norm, layer), cache) in enumerate(zip(self._layers, caches, strict=True)):
             x, residual = norm.add(x, residual)
             if index in taps:
-                # A copy, since later layers may add to the stream in place.
+                # `concat` makes a copy, since later layers may add to the residual stream in place.
                 tapped[index] = self._ops.concat([residual])
-            x, residual = block(x, residual, cache, step)
-        return States(self._norm.add(x, residual)[0], [tapped[index] for index in taps])
+            x, residual = layer(x, residual, cache, step)
+        hidden, _ = self._norm.add(x, residual)
+        return States(hidden, [tapped[index] for index in taps])

@@ -18,15 +18,15 @@ def describe(config: Any) -> DecoderSpec:
         for index in range(config.num_hidden_layers)
     ]
     # The head is stored as one more layer.
-    block = f"model.layers.{len(layers)}"
+    prefix = f"model.layers.{len(layers)}"
     names = MtpNames(
-        embedding_norm=f"{block}.enorm",
-        hidden_norm=f"{block}.hnorm",
-        projection=f"{block}.eh_proj",
-        block=block,
-        norm=f"{block}.shared_head.norm",
-        embedding=f"{block}.embed_tokens",
-        logits=f"{block}.shared_head.head",
+        embedding_norm=f"{prefix}.enorm",
+        hidden_norm=f"{prefix}.hnorm",
+        projection=f"{prefix}.eh_proj",
+        layer=prefix,
+        norm=f"{prefix}.shared_head.norm",
+        embedding=f"{prefix}.embed_tokens",
+        logits=f"{prefix}.shared_head.head",
     )
     return replace(
         decoder_spec(config, layers, attention.rope_size), mtp=MtpSpec(LayerSpec(attention, moe), names)

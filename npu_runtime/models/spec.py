@@ -39,7 +39,7 @@ class MtpNames(NamedTuple):
     embedding_norm: str
     hidden_norm: str
     projection: str
-    block: str
+    layer: str
     norm: str
     # Where the head may store an embedding and a logit head of its own.
     embedding: str | None = None

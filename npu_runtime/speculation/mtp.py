@@ -8,50 +8,48 @@ from npu_runtime.errors import ConfigError
 from npu_runtime.layers.vocabulary import Embedding, LogitHead, Shape
 from npu_runtime.layers.weights import Outputs, Weights
 from npu_runtime.models.decoder import Decoder
-from npu_runtime.models.spec import MtpNames
+from npu_runtime.models.spec import DecoderSpec, MtpNames, MtpSpec
 from npu_runtime.speculation import head_format
-from npu_runtime.speculation.heads import Drafted, DraftHead, HeadFolder, HeadSource
+from npu_runtime.speculation.head_folder import HeadFolder
+from npu_runtime.speculation.heads import DraftHead, HeadOutput, HeadSource, Target
 
 _COMPARED_ROWS = 4096
 
 
 class MtpHead(DraftHead):
     def __init__(self, source: HeadSource, names: MtpNames) -> None:
+        weights = source.weights
         width = source.constants.hidden_size
         super().__init__(source, names.block, width)
-        self._embedding_norm, self._hidden_norm = (
-            self._norm(names.embedding_norm),
-            self._norm(names.hidden_norm),
-        )
-        self._projection = source.weights.linear([Outputs.all(names.projection, width)], 2 * width)
-        self._input_norm, self._output_norm = (
-            self._norm(f"{names.block}.input_layernorm"),
-            self._norm(names.norm),
-        )
-        # DeepSeek releases copies of the model's two, but QuaRot folds another norm into each logit head.
-        weights = source.weights
+        self._embedding_norm = self._load_norm(names.embedding_norm)
+        self._hidden_norm = self._load_norm(names.hidden_norm)
+        self._projection = weights.linear([Outputs.all(names.projection, width)], 2 * width)
+        self._input_norm = self._load_norm(f"{names.block}.input_layernorm")
+        self._output_norm = self._load_norm(names.norm)
+        # DeepSeek's head stores copies of the model's embedding and logit head, which need no memory.
+        # After QuaRot the logit heads differ, since each has another norm folded into it.
         shape = (source.target.spec.vocab_size, width)
         if names.embedding and _differs(weights, names.embedding, "model.embed_tokens", shape):
-            self._embedding = Embedding.load(weights, f"{names.embedding}.weight", shape)
+            self._own_embedding = Embedding.load(weights, f"{names.embedding}.weight", shape)
         if names.logits and _differs(weights, names.logits, "lm_head", shape):
-            self.logits = LogitHead.load(weights, f"{names.logits}.weight", shape)
+            self._own_logits = LogitHead.load(weights, f"{names.logits}.weight", shape)
 
-    def enter(self, token_ids: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    def before_layer(self, token_ids: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         both = self._ops.concat([self._embedding_norm(self._embedding(token_ids)), self._hidden_norm(hidden)])
         return self._input_norm.add(self._projection(both), None)
 
-    def leave(self, x: Tensor, residual: Tensor) -> Drafted:
+    def after_layer(self, x: Tensor, residual: Tensor) -> HeadOutput:
         normed, _ = self._output_norm.add(x, residual)
-        return Drafted(normed, normed)
+        return HeadOutput(normed, normed)
 
 
 def _differs(weights: Weights, own: str, original: str, shape: Shape) -> bool:
-    """Whether the head stores the module `own`, and it is no copy of the model's `original`."""
+    """Whether the head stores the module `own`, and that is not a copy of the model's `original`."""
     if not weights.has(f"{own}.weight"):
         return False
     if not weights.has(f"{original}.weight"):
         return True
-    # In slices, since each matrix takes gigabytes in float32.
+    # They are compared in slices, since each matrix takes gigabytes in float32.
     for start in range(0, shape[0], _COMPARED_ROWS):
         rows = range(start, min(start + _COMPARED_ROWS, shape[0]))
         own_rows = weights.exact(f"{own}.weight", *shape, part=(rows,))
@@ -60,18 +58,23 @@ def _differs(weights: Weights, own: str, original: str, shape: Shape) -> bool:
     return False
 
 
-def load_built_in(weights: Weights, target: Decoder) -> DraftHead:
-    mtp = target.spec.mtp
-    if mtp is None or not weights.has(f"{mtp.names.projection}.weight"):
+def find_built_in(weights: Weights, spec: DecoderSpec) -> MtpSpec:
+    """Raises ConfigError if the checkpoint has no head. Reads no tensor."""
+    if spec.mtp is None or not weights.has(f"{spec.mtp.names.projection}.weight"):
         raise ConfigError(
             "this checkpoint has no MTP head; make one with `triton-npu train-mtp`, and name its folder as "
             "'model' in 'speculative_config'"
         )
-    return MtpHead(HeadSource(weights, mtp.layer, target.constants, target), mtp.names)
+    return spec.mtp
+
+
+def load_built_in(weights: Weights, model: Decoder) -> DraftHead:
+    mtp = find_built_in(weights, model.spec)
+    target = Target(model.spec, len(model.constants.cos_sin), model.dispatcher)
+    return MtpHead(HeadSource(weights, mtp.layer, model.constants, target), mtp.names)
 
 
 def load_trained(folder: HeadFolder) -> DraftHead:
     config = head_format.HeadConfig.read(folder.path)
-    folder.check_fit(config.hidden_size, config.vocab_size)
-    source = folder.source(config.layer, config.epsilon, config.rope, config.head_size)
+    source = folder.source(config.spec(folder.target.max_positions))
     return MtpHead(replace(source, draft_vocab_size=config.draft_vocab_size), head_format.NAMES)
