@@ -41,6 +41,7 @@ class Stats:
     waiting: int = 0
     kv_cache_usage: float = 0
     prefix_query_tokens: int = 0
+    piecewise_steps: int = 0  # those of the replayed steps that ran in pieces around attention
 
     @property
     def accepted_tokens(self) -> int:
@@ -99,13 +100,15 @@ class Engine:
         if config.world_size > 1:
             logger.info("%s", describe_layout(config, self.runner.dispatch))
         logger.info(
-            "loaded on %s in %.1f s: %s, max_model_len %d, a KV cache of %d tokens, %d decode graphs",
+            "loaded on %s in %.1f s: %s, max_model_len %d, a KV cache of %d tokens, %d decode graphs, "
+            "%d piecewise graphs",
             self.runner.platform.describe(),
             time.monotonic() - started,
             self.runner.platform.traits.describe_weights(),
             limits.max_model_len,
             layout.num_tokens,
             len(self.runner.graphs),
+            len(self.runner.piecewise_graphs),
         )
 
     @property
@@ -117,6 +120,7 @@ class Engine:
         schedulers = self._schedulers
         return Stats(
             replayed_steps=self.runner.replayed_steps,
+            piecewise_steps=self.runner.piecewise_steps,
             eager_steps=self.runner.eager_steps,
             preemptions=sum(scheduler.preemptions for scheduler in schedulers),
             prefix_hit_tokens=sum(scheduler.prefix_hit_tokens for scheduler in schedulers),
@@ -152,9 +156,7 @@ class Engine:
         """Frees what the request holds. Does nothing if it has been removed already."""
         sequence = request.sequence
         if self._requests.pop(sequence, None):
-            # Only tokens that the model has read without harm are offered to others as drafts.
-            answer = [] if request.error else sequence.token_ids[sequence.prompt_len : -1]
-            self.speculator.proposer.finish(sequence, answer)
+            self.speculator.finish(request)
             self._scheduler_of.pop(sequence).remove(sequence)
             self._arrivals.end_prefill(sequence)
             self._matchers.drop(sequence)
@@ -235,7 +237,7 @@ class Engine:
         return samples
 
     def _schedule_ahead(self, running: list[Batch]) -> list[Batch]:
-        """Only decode replays overlap, since launching an eager step would hold back this step's tokens."""
+        """Only whole graphs overlap, since launching any other step would hold back this step's tokens."""
         is_eager = (running[0] or self.runner.in_lockstep) and not self.runner.has_replayed
         if is_eager or self.speculator.depth or any(batch.chunks for batch in running):
             return []

@@ -23,7 +23,7 @@ class Drafter(HeadProposer):
         self._head = head
         self._ops = ops
         self.taps = head.taps
-        kv = head.block.mixer.cache_spec
+        kv = head.layer.mixer.cache_spec
         assert isinstance(kv, KvSpec)
         self.cache_spec = HeadSpec(kv, hidden_size)
 
@@ -34,8 +34,8 @@ class Drafter(HeadProposer):
         hidden = ops.select_rows(cache.hidden, step.state_slots)
         columns = [step.draft_passes[0].token_ids]
         for draft_pass in step.draft_passes:
-            x, residual = head.enter(columns[-1], hidden)
-            features, hidden = head.leave(*head.block(x, residual, cache.kv, draft_pass))
+            x, residual = head.before_layer(columns[-1], hidden)
+            features, hidden = head.after_layer(*head.layer(x, residual, cache.kv, draft_pass))
             columns.append(ops.likeliest(head.logits(features), head.token_ids))
         return ops.concat([column[:, None] for column in columns]).flatten()
 
@@ -43,14 +43,16 @@ class Drafter(HeadProposer):
         assert cache is not None
         ops = self._ops
         head = self._head
-        hidden = head.condition(states)
+        hidden = head.initial_hidden(states)
         ops.write_rows(cache.hidden, step.row_slots, ops.select_rows(hidden, step.last_rows))
-        x, _ = head.enter(ops.fill_in(step.next_token_ids, sampled), hidden)
-        head.block.mixer.remember(x, cache.kv, step)
+        x, _ = head.before_layer(ops.fill_in(step.next_token_ids, sampled), hidden)
+        head.layer.mixer.remember(x, cache.kv, step)
 
 
 class DraftsFromHead(HostProposer):
     """Tells the engine that a head always has drafts, whose tokens only the step knows."""
 
-    def suggest(self, request: Hashable, token_ids: list[int], depth: int) -> Suggestion:
-        return Suggestion(kinds=range(depth))
+    def suggest(
+        self, request: Hashable, token_ids: list[int], depth: int, salt: str | None = None
+    ) -> Suggestion:
+        return Suggestion(categories=range(depth))

@@ -38,7 +38,7 @@ class EagleHead(DraftHead):
 
 
 class Eagle3Head(DraftHead):
-    """An EAGLE-3 head starts from the inputs of several layers, and its attention also reads the embedding."""
+    """An EAGLE-3 head starts from the inputs of several layers, and its attention reads the embedding."""
 
     def __init__(self, source: HeadSource, taps: tuple[int, ...], norm_before_residual: bool) -> None:
         weights = source.weights

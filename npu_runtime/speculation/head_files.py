@@ -25,7 +25,7 @@ class HeadFiles(NamedTuple):
 
 
 def find_head(name: str) -> HeadFiles:
-    """Reads no weight, so that a head can be refused before minutes of loading the model."""
+    """Downloads the head if need be, and reads no tensor. A head that is only a pickle is refused here."""
     folder = model_folder(name, [WEIGHTS])
     scheme = read_scheme(folder, read_json_object(folder / "config.json"))
     if not entry_file(folder):

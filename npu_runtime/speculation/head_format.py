@@ -8,7 +8,7 @@ from pydantic import PositiveFloat, PositiveInt
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.attention import AttentionSpec
 from npu_runtime.layers.mlp import MlpSpec
-from npu_runtime.models.spec import LayerSpec, MtpNames
+from npu_runtime.models.spec import DecoderSpec, LayerSpec, MtpNames
 from npu_runtime.validation import Settings, quote, read_json_object
 
 NAMES = MtpNames("embedding_norm", "hidden_norm", "fc", "layer", "norm")
@@ -45,10 +45,19 @@ class HeadConfig(Settings):
             )
         return cls.model_validate(keys)
 
-    @property
-    def layer(self) -> LayerSpec:
+    def spec(self, max_context: int) -> DecoderSpec:
+        """Describes the head as a model of one layer."""
         attention = AttentionSpec(self.heads, self.kv_heads, self.head_size, self.head_size**-0.5)
-        return LayerSpec(attention, MlpSpec(self.inner_size))
+        return DecoderSpec(
+            vocab_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            layers=(LayerSpec(attention, MlpSpec(self.inner_size)),),
+            epsilon=self.epsilon,
+            tied_head=False,
+            max_context=max_context,
+            rope=self.rope,
+            rotary_size=self.head_size,
+        )
 
     @property
     def rope(self) -> dict[str, object]:

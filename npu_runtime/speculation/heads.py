@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -11,102 +10,101 @@ from torch import Tensor
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.mixer import ModelConstants
 from npu_runtime.layers.norm import RmsNorm
-from npu_runtime.layers.rotary import Rope, rotary_table
 from npu_runtime.layers.vocabulary import Embedding, LogitHead
 from npu_runtime.layers.weights import Weights
 from npu_runtime.models.decoder import Decoder, DecoderLayer, States
-from npu_runtime.models.spec import LayerSpec
+from npu_runtime.models.spec import DecoderSpec, LayerSpec
+from npu_runtime.moe.strategies import Dispatcher
+
+
+class Target(NamedTuple):
+    """The model that a head drafts for. It holds no weights, so a head can be loaded before its model."""
+
+    spec: DecoderSpec
+    max_positions: int
+    dispatcher: Dispatcher
 
 
 @dataclass(frozen=True)
 class HeadSource:
+    """What every kind of head is built from."""
+
     weights: Weights
     layer: LayerSpec
     constants: ModelConstants
-    target: Decoder
-    draft_vocab_size: int | None = None  # None to use the model's own head
+    target: Target
+    # The size of the head's own logit head, or None if it uses the model's.
+    draft_vocab_size: int | None = None
 
 
-@dataclass(frozen=True)
-class HeadFolder:
-    """A head that is stored apart from the model that it drafts for."""
-
-    path: Path
-    weights: Weights
-    target: Decoder
-
-    def source(self, layer: LayerSpec, epsilon: float, rope: Rope, rotary_size: int) -> HeadSource:
-        ranks, constants = self.weights.groups.tensor.size, self.target.constants
-        if not layer.mixer.splits_over(ranks):
-            raise ConfigError(
-                f"'tensor_parallel_size' ({ranks}) does not divide the draft head's attention heads"
-            )
-        cos_sin = self.weights.ops.place(rotary_table(rope, rotary_size, len(constants.cos_sin)))
-        return HeadSource(
-            self.weights, layer, ModelConstants(constants.hidden_size, epsilon, 0, cos_sin), self.target
-        )
-
-    def check_fit(self, hidden_size: int, vocab_size: int) -> None:
-        spec = self.target.spec
-        if (hidden_size, vocab_size) != (spec.hidden_size, spec.vocab_size):
-            raise ConfigError(
-                f"the head in {self.path} is for a model of width {hidden_size} with {vocab_size} tokens, "
-                f"but this one has {spec.hidden_size} and {spec.vocab_size}"
-            )
-
-
-class Drafted(NamedTuple):
-    features: Tensor  # for the logits
-    hidden: Tensor  # for the next pass
+class HeadOutput(NamedTuple):
+    features: Tensor  # the input of the logit head
+    hidden: Tensor  # the hidden state for the next draft pass
 
 
 class DraftHead(ABC):
+    # The layers of the model whose inputs the head reads.
     taps: tuple[int, ...] = ()
+    # Both are set by `attach`.
+    logits: LogitHead
+    _embedding: Embedding
 
-    def __init__(self, source: HeadSource, block: str, input_size: int) -> None:
-        weights, target = source.weights, source.target
-        self._ops, self._source = weights.ops, source
-        self.block = DecoderLayer(
-            weights.under(block), source.layer, source.constants, target.dispatcher, input_size
+    def __init__(self, source: HeadSource, layer_name: str, input_size: int) -> None:
+        weights = source.weights
+        self._ops = weights.ops
+        self._source = source
+        self.layer = DecoderLayer(
+            weights.under(layer_name), source.layer, source.constants, source.target.dispatcher, input_size
         )
-        self._embedding, self.logits, self.token_ids = target.embedding, target.logits, None
-        if source.draft_vocab_size:
-            self.logits = LogitHead.load(
-                weights, "lm_head.weight", (source.draft_vocab_size, source.constants.hidden_size)
-            )
-            self.token_ids = _draft_token_ids(weights, source.draft_vocab_size, target.spec.vocab_size)
+        self._own_embedding: Embedding | None = None
+        self._own_logits: LogitHead | None = None
+        # The model's id of each token of a reduced vocabulary, or None if the ids are the same.
+        self.token_ids: Tensor | None = None
+        if size := source.draft_vocab_size:
+            self._own_logits = LogitHead.load(weights, "lm_head.weight", (size, source.constants.hidden_size))
+            self.token_ids = _draft_token_ids(weights, size, source.target.spec.vocab_size)
 
-    def condition(self, states: States) -> Tensor:
-        """The hidden state that a first pass starts from."""
+    def attach(self, model: Decoder) -> None:
+        """Shares the model's embedding and logit head, unless this head has its own."""
+        self._embedding = self._own_embedding or model.embedding
+        self.logits = self._own_logits or model.logits
+
+    def initial_hidden(self, states: States) -> Tensor:
+        """The hidden state that the first draft pass starts from."""
         return states.hidden
 
     @abstractmethod
-    def enter(self, token_ids: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """The block's input, and its residual stream."""
+    def before_layer(self, token_ids: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the decoder layer's input and its residual stream."""
 
     @abstractmethod
-    def leave(self, x: Tensor, residual: Tensor) -> Drafted: ...
+    def after_layer(self, x: Tensor, residual: Tensor) -> HeadOutput:
+        """Takes the decoder layer's output and its residual stream."""
 
-    def _norm(self, name: str) -> RmsNorm:
+    def _load_norm(self, name: str) -> RmsNorm:
         constants = self._source.constants
         return RmsNorm(
             self._source.weights.under(name), constants.hidden_size, constants.epsilon, constants.norm_offset
         )
 
-    def _prefer_own_embedding(self) -> None:
-        weights, spec = self._source.weights, self._source.target.spec
+    def _load_embedding_if_stored(self) -> None:
+        weights = self._source.weights
+        spec = self._source.target.spec
         if weights.has("embed_tokens.weight"):
-            self._embedding = Embedding.load(
-                weights, "embed_tokens.weight", (spec.vocab_size, spec.hidden_size)
-            )
+            shape = (spec.vocab_size, spec.hidden_size)
+            self._own_embedding = Embedding.load(weights, "embed_tokens.weight", shape)
 
 
 def _draft_token_ids(weights: Weights, count: int, vocab_size: int) -> Tensor | None:
-    """The model's id of each token in a reduced vocabulary. `d2t` holds offsets."""
+    """The model's id of each token in a reduced vocabulary. `d2t` holds what to add to each draft id."""
     if count == vocab_size and not weights.has("d2t"):
         return None
-    offsets = weights.exact("d2t", count).int()
-    token_ids = offsets + torch.arange(count, dtype=torch.int32, device=offsets.device)
-    if not token_ids.is_meta and not 0 <= token_ids.min() <= token_ids.max() < vocab_size:
-        raise ConfigError(f"the draft head's tensor d2t names tokens outside the model's {vocab_size}")
-    return token_ids.to(weights.ops.device)
+    offsets = weights.exact("d2t", count)
+    token_ids = offsets + torch.arange(count, device=offsets.device)
+    # `plan` builds a head from tensors that have no values.
+    if not token_ids.is_meta:
+        if not offsets.equal(offsets.round()):
+            raise ConfigError("the draft head's tensor d2t holds values that are not whole numbers")
+        if not 0 <= token_ids.min() <= token_ids.max() < vocab_size:
+            raise ConfigError(f"the draft head's tensor d2t names tokens outside the model's {vocab_size}")
+    return token_ids.int().to(weights.ops.device)

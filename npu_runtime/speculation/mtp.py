@@ -20,11 +20,11 @@ class MtpHead(DraftHead):
     def __init__(self, source: HeadSource, names: MtpNames) -> None:
         weights = source.weights
         width = source.constants.hidden_size
-        super().__init__(source, names.block, width)
+        super().__init__(source, names.layer, width)
         self._embedding_norm = self._load_norm(names.embedding_norm)
         self._hidden_norm = self._load_norm(names.hidden_norm)
         self._projection = weights.linear([Outputs.all(names.projection, width)], 2 * width)
-        self._input_norm = self._load_norm(f"{names.block}.input_layernorm")
+        self._input_norm = self._load_norm(f"{names.layer}.input_layernorm")
         self._output_norm = self._load_norm(names.norm)
         # DeepSeek's head stores copies of the model's embedding and logit head, which need no memory.
         # After QuaRot the logit heads differ, since each has another norm folded into it.

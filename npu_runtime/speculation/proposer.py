@@ -1,4 +1,4 @@
-"""The interfaces of what guesses tokens. A wrong guess costs time, and never changes the output.
+"""The interfaces of proposers, which draft tokens. A wrong draft costs time, but never changes the output.
 
 A host proposer looks drafts up before a step. A head proposer computes them inside the step.
 """
@@ -16,20 +16,29 @@ from npu_runtime.step import Step
 
 
 class Suggestion(NamedTuple):
-    # A class for each draft. How often a class is right is learnt while serving.
-    kinds: Sequence[int] = ()
+    """The drafts for one sequence."""
+
+    # A number for each draft, which groups it with drafts that are about as likely to be accepted. The depth
+    # policy learns each category's acceptance rate. A head uses the draft's position, and a lookup the length
+    # of its match.
+    categories: Sequence[int] = ()
     # Empty if the drafts are made inside the step.
     token_ids: Sequence[int] = ()
 
 
 class HostProposer:
-    """Runs in the engine, on rank 0. This base class guesses nothing."""
+    """Runs in the engine, on rank 0. This base class drafts nothing."""
 
-    def suggest(self, request: Hashable, token_ids: list[int], depth: int) -> Suggestion:
+    def suggest(
+        self, request: Hashable, token_ids: list[int], depth: int, salt: str | None = None
+    ) -> Suggestion:
+        """Up to `depth` drafts. They may come from other requests only if those had the same `cache_salt`."""
         return Suggestion()
 
-    def finish(self, request: Hashable, output_ids: list[int]) -> None:
-        """The request has ended."""
+    def finish(
+        self, request: Hashable, output_ids: list[int], salt: str | None = None, was_cancelled: bool = False
+    ) -> None:
+        """Called once when a request leaves the engine. `output_ids` is empty if the request failed."""
 
 
 class HeadCache(NamedTuple):

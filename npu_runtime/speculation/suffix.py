@@ -1,106 +1,90 @@
 """Suffix decoding (arXiv 2411.04975): drafts what most often followed the longest match of the latest tokens.
 
-It looks in the request and in earlier outputs. Those are indexed by token pairs, and a pair keeps only its
-latest places, so a suggestion takes a bounded time however much is stored.
+It searches the request itself, and the earlier outputs that have the same `cache_salt`.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
 
 from npu_runtime.config import SpeculativeConfig
-from npu_runtime.speculation.ngram import LONGEST_KIND, RequestTexts, as_text, continuation, longest_repeat
+from npu_runtime.speculation.ngram import RequestTexts, as_text, category_of, continuation, longest_repeat
+from npu_runtime.speculation.output_store import SHORTEST_MATCH, Match, OutputStore
 from npu_runtime.speculation.proposer import HostProposer, Suggestion
 
+# Of finished outputs, over all salts.
 MOST_STORED_TOKENS = 250_000
-_KEY_LENGTH = 2
-_PLACES_PER_KEY = 8
-_OWN_PLACES = 3
-
-
-class _Match(NamedTuple):
-    length: int
-    following: str
-
-
-class _Outputs:
-    """Earlier outputs. The oldest go first."""
-
-    def __init__(self, most_outputs: int) -> None:
-        self.num_tokens = 0
-        self._most_outputs = most_outputs
-        self._texts: deque[str] = deque()
-        self.places: dict[str, list[tuple[str, int]]] = {}
-
-    def add(self, text: str) -> None:
-        self._texts.append(text)
-        self.num_tokens += len(text)
-        for key, end in _keys(text):
-            places = self.places.setdefault(key, [])
-            places.append((text, end))
-            del places[:-_PLACES_PER_KEY]
-        while len(self._texts) > self._most_outputs or self.num_tokens > MOST_STORED_TOKENS:
-            self._drop(self._texts.popleft())
-
-    def matches(self, text: str, longest: int, count: int) -> Iterator[_Match]:
-        for output, end in self.places.get(text[-_KEY_LENGTH:], ()):
-            length, most = _KEY_LENGTH, min(longest, end, len(text))
-            while length < most and output[end - length - 1] == text[-length - 1]:
-                length += 1
-            yield _Match(length, output[end : end + count])
-
-    def _drop(self, text: str) -> None:
-        self.num_tokens -= len(text)
-        for key, _ in _keys(text):
-            places = self.places.get(key)
-            if places and places[0][0] is text:
-                del places[0]
-                if not places:
-                    del self.places[key]
-
-
-def _keys(text: str) -> Iterator[tuple[str, int]]:
-    """Each pair that something follows, and where it ends."""
-    return ((text[end - _KEY_LENGTH : end], end) for end in range(_KEY_LENGTH, len(text)))
+# Cancelled outputs get this much, and whatever the finished ones leave unused.
+EXTRA_CANCELLED_TOKENS = 50_000
+# How many of the latest matches inside the request itself get a vote.
+_OWN_MATCHES = 3
+# The category of a draft on which the matches disagree. No match is this short, so the number is free.
+_DISPUTED = 0
 
 
 class SuffixProposer(HostProposer):
+    """Keeps cancelled outputs in a store of their own, so that they never evict a finished one.
+
+    They are still worth keeping, since some clients cancel every request at a stop condition of their own.
+    """
+
     def __init__(self, settings: SpeculativeConfig) -> None:
         self._settings = settings
         self._texts = RequestTexts()
-        self.outputs = _Outputs(settings.suffix_decoding_max_cached_requests)
+        self.finished = OutputStore()
+        self.cancelled = OutputStore()
 
-    def suggest(self, request: Hashable, token_ids: list[int], depth: int) -> Suggestion:
-        settings, text = self._settings, self._texts.update(request, token_ids)
-        longest = settings.suffix_decoding_max_tree_depth
-        matches = [*_own_matches(text, longest, depth), *self.outputs.matches(text, longest, depth)]
+    def suggest(
+        self, request: Hashable, token_ids: list[int], depth: int, salt: str | None = None
+    ) -> Suggestion:
+        text = self._texts.update(request, token_ids)
+        longest = self._settings.suffix_decoding_max_tree_depth
+        # An earlier entry wins a tied vote.
+        matches = [
+            *_own_matches(text, longest, depth),
+            *self.finished.matches(salt, text, longest, depth),
+            *self.cancelled.matches(salt, text, longest, depth),
+        ]
         length = max((match.length for match in matches), default=0)
-        voters = [match.following for match in matches if match.length == length]
-        kinds, drafts, confidence = [], [], 1.0
-        for position in range(min(depth, int(length * settings.suffix_decoding_max_spec_factor))):
-            voters = [following for following in voters if len(following) > position]
-            if not voters:
+        return self._vote([match.following for match in matches if match.length == length], length, depth)
+
+    def finish(
+        self, request: Hashable, output_ids: list[int], salt: str | None = None, was_cancelled: bool = False
+    ) -> None:
+        self._texts.forget(request)
+        if was_cancelled:
+            self.cancelled.add(salt, as_text(output_ids[-EXTRA_CANCELLED_TOKENS:]))
+        else:
+            self.finished.add(salt, as_text(output_ids[-MOST_STORED_TOKENS:]))
+        most_outputs = self._settings.suffix_decoding_max_cached_requests
+        self.finished.evict_down_to(most_outputs, MOST_STORED_TOKENS)
+        unused = MOST_STORED_TOKENS - self.finished.num_tokens
+        self.cancelled.evict_down_to(most_outputs, EXTRA_CANCELLED_TOKENS + unused)
+
+    def _vote(self, candidates: list[str], match_length: int, depth: int) -> Suggestion:
+        """Takes the commonest token at each position, among the candidates that agree with those before."""
+        settings = self._settings
+        categories = []
+        drafts = []
+        confidence = 1.0
+        for position in range(min(depth, int(match_length * settings.suffix_decoding_max_spec_factor))):
+            candidates = [candidate for candidate in candidates if len(candidate) > position]
+            if not candidates:
                 break
-            token, votes = Counter(following[position] for following in voters).most_common(1)[0]
-            confidence *= votes / len(voters)
+            token, votes = Counter(candidate[position] for candidate in candidates).most_common(1)[0]
+            confidence *= votes / len(candidates)
             if confidence < settings.suffix_decoding_min_token_prob:
                 break
-            # A disputed token is a kind of its own.
-            kinds.append(min(length + position, LONGEST_KIND) if votes == len(voters) else 0)
+            categories.append(category_of(match_length, position) if votes == len(candidates) else _DISPUTED)
             drafts.append(ord(token))
-            voters = [following for following in voters if following[position] == token]
-        return Suggestion(kinds, drafts)
-
-    def finish(self, request: Hashable, output_ids: list[int]) -> None:
-        self._texts.forget(request)
-        self.outputs.add(as_text(output_ids[-MOST_STORED_TOKENS:]))
+            candidates = [candidate for candidate in candidates if candidate[position] == token]
+        return Suggestion(categories, drafts)
 
 
-def _own_matches(text: str, longest: int, count: int) -> Iterator[_Match]:
-    """Latest first, which wins a tied vote."""
-    length, end = longest_repeat(text, _KEY_LENGTH, longest)
-    for _ in range(_OWN_PLACES if length else 0):
-        yield _Match(length, continuation(text, end, count))
+def _own_matches(text: str, longest: int, count: int) -> Iterator[Match]:
+    """The latest occurrences of the text's longest repeated suffix, from the last one backwards."""
+    length, end = longest_repeat(text, SHORTEST_MATCH, longest)
+    for _ in range(_OWN_MATCHES if length else 0):
+        yield Match(length, continuation(text, end, count))
         end = text.rfind(text[-length:], 0, end - 1) + length
         if end < length:
             return

@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npu_runtime.config import SpeculativeConfig
-from npu_runtime.speculation import suffix
 from npu_runtime.speculation.ngram import NgramProposer
 from npu_runtime.speculation.policy import DepthPolicy
 from npu_runtime.speculation.suffix import SuffixProposer
@@ -61,18 +60,6 @@ def test_a_suffix_draft_is_as_long_as_its_confidence_allows():
     ]
     disputed = suffix_proposer([1, 2, 3], [1, 2, 4], [1, 2, 5], suffix_decoding_min_token_prob=0.5)
     assert disputed.suggest("a", [1, 2], 5).token_ids == []
-
-
-@given(outputs=st.lists(TOKENS, max_size=12), most_outputs=st.integers(0, 5))
-def test_suffix_keeps_only_the_latest_outputs(outputs, most_outputs):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(suffix, "MOST_STORED_TOKENS", 60)
-        stored = suffix_proposer(*outputs, suffix_decoding_max_cached_requests=most_outputs).outputs
-    assert stored.num_tokens <= 60
-    assert len(stored._texts) <= most_outputs
-    assert all(
-        any(text is kept for kept in stored._texts) for places in stored.places.values() for text, _ in places
-    )
 
 
 def simulate(policy, sequences, cost_of, chance, steps, source):

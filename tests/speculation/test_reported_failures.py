@@ -62,7 +62,7 @@ def test_requests_with_and_without_drafts_share_a_sampled_batch(load, monkeypatc
     runner, counts, steps = llm._engine.runner, set(), []
     launch = runner.launch
 
-    def suggest(sequence, token_ids, depth):
+    def suggest(sequence, token_ids, depth, salt):
         right = answers[sequence.prompt_len][sequence.num_generated :][: sequence.prompt_len % 4]
         return Suggestion(range(len(right)), right)
 

@@ -17,7 +17,7 @@ def script(llm, monkeypatch, prompts, completions, chance_right):
         tuple(prompt): prompt + each.token_ids for prompt, each in zip(prompts, completions, strict=True)
     }
 
-    def suggest(sequence, token_ids, depth):
+    def suggest(sequence, token_ids, depth, salt):
         following = texts[tuple(token_ids[: sequence.prompt_len])][len(token_ids) :][:depth]
         drafts = [
             token if source.random() < chance_right else (token + 1) % VOCAB_SIZE for token in following
