@@ -4,6 +4,7 @@ Shapes: T tokens, B sequences, R sampled rows, V vocabulary size. R is B, or T i
 Integer tensors are int32 and the others float32.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -83,6 +84,13 @@ class SamplingBatch:
     longest: int  # no row's length is above this; in a graph that samples, it is the limit of the context
 
 
+# A layer's work on whole sequences. It takes the step and [T, ...] inputs, and returns a [T, ...] output.
+EagerWork = Callable[["Step", Sequence[Tensor]], Tensor]
+# Ends the piece of a graph that is being captured, and begins the next. It takes the work that a replay does
+# between the two, the work's padded inputs, and the shape of one token's output. It returns that output.
+Cut = Callable[[EagerWork, Sequence[Tensor], tuple[int, ...]], Tensor]
+
+
 @dataclass(frozen=True)
 class Step:
     """Sequences lie end to end along T. Each attends to its cached context and to its own new tokens."""
@@ -117,6 +125,15 @@ class Step:
     # A model with both full and sliding layers has several block tables. This is the same step with the
     # slots, the table and the window of each further one.
     other_tables: tuple["Step", ...] = ()
+    # Set while the model is captured in pieces. Of the tensors, only `token_ids`, `positions` and `active`
+    # are then valid, and the others may be read only inside `run_on_sequences`.
+    cut: Cut | None = None
+
+    def run_on_sequences(
+        self, work: EagerWork, inputs: Sequence[Tensor], token_shape: tuple[int, ...]
+    ) -> Tensor:
+        """Runs the part of a layer that uses its cache. A piecewise graph leaves that part eager."""
+        return work(self, inputs) if self.cut is None else self.cut(work, inputs, token_shape)
 
     def on_table(self, table: int) -> "Step":
         return self.other_tables[table - 1] if table else self

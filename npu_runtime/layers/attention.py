@@ -1,6 +1,8 @@
 """Grouped-query attention over the paged cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
@@ -63,18 +65,24 @@ class Attention(Mixer[KvCache]):
         self.cache_spec = KvSpec(len(kv_heads), spec.head_size, window=spec.window)
 
     def __call__(self, x: Tensor, cache: KvCache, step: Step) -> Tensor:
-        ops = self._ops
-        step = step.on_table(cache.table)
-        query, key, value, *gates = self._project_and_store(x, cache, step)
-        attended = ops.paged_attention(query, key, value, cache, step, self._spec.scale).flatten(1)
+        query, key, value, *gates = self._project(x, step)
+        attend = partial(self._store_and_attend, cache)
+        attended = step.run_on_sequences(attend, (query, key, value), query.shape[1:]).flatten(1)
         if gates:
-            attended = ops.gate(attended, gates[0].flatten(1), silu=False)
+            attended = self._ops.gate(attended, gates[0].flatten(1), silu=False)
         return self._output(attended)
 
     def remember(self, x: Tensor, cache: KvCache, step: Step) -> None:
-        self._project_and_store(x, cache, step)
+        _, key, value, *_ = self._project(x, step)
+        self._ops.write_kv(key, value, cache, step.slots)
 
-    def _project_and_store(self, x: Tensor, cache: KvCache, step: Step) -> list[Tensor]:
+    def _store_and_attend(self, cache: KvCache, step: Step, inputs: Sequence[Tensor]) -> Tensor:
+        query, key, value = inputs
+        step = step.on_table(cache.table)
+        self._ops.write_kv(key, value, cache, step.slots)
+        return self._ops.paged_attention(query, key, value, cache, step, self._spec.scale)
+
+    def _project(self, x: Tensor, step: Step) -> list[Tensor]:
         ops = self._ops
         heads = self._qkv(x).view(x.shape[0], -1, self._spec.head_size)
         query, key, value, *gates = ops.split(heads, self._head_counts)
@@ -83,7 +91,6 @@ class Attention(Mixer[KvCache]):
             query = query_norm(query)
             key = key_norm(key)
         query, key = ops.rotary(query, key, step.positions, self._cos_sin)
-        ops.write_kv(key, value, cache, step.slots)
         return [query, key, value, *gates]
 
 

@@ -1,6 +1,8 @@
 """Gated DeltaNet: linear attention, whose memory of a sequence has a fixed size."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
@@ -63,13 +65,19 @@ class GatedDeltaNet(Mixer[RecurrentState]):
 
     def __call__(self, x: Tensor, cache: RecurrentState, step: Step) -> Tensor:
         ops = self._ops
-        spec = self._spec
         mixed, gate, a, b = [
             part for projection, widths in self._inputs for part in ops.split(projection(x), widths)
         ]
+        token_shape = (a.shape[1], self._spec.value_size)
+        recalled = step.run_on_sequences(partial(self._advance_state, cache), (mixed, a, b), token_shape)
+        return self._output(ops.gate(self._norm(recalled).flatten(1), gate, silu=True))
+
+    def _advance_state(self, cache: RecurrentState, step: Step, inputs: Sequence[Tensor]) -> Tensor:
+        ops = self._ops
+        spec = self._spec
+        mixed, a, b = inputs
         mixed = ops.causal_conv1d(mixed, self._taps, cache.window, step)
         query, key, value = ops.split(mixed, self._qkv_widths)
         query, key = (each.unflatten(1, (-1, spec.key_size)) for each in (query, key))
         heads = DeltaHeads(query, key, value.unflatten(1, (-1, spec.value_size)), a, b)
-        recalled = ops.gated_delta_rule(heads, self._decay, cache.matrices, step)
-        return self._output(ops.gate(self._norm(recalled).flatten(1), gate, silu=True))
+        return ops.gated_delta_rule(heads, self._decay, cache.matrices, step)

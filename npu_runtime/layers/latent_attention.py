@@ -1,6 +1,8 @@
 """Multi-head latent attention (MLA). The cache holds one short latent for each token, shared by all heads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
@@ -67,14 +69,22 @@ class LatentAttention(Mixer[KvCache]):
         self.cache_spec = KvSpec(1, spec.latent_size, spec.rope_size)
 
     def __call__(self, x: Tensor, cache: KvCache, step: Step) -> Tensor:
-        query, query_rope = self._project_and_store(x, cache, step)
-        attended = self._ops.latent_attention(query, query_rope, self._up, cache, step, self._spec.scale)
+        inputs = self._project(x, step)
+        token_shape = (inputs[0].shape[1], self._spec.value_size)
+        attended = step.run_on_sequences(partial(self._store_and_attend, cache), inputs, token_shape)
         return self._output(attended.flatten(1))
 
     def remember(self, x: Tensor, cache: KvCache, step: Step) -> None:
-        self._project_and_store(x, cache, step)
+        _, _, latent, key_rope = self._project(x, step)
+        self._ops.write_kv(latent, key_rope, cache, step.slots)
 
-    def _project_and_store(self, x: Tensor, cache: KvCache, step: Step) -> tuple[Tensor, Tensor]:
+    def _store_and_attend(self, cache: KvCache, step: Step, inputs: Sequence[Tensor]) -> Tensor:
+        query, query_rope, latent, key_rope = inputs
+        self._ops.write_kv(latent, key_rope, cache, step.slots)
+        return self._ops.latent_attention(query, query_rope, self._up, cache, step, self._spec.scale)
+
+    def _project(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The plain and the rotated part of the queries, the latent, and the rotated part of the key."""
         ops = self._ops
         spec = self._spec
         widths = [spec.query_rank or 0, spec.latent_size, spec.rope_size]
@@ -84,8 +94,8 @@ class LatentAttention(Mixer[KvCache]):
         query_rope, key_rope = ops.rotary(
             query_rope.unflatten(1, (-1, spec.rope_size)), key_rope[:, None], step.positions, self._cos_sin
         )
-        ops.write_kv(self._latent_norm(latent)[:, None], key_rope, cache, step.slots)
-        return query.unflatten(1, (-1, spec.query_size)), query_rope
+        query = query.unflatten(1, (-1, spec.query_size))
+        return query, query_rope, self._latent_norm(latent)[:, None], key_rope
 
 
 def _query_outputs(name: str, spec: LatentAttentionSpec, heads: range) -> Outputs:

@@ -24,7 +24,7 @@ class ExpertLoad:
             self._routed.append(ids.reshape(1, -1))
 
     def add_up(self) -> None:
-        if self._counts is not None:
+        if self._counts is not None and self._routed:
             self._ops.tally(self._counts, self._ops.concat(self._routed)[0])
             self._routed.clear()
 

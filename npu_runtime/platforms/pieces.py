@@ -11,15 +11,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from npu_runtime.step import Step
+from npu_runtime.step import Cut, EagerWork, Step
 
 _Result = TypeVar("_Result")
-
-# A layer's work on whole sequences. It takes the step and [T, ...] inputs, and returns a [T, ...] output.
-EagerWork = Callable[[Step, Sequence[Tensor]], Tensor]
-# Ends the piece that is being captured, and begins the next. It takes the work that a replay does between
-# the two, the work's padded inputs, and the shape of one token's output. It returns the padded output.
-Cut = Callable[[EagerWork, Sequence[Tensor], tuple[int, ...]], Tensor]
 
 
 def run_on_real_tokens(work: EagerWork, step: Step, padded_inputs: Sequence[Tensor]) -> Tensor:

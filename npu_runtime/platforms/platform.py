@@ -13,9 +13,9 @@ from torch import Tensor
 from npu_runtime.platforms.group import Group
 from npu_runtime.platforms.operands import Experts
 from npu_runtime.platforms.operators import Operators
-from npu_runtime.platforms.pieces import Cut
+from npu_runtime.platforms.pieces import rehearse
 from npu_runtime.platforms.traits import StepMemory, Traits
-from npu_runtime.step import Step
+from npu_runtime.step import Cut, Step
 
 Forward = Callable[[Step], Tensor]
 # A tensor, or tuples and lists of them.
@@ -65,13 +65,17 @@ class Platform(ABC):
         A replay takes a step with the same tensors, refilled. Its result is valid until the next step.
         """
 
+    @abstractmethod
     def capture_pieces(self, forward: Callable[[Cut], Result]) -> Callable[[Step], Result]:
-        """Records `forward` as the pieces between its cuts, where `traits.captures_pieces` offers that.
+        """Records `forward` as the pieces between its cuts, and returns their replay.
 
         A replay takes any step with no more tokens than the pieces have, and gives it to the eager work
         between them. Its result is valid until the next step.
         """
-        raise NotImplementedError
+
+    def rehearse_pieces(self, forwards: list[Callable[[Cut], object]]) -> None:
+        """Takes as much memory as their graphs would. The first is the largest, and the others reuse it."""
+        rehearse(forwards[0])
 
     def form_group(self, partition: list[list[int]]) -> Group:
         """This rank's group among these. Every rank must ask for the same partitions in the same order."""

@@ -1,10 +1,14 @@
-"""Which steps are captured: batch sizes, for each depth of speculation, in each sampling variant."""
+"""Which steps are captured.
+
+Decode steps are whole graphs: one for each batch size, depth of speculation and sampling variant. Piecewise
+graphs, one for each token count, get the room that those leave.
+"""
 
 from collections.abc import Mapping
 from itertools import product
 from typing import NamedTuple
 
-from npu_runtime.moe.dispatch import DispatchPlan
+from npu_runtime.moe.dispatch import DispatchPlan, Strategy
 from npu_runtime.platforms.traits import Traits
 from npu_runtime.runner.limits import Limits
 from npu_runtime.step import SamplingOptions
@@ -59,6 +63,15 @@ def plan_graph_shapes(traits: Traits, limits: Limits, dispatch: DispatchPlan) ->
                 for size, options in product(*traits.plan_graphs(largest, room))
             ]
     return shapes
+
+
+def plan_piecewise_sizes(traits: Traits, limits: Limits, dispatch: DispatchPlan) -> list[int]:
+    """Ascending token counts."""
+    max_tokens = limits.max_num_batched_tokens
+    if dispatch.strategy(max_tokens) is Strategy.ALL_TO_ALL:
+        # No graph can hold an all-to-all, which takes over above the capacity.
+        max_tokens = dispatch.capacity
+    return traits.plan_piecewise_sizes(max_tokens, len(plan_graph_shapes(traits, limits, dispatch)))
 
 
 def largest_of_each_depth(shapes: list[GraphShape]) -> list[GraphShape]:

@@ -7,8 +7,9 @@ from npu_runtime.platforms.traits import StepMemory
 from npu_runtime.runner.batch import Chunk, Sequence
 from npu_runtime.runner.cache_sizing import CacheSizer
 from npu_runtime.runner.caches import Caches
-from npu_runtime.runner.graph_plan import largest_of_each_depth, plan_graph_shapes
+from npu_runtime.runner.graph_plan import largest_of_each_depth, plan_graph_shapes, plan_piecewise_sizes
 from npu_runtime.runner.limits import Limits
+from npu_runtime.runner.piecewise import PiecewiseModel
 from npu_runtime.runner.runner import LoadedModel, Runner
 from npu_runtime.runner.seats import Seats
 from npu_runtime.sampling.params import SamplingParams
@@ -35,6 +36,7 @@ def _measure_steps(model: LoadedModel, sizer: CacheSizer) -> tuple[StepMemory, S
         # MC2 allocates for the worst routing, however few the tokens are.
         decode_tokens.add(min(model.dispatch.capacity, limits.max_verified_tokens))
     shapes = plan_graph_shapes(platform.traits, limits, model.dispatch)
+    piecewise_sizes = plan_piecewise_sizes(platform.traits, limits, model.dispatch)
 
     def run_largest_steps() -> None:
         runner.forward(runner.describe(chunks, Purpose.PROFILE))
@@ -46,6 +48,8 @@ def _measure_steps(model: LoadedModel, sizer: CacheSizer) -> tuple[StepMemory, S
             rows = largest_decode(chunks, shape.tokens, shape.depth)
             step = runner.describe(rows, Purpose.PROFILE, shape.depth, shape.options)
             (runner.compute if shape.options is None else runner.forward)(step)
+        if piecewise_sizes:
+            PiecewiseModel(runner, piecewise_sizes).rehearse()
 
     measured = platform.measure(run_largest_steps, run_largest_graphs)
     # A graph that ends before the logits keeps its hidden states in the pool.

@@ -1,4 +1,4 @@
-"""Runs steps on one rank's model: by graph replay where a graph fits, and otherwise eagerly.
+"""Runs steps on one rank's model: as one graph or in pieces where those fit, and otherwise eagerly.
 
 A batch passes through once. `seats` and `buffers` turn it into a Step, `forward` or a graph computes that,
 and `results` reads the tokens back. `startup.py` makes a Runner.
@@ -46,6 +46,14 @@ class Graph:
     replay: Forward
 
 
+@dataclass(frozen=True)
+class PiecewiseGraph:
+    """It serves any step of up to `size` tokens, which needs no buffers of the graph's."""
+
+    size: int
+    replay: Forward
+
+
 class Computed(NamedTuple):
     """A step as far as the model's last norm."""
 
@@ -58,7 +66,7 @@ class _Prepared(NamedTuple):
     seating: Seating
     buffers: StepBuffers
     step: Step
-    graph: Graph | None
+    graph: Graph | PiecewiseGraph | None
 
 
 class Runner:
@@ -73,8 +81,12 @@ class Runner:
         self.seats = Seats(model.platform, limits)
         # Each depth's graphs are in ascending order of size.
         self.graphs: list[Graph] = []
+        self.piecewise_graphs: list[PiecewiseGraph] = []
+        # The replayed steps include the piecewise ones.
         self.replayed_steps = 0
+        self.piecewise_steps = 0
         self.eager_steps = 0
+        # Whether the last step was one whole graph, which takes the host almost no time to launch.
         self.has_replayed = False
         self._ops = model.platform.ops
         self._expert_load = model.expert_load
@@ -97,11 +109,13 @@ class Runner:
                 prepared = self._prepare(batch, depth)
             _, seating, buffers, step, graph = prepared
             buffers.upload(batch)
-            self._await_upload = self.platform.fence() if graph else None
-            self.has_replayed = graph is not None
+            self.has_replayed = isinstance(graph, Graph)
+            # Only a whole graph's buffers are written again.
+            self._await_upload = self.platform.fence() if self.has_replayed else None
             if graph:
                 result = graph.replay(step)
                 self.replayed_steps += 1
+                self.piecewise_steps += isinstance(graph, PiecewiseGraph)
             else:
                 result = self.forward(step)
                 self.eager_steps += 1
@@ -125,13 +139,16 @@ class Runner:
         return self.sample(step, self.compute(step))
 
     def compute(self, step: Step) -> Computed:
-        self._ops.begin_step()
-        self._expert_load.begin_step()
-        head = self.head
-        token_ids = head.draft(step, self.caches.head) if head and step.depth else step.token_ids
-        states = self.model.forward(token_ids, step, self.caches.layers, head.taps if head else ())
+        token_ids = self._begin_and_draft(step)
+        states = self.model.forward(token_ids, step, self.caches.layers, self.head.taps if self.head else ())
         self._expert_load.add_up()
         return Computed(token_ids, states)
+
+    def draft_alone(self, step: Step) -> Tensor:
+        """The part of `compute` before the model, for a step whose model runs in pieces."""
+        token_ids = self._begin_and_draft(step)
+        self._expert_load.add_up()
+        return token_ids
 
     def sample(self, step: Step, computed: Computed) -> Tensor:
         ops = self._ops
@@ -164,6 +181,12 @@ class Runner:
     def create_buffers(self, shape: StepShape, options: SamplingOptions | None) -> StepBuffers:
         return StepBuffers(self.seats, shape, options, self.caches.layout.windows)
 
+    def _begin_and_draft(self, step: Step) -> Tensor:
+        """Returns the tokens that the model computes."""
+        self._ops.begin_step()
+        self._expert_load.begin_step()
+        return self.head.draft(step, self.caches.head) if self.head and step.depth else step.token_ids
+
     def _prepare(self, batch: Batch, depth: int) -> _Prepared:
         if batch.cache_commands:
             self.caches.carry_out(batch.cache_commands)
@@ -177,12 +200,16 @@ class Runner:
             options = SamplingOptions(*map(bool, asked))
         graph = None if has_prefill else self._graph_for(tokens, depth, options)
         buffers = graph.buffers if graph else self.create_buffers(StepShape.of(batch, depth), None)
-        step = buffers.write(batch, seating, Purpose.SERVE, 0 if graph else tokens * (1 + depth))
+        peer_tokens = tokens * (1 + depth)
+        step = buffers.write(batch, seating, Purpose.SERVE, 0 if graph else peer_tokens)
         self._ops.check_step(step, self.caches.kv[0].shape)
-        return _Prepared(batch, seating, buffers, step, graph)
+        return _Prepared(batch, seating, buffers, step, graph or self._piecewise_graph_for(peer_tokens))
 
     def _graph_for(self, size: int, depth: int, options: SamplingOptions) -> Graph | None:
         """The smallest graph that has exactly these options, or whose variant serves every batch."""
         suitable = (options, self.platform.traits.graph_variants[-1])
         fitting = (graph for graph in self.graphs if graph.depth == depth and graph.size >= size)
         return next((graph for graph in fitting if graph.options in suitable), None)
+
+    def _piecewise_graph_for(self, tokens: int) -> PiecewiseGraph | None:
+        return next((graph for graph in self.piecewise_graphs if graph.size >= tokens), None)

@@ -7,7 +7,7 @@ import torch
 from npu_runtime.platforms.platform import Platform
 
 # In elements. Device kernels want their inputs to start on a boundary.
-_ALIGNMENT = 128
+ALIGNMENT = 128
 
 
 class Staged:
@@ -15,7 +15,7 @@ class Staged:
 
     def __init__(self, platform: Platform, dtype: torch.dtype, shapes: Mapping[str, tuple[int, ...]]) -> None:
         sizes = [math.prod(shape) for shape in shapes.values()]
-        starts = list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
+        starts = list(accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
         self._host = platform.staging_buffer(starts[-1], dtype)
         self._device = platform.mirror(self._host)
         self.host, self.device = {}, {}

@@ -14,9 +14,10 @@ from npu_runtime.runner.blueprint import Blueprint, cache_spec_of
 from npu_runtime.runner.buffers import StepShape
 from npu_runtime.runner.cache_sizing import CacheSizer
 from npu_runtime.runner.caches import Caches, measure_bytes
-from npu_runtime.runner.graph_plan import GraphShape, plan_graph_shapes
+from npu_runtime.runner.graph_plan import GraphShape, plan_graph_shapes, plan_piecewise_sizes
 from npu_runtime.runner.limits import Limits
 from npu_runtime.runner.operator_trial import create_checked_platform
+from npu_runtime.runner.piecewise import PiecewiseModel
 from npu_runtime.runner.profile import measure_cache_budget
 from npu_runtime.runner.runner import Graph, LoadedModel, Runner
 from npu_runtime.speculation.head_files import find_head
@@ -78,6 +79,8 @@ def _capture_graphs(config: EngineConfig, runner: Runner) -> None:
     by_tokens = sorted(shapes, key=lambda shape: shape.tokens, reverse=True)
     captured = {shape: _capture(runner, shape) for shape in by_tokens}
     runner.graphs = [captured[shape] for shape in shapes]
+    if sizes := plan_piecewise_sizes(runner.platform.traits, runner.limits, runner.dispatch):
+        runner.piecewise_graphs = PiecewiseModel(runner, sizes).capture()
     # The first step may write into these buffers before any read-back has waited for their copies.
     runner.platform.fence()()
     _wait_for_peers(config)

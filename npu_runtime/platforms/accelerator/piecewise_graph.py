@@ -7,9 +7,9 @@ from typing import Generic, NamedTuple
 from torch import Tensor
 
 from npu_runtime.platforms.accelerator.device import Device
-from npu_runtime.platforms.pieces import Cut, EagerWork, Handover, run_on_real_tokens
+from npu_runtime.platforms.pieces import Handover, run_on_real_tokens
 from npu_runtime.platforms.platform import Result
-from npu_runtime.step import Step
+from npu_runtime.step import Cut, EagerWork, Step
 
 
 class _Gap(NamedTuple):
@@ -20,7 +20,7 @@ class _Gap(NamedTuple):
     output: Tensor
 
 
-class PiecewiseGraph(Generic[Result]):
+class DevicePiecewiseGraph(Generic[Result]):
     """The pieces share one memory pool and replay in the order of their capture.
 
     So a tensor that outlives its piece, such as the residual stream, is still in place for the next one.

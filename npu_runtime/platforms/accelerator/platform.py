@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from npu_runtime.platforms.accelerator.device import Device
-from npu_runtime.platforms.accelerator.piecewise_graph import PiecewiseGraph
-from npu_runtime.platforms.pieces import Cut, rehearse
+from npu_runtime.platforms.accelerator.piecewise_graph import DevicePiecewiseGraph
+from npu_runtime.platforms.pieces import rehearse
 from npu_runtime.platforms.platform import Platform, Result, Run
 from npu_runtime.platforms.traits import Memory, StepMemory, Traits, spaced_sizes
-from npu_runtime.step import GREEDY, SamplingOptions, Step
+from npu_runtime.step import GREEDY, Cut, SamplingOptions, Step
 
 _DEFAULT_UTILIZATION = 0.9
 # Left free even if other processes fill the rest, for what the runtime allocates by itself.
@@ -86,7 +86,11 @@ class AcceleratorPlatform(Platform):
 
     def capture_pieces(self, forward: Callable[[Cut], Result]) -> Callable[[Step], Result]:
         rehearse(forward)
-        return PiecewiseGraph(self.device, forward)
+        return DevicePiecewiseGraph(self.device, forward)
+
+    def rehearse_pieces(self, forwards: list[Callable[[Cut], object]]) -> None:
+        # On a device, each size keeps its handover buffers and its result, so all are held at one time.
+        _kept = [rehearse(forward) for forward in forwards]
 
     def record(self, forward: Callable[[Step], Result], step: Step) -> tuple[Any, Result]:
         return self.device.record(lambda: forward(step))

@@ -3,6 +3,8 @@
 import math
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -42,6 +44,7 @@ class ActivationPool:
     def __init__(self) -> None:
         self._buffers: dict[int, NDArray[np.uint8]] = {}
         self._unused: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
+        self._unused_reserved: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
 
     @property
     def num_bytes(self) -> int:
@@ -61,6 +64,19 @@ class ActivationPool:
         last = sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
         raw = self.empty(((last + 1) * dtype.itemsize,), np.uint8)
         return raw.view(dtype).as_strided(shape, strides)
+
+    @contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Hands out buffers that no one gets outside this context.
+
+        A piecewise graph needs those, since eager work runs while its tensors are in use.
+        """
+        usual = self._unused
+        self._unused = self._unused_reserved
+        try:
+            yield
+        finally:
+            self._unused = usual
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() in self._buffers

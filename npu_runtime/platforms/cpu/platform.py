@@ -13,10 +13,9 @@ from npu_runtime.platforms.cpu.operators import LANES, CpuOperators
 from npu_runtime.platforms.cpu.piecewise_graph import NativePiecewiseGraph
 from npu_runtime.platforms.fallback import with_fallbacks
 from npu_runtime.platforms.group import Group
-from npu_runtime.platforms.pieces import Cut
 from npu_runtime.platforms.platform import Platform, Result, Run
 from npu_runtime.platforms.traits import ModelShape, StepMemory, spaced_sizes
-from npu_runtime.step import GREEDY, Step
+from npu_runtime.step import GREEDY, Cut, Step
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +30,8 @@ class CpuTraits(host.HostTraits):
     int8_vocabulary = True
     cache_sharing = Sharing.ON_DEMAND
     most_useful_verified_tokens = 48
+    # Every count has a graph, since a padding token costs a large model more than the Python that is saved.
+    default_piecewise_sizes = tuple(range(1, 129))
 
     def __init__(self, config: EngineConfig, model: ModelShape) -> None:
         super().__init__(config, model)
@@ -81,7 +82,9 @@ class CpuPlatform(Platform):
             # Recording allocates all that running would, without minutes of arithmetic on a large model.
             with self._kernels.recording():
                 torch_bytes = host.peak_tensor_bytes(largest_steps)
-        step_bytes = self._kernels.activations.num_bytes + torch_bytes
+        # Piecewise graphs have activations of their own, which are no larger than an eager step's.
+        copies = 2 if self.traits.captures_graphs and self.traits.captures_pieces else 1
+        step_bytes = copies * self._kernels.activations.num_bytes + torch_bytes
         step_bytes += self._kernels.scratch_bytes(self.ops.most_in_features)
         return StepMemory(step_bytes)
 

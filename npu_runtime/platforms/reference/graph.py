@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from npu_runtime.platforms.capture_rules import NoHostReads, OperatorInterceptor, check_static
-from npu_runtime.platforms.pieces import Cut, EagerWork, run_on_real_tokens
+from npu_runtime.platforms.pieces import run_on_real_tokens
 from npu_runtime.platforms.platform import Result
-from npu_runtime.step import Step
+from npu_runtime.step import Cut, EagerWork, Step
 
 
 class _Value:

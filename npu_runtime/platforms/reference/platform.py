@@ -7,12 +7,11 @@ import torch
 from npu_runtime.config import EngineConfig
 from npu_runtime.platforms import host
 from npu_runtime.platforms.fallback import with_fallbacks
-from npu_runtime.platforms.pieces import Cut
 from npu_runtime.platforms.platform import Platform, Result, Run
 from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.platforms.reference.graph import RecordedGraph
 from npu_runtime.platforms.traits import ModelShape, StepMemory, spaced_sizes
-from npu_runtime.step import Step
+from npu_runtime.step import Cut, Step
 
 # A captured step reads `max_model_len` of cache for every row, and gains no speed here.
 _LARGEST_GRAPH = 8
