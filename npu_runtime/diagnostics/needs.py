@@ -49,6 +49,8 @@ def step_needs(outline: Outline, load: Load) -> Needs:
         parts += _matmul_needs(outline, outline.head_matmuls, streams, load.streams)
         # A head's first pass pairs the last token with the position before it.
         context = load.context - 1 + draft
+        # It has the window of the model's first block table.
+        context = min(context, spec.windows[0] or context)
         if spec.head:
             parts.append(_attention_needs(outline, spec.head.kv, sizes.head_kv, streams, 1, context))
     return Needs(*map(sum, zip(*parts, strict=True)))

@@ -11,7 +11,7 @@ from npu_runtime.platforms.ascend.device import NpuDevice
 from tests.ascend.conftest import MODELS
 from tests.ascend.emulated_npu import EmulatedNpu
 from tests.emulator import scenarios
-from tests.support import checkpoints, heads
+from tests.support import checkpoints, heads, sliding
 
 
 def torchair(**keys):
@@ -89,6 +89,12 @@ def convert(emulate, load_emulated, monkeypatch, tmp_path, frozen):
         return converted
 
     return convert
+
+
+@pytest.mark.full
+def test_it_converts_sliding_layers(convert, tmp_path):
+    converted = convert(sliding.write(tmp_path / "model", "sliding-first"), dtype="float16", **torchair())
+    assert Counter(kind for kind, _ in converted.values())["FusedInferAttentionScore"] == 3
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ MODELS = {
     "all-sliding": ("qwen2", {"max_window_layers": 0}),
     "full-first": ("qwen2", {"max_window_layers": 1}),
     "sliding-first": ("qwen3", {"num_hidden_layers": 3, "layer_types": [_SLIDING, _FULL, _SLIDING]}),
+    # Its full layers have two block tables.
+    "mostly-full": ("qwen3", {"num_hidden_layers": 3, "max_window_layers": 2}),
     # Qwen3-MoE slides in every layer, whatever this key says.
     "moe": ("qwen3-moe", {"max_window_layers": 1}),
 }
