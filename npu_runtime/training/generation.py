@@ -56,7 +56,9 @@ class _Recorder(HeadProposer, HostProposer):
     def observe(self, step: Step, states: States, sampled: Tensor, cache: HeadCache | None) -> None:
         self._hidden.flatten(0, 1)[step.slots.cpu()] = states.hidden.cpu().half()
 
-    def finish(self, request: Hashable, output_ids: list[int]) -> None:
+    def finish(
+        self, request: Hashable, output_ids: list[int], salt: str | None = None, was_cancelled: bool = False
+    ) -> None:
         assert isinstance(request, Sequence)
         token_ids = torch.tensor(request.token_ids[: request.num_computed], dtype=torch.int32)
         self.texts[request] = Text(
