@@ -1,4 +1,4 @@
-"""From settings to one rank's layers. The runner builds them on its device, and `plan` without memory."""
+"""Builds one rank's layers from the settings: on its device at start-up, and without memory for `plan`."""
 
 from collections.abc import Callable
 

@@ -19,8 +19,8 @@ class Limits:
     max_logprobs: int
     block_size: int
     vocab_size: int
-    max_depth: int = 0  # of speculation
-    max_verified_tokens: int = 0  # in a step with drafts
+    max_depth: int = 0  # the most drafts for one sequence in a step
+    max_verified_tokens: int = 0  # the most tokens in a step with drafts
     has_draft_head: bool = False
 
     @property

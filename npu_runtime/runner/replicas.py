@@ -26,7 +26,7 @@ class Replicas:
         self, config: EngineConfig, checkpoint: Checkpoint, before_loading: BeforeLoading | None = None
     ) -> None:
         self._team: Team | None = None
-        # What limits the time of a step.
+        # The guard limits the time of a step.
         self._guard: Team | Watchdog | None = None
         own = config.on_device(0)
         if config.world_size == 1:
@@ -36,10 +36,11 @@ class Replicas:
                 self._guard = Watchdog()
                 self._close = weakref.finalize(self, self._guard.close)
             return
-        # Refused here, before any worker starts.
+        # Settings that do not fit the model are refused here, before any worker starts.
         checkpoint.architecture.shape(config)
         self._tp_size = config.tensor_parallel_size
         self._writers = [BatchWriter() for _ in range(config.data_parallel_size)]
+        # The replicas that take part in the step in flight.
         self._active: list[int] = []
         self._guard = self._team = Team(_for_workers(config, checkpoint))
         with self._team.assembling():
@@ -86,7 +87,7 @@ class Replicas:
                 transfer.wait()
 
     def collect(self) -> list[Samples]:
-        """Of each replica's batch."""
+        """Waits for the samples of each replica's batch."""
         if self._team is None:
             with self._stepping():
                 return [self.runner.collect()]
@@ -101,7 +102,7 @@ class Replicas:
         return samples
 
     def take_expert_load(self) -> list[int]:
-        """Rank 0's. It waits for a step that may be running, so it has the same time limit."""
+        """Takes rank 0's load. That waits for any step in flight, so it has a step's time limit."""
         with self._stepping():
             return self.runner.take_expert_load()
 
@@ -121,7 +122,7 @@ class Replicas:
 
 
 def _for_workers(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig:
-    """They have another working directory, and maybe another encoding of file names."""
+    """Makes paths absolute, since workers have another working directory and maybe another encoding."""
 
     def locate(name: str) -> str:
         folder = checkpoint.folder if name == config.model else find_head(name).folder

@@ -23,8 +23,11 @@ _NOT_FINITE = frozenset({NO_TOKEN, REJECTED_NO_TOKEN})
 def read_samples(
     result: Tensor, seating: Seating, depth: int, max_logprobs: int
 ) -> tuple[Samples, dict[int, int]]:
-    """Also, by row, the place of the first token whose logits were not finite, even after a wrong draft."""
-    # The step's one read-back, and its only wait for the device.
+    """Returns the samples, and the failures.
+
+    A failure gives a row the place of its first token whose logits were not finite, even after a wrong draft.
+    """
+    # This is the step's one read-back, and its only wait for the device.
     rows = result.cpu().numpy().reshape(-1, 1 + depth, result.shape[1])
     token_ids = rows[: len(seating.sampling_seats), :, TOKEN_COLUMN].astype(np.int32).tolist()
     failures: dict[int, int] = {}

@@ -1,4 +1,4 @@
-"""Each running request's sampling settings, written when it takes a seat."""
+"""The sampling settings of the running sequences. A seat is a sequence's row in these tables."""
 
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ _NUM_LOGPROBS = INTEGER_SETTINGS.index("num_logprobs")
 
 
 class Seating(NamedTuple):
-    """The rows of a batch. Steps get the same object for as long as no row and no setting changes."""
+    """The seats of a batch's rows. Steps get the same object as long as no row and no setting changes."""
 
     sampling_seats: NDArray[np.int32]  # by row, with the spare seat for a chunk that samples nothing
     options: SamplingOptions
@@ -32,7 +32,8 @@ class Seating(NamedTuple):
 
 class Seats:
     def __init__(self, platform: Platform, limits: Limits) -> None:
-        self.platform, self.limits = platform, limits
+        self.platform = platform
+        self.limits = limits
         # One more seat, greedy and without options, serves the rows whose token is thrown away.
         self.spare = limits.max_num_seqs
         count = self.spare + 1
@@ -45,11 +46,12 @@ class Seats:
         self.bias_ids = platform.ops.zeros((count, MOST_BIASES), torch.int32)
         self.biases = platform.ops.zeros((count, MOST_BIASES), torch.float32)
         self._allowed: list[int | None] = [None] * count
+        # The rows and the seating of the last step, if the next can reuse it.
         self._steady: tuple[list[Sequence], Seating] | None = None
         self._write(self.spare, Sequence([], 0, SamplingParams(temperature=0), 0, frozenset()))
 
     def prepare(self, batch: Batch) -> Seating:
-        """Puts the batch's settings in place. A sequence brings its own with the last chunk of its prompt."""
+        """Puts the batch's settings in place. A sequence's own are written with its last chunk."""
         if self._steady and not batch.chunks and batch.decoding == self._steady[0]:
             return self._steady[1]
         starting = [chunk.sequence for chunk in batch.chunks if chunk.samples]
@@ -76,14 +78,15 @@ class Seats:
         return seating
 
     def _constrain(self, seat: int, allowed: int, length: int) -> None:
-        """The next token alone. Those after a draft are sampled freely, and the engine checks them."""
+        """Limits only the next token. Those after a draft are sampled freely, and the engine checks them."""
         self.integers[_BAN_UNTIL, seat] = length + 1
         if allowed != self._allowed[seat]:
             self._upload(self.banned[seat], ~members_of(allowed, self.limits.vocab_size))
             self._allowed[seat] = allowed
 
     def _write(self, seat: int, sequence: Sequence) -> None:
-        params, limits = sequence.params, self.limits
+        params = sequence.params
+        limits = self.limits
         ban_until = min(sequence.prompt_len + params.min_tokens, limits.max_model_len)
         top_k = min(params.top_k, limits.vocab_size) if params.top_k > 0 else limits.vocab_size
         num_biases = len(params.logit_bias)
@@ -120,10 +123,10 @@ class Seats:
             banned = np.zeros(limits.vocab_size, np.bool_)
             banned[list(sequence.stop_token_ids)] = True
             self._upload(self.banned[seat], banned)
-        for table, column in zip(
-            (self.bias_ids, self.biases), zip(*params.logit_bias, strict=True), strict=False
-        ):
-            self._upload(table[seat, :num_biases], column)
+        if num_biases:
+            token_ids, biases = zip(*params.logit_bias, strict=True)
+            self._upload(self.bias_ids[seat, :num_biases], token_ids)
+            self._upload(self.biases[seat, :num_biases], biases)
         self._allowed[seat] = None
 
     def _upload(self, row: Tensor, values: ArrayLike) -> None:
@@ -133,7 +136,7 @@ class Seats:
 
 
 def count_logprobs(params: SamplingParams, limits: Limits) -> int:
-    """The likeliest tokens to report beside the sampled one, or -1 for no logprobs at all."""
+    """How many of the likeliest tokens to report beside the sampled one, or -1 for no logprobs."""
     if params.logprobs is None:
         return -1
     return limits.vocab_size if params.logprobs == -1 else params.logprobs

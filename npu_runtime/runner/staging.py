@@ -1,3 +1,5 @@
+"""Host buffers that are copied to the device in one piece."""
+
 import math
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
@@ -18,7 +20,8 @@ class Staged:
         starts = list(accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
         self._host = platform.staging_buffer(starts[-1], dtype)
         self._device = platform.mirror(self._host)
-        self.host, self.device = {}, {}
+        self.host = {}
+        self.device = {}
         for (name, shape), start, size in zip(shapes.items(), starts, sizes, strict=False):
             self.host[name] = self._host.numpy()[start : start + size].reshape(shape)
             self.device[name] = self._device[start : start + size].view(shape)

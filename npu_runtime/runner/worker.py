@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class TorchrunPlace(NamedTuple):
-    """Within the job that holds the workers of all hosts but rank 0's."""
+    """A worker's place in the job that holds the workers of all hosts but rank 0's."""
 
     rank: int
     world_size: int
@@ -65,7 +65,7 @@ def _run_batches(runner: Runner, heartbeat: Heartbeat, answers: bool) -> None:
     reader = BatchReader()
     transfers: list[Any] = []
     while (message := peers.receive(0)) is not None:
-        # Only now, since rank 0 may leave a step uncollected for as long as it is idle.
+        # The last answer is awaited only now, since an idle rank 0 may leave a step uncollected.
         for transfer in transfers:
             transfer.wait()
         with heartbeat.timing_step():

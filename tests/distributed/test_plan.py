@@ -70,6 +70,7 @@ def test_the_plan_is_what_the_engine_loads(tiny, load, monkeypatch, variant, qua
     assert facts.get("state per rank", "0").split()[0] == str(state_bytes)
     assert facts["tokens that fit"].startswith(f"{runner.caches.layout.num_tokens:,};")
     assert facts["graph sizes"] == ", ".join(str(graph.size) for graph in runner.graphs)
+    assert facts["piecewise sizes"] == ", ".join(str(graph.size) for graph in runner.piecewise_graphs)
 
 
 def run_plan(folder, name, *flags):
@@ -217,3 +218,66 @@ def test_the_buffers_of_collectives_come_out_of_the_cache(tmp_path, monkeypatch)
         assert facts["collective buffers"] == f"{2 * megabytes << 20} a rank"
         caches.append(int(facts["KV cache per rank"].partition(",")[0]))
     assert caches[0] - caches[1] == 400 << 20
+
+
+# The sizes of Qwen3.5-27B.
+LARGE_HYBRID = {
+    "model_type": "qwen3_5",
+    "text_config": {
+        "dtype": "bfloat16",
+        "max_position_embeddings": 262144,
+        "hidden_size": 5120,
+        "intermediate_size": 17408,
+        "num_hidden_layers": 64,
+        "num_attention_heads": 24,
+        "linear_num_value_heads": 48,
+    },
+}
+
+
+def command_output(folder, capsys, model, *flags):
+    write_settings(folder / "config.json", **model)
+    parser = argparse.ArgumentParser()
+    plan_command.register(parser.add_subparsers())
+    plan_command.run(parser.parse_args(["plan", str(folder), *flags]))
+    lines = capsys.readouterr().out.splitlines()
+    return {name: value.strip() for name, value in (line.split("  ", 1) for line in lines)}
+
+
+def test_a_large_recurrent_model_fits_one_a2_with_fewer_sequences(tmp_path, capsys):
+    facts = command_output(tmp_path, capsys, LARGE_HYBRID, "--platform", "ascend_a2", "--check")
+    assert facts["weights per rank"] == "50.1 GiB"
+    assert (
+        facts["state per rank"] == "74.8 MiB a sequence, from the KV cache's memory, for up to 18 sequences"
+    )
+    assert facts["graph sizes"].endswith(", 18")
+
+
+# With 1 MiB for a step, DENSE has 14 MiB of weights, and needs 64 MiB for 32,768 tokens.
+def on_small_devices(gibibytes, *flags):
+    return "--platform", "ascend_a2", "--device-memory", gibibytes, "--step-memory", "0.001", *flags
+
+
+@pytest.mark.parametrize(("gibibytes", "devices"), [("0.1", "1"), ("0.085", None)])
+def test_auto_takes_the_fewest_devices_that_hold_a_long_request(tmp_path, capsys, gibibytes, devices):
+    flags = on_small_devices(gibibytes, "--devices", "Auto")
+    if devices:
+        assert command_output(tmp_path, capsys, DENSE, *flags)["devices"] == devices
+    else:
+        # The collectives' buffers alone would fill devices as small as these.
+        with pytest.raises(ConfigError, match="no layout of up to 128 devices is enough"):
+            command_output(tmp_path, capsys, DENSE, *flags)
+
+
+def test_a_model_that_does_not_fit_gets_a_layout_that_does_and_fails_the_check(tmp_path, capsys):
+    model = DENSE | {"vocab_size": 1_000_000}
+    facts = command_output(tmp_path, capsys, model, *on_small_devices("1.4"))
+    assert facts["tokens that fit"] == "none: the model does not fit"
+    assert facts["what would fit"] == "--devices 4 is enough, with tensor_parallel_size 4"
+    with pytest.raises(ConfigError, match="does not fit; --devices 4 is enough"):
+        command_output(tmp_path, capsys, model, *on_small_devices("1.4", "--check", "--devices", "2"))
+    capsys.readouterr()
+    assert (
+        command_output(tmp_path, capsys, model, *on_small_devices("1.4", "--devices", "auto"))["devices"]
+        == "4"
+    )

@@ -109,7 +109,7 @@ def test_a_fault_in_one_answer_fails_only_that_request(load, monkeypatch):
     def panic(request, text):
         raise BaseException("as pyo3 raises it")
 
-    monkeypatch.setattr(Request, "_cut", panic)
+    monkeypatch.setattr(Request, "_apply_stop_strings", panic)
     with pytest.raises(NpuError, match="as pyo3"):
         llm.generate("a dog", SamplingParams(stop="x"))
     assert first.text + "".join(part.text for part in healthy) == expected.text

@@ -38,7 +38,7 @@ def prefill(hardware, load, tokens, disturbed_step=None, pacer=None):
     pacer.record(Load(0, 1, True), 20, 3 * hardware.seconds(20))
     pacer.record(load, 0, hardware.decode)
     while tokens:
-        steps.append(min(pacer.allowance(load), hardware.max_tokens - load.streams, tokens))
+        steps.append(min(pacer.allowance(load), hardware.max_tokens - load.decoding, tokens))
         pacer.count(load, steps[-1])
         pacer.record(
             load, steps[-1], hardware.seconds(steps[-1]) * (50 if len(steps) == disturbed_step else 1)
@@ -61,7 +61,7 @@ def test_a_long_prompt_leaves_short_gaps_and_still_gets_on(hardware, disturbed_s
 @ON_EACH
 @pytest.mark.parametrize("load", [Load(0, 1, False), Load(4, 9, True)], ids=["idle", "one batch"])
 def test_where_no_stream_is_interrupted_chunks_are_whole(hardware, load):
-    room = hardware.max_tokens - load.streams
+    room = hardware.max_tokens - load.decoding
     assert prefill(hardware, load, 5 * room) == [room] * 5
 
 
@@ -116,14 +116,15 @@ def test_answers_that_share_a_prompt_are_no_backlog(load):
     engine.step()
     for request in engine.intake.accept(*random_prompts(500), SamplingParams(n=8)):
         engine.add(request)
-    assert engine._load() == Load(streams=1, prompts=1, is_one_batch=False)
+    assert engine._load() == Load(decoding=1, prefills=1, is_one_batch=False)
 
 
-def test_most_steps_are_replays_when_a_request_arrives_before_each(load):
+def test_most_steps_only_decode_when_a_request_arrives_before_each(load):
     engine, source = load(max_num_seqs=32, enable_prefix_caching=False)._engine, random.Random(0)
     requests = []
     for _ in range(90):
         requests.append(start(engine, source.choice([5, 20, 20, 100]), 12))
         engine.step()
-    assert engine.stats.replayed_steps >= 1.8 * engine.stats.eager_steps
+    stats = engine.stats
+    assert stats.replayed_steps - stats.piecewise_steps >= 1.8 * (stats.eager_steps + stats.piecewise_steps)
     assert all(request.ended for request in requests[:10])

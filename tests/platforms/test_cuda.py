@@ -119,6 +119,8 @@ def test_the_cache_leaves_room_for_the_largest_step(load, memory, utilization):
     keys = {"max_num_seqs": 256, "max_num_batched_tokens": 256, "enforce_eager": True}
     llm = load(platform="emulated_cuda", gpu_memory_utilization=utilization, **keys)
     budget = utilization * (256 << 20)
+    # With its prefix cached, the long prompt decodes beside all the short ones.
+    llm.generate([[5] * 630], SamplingParams(max_tokens=1))
     memory.peak = loaded = memory.allocated
     llm.generate(
         [[5] * 630] + [[6]] * 255, SamplingParams(max_tokens=6, ignore_eos=True, **scenarios.ALL_OPTIONS)

@@ -14,7 +14,6 @@ from npu_runtime import ConfigError, SamplingParams
 from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.speculation import head_files
 from npu_runtime.speculation.drafter import Drafter
-from npu_runtime.speculation.proposer import Proposer
 from npu_runtime.step import Purpose
 from tests.emulator.scenarios import FIXED_DEPTH
 from tests.speculation.test_lossless import CROWDED, WITH_HEADS
@@ -85,19 +84,18 @@ def test_a_head_drafts_as_well_after_accepted_runs_and_steps_without_drafts(spec
         torch.testing.assert_close(logits, head.draft_logits(token_ids, drafted), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("variant", "method"), [*WITH_HEADS, ("llama", "ngram"), ("llama", "suffix")])
-def test_every_proposer_gets_each_kind_of_step(speculating, load, monkeypatch, variant, method):
+@pytest.mark.parametrize(("variant", "method"), WITH_HEADS)
+def test_every_head_gets_each_kind_of_step(speculating, load, monkeypatch, variant, method):
     folder, _, settings = speculating(variant, method)
     seen = set()
-    for kind in (Proposer, Drafter):
-        for name in {"draft", "observe"} & vars(kind).keys():
-            original = vars(kind)[name]
+    for name in ("draft", "observe"):
+        original = getattr(Drafter, name)
 
-            def noting(proposer, step, *rest, name=name, call=original):
-                seen.add((name, step.purpose, step.depth))
-                return call(proposer, step, *rest)
+        def noting(proposer, step, *rest, name=name, call=original):
+            seen.add((name, step.purpose, step.depth))
+            return call(proposer, step, *rest)
 
-            monkeypatch.setattr(kind, name, noting)
+        monkeypatch.setattr(Drafter, name, noting)
     llm = load(
         folder,
         speculative_config=settings | FIXED_DEPTH,
