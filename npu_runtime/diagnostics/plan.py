@@ -21,7 +21,7 @@ from npu_runtime.errors import ConfigError
 from npu_runtime.moe.dispatch import DispatchPlan, describe_layout
 from npu_runtime.platforms.traits import PeakRates
 from npu_runtime.runner.cache_sizing import SHORTEST_REQUEST, CacheSizer
-from npu_runtime.runner.graph_plan import plan_depths, plan_graph_shapes
+from npu_runtime.runner.graph_plan import plan_depths, plan_graph_shapes, plan_piecewise_sizes
 from npu_runtime.runner.limits import Limits
 
 # The tokens of each stream, for the bound on speed.
@@ -63,6 +63,7 @@ def plan(config: EngineConfig, architecture: Architecture, assumed: Assumptions)
     for depth in plan_depths(traits, limits):
         sizes = sorted({graph.size for graph in graphs if graph.depth == depth})
         facts[f"sizes at depth {depth}" if depth else "graph sizes"] = ", ".join(map(str, sizes)) or "none"
+    facts["piecewise sizes"] = _describe_token_counts(plan_piecewise_sizes(traits, limits, dispatch))
     if outline.shape.routing:
         facts["MC2 capacity"] = f"{dispatch.capacity} tokens" if dispatch.uses_mc2 else "MC2 is not used"
         facts["dispatch"] = _describe_strategies(dispatch, limits.max_num_batched_tokens)
@@ -140,6 +141,12 @@ def _describe_bound(outline: Outline, load: Load, rates: PeakRates) -> str:
     bound = speed_bound(outline, load, rates)
     cause = f"moving {_size(round(bound.step_bytes))} a step" if bound.is_memory_bound else "arithmetic"
     return f"at most {math.ceil(bound.tokens_per_second):,} tokens/s, set by {cause}"
+
+
+def _describe_token_counts(counts: list[int]) -> str:
+    if len(counts) > 2 and counts[-1] == len(counts):
+        return f"1 to {counts[-1]}"
+    return ", ".join(map(str, counts)) or "none"
 
 
 def _describe_strategies(dispatch: DispatchPlan, most_tokens: int) -> str:

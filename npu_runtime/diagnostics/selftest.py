@@ -115,7 +115,8 @@ class Selftest:
             self._faulty_operators += hidden
             self._end(False, f"these operators failed their trial on some rank: {', '.join(hidden)}")
             self._begin("with their fallbacks")
-        return True, f"{runner.caches.layout.num_blocks} cache blocks, {len(runner.graphs)} graphs"
+        graphs = f"{len(runner.graphs)} graphs, {len(runner.piecewise_graphs)} piecewise graphs"
+        return True, f"{runner.caches.layout.num_blocks} cache blocks, {graphs}"
 
     def _check_ranks(self, checks: CollectiveChecks) -> None:
         """An error here ends the load, since the other ranks may be waiting in a collective."""

@@ -49,7 +49,8 @@ _READINGS = (
     _stat("vllm:prefix_cache_queries_total", "Tokens looked up in the prefix cache.", "prefix_query_tokens"),
     _stat("vllm:prefix_cache_hits_total", "Tokens found in the prefix cache.", "prefix_hit_tokens"),
     _stat("vllm:num_preemptions_total", "Answers that gave up their cache blocks.", "preemptions"),
-    _stat("npu:replayed_steps_total", "Engine steps that ran as one graph replay.", "replayed_steps"),
+    _stat("npu:replayed_steps_total", "Engine steps that replayed a graph.", "replayed_steps"),
+    _stat("npu:piecewise_steps_total", "Replayed steps that ran in pieces.", "piecewise_steps"),
     _stat("npu:eager_steps_total", "Engine steps that ran operator by operator.", "eager_steps"),
     _Reading(
         "npu:expert_tokens_total",

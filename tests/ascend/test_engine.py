@@ -293,5 +293,5 @@ def test_through_a_real_triton_with_two_instances(emulate, load_emulated, checkp
                 text_of(stream.ask("the lazy dog", stream=True, sampling_parameters=params)) == expected.text
             )
         assert server.settled_steps() == 60
-        assert server.counter("replayed_steps") == 57
+        assert (server.counter("replayed_steps"), server.counter("piecewise_steps")) == (60, 3)
         assert sorted(re.findall(r"emulating device (\d)", server.output)) == ["1", "3"]

@@ -14,6 +14,11 @@ WIDE = {"hidden_size": 1024, "initializer_range": 0.04, "num_attention_heads": 4
 EXTRA_KEYS = {
     "graph": {},
     "ngram": {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1, **scenarios.FIXED_DEPTH}},
+    # MC2's capacity follows `max_num_seqs`, and bounds the pieces.
+    "pieces": {
+        "max_num_seqs": 32,
+        "compilation_config": {"cudagraph_mode": "PIECEWISE", "cudagraph_capture_sizes": [8, 100]},
+    },
     "eager": {"enforce_eager": True},
     "torchair": {"additional_config": {"torchair_graph_config": {"enabled": True, "graph_batch_sizes": [5]}}},
 }
@@ -41,6 +46,8 @@ CASES = [
     case("a2+mc2", "qwen3-moe", {"MC2", "all-gather"}, tp=2, ep=True),
     case("310p", "granite-moe", GATHER, dp=2, ep=True, skewed=True),
     case("a2", "deepseek-v3", GATHER, tp=2, dp=2),
+    case("a3", "granite-moe", MC2, tp=2, dp=2, ep=True, mode="pieces"),
+    case("310p", "qwen3.5-moe", GATHER, dp=2, ep=True, mode="pieces"),
     case("310p", "qwen3.5-moe", GATHER, tp=2),
 ]
 

@@ -68,7 +68,7 @@ def test_real_weights_answer_on_the_fused_calls(request, serve, model, chip):
     with serve(chip, folder) as server, server.grpc() as stream:
         answer = text_of(stream.ask(prompt, sampling_parameters={"temperature": 0, "max_tokens": 12}))
         assert "Paris" in answer
-        assert server.settled_steps() > server.counter("eager_steps") > 0
+        assert server.settled_steps() > server.counter("eager_steps") + server.counter("piecewise_steps") > 0
         assert f"loaded on ascend_{chip}" in server.output
         assert "tried the fused operators" in server.output
         assert "fallback" not in server.output

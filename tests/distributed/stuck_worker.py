@@ -10,7 +10,7 @@ launch = Runner.launch
 
 
 def launch_only_once(runner, batch, depth):
-    if runner.eager_steps:
+    if runner.eager_steps or runner.replayed_steps:
         print("stuck", flush=True)
         threading.Event().wait()
     launch(runner, batch, depth)

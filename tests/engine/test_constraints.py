@@ -45,7 +45,7 @@ def test_each_of_n_answers_is_that_of_its_own_seed_and_the_prompt_is_computed_on
 def test_answers_that_wait_for_their_prompt_hold_up_no_other(load):
     llm = load()
     llm.generate(random_prompts(20, 21, 22, 23), SamplingParams(n=2, max_tokens=1))
-    assert llm.stats.eager_steps == 2
+    assert llm.stats.eager_steps + llm.stats.replayed_steps == 2
 
 
 def test_more_answers_than_seats_and_blocks(load):
@@ -228,4 +228,4 @@ def test_expert_load_counts_the_routes_that_transformers_takes(tiny, load):
     ).router_logits
     routes = torch.cat(logits).topk(model.config.num_experts_per_tok).indices
     assert llm._engine.expert_tokens == routes.flatten().bincount(minlength=model.config.num_experts).tolist()
-    assert llm.stats.replayed_steps == 4
+    assert (llm.stats.replayed_steps, llm.stats.piecewise_steps) == (5, 1)

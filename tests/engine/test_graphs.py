@@ -33,7 +33,8 @@ def step():
 @pytest.mark.parametrize("name", ["cpu", "reference"])
 def test_each_decode_step_is_one_replay_that_equals_eager(load, name):
     prompts = random_prompts(5, 20, 33, 2)
-    graphed, eager = (load(platform=name, enforce_eager=flag) for flag in (False, True))
+    graphed = load(platform=name, compilation_config={"cudagraph_mode": "FULL_DECODE_ONLY"})
+    eager = load(platform=name, enforce_eager=True)
     replayed, expected = graphed.generate(prompts, GREEDY), eager.generate(prompts, GREEDY)
     assert (graphed.stats.eager_steps, graphed.stats.replayed_steps) == (1, 9)
     assert (eager.stats.eager_steps, eager.stats.replayed_steps) == (10, 0)
@@ -42,12 +43,12 @@ def test_each_decode_step_is_one_replay_that_equals_eager(load, name):
         assert ours.cumulative_logprob == pytest.approx(theirs.cumulative_logprob, abs=1e-4)
 
 
-def test_a_batch_above_the_largest_graph_runs_eagerly_until_it_shrinks(tiny, load):
+def test_a_batch_above_the_largest_graph_runs_in_pieces_until_it_shrinks(tiny, load):
     llm, prompts = load(platform="reference", max_num_seqs=12), random_prompts(*[6] * 10)
     params = [GREEDY.model_copy(update={"max_tokens": 3 + index}) for index in range(10)]
     for prompt, completion in zip(prompts, llm.generate(prompts, params), strict=True):
         oracle.check_greedy_completion(tiny(), "float32", oracle.TOLERANCES["float32"], prompt, completion)
-    assert (llm.stats.eager_steps, llm.stats.replayed_steps) == (4, 8)
+    assert (llm.stats.eager_steps, llm.stats.piecewise_steps, llm.stats.replayed_steps) == (1, 3, 11)
 
 
 def test_a_cpu_decode_step_runs_no_model_code_and_no_torch_arithmetic(load):

@@ -22,7 +22,7 @@ CONDITIONS = {
     "graphs": (ALONE | {"enforce_eager": False}, "replayed_steps"),
     "eager batches": (ALONE | {"max_num_seqs": 19}, "eager_steps"),
     "padded graph batches": ({"max_num_seqs": 19}, "replayed_steps"),
-    "small chunks": ({"max_num_seqs": 5, "max_num_batched_tokens": 7}, "eager_steps"),
+    "small chunks": ({"max_num_seqs": 5, "max_num_batched_tokens": 7}, "piecewise_steps"),
     "prefix hits": ({"max_num_seqs": 3, "block_size": 32}, "prefix_hit_tokens"),
     "preemption": ({"num_gpu_blocks_override": 21, "enable_prefix_caching": False}, "preemptions"),
     "preemption with prefix hits": ({"num_gpu_blocks_override": 21}, "preemptions"),

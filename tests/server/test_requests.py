@@ -203,12 +203,12 @@ def test_http_whole_and_streamed(server, expect):
     assert "".join(pieces) == expect().text
 
 
-def test_decode_steps_are_replayed(server, stream):
+def test_decode_steps_and_a_short_prefill_are_replayed(server, stream):
     server.settled_steps()
-    replayed, eager = server.counter("replayed_steps"), server.counter("eager_steps")
+    before = {name: server.counter(name) for name in ("replayed_steps", "piecewise_steps", "eager_steps")}
     stream.ask(PROMPT, sampling_parameters=GREEDY)
     server.settled_steps()
-    assert (server.counter("replayed_steps") - replayed, server.counter("eager_steps") - eager) == (11, 1)
+    assert [server.counter(name) - count for name, count in before.items()] == [12, 1, 0]
 
 
 @pytest.mark.parametrize("streamed", [True, False])

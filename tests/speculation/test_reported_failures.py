@@ -29,7 +29,8 @@ def check_short_last_steps(load, monkeypatch, settings, same):
         (completion,) = llm.generate([prompt], params)
         assert same(completion) == same(expected)
         assert llm.stats.accepted_by_position[2] > before.accepted_by_position[2]
-        assert llm.stats.replayed_steps == before.replayed_steps + 2
+        piecewise = llm.stats.piecewise_steps - before.piecewise_steps
+        assert llm.stats.replayed_steps - piecewise == before.replayed_steps + 2
 
 
 def test_a_short_last_step_follows_a_full_acceptance(speculating, load, monkeypatch):

@@ -10,7 +10,7 @@ from typing import Generic
 
 from torch import Tensor
 
-from npu_runtime.platforms.capture_rules import NoHostReads, OperatorInterceptor
+from npu_runtime.platforms.capture_rules import OperatorInterceptor
 from npu_runtime.platforms.cpu.library import Kernels
 from npu_runtime.platforms.cpu.torch_calls import TorchCallRecorder
 from npu_runtime.platforms.group import Group
@@ -23,7 +23,7 @@ _MOST_GATHERED_BYTES = 256 << 10
 
 class NativeGraph(Generic[Result]):
     def __init__(self, kernels: Kernels, forward: Callable[[Step], Result], step: Step) -> None:
-        with kernels.recording() as program, NoHostReads(), OperatorInterceptor(TorchCallRecorder(kernels)):
+        with kernels.recording() as program, OperatorInterceptor(TorchCallRecorder(kernels)):
             self._result = forward(step)
         self._parts = [
             partial(kernels.run, bytes(part)) if isinstance(part, bytearray) else part

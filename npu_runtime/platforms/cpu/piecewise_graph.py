@@ -14,7 +14,11 @@ from npu_runtime.step import Cut, EagerWork, Step
 
 
 class NativePiecewiseGraph(Generic[Result]):
-    """It is captured at its first replay, since a CPU has one for every token count and most go unused."""
+    """It is captured at its first replay, since a CPU has one for every token count.
+
+    A request waits for that, so the capture leaves out the slow check for reads on the host. The decode
+    graphs have put the same layers through it at load.
+    """
 
     def __init__(self, kernels: Kernels, forward: Callable[[Cut], Result]) -> None:
         self._kernels = kernels

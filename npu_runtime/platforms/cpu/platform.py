@@ -7,6 +7,7 @@ from npu_runtime.cache_spec import Sharing
 from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.platforms import host
+from npu_runtime.platforms.capture_rules import NoHostReads
 from npu_runtime.platforms.cpu.graph import NativeGraph, RecordableGroup
 from npu_runtime.platforms.cpu.library import Kernels, best_instruction_set
 from npu_runtime.platforms.cpu.operators import LANES, CpuOperators
@@ -24,14 +25,15 @@ _SAMPLING_OPERATORS = frozenset({"top_k_top_p", "sample", "report"})
 # An estimate of what the activation pool keeps for PyTorch's results in graphs, over their eager peak.
 # It rounds sizes up to powers of two, keeps each size apart, and holds the smaller graphs' sizes too.
 _POOL_OVERHEAD = 4
+# In a longer step, the Python that pieces save is too small a share of the time to matter.
+_MOST_PIECEWISE_TOKENS = 64
 
 
 class CpuTraits(host.HostTraits):
     int8_vocabulary = True
     cache_sharing = Sharing.ON_DEMAND
     most_useful_verified_tokens = 48
-    # Every count has a graph, since a padding token costs a large model more than the Python that is saved.
-    default_piecewise_sizes = tuple(range(1, 129))
+    default_piecewise_sizes = (_MOST_PIECEWISE_TOKENS,)
 
     def __init__(self, config: EngineConfig, model: ModelShape) -> None:
         super().__init__(config, model)
@@ -56,6 +58,11 @@ class CpuTraits(host.HostTraits):
     def default_graph_sizes(self, max_sequences: int) -> list[int]:
         # A padding row costs as much arithmetic as a real one, so the sizes lie close together.
         return spaced_sizes(max_sequences, per_doubling=8)
+
+    def plan_piecewise_sizes(self, max_tokens: int, whole_graphs: int) -> list[int]:
+        # Every count has a graph, since one padding token costs a large model more than the pieces save.
+        sizes = super().plan_piecewise_sizes(min(max_tokens, _MOST_PIECEWISE_TOKENS), whole_graphs)
+        return list(range(1, max(sizes, default=0) + 1))
 
 
 class CpuPlatform(Platform):
@@ -92,7 +99,8 @@ class CpuPlatform(Platform):
         return self.traits.cache_budget(host.memory(self.traits.config.ranks_per_node), step)
 
     def capture(self, forward: Callable[[Step], Result], step: Step) -> Callable[[Step], Result]:
-        return NativeGraph(self._kernels, forward, step)
+        with NoHostReads():
+            return NativeGraph(self._kernels, forward, step)
 
     def capture_pieces(self, forward: Callable[[Cut], Result]) -> Callable[[Step], Result]:
         return NativePiecewiseGraph(self._kernels, forward)
