@@ -133,9 +133,10 @@ class Outline:
         # Those of one draft pass.
         self.head_matmuls: list[Matmul] = []
         if self.blueprint.limits.has_draft_head:
-            # The head is built last, so its matmuls follow those of the model by itself.
             plain = config.model_copy(update={"speculative_config": None})
             self.matmuls = Outline(plain, architecture).matmuls
-            self.head_matmuls = ops.matmuls[len(self.matmuls) :]
+            # A separate head is built before the model, and a built-in one after it.
+            count = len(self.matmuls)
+            self.head_matmuls = ops.matmuls[:-count] if head else ops.matmuls[count:]
             if "lm_head.weight" not in head_tensors.names_read:
                 self.head_matmuls.append(Matmul(model.logits.linear.weight))

@@ -149,6 +149,9 @@ class Traits(ABC):
         if config.additional_config and not self.reads_additional_config:
             logger.warning("'additional_config' has no effect on this platform")
 
+    def check_draft_head(self, head: ModelShape) -> None:  # noqa: B027
+        """Raises ConfigError if the operators that were chosen for the model cannot run this head."""
+
     def describe_weights(self) -> str:
         return "int8 and " * self._int8 + str(self.dtype).removeprefix("torch.")
 

@@ -16,7 +16,8 @@ from npu_runtime.platforms.platform import Mc2
 from npu_runtime.platforms.traits import Traits
 from npu_runtime.runner.limits import resolve_limits
 from npu_runtime.speculation.head_files import HeadFiles
-from npu_runtime.speculation.loading import load_head_proposer
+from npu_runtime.speculation.heads import Target
+from npu_runtime.speculation.loading import load_head_proposer, load_separate_head
 from npu_runtime.speculation.proposer import HeadProposer
 
 
@@ -47,8 +48,10 @@ class Blueprint:
         groups = form_groups(config, form_group, self._traits.separates_all_to_all)
         weights = Weights.of(tensors, ops, groups, self._traits)
         dispatcher = Dispatcher(self.dispatch, ops, groups, mc2, expert_load)
+        target = Target(self._spec, self.limits.max_positions, dispatcher)
+        separate_head = load_separate_head(weights, target, self._traits, head)
         model = Decoder(weights, self._spec, self.limits.max_positions, dispatcher)
-        return model, load_head_proposer(config.speculative_config, weights, model, head)
+        return model, load_head_proposer(config.speculative_config, weights, model, separate_head)
 
 
 def cache_spec_of(model: Decoder, head: HeadProposer | None) -> CacheSpec:

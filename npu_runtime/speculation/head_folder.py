@@ -10,6 +10,7 @@ from npu_runtime.layers.rotary import rotary_table
 from npu_runtime.layers.weights import Weights
 from npu_runtime.models.spec import DecoderSpec, LayerSpec
 from npu_runtime.moe.spec import MoeSpec
+from npu_runtime.platforms.traits import Traits
 from npu_runtime.speculation.heads import HeadSource, Target
 
 
@@ -18,6 +19,7 @@ class HeadFolder:
     path: Path
     weights: Weights
     target: Target
+    traits: Traits
 
     def source(self, spec: DecoderSpec) -> HeadSource:
         """`spec` describes the head as a model of one layer. Raises ConfigError if it does not fit."""
@@ -28,6 +30,7 @@ class HeadFolder:
         self._check_ends(spec)
         self._check_attention(layer, spec.rotary_size)
         self._check_mlp(layer)
+        self._check_platform(spec)
         cos_sin = self.weights.ops.place(rotary_table(spec.rope, spec.rotary_size, self.target.max_positions))
         constants = ModelConstants(spec.hidden_size, spec.epsilon, spec.norm_offset, cos_sin)
         return HeadSource(self.weights, layer, constants, self.target)
@@ -69,6 +72,12 @@ class HeadFolder:
                 f"has {_describe(mlp)}, but the model has {of_model}; a head's experts must be routed as the "
                 "model's are"
             )
+
+    def _check_platform(self, spec: DecoderSpec) -> None:
+        try:
+            self.traits.check_draft_head(spec.shape(self.traits.dtype, self.traits.config))
+        except ConfigError as cause:
+            raise self.refusal(f"does not fit the device: {cause}") from None
 
 
 def _describe(spec: MoeSpec) -> str:

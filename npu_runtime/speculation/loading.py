@@ -7,10 +7,12 @@ from typing import Any
 from npu_runtime.config import METHODS, SpeculativeConfig
 from npu_runtime.layers.weights import Weights
 from npu_runtime.models.decoder import Decoder
+from npu_runtime.platforms.traits import Traits
 from npu_runtime.speculation.drafter import Drafter, DraftsFromHead
 from npu_runtime.speculation.head_files import HeadFiles
 from npu_runtime.speculation.head_folder import HeadFolder
-from npu_runtime.speculation.heads import Target
+from npu_runtime.speculation.heads import DraftHead, Target
+from npu_runtime.speculation.mtp import find_built_in
 from npu_runtime.speculation.proposer import HeadProposer, HostProposer
 
 
@@ -23,18 +25,31 @@ def load_host_proposer(settings: SpeculativeConfig | None) -> HostProposer:
     return proposer
 
 
-def load_head_proposer(
-    settings: SpeculativeConfig | None, weights: Weights, model: Decoder, files: HeadFiles | None
-) -> HeadProposer | None:
-    """`files` are those of the head that the settings name, if they name one."""
+def load_separate_head(
+    weights: Weights, target: Target, traits: Traits, files: HeadFiles | None
+) -> DraftHead | None:
+    """Call this before the model loads, which takes minutes, so that a wrong head is refused at once.
+
+    `files` are those of the head that the settings name, if they name one. A built-in head shares the model's
+    rotary table, so it is loaded later, and only its presence is checked here.
+    """
+    settings = traits.config.speculative_config
     if settings is None or not settings.has_head:
         return None
-    method = METHODS[settings.method]
-    if files:
-        target = Target(model.spec, len(model.constants.cos_sin), model.dispatcher)
-        head = _resolve(method.head)(HeadFolder(files.folder, replace(weights, source=files.tensors), target))
-    else:
-        head = _resolve(method.built_in_head)(weights, model)
+    if files is None:
+        find_built_in(weights, target.spec)
+        return None
+    folder = HeadFolder(files.folder, replace(weights, source=files.tensors), target, traits)
+    head: DraftHead = _resolve(METHODS[settings.method].head)(folder)
+    return head
+
+
+def load_head_proposer(
+    settings: SpeculativeConfig | None, weights: Weights, model: Decoder, separate_head: DraftHead | None
+) -> HeadProposer | None:
+    if settings is None or not settings.has_head:
+        return None
+    head = separate_head or _resolve(METHODS[settings.method].built_in_head)(weights, model)
     head.attach(model)
     return Drafter(head, weights.ops, model.spec.hidden_size)
 

@@ -1,10 +1,11 @@
-"""A draft head that does not fit is refused at load, with the cause."""
+"""A draft head that does not fit is refused with the cause, before the model's weights are loaded."""
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from npu_runtime import ConfigError, SamplingParams
+from npu_runtime.runner import blueprint
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.shaped_heads import DRAFT_VOCAB_SIZE, edit_head, write_eagle_with_layer_of, write_head
 
@@ -14,7 +15,9 @@ TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
 @pytest.fixture
-def refuse(load):
+def refuse(load, monkeypatch):
+    monkeypatch.setattr(blueprint, "Decoder", lambda *_: pytest.fail("the model was loaded first"))
+
     def refuse(settings, cause, model="llama"):
         with pytest.raises(ConfigError, match=cause):
             load(model, speculative_config=settings)
@@ -86,6 +89,11 @@ def test_layers_that_do_not_exist(refuse, tmp_path, keys, cause):
 def test_experts_that_the_model_does_not_have(refuse, tmp_path, model, of_model):
     settings = write_eagle_with_layer_of(tmp_path, "qwen3-moe", mlp_only_layers=[], num_experts=32)
     refuse(settings, f"has 32 experts .* but the model has {of_model}", model)
+
+
+@pytest.mark.parametrize("model", ["llama", "qwen3.5"])
+def test_a_checkpoint_without_a_built_in_head(refuse, model):
+    refuse({"method": "mtp"}, "this checkpoint has no MTP head", model)
 
 
 def test_eagle3_with_latent_attention(refuse, tmp_path):

@@ -1,5 +1,6 @@
 """How a chip would run a model, from its `Chip`. Needs no torch_npu."""
 
+import json
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -76,6 +77,24 @@ class AscendTraits(AcceleratorTraits):
     @property
     def fuses_attention(self) -> bool:
         return self.chip.attention_operators.isdisjoint(self.fallbacks)
+
+    def check_draft_head(self, head: ModelShape) -> None:
+        requirements.check_architecture(self.chip, head)
+        unfit = set(requirements.unfit_operators(self.chip, head, self.dtype)) - self.fallbacks
+        if self.fuses_attention:
+            requirements.check_attention(self.chip, self.config, head)
+            # The head's cache uses the model's blocks.
+            as_chosen = self.config.model_copy(update={"block_size": self.block_size})
+            requirements.choose_block_size(self.chip, as_chosen, head)
+        else:
+            # All of the attention operators fall back together.
+            unfit -= self.chip.attention_operators
+        if unfit:
+            fallbacks = json.dumps([*self.config.fallback_operators, *sorted(unfit)])
+            raise ConfigError(
+                f"the fused calls of {self.chip.name} do not take its sizes; to run the model slowly, "
+                f'set "fallback_operators": {fallbacks} in model.json'
+            )
 
     def collective_bytes(self, mc2_tokens_per_rank: int) -> int:
         has_mc2 = mc2_tokens_per_rank > 0
