@@ -49,7 +49,7 @@ def test_through_triton_it_agrees_with_transformers(granite, prompts, tmp_path):
         )
         # The checkpoint is in bfloat16, so float32 holds the same weights.
         oracle.check_greedy_completion(
-            granite, "float32", oracle.CPU_16_BIT_ROUTED_TOLERANCE, prompt, completion
+            granite, "float32", oracle.CPU_16_BIT_ROUTED_TOLERANCE, prompt, completion, oracle.Float16Cache()
         )
 
 

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache
 
 from npu_runtime.sampling.randomness import stream_key, uniforms
 
@@ -37,15 +37,22 @@ def _model(folder, dtype):
     return model
 
 
+class Float16Cache(DynamicCache):
+    """Rounds keys and values as the cpu platform stores them beside 16-bit weights."""
+
+    def update(self, keys, values, *args, **kwargs):
+        return super().update(keys.half().float(), values.half().float(), *args, **kwargs)
+
+
 @torch.no_grad()
-def logits(folder, dtype, token_ids):
+def logits(folder, dtype, token_ids, cache=None):
     """float32 arithmetic on the weights as `dtype` holds them."""
-    return _model(folder, dtype)(torch.tensor([token_ids])).logits[0]
+    return _model(folder, dtype)(torch.tensor([token_ids]), past_key_values=cache).logits[0]
 
 
-def check_greedy_completion(folder, dtype, share, prompt, completion):
+def check_greedy_completion(folder, dtype, share, prompt, completion, cache=None):
     """Teacher-forced: the reported logprobs agree, and each token is the best one or ties with it."""
-    expected = logits(folder, dtype, prompt + completion.token_ids[:-1])[len(prompt) - 1 :]
+    expected = logits(folder, dtype, prompt + completion.token_ids[:-1], cache)[len(prompt) - 1 :]
     # A logprob is the difference of two logits.
     allowed = 2 * share * expected.abs().max()
     steps = zip(expected.log_softmax(-1), completion.token_ids, completion.logprobs, strict=True)
