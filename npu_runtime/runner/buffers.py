@@ -135,6 +135,7 @@ class StepBuffers:
             host_block_table=table.host,
             draft_passes=(),
             other_tables=(),
+            cut=None,
             window=table.window,
         )
         if not self._passes and len(self._tables) == 1:

@@ -61,9 +61,9 @@ class _Recorder(HeadProposer, HostProposer):
     ) -> None:
         assert isinstance(request, Sequence)
         token_ids = torch.tensor(request.token_ids[: request.num_computed], dtype=torch.int32)
-        self.texts[request] = Text(
-            token_ids, self._hidden[request.block_tables[0]].flatten(0, 1)[: len(token_ids)]
-        )
+        # A request that is still waiting has no blocks.
+        blocks = request.block_tables[0] if request.block_tables else []
+        self.texts[request] = Text(token_ids, self._hidden[blocks].flatten(0, 1)[: len(token_ids)])
 
 
 class Writer:

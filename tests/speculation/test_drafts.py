@@ -20,7 +20,7 @@ from tests.speculation.test_lossless import CROWDED, WITH_HEADS
 from tests.support import drafts, oracle
 from tests.support.checkpoints import random_prompts
 
-PARAMS = SamplingParams(temperature=0, max_tokens=7, ignore_eos=True)
+PARAMS = SamplingParams(temperature=0, max_tokens=9, ignore_eos=True)
 
 
 def prompts():
