@@ -1,5 +1,6 @@
 """Properties of the scheduler and the cache manager, with no model."""
 
+import copy
 from dataclasses import replace
 from unittest import mock
 
@@ -128,6 +129,18 @@ class Serving(RuleBasedStateMachine):
         assert self.cache._blocks.num_held == len(held - {0})
         slots = [slot for sequence in running for slot in sequence.state_slots]
         assert len(set(slots)) == len(slots) == len(running) * self.cache.layout.slots_per_sequence
+
+    @invariant()
+    def each_kept_state_is_the_one_that_its_key_names(self):
+        memory = copy.copy(self.server.memory)
+        memory.states = dict(memory.states)
+        memory.carry_out(self.cache.commands.copy())
+        for key, slot in self.cache._states._id_of.items():
+            salt, tokens = memory.states[slot]
+            blocks, rest = divmod(len(tokens), self.cache.layout.block_size)
+            sequels = (sequence_of([*tokens, following], salt=salt) for following in (0, 1))
+            assert not rest
+            assert key in [self.cache._index.state_key(sequel, blocks) for sequel in sequels]
 
     def teardown(self):
         if not hasattr(self, "server"):
