@@ -49,12 +49,13 @@ class Traffic:
         gaps = [later - earlier for own in self.times.values() for earlier, later in pairwise(own[1:])]
         replayed = self.engine.stats.replayed_steps - self._before.replayed_steps
         eager = self.engine.stats.eager_steps - self._before.eager_steps
+        piecewise = self.engine.stats.piecewise_steps - self._before.piecewise_steps
         waits = [own[1] - own[0] for own in self.times.values()]
         seconds = max(own[-1] for own in self.times.values()) - min(own[0] for own in self.times.values())
         return [
             f"{1e3 * max(gaps):.0f}",
             f"{1e3 * statistics.median(gaps):.0f}",
-            f"{replayed / (replayed + eager):.0%}",
+            f"{(replayed - piecewise) / (replayed + eager):.0%}",
             f"{sum(len(own) - 1 for own in self.times.values()) / seconds:.1f}",
             f"{max(waits):.2f}",
         ]
@@ -117,7 +118,7 @@ def main() -> None:
     for share in (0.6, 3):
         traffic = arrivals(engine, options.requests, share * most)
         rows.append([f"arrivals at {share:.0%} of that rate", *traffic.figures()])
-    header = ["longest gap, ms", "median gap, ms", "replayed steps", "tokens/s", "longest first token, s"]
+    header = ["longest gap, ms", "median gap, ms", "whole replays", "tokens/s", "longest first token, s"]
     print(f"{options.model} on {engine.runner.platform.describe()}\n")
     print(markdown_table(["Scene", *header], rows))
 

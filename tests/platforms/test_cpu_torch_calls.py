@@ -75,7 +75,12 @@ def test_by_default_only_a_fallback_for_attention_decodes_eagerly(load, name, re
 def test_without_fallbacks_no_graph_holds_a_torch_call(load, monkeypatch, variant):
     host_calls = []
     monkeypatch.setattr(Kernels, "launch_on_host", lambda _, call: host_calls.append(call))
-    llm = load(variant, speculative_config={"method": "ngram", "num_speculative_tokens": 2})
+    llm = load(
+        variant,
+        speculative_config={"method": "ngram", "num_speculative_tokens": 2},
+        # A piecewise graph calls its attention on the host.
+        compilation_config={"cudagraph_mode": "FULL_DECODE_ONLY"},
+    )
     llm.generate(random_prompts(5), GREEDY)
     assert llm.stats.replayed_steps > 0
     assert host_calls == []

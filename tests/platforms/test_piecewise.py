@@ -50,11 +50,14 @@ def test_a_failed_request_leaves_no_nan_in_the_padding(tiny, load, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("platform", "method"), [("reference", "eagle3"), pytest.param("emulated_cuda", "mtp", marks=FULL)]
+    ("platform", "variant", "layers", "method"),
+    [("reference", "qwen3", 4, "eagle3"), pytest.param("emulated_cuda", "qwen3.5-moe", 3, "mtp", marks=FULL)],
 )
-def test_a_head_observes_and_drafts_beside_the_pieces(load, tmp_path, monkeypatch, platform, method):
+def test_a_head_observes_and_drafts_beside_the_pieces(
+    load, tmp_path, monkeypatch, platform, variant, layers, method
+):
     folder = tmp_path / "model"
-    source = checkpoints.write(tmp_path / "source", "qwen3", num_hidden_layers=4)
+    source = checkpoints.write(tmp_path / "source", variant, num_hidden_layers=layers)
     _, settings = heads.add_head(source, folder, method)
 
     def load_with_head(**keys):
