@@ -49,8 +49,14 @@ class Placement:
         step = StepMemory(assumed.step_bytes, assumed.step_bytes // 2)
         budget = traits.cache_budget(memory, step, self.collective_bytes)
         self.layout: CacheLayout = self.outline.cache.layout_for(budget)
-        # An override of the blocks does not make room for the weights.
-        self.longest_request = self.outline.cache.longest_request(self.layout) if memory.free > 0 else 0
+        self.longest_request = self.outline.cache.longest_request(self.layout)
+        if config.num_gpu_blocks_override:
+            # The engine takes an override without a budget, so only the device's size limits it.
+            sizer = self.outline.cache
+            block_bytes = self.layout.num_blocks * sizer.sizes.per_block(sizer.spec)
+            state_bytes = self.layout.slot_rows * sizer.sizes.per_slot(sizer.spec)
+            if block_bytes + state_bytes + self.collective_bytes > memory.free:
+                self.longest_request = 0
 
     @property
     def useful_length(self) -> int:

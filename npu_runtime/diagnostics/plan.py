@@ -98,6 +98,9 @@ def _describe_cache(sizer: CacheSizer, layout: CacheLayout, limits: Limits, fits
         else:
             state = f"{each}, from the KV cache's memory"
         facts["state per rank"] = f"{state}, for up to {limits.max_num_seqs} sequences" if fits else each
+        if fits and layout.sharing is Sharing.NONE and sizer.config.enable_prefix_caching:
+            spare = layout.num_slots - limits.max_num_seqs * layout.slots_per_sequence
+            facts["kept states"] = f"{spare}, and those of the sequences that are not running"
     per_token = block_bytes * len(layout.windows) / limits.block_size / 1024
     facts["KV cache per rank"] = f"{_size(layout.num_blocks * block_bytes)}, at {per_token:.1f} KiB a token"
     if not fits:

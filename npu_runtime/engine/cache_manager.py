@@ -16,19 +16,19 @@ from npu_runtime.runner.batch import CacheCommand, ClearState, CopyState, ResetP
 _PROMPT_END_MARGIN = 16
 # Where a prompt leaves a cached one, its state is kept if a later prompt would gain this many blocks.
 _MIN_BRANCH_GAIN_BLOCKS = 2
-# Keeping a state splits a prefill in two steps. A hurried request skips that if it saves only so many tokens.
+# Keeping a state cuts a prefill into two steps. With `avoids_small_cuts`, it must save more tokens than this.
 _SMALL_GAIN_TOKENS = 64
 # In a block table, in place of a block behind the window. The runner never reads that column.
 _FREED = 0
 
 
 @dataclass
-class _Lease:
+class _Allocation:
     """What the manager knows of a running sequence beyond the sequence's own fields."""
 
     first_columns: list[int]  # by block table: the blocks before this column have been freed
     # The positions at which its prefill has yet to end a chunk, so that the state there can be kept.
-    stops: list[int] = field(default_factory=list)
+    cuts: list[int] = field(default_factory=list)
     kept_keys: list[bytes] = field(default_factory=list)
     # The position of the last state that it has copied, or tried to. While the step that computes that state
     # is still in flight, the copy's slot is unpublished.
@@ -36,7 +36,8 @@ class _Lease:
     unpublished_slot: int | None = None
     # The state that it kept while decoding. The one at the next block boundary replaces it.
     answer_key: bytes | None = None
-    # Its latest kept state, if it holds that to resume from after a preemption.
+    # A kept state that it holds, to resume from after a preemption. That is the one at its prompt's end,
+    # which the next turn of a chat needs too, or after a short prompt the one in its answer.
     resume_slot: int | None = None
 
 
@@ -52,13 +53,17 @@ class CacheManager:
         self._blocks = Pool(block_pages, layout.blocks_of)
         self._states = Pool(block_pages if self._shares_pages else Pages(layout.state_pages), layout.slots_of)
         self._index = PrefixIndex(layout, self._blocks, self._states)
-        self._leases: dict[Sequence, _Lease] = {}
+        self._allocations: dict[Sequence, _Allocation] = {}
 
     @property
     def usage(self) -> float:
         """The share of the blocks' memory that running sequences hold."""
         states = self._states.num_held / self.layout.num_slots if self._shares_pages else 0
         return self._blocks.num_held / self.layout.num_blocks + states
+
+    @property
+    def available_blocks(self) -> int:
+        return self._blocks.num_available
 
     def cached_tokens(self, sequence: Sequence) -> int:
         """How many of its tokens a prefill would skip now."""
@@ -68,29 +73,37 @@ class CacheManager:
         """The most that `cached_tokens` can become."""
         return self._index.reusable_blocks(sequence) * self.layout.block_size if self.prefix_caching else 0
 
-    def stops_of(self, sequence: Sequence) -> list[int]:
-        """The positions, ascending, that no chunk of this sequence may cross."""
-        return self._leases[sequence].stops
+    def awaits_state(self, sequence: Sequence) -> bool:
+        """Whether a running prefill is about to keep a state that this sequence can start from."""
+        size = self.layout.block_size
+        return self.keeps_states and any(
+            self._index.state_key(other, cut // size) == self._index.state_key(sequence, cut // size)
+            for other, allocation in self._allocations.items()
+            for cut in allocation.cuts
+            if cut < len(sequence.token_ids)
+        )
 
-    def admit(self, sequence: Sequence, is_hurried: bool = False) -> bool:
+    def cuts_of(self, sequence: Sequence) -> list[int]:
+        """The positions, ascending, that no chunk of this sequence may cross."""
+        return self._allocations[sequence].cuts
+
+    def admit(self, sequence: Sequence, avoids_small_cuts: bool = False) -> bool:
         """Gives a sequence its cached prefix, its state and the blocks for its prefill, or else nothing."""
         match = self._match(sequence)
-        if self._awaits_state(sequence, match.usable):
-            return False
-        fits = self._lease(sequence, match.usable)
-        if not fits and not self._leases:
+        fits = self._allocate(sequence, match.usable)
+        if not fits and not self._allocations:
             # Its prefix is spread over so many pages that no page is left for its state.
-            fits = self._lease(sequence, 0)
+            fits = self._allocate(sequence, 0)
         if not fits:
             return False
         if self.keeps_states:
-            self._leases[sequence].stops = self._choose_stops(sequence, match.in_blocks, is_hurried)
+            self._allocations[sequence].cuts = self._choose_cuts(sequence, match.in_blocks, avoids_small_cuts)
         return True
 
     def grow(self, sequence: Sequence, ahead: int = 0) -> bool:
         """Gives it the blocks for its next step, or with `ahead` for the one after. Says whether they fit."""
-        lease = self._leases[sequence]
-        self._free_behind_windows(sequence, lease)
+        allocation = self._allocations[sequence]
+        self._free_behind_windows(sequence, allocation)
         lengths = self._table_lengths(sequence, sequence.num_computed, ahead)
         missing = sum(
             max(length - len(blocks), 0)
@@ -106,12 +119,13 @@ class CacheManager:
         begin = sequence.num_computed
         sequence.num_computed = end
         self._publish_blocks(sequence, begin, end)
-        lease = self._leases[sequence]
-        if lease.stops and lease.stops[0] == end:
-            del lease.stops[0]
-            self._copy_state(sequence, lease, end, sequence.state_slots[0])
-            if key := self._publish_state(sequence, lease):
-                lease.kept_keys.append(key)
+        allocation = self._allocations[sequence]
+        if allocation.cuts and allocation.cuts[0] == end:
+            del allocation.cuts[0]
+            self._let_go_of_resume_state(allocation)
+            self._copy_state(sequence, allocation, end, sequence.state_slots[0])
+            if key := self._publish_state(sequence, allocation):
+                allocation.kept_keys.append(key)
 
     def commit_decode(self, sequences: list[Sequence]) -> None:
         """Records a step of these decoding sequences, whose new tokens must have been appended."""
@@ -138,14 +152,14 @@ class CacheManager:
                 self._copy_answer_state(sequence, sequence.num_computed + 1, sequence.state_slots[0])
 
     def release(self, sequence: Sequence) -> None:
-        lease = self._leases.pop(sequence)
-        self._let_go_of_resume_state(lease)
-        if lease.unpublished_slot is not None:
-            self._states.release(lease.unpublished_slot)
+        allocation = self._allocations.pop(sequence)
+        self._let_go_of_resume_state(allocation)
+        if allocation.unpublished_slot is not None:
+            self._states.release(allocation.unpublished_slot)
         # A state is of no use without the blocks before it, so both get the same age.
-        for key in filter(None, [*lease.kept_keys, lease.answer_key]):
+        for key in filter(None, [*allocation.kept_keys, allocation.answer_key]):
             self._states.touch(key)
-        self._release_blocks(sequence.block_tables, lease.first_columns)
+        self._release_blocks(sequence.block_tables, allocation.first_columns)
         for slot in sequence.state_slots:
             self._states.release(slot)
         sequence.block_tables = []
@@ -156,7 +170,7 @@ class CacheManager:
     def _match(self, sequence: Sequence) -> Match:
         return self._index.match(sequence) if self.prefix_caching else Match(0, 0)
 
-    def _lease(self, sequence: Sequence, cached_blocks: int) -> bool:
+    def _allocate(self, sequence: Sequence, cached_blocks: int) -> bool:
         """Starts a sequence after its first `cached_blocks` blocks, if all that it needs fits."""
         layout = self.layout
         begin = cached_blocks * layout.block_size
@@ -170,7 +184,7 @@ class CacheManager:
         if not self._can_take(sum(lengths) - cached_blocks * len(tables), layout.slots_per_sequence):
             self._release_blocks(tables, first_columns)
             return False
-        self._leases[sequence] = _Lease(first_columns)
+        self._allocations[sequence] = _Allocation(first_columns)
         sequence.block_tables = tables
         sequence.num_computed = begin
         # The state comes first, since taking blocks may give the page of a kept state away.
@@ -210,17 +224,17 @@ class CacheManager:
         sequence.capacity = shortest * self.layout.block_size - self.layout.max_depth
         sequence.revision += 1
 
-    def _free_behind_windows(self, sequence: Sequence, lease: _Lease) -> None:
+    def _free_behind_windows(self, sequence: Sequence, allocation: _Allocation) -> None:
         for table, window in enumerate(self.layout.windows):
             blocks = sequence.block_tables[table]
             first = first_needed_block(sequence.num_computed, window, self.layout.block_size)
-            for column in range(lease.first_columns[table], first):
+            for column in range(allocation.first_columns[table], first):
                 self._blocks.release(blocks[column])
                 blocks[column] = _FREED
-            lease.first_columns[table] = first
+            allocation.first_columns[table] = first
 
     def _release_blocks(self, tables: list[list[int]], first_columns: list[int]) -> None:
-        # Last column first: a prefix is useful without its tail, so the tail is evicted sooner.
+        # Last column first: a prefix is useful without its end, so its end is evicted sooner.
         for column in reversed(range(min(first_columns), max(map(len, tables)))):
             for blocks, first in zip(tables, first_columns, strict=True):
                 if first <= column < len(blocks):
@@ -239,8 +253,8 @@ class CacheManager:
             # Any token may be the answer's last, so the state at its latest boundary is always kept.
             boundary = end - end % self.layout.block_size
             self._copy_answer_state(sequence, boundary, sequence.state_slots[boundary - begin - 1])
-            lease = self._leases[sequence]
-            lease.answer_key = self._publish_state(sequence, lease)
+            allocation = self._allocations[sequence]
+            allocation.answer_key = self._publish_state(sequence, allocation)
 
     # Recurrent state.
 
@@ -250,7 +264,7 @@ class CacheManager:
             key = self._index.state_key(sequence, cached_blocks)
             kept = self._states.find(key)
             self._states.touch(key)
-            self._leases[sequence].kept_keys.append(key)
+            self._allocations[sequence].kept_keys.append(key)
         # This may evict the kept state. Its contents last until a later command or step overwrites them.
         sequence.state_slots = tuple(self._states.take() for _ in range(self.layout.slots_per_sequence))
         if not self.layout.has_recurrent_state:
@@ -261,75 +275,75 @@ class CacheManager:
         elif kept != current:
             self.commands.append(CopyState(kept, current))
 
-    def _choose_stops(self, sequence: Sequence, matched_blocks: int, is_hurried: bool) -> list[int]:
+    def _choose_cuts(self, sequence: Sequence, matched_blocks: int, avoids_small_cuts: bool) -> list[int]:
         """Near the prompt's end, for the next turn of a chat, and where the prompt leaves a cached one."""
         size = self.layout.block_size
         begin = sequence.num_computed
         near_end = (len(sequence.token_ids) - _PROMPT_END_MARGIN) // size * size
-        if near_end - begin <= (_SMALL_GAIN_TOKENS if is_hurried else 0):
+        if near_end - begin <= (_SMALL_GAIN_TOKENS if avoids_small_cuts else 0):
             return []
         branch = matched_blocks * size
         return (
             [branch, near_end] if begin + _MIN_BRANCH_GAIN_BLOCKS * size <= branch < near_end else [near_end]
         )
 
-    def _awaits_state(self, sequence: Sequence, cached_blocks: int) -> bool:
-        """Whether a running prefill is about to keep a state further along this sequence."""
-        size = self.layout.block_size
-        useful = range(cached_blocks + 1, self._index.reusable_blocks(sequence) + 1)
-        return self.keeps_states and any(
-            self._index.state_key(other, stop // size) == self._index.state_key(sequence, stop // size)
-            for other, lease in self._leases.items()
-            for stop in lease.stops
-            if stop // size in useful
-        )
-
     def _copy_answer_state(self, sequence: Sequence, position: int, source: int) -> None:
-        lease = self._leases[sequence]
-        if lease.copied_at < position:
-            self._let_go_of_resume_state(lease)
-            if lease.answer_key:
-                self._states.forget(lease.answer_key)
-            lease.answer_key = None
-            self._copy_state(sequence, lease, position, source)
+        allocation = self._allocations[sequence]
+        if allocation.copied_at >= position:
+            return
+        # The next turn of a chat needs the state at the prompt's end, however long the answer takes.
+        for key in allocation.kept_keys:
+            self._states.touch(key)
+        if allocation.answer_key:
+            if self._states.find(allocation.answer_key) == allocation.resume_slot:
+                self._let_go_of_resume_state(allocation)
+            self._states.forget(allocation.answer_key)
+            allocation.answer_key = None
+        elif self._states.num_available <= len(self._allocations):
+            # The few slots that are left go to the running sequences' prompts, which are reused more often.
+            allocation.copied_at = position
+            return
+        self._copy_state(sequence, allocation, position, source)
 
-    def _copy_state(self, sequence: Sequence, lease: _Lease, position: int, source: int) -> None:
+    def _copy_state(self, sequence: Sequence, allocation: _Allocation, position: int, source: int) -> None:
         """Copies the state at `position` to a slot of its own, if there is room."""
-        lease.copied_at = position
+        allocation.copied_at = position
         if self._states.num_available:
-            lease.unpublished_slot = self._states.take()
-            self.commands.append(CopyState(source, lease.unpublished_slot))
+            allocation.unpublished_slot = self._states.take()
+            self.commands.append(CopyState(source, allocation.unpublished_slot))
 
-    def _publish_state(self, sequence: Sequence, lease: _Lease) -> bytes | None:
+    def _publish_state(self, sequence: Sequence, allocation: _Allocation) -> bytes | None:
         """Offers the last copy to later requests. Returns its key, unless that state was cached already."""
-        slot = lease.unpublished_slot
-        lease.unpublished_slot = None
+        slot = allocation.unpublished_slot
+        allocation.unpublished_slot = None
         if slot is None:
             return None
-        num_blocks = lease.copied_at // self.layout.block_size
+        num_blocks = allocation.copied_at // self.layout.block_size
         key = self._index.state_key(sequence, num_blocks)
         self._states.publish(slot, key)
         is_new = self._states.find(key) == slot
         # With shared pages, everything that nobody holds is evicted before a sequence is preempted. Holding
         # the state is worth its memory once the blocks before it take as much.
         is_worth_holding = num_blocks * self._states.per_page >= self._blocks.per_page
-        if is_new and self._shares_pages and is_worth_holding:
-            self._let_go_of_resume_state(lease)
-            lease.resume_slot = slot
+        if is_new and self._shares_pages and is_worth_holding and allocation.resume_slot is None:
+            allocation.resume_slot = slot
         else:
             self._states.release(slot)
         return key if is_new else None
 
     def _make_room(self, blocks: int) -> bool:
-        """Gives up held states for this many blocks, except that of the next sequence to be preempted."""
-        running = sorted(self._leases, key=Sequence.precedence)
+        """Gives up the states that sequences hold to resume from, until this many blocks are available.
+
+        The last in precedence keeps its state, since it is preempted next, unless it is the only one running.
+        """
+        running = sorted(self._allocations, key=Sequence.precedence)
         for sequence in running[:-1] or running:
-            self._let_go_of_resume_state(self._leases[sequence])
+            self._let_go_of_resume_state(self._allocations[sequence])
             if blocks <= self._blocks.num_available:
                 return True
         return False
 
-    def _let_go_of_resume_state(self, lease: _Lease) -> None:
-        if lease.resume_slot is not None:
-            self._states.release(lease.resume_slot)
-            lease.resume_slot = None
+    def _let_go_of_resume_state(self, allocation: _Allocation) -> None:
+        if allocation.resume_slot is not None:
+            self._states.release(allocation.resume_slot)
+            allocation.resume_slot = None

@@ -82,7 +82,7 @@ class Engine:
                 CacheManager(layout, limits.max_num_batched_tokens, config.enable_prefix_caching),
                 limits.max_num_seqs,
                 limits.max_num_batched_tokens,
-                self._matchers.held,
+                self._matchers.paused,
             )
             for _ in range(config.data_parallel_size)
         ]
@@ -172,7 +172,7 @@ class Engine:
         in_flight = self._in_flight
         self._in_flight = None
         batches, load = (in_flight.batches, in_flight.load) if in_flight else self._schedule()
-        if self._matchers.held and not any(batches):
+        if self._matchers.paused and not any(batches):
             self._matchers.await_any()
             return []
         try:
@@ -199,8 +199,9 @@ class Engine:
 
     def _load(self) -> Load:
         decoding = sum([len(scheduler.ready_to_decode()) for scheduler in self._schedulers])
-        prefills = len(self._requests) - decoding - len(self._matchers.held)
-        return self._arrivals.load(decoding, prefills, self.is_offline)
+        prefills = len(self._requests) - decoding - len(self._matchers.paused)
+        is_overtaking = prefills > 1 and any(map(Scheduler.has_short_prefill_behind_long, self._schedulers))
+        return self._arrivals.load(decoding, prefills, self.is_offline, is_overtaking)
 
     def _schedule(self) -> tuple[list[Batch], Load]:
         load = self._load()

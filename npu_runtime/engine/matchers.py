@@ -1,6 +1,6 @@
 """Finds the tokens that each constrained request may take next, without holding up a step for long.
 
-A slow grammar matcher runs on another thread. Its request is held out of the steps until the result is ready.
+A slow grammar matcher runs on another thread. Its request is paused until the result is ready.
 """
 
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -15,7 +15,7 @@ _SLOW_SECONDS = 0.002
 _STEP_SECONDS = 0.01
 # Matchers slower than this have a queue of their own, so that an ordinary schema never waits behind them.
 _VERY_SLOW_SECONDS = 0.02
-# The engine sleeps this long while all requests are held. It is the most that a new request waits.
+# The engine sleeps this long while all requests are paused. It is the most that a new request waits.
 _IDLE_SECONDS = 0.005
 
 
@@ -23,9 +23,9 @@ class MatcherPool:
     def __init__(self) -> None:
         self._workers = ThreadPoolExecutor(_THREADS, "npu-matcher")
         self._slow_worker = ThreadPoolExecutor(1, "npu-slow-matcher")
-        self._held: dict[Sequence, tuple[Request, Future[int]]] = {}
-        # A live view of the held sequences, which the schedulers skip.
-        self.held = self._held.keys()
+        self._paused: dict[Sequence, tuple[Request, Future[int]]] = {}
+        # A live view of the paused sequences, which the schedulers skip.
+        self.paused = self._paused.keys()
         self._spent_seconds = 0.0
 
     def follow(self, request: Request) -> None:
@@ -37,21 +37,21 @@ class MatcherPool:
         assert matcher
         if matcher.seconds > _SLOW_SECONDS or self._spent_seconds > _STEP_SECONDS:
             workers = self._slow_worker if matcher.seconds > _VERY_SLOW_SECONDS else self._workers
-            self._held[request.sequence] = request, workers.submit(matcher.allowed)
+            self._paused[request.sequence] = request, workers.submit(matcher.allowed)
         else:
             request.constrain(matcher.allowed())
             self._spent_seconds += matcher.seconds
 
     def drop(self, sequence: Sequence) -> None:
-        if sequence in self._held:
-            self._held.pop(sequence)[1].cancel()
+        if sequence in self._paused:
+            self._paused.pop(sequence)[1].cancel()
 
     def release(self) -> list[tuple[Request, BaseException]]:
         """Before a step, releases the requests whose matchers have finished. Returns those that failed."""
         self._spent_seconds = 0
         failed = []
-        for request, future in [each for each in self._held.values() if each[1].done()]:
-            del self._held[request.sequence]
+        for request, future in [each for each in self._paused.values() if each[1].done()]:
+            del self._paused[request.sequence]
             if cause := future.exception():
                 failed.append((request, cause))
             else:
@@ -59,4 +59,4 @@ class MatcherPool:
         return failed
 
     def await_any(self) -> None:
-        wait([future for _, future in self._held.values()], _IDLE_SECONDS, FIRST_COMPLETED)
+        wait([future for _, future in self._paused.values()], _IDLE_SECONDS, FIRST_COMPLETED)

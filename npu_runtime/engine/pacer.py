@@ -24,6 +24,8 @@ class Load(NamedTuple):
     prefills: int  # running or waiting
     # Whether all requests came at once. Then nobody was reading a stream, and only throughput counts.
     is_one_batch: bool
+    # Whether a short prompt is passing a long one. It does not wait for the decode steps between chunks.
+    is_overtaking: bool = False
 
 
 class Arrivals:
@@ -51,9 +53,9 @@ class Arrivals:
     def end_prefill(self, sequence: Sequence) -> None:
         self._num_followers -= self._followers.pop(sequence, 0)
 
-    def load(self, decoding: int, prefills: int, is_offline: bool) -> Load:
+    def load(self, decoding: int, prefills: int, is_offline: bool, is_overtaking: bool) -> Load:
         distinct = max(prefills - self._num_followers, min(prefills, 1))
-        return Load(decoding, distinct, self._is_one_batch or is_offline)
+        return Load(decoding, distinct, self._is_one_batch or is_offline, is_overtaking)
 
 
 class Pacer:
@@ -71,7 +73,7 @@ class Pacer:
         """The most prefill tokens for the next step."""
         if not load.decoding:
             return self._max_tokens
-        if self._decode_steps_due or not load.prefills:
+        if not load.prefills or (self._decode_steps_due and not load.is_overtaking):
             return 0
         if load.is_one_batch:
             return self._max_tokens

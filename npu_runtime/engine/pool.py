@@ -21,6 +21,9 @@ class Pages:
     def __init__(self, count: int, on_handover: Callable[[int], None] = lambda number: None) -> None:
         """`on_handover` is called when a page goes to another pool than its last one."""
         self.count = count
+        # With this few unheld pages left, a pool reuses the pages that it holds. Otherwise a sequence that
+        # grows slowly would get each block on another page, and leave no whole page for the other pool.
+        self.reserve = max(count // 4, 2)
         self._on_handover = on_handover
         self._num_touched = 0
         # A stack, so that memory which was touched already is used again first.
@@ -58,8 +61,8 @@ class Pool:
         self._num_held_pages = 0
         # The held pages that have blank ids.
         self._open_pages: dict[_Page, None] = {}
-        # Cached ids that nobody holds on pages that somebody does. They are evicted last.
-        self._stranded: dict[int, None] = {}
+        # Cached ids that nobody holds, on pages where other ids are held.
+        self._beside_held: dict[int, None] = {}
         self._id_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
@@ -72,7 +75,7 @@ class Pool:
         return (self.pages.num_unheld + self._num_held_pages) * self.per_page - len(self._holders)
 
     def pages_to_take(self, count: int) -> int:
-        """How many unheld pages `count` calls of `take` would use."""
+        """The most unheld pages that `count` calls of `take` would use."""
         blank = sum(len(page.blank) for page in self._open_pages)
         return min(-(-max(count - blank, 0) // self.per_page), self.pages.num_unheld)
 
@@ -80,11 +83,11 @@ class Pool:
         """Holds an id whose contents nobody needs. One must be available."""
         if self._open_pages:
             page = next(iter(self._open_pages))
-        elif self.pages.num_unheld:
+        elif self.pages.num_unheld > (self.pages.reserve if self._beside_held else 0):
             page = self.pages.take(self)
             page.blank = list(reversed(self._ids_of(page.number)))
         else:
-            evicted = next(iter(self._stranded))
+            evicted = next(iter(self._beside_held))
             page = self._page_of[evicted]
             self.forget(self._key_of[evicted])
         taken = page.blank.pop()
@@ -107,8 +110,8 @@ class Pool:
             self.pages.evictable.pop(page, None)
             if page.blank:
                 self._open_pages[page] = None
-            self._stranded.update(dict.fromkeys(self._cached_on(page.number)))
-        self._stranded.pop(held, None)
+            self._beside_held.update(dict.fromkeys(self._cached_on(page.number)))
+        self._beside_held.pop(held, None)
 
     def release(self, held: int) -> None:
         self._holders[held] -= 1
@@ -118,7 +121,7 @@ class Pool:
         page = self._page_of[held]
         page.num_held -= 1
         if held in self._key_of:
-            self._stranded[held] = None
+            self._beside_held[held] = None
         else:
             page.blank.append(held)
             self._open_pages[page] = None
@@ -159,7 +162,7 @@ class Pool:
         self._open_pages.pop(page, None)
         cached = self._cached_on(page.number)
         for each in cached:
-            del self._stranded[each]
+            del self._beside_held[each]
         if cached:
             self.pages.evictable[page] = None
         else:

@@ -6,8 +6,9 @@ what is left of the step. Chunks, prefix hits and recomputation after a preempti
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable
-from itertools import count, filterfalse
+from itertools import count, filterfalse, islice
 
 from npu_runtime.engine.cache_manager import CacheManager
 from npu_runtime.engine.waiting import WaitingQueue
@@ -18,6 +19,10 @@ _OLDEST_PREFILL_SHARE = 4
 # A waiting sequence overtakes a prefill that has this many times as much left. Prompts of a similar length
 # keep their order, since the later one often finds its prefix in the cache then.
 _OVERTAKING_RATIO = 2
+# The search for a sequence that can overtake ends after this many that are not ready.
+_MAX_OVERTAKING_CANDIDATES = 64
+# A prefill with at most this many tokens left is short.
+_SHORT_PREFILL_TOKENS = 256
 
 
 class Scheduler:
@@ -38,10 +43,13 @@ class Scheduler:
         self._max_tokens = max_tokens
         self._arrivals = count(1)
         self._free_seats = list(reversed(range(max_sequences)))
-        # The cache refused these. They are not tried again until a sequence leaves or a prefill advances.
-        self._refused: set[Sequence] = set()
+        # The sequences that did not fit, each with the blocks that were available then. One is tried again
+        # once there are more, or a sequence leaves, or a prefill advances.
+        self._refused: dict[Sequence, int] = {}
+        # By leader: the waiting sequences that will reuse its prompt.
+        self._followers: defaultdict[Sequence, list[Sequence]] = defaultdict(list)
         # Prefills that the last step cut just before their end, to keep a recurrent state there.
-        self._tails: list[Sequence] = []
+        self._cut_near_end: list[Sequence] = []
 
     def __len__(self) -> int:
         return self.num_running + len(self.waiting)
@@ -54,12 +62,15 @@ class Scheduler:
         """As in Triton, 1 is the highest priority, and 0 is none."""
         sequence.priority = priority or math.inf
         sequence.arrival = next(self._arrivals)
+        if sequence.leader and self._awaits_leader(sequence):
+            self._followers[sequence.leader].append(sequence)
         self._enqueue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
+        self._followers.pop(sequence, None)
         if sequence in self.waiting:
             self.waiting.remove(sequence)
-            self._refused.discard(sequence)
+            self._refused.pop(sequence, None)
         else:
             self._evict(sequence)
 
@@ -73,10 +84,23 @@ class Scheduler:
             return list(filterfalse(self._paused.__contains__, self.decoding))
         return self.decoding.copy()
 
+    def has_short_prefill_behind_long(self) -> bool:
+        """Whether a short prompt is passing a long one, or could start to in the next step."""
+        if not self.prefilling:
+            return False
+        long = max(self.prefilling, key=self._remaining)
+        if self._remaining(long) <= _SHORT_PREFILL_TOKENS:
+            return False
+        if any(self._remaining(sequence) <= _SHORT_PREFILL_TOKENS for sequence in self.prefilling):
+            return True
+        candidate = self._first_admissible(self._candidates_before(long))
+        return candidate is not None and self.waiting.size_of(candidate) <= _SHORT_PREFILL_TOKENS
+
     def schedule(self, prefill_tokens: int) -> Batch:
         """The next step, with at most this many tokens of prefills.
 
-        Only a tail may exceed a limit of zero, so that keeping a state delays a first token by just one step.
+        A prefill that was cut near its end finishes even under a limit of zero, so that keeping a state
+        delays its first token by just one step.
         """
         preemptions = self.preemptions
         self._grow_or_preempt()
@@ -87,7 +111,7 @@ class Scheduler:
             may_admit = self.preemptions == preemptions or not self.num_running
             chunks = self._share(min(prefill_tokens, room), may_admit)
         else:
-            chunks = self._finish_tails(room) if self._tails else []
+            chunks = self._finish_cut_prefills(room) if self._cut_near_end else []
         positions = [sequence.num_computed for sequence in decoding]
         token_ids = [sequence.token_ids[-1] for sequence in decoding]
         return Batch(decoding, positions, token_ids, chunks, self.cache.commands)
@@ -115,18 +139,26 @@ class Scheduler:
     def commit(self, chunks: list[Chunk]) -> None:
         """Records a finished step with these chunks. Its tokens must have been appended."""
         self.cache.commit_decode(self.decoding)
-        self._tails = []
+        self._cut_near_end = []
         for sequence, _, end in chunks:
             # It may have failed in this step.
             if sequence not in self.prefilling:
                 continue
-            if self.cache.stops_of(sequence) == [end]:
-                self._tails.append(sequence)
+            if self.cache.cuts_of(sequence) == [end]:
+                self._cut_near_end.append(sequence)
             self.cache.commit_chunk(sequence, end)
             self._refused.clear()
             if end == self.prefilling[sequence]:
                 del self.prefilling[sequence]
                 self.decoding.append(sequence)
+                self._shorten_followers(sequence)
+
+    def _shorten_followers(self, leader: Sequence) -> None:
+        """Their prompt is cached now, so they may overtake longer ones."""
+        for follower in self._followers.pop(leader, []):
+            if follower in self.waiting:
+                self.waiting.remove(follower)
+                self._enqueue(follower)
 
     def _grow_or_preempt(self) -> None:
         outgrowing = [sequence for sequence in self.decoding if sequence.num_computed >= sequence.capacity]
@@ -159,9 +191,9 @@ class Scheduler:
             budget -= tokens[sequence] - given
         return [Chunk(each, each.num_computed, each.num_computed + tokens[each]) for each in tokens]
 
-    def _finish_tails(self, budget: int) -> list[Chunk]:
+    def _finish_cut_prefills(self, budget: int) -> list[Chunk]:
         chunks = []
-        for sequence in self._tails:
+        for sequence in self._cut_near_end:
             if self._wanted_by(sequence) <= budget:
                 budget -= self._wanted_by(sequence)
                 chunks.append(Chunk(sequence, sequence.num_computed, self.prefilling[sequence]))
@@ -169,26 +201,37 @@ class Scheduler:
 
     def _wanted_by(self, sequence: Sequence) -> int:
         """The most tokens that its next chunk can have."""
-        return min([self.prefilling[sequence], *self.cache.stops_of(sequence)]) - sequence.num_computed
+        return min([self.prefilling[sequence], *self.cache.cuts_of(sequence)]) - sequence.num_computed
+
+    def _remaining(self, sequence: Sequence) -> int:
+        return self.prefilling[sequence] - sequence.num_computed
 
     def _urgency(self, sequence: Sequence) -> tuple[float, int]:
         """The lowest is served first."""
-        return sequence.priority, self.prefilling[sequence] - sequence.num_computed
+        return sequence.priority, self._remaining(sequence)
 
     def _candidates_before(self, prefill: Sequence | None) -> Iterable[Sequence]:
         """The waiting sequences that should be served before this prefill, or all if none is left."""
         if prefill is None:
             return self.waiting
         priority, remaining = self._urgency(prefill)
-        return self.waiting.smaller_than(priority, remaining // _OVERTAKING_RATIO + 1)
+        smaller = self.waiting.smaller_than(priority, remaining // _OVERTAKING_RATIO + 1)
+        return filterfalse(self.cache.awaits_state, islice(smaller, _MAX_OVERTAKING_CANDIDATES))
+
+    def _first_admissible(self, candidates: Iterable[Sequence]) -> Sequence | None:
+        """The first that is ready. If it is known not to fit, the others wait too, so it is not starved."""
+        sequence = next(filter(self._is_ready, candidates), None) if self._free_seats else None
+        if sequence is None or self._refused.get(sequence, -1) >= self.cache.available_blocks:
+            return None
+        return None if self.cache.awaits_state(sequence) else sequence
 
     def _admit_first(self, candidates: Iterable[Sequence]) -> Sequence | None:
-        """Admits the first that is ready. If it does not fit, the others wait too, so it is not starved."""
-        sequence = next(filter(self._is_ready, candidates), None) if self._free_seats else None
-        if sequence is None or sequence in self._refused:
+        sequence = self._first_admissible(candidates)
+        if sequence is None:
             return None
-        if not self.cache.admit(sequence, is_hurried=bool(self.decoding)):
-            self._refused.add(sequence)
+        # Beside decoding sequences steps are paced, so one more step delays a first token noticeably.
+        if not self.cache.admit(sequence, avoids_small_cuts=bool(self.decoding)):
+            self._refused[sequence] = self.cache.available_blocks
             return None
         self.waiting.remove(sequence)
         sequence.seat = self._free_seats.pop()
@@ -214,18 +257,14 @@ class Scheduler:
         return leader.num_computed < min(self.cache.reusable_tokens(sequence), leader.prompt_len)
 
     def _enqueue(self, sequence: Sequence) -> None:
-        if self._awaits_leader(sequence):
-            cached = self.cache.reusable_tokens(sequence)
-        else:
-            cached = self.cache.cached_tokens(sequence)
-        self.waiting.add(sequence, len(sequence.token_ids) - cached)
+        self.waiting.add(sequence, len(sequence.token_ids) - self.cache.cached_tokens(sequence))
 
     def _evict(self, sequence: Sequence) -> None:
         """Takes a running sequence's seat and cache away."""
         if self.prefilling.pop(sequence, None) is None:
             _vacate_row(self.decoding, sequence)
-        if sequence in self._tails:
-            self._tails.remove(sequence)
+        if sequence in self._cut_near_end:
+            self._cut_near_end.remove(sequence)
         self.cache.release(sequence)
         self._refused.clear()
         self._free_seats.append(sequence.seat)

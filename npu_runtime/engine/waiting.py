@@ -32,6 +32,10 @@ class WaitingQueue:
         end = bisect.bisect_left(self._by_size, (priority, size, 0), key=_key_of)
         return (self._by_size[place][1] for place in range(end))
 
+    def size_of(self, sequence: Sequence) -> int:
+        _, (_, size, _) = self._keys[sequence]
+        return size
+
     def add(self, sequence: Sequence, size: int) -> None:
         """`size` is the number of tokens that its prefill is expected to compute."""
         turn_key = (sequence.priority, int(not sequence.admissions), sequence.arrival)

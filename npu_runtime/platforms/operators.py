@@ -123,12 +123,12 @@ class Operators(ABC):
         """Allocates zeroed memory for activations that outlast a step."""
 
     @abstractmethod
-    def clear_state(self, state: RecurrentState, slot: int) -> None:
-        """Zeroes a slot, before the step in which a sequence starts in it."""
+    def clear_state(self, state: RecurrentState, rows: slice) -> None:
+        """Zeroes the rows of a slot, before the step in which a sequence starts in it."""
 
     @abstractmethod
-    def copy_state(self, state: RecurrentState, source: int, target: int) -> None:
-        """Copies one slot to another, between two steps."""
+    def copy_state(self, state: RecurrentState, source: slice, target: slice) -> None:
+        """Copies the rows of one slot to those of another, between two steps."""
 
     @abstractmethod
     def discard_blocks(self, cache: KvCache, blocks: slice) -> None:

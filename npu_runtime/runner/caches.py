@@ -3,32 +3,46 @@
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from npu_runtime.cache_spec import CacheLayout, CacheSpec, KvSpec, Sharing, StateSpec
 from npu_runtime.layers.mixer import Cache
 from npu_runtime.platforms.operands import CacheShape, KvCache, RecurrentState, StateShape
 from npu_runtime.platforms.operators import Operators
+from npu_runtime.platforms.platform import Platform
 from npu_runtime.runner.batch import CacheCommand, ClearState, CopyState, ResetPage
 from npu_runtime.runner.cache_sizing import CacheBytes, Overlay
+from npu_runtime.runner.staging import Staged
 from npu_runtime.speculation.proposer import HeadCache
 from npu_runtime.step import Step
+
+# On a device, this many copies of states share two launches for each tensor. Fewer are cheaper one by one,
+# and more would need too large a temporary tensor.
+_BATCHED_COPIES = range(3, 17)
 
 
 class _Tensors(NamedTuple):
     kv: list[KvCache]  # one for each layer of a block table
     states: list[RecurrentState]  # one for each recurrent layer
+    # The tensors that those states are views of. A slot is `rows_per_slot` neighbouring rows of each.
+    state_buffers: list[RecurrentState]
+    rows_per_slot: int
 
 
 class Caches:
     def __init__(
-        self, ops: Operators, spec: CacheSpec, layout: CacheLayout, is_scratch: bool = False
+        self, platform: Platform, spec: CacheSpec, layout: CacheLayout, is_scratch: bool = False
     ) -> None:
         """Scratch caches serve steps whose results are thrown away, so layers of a kind share one tensor."""
         self.spec = spec
         self.layout = layout
+        ops = platform.ops
+        self._platform = platform
         self._ops = ops
         if layout.sharing is Sharing.OVERLAID:
             tensors = _allocate_overlaid(ops, spec, layout)
@@ -36,6 +50,8 @@ class Caches:
             tensors = _allocate_apart(ops, spec, layout, is_scratch)
         self.kv = tensors.kv
         self.states = tensors.states
+        self._state_buffers = tensors.state_buffers
+        self._rows_per_slot = tensors.rows_per_slot
         attention = iter([replace(self.kv[tensor], table=table) for table, tensor in spec.kv_places()])
         states = iter(self.states)
         self.layers: list[Cache] = [
@@ -49,16 +65,14 @@ class Caches:
     def carry_out(self, commands: deque[CacheCommand]) -> None:
         """Empties the queue. A command that is interrupted stays in it, and can be repeated."""
         while commands:
-            match commands[0]:
-                case ClearState(slot):
-                    for state in self.states:
-                        self._ops.clear_state(state, slot)
-                case CopyState(source, target):
-                    for state in self.states:
-                        self._ops.copy_state(state, source, target)
-                case ResetPage(page):
-                    self._reset_page(page)
-            commands.popleft()
+            copies = _independent_copies(commands) if self._platform.is_asynchronous else []
+            if len(copies) in _BATCHED_COPIES:
+                self._copy_together(copies)
+                for _ in copies:
+                    commands.popleft()
+            else:
+                self._carry_out_one(commands[0])
+                commands.popleft()
 
     def erase(self, step: Step, row: int, place: int) -> None:
         """Clears the keys and values of a row's tokens from `place` on, which may hold NaN.
@@ -79,6 +93,32 @@ class Caches:
         if self.head and column >= 0:
             self._ops.clear_kv(self.head.kv, step.block_table[row, column : column + 1] * size + offset)
 
+    def _carry_out_one(self, command: CacheCommand) -> None:
+        match command:
+            case ClearState(slot):
+                for buffer in self._state_buffers:
+                    self._ops.clear_state(buffer, self._rows_of(slot))
+            case CopyState(source, target):
+                for buffer in self._state_buffers:
+                    self._ops.copy_state(buffer, self._rows_of(source), self._rows_of(target))
+            case ResetPage(page):
+                self._reset_page(page)
+
+    def _rows_of(self, slot: int) -> slice:
+        return slice(slot, slot + self._rows_per_slot)
+
+    def _copy_together(self, copies: list[CopyState]) -> None:
+        """Sequences of one length all reach a block boundary in the same step."""
+        shape = (len(copies) * self._rows_per_slot,)
+        rows = Staged(self._platform, torch.int32, {"sources": shape, "targets": shape})
+        for name, slots in zip(("sources", "targets"), zip(*copies, strict=True), strict=True):
+            rows.host[name][:] = np.add.outer(slots, range(self._rows_per_slot)).ravel()
+        rows.upload()
+        for buffer in self._state_buffers:
+            for table in (buffer.window, buffer.matrices):
+                states = table.index_select(0, rows.device["sources"])
+                self._ops.write_rows(table, rows.device["targets"], states)
+
     def _reset_page(self, page: int) -> None:
         blocks = self.layout.blocks_of(page)
         for cache in [*self.kv, self.head.kv] if self.head else self.kv:
@@ -86,6 +126,18 @@ class Caches:
         for slot in self.layout.slots_of(page):
             for state in self.states:
                 self._ops.discard_state(state, slot)
+
+
+def _independent_copies(commands: deque[CacheCommand]) -> list[CopyState]:
+    """The copies at the front of the queue, as far as no two of them touch the same slot."""
+    copies = []
+    touched: set[int] = set()
+    for command in islice(commands, max(_BATCHED_COPIES)):
+        if not isinstance(command, CopyState) or not touched.isdisjoint(command):
+            break
+        copies.append(command)
+        touched.update(command)
+    return copies
 
 
 def measure_bytes(ops: Operators, spec: CacheSpec, block_size: int) -> CacheBytes:
@@ -112,18 +164,13 @@ def _allocate_state(ops: Operators, spec: StateSpec, slots: int) -> RecurrentSta
 
 def _allocate_apart(ops: Operators, spec: CacheSpec, layout: CacheLayout, is_scratch: bool) -> _Tensors:
     blocks = layout.padding_blocks + layout.num_blocks
-    tensors = _Tensors([], [])
+    kv: list[KvCache] = []
     for _ in range(spec.layers_per_table):
-        is_reused = is_scratch and tensors.kv
-        tensors.kv.append(
-            tensors.kv[0] if is_reused else _allocate_kv(ops, spec.kv, blocks, layout.block_size)
-        )
+        kv.append(kv[0] if is_scratch and kv else _allocate_kv(ops, spec.kv, blocks, layout.block_size))
+    states: list[RecurrentState] = []
     for layer in spec.state_layers:
-        is_shared = is_scratch and tensors.states
-        tensors.states.append(
-            tensors.states[0] if is_shared else _allocate_state(ops, layer, layout.slot_rows)
-        )
-    return tensors
+        states.append(states[0] if is_scratch and states else _allocate_state(ops, layer, layout.slot_rows))
+    return _Tensors(kv, states, state_buffers=states, rows_per_slot=1)
 
 
 def _allocate_overlaid(ops: Operators, spec: CacheSpec, layout: CacheLayout) -> _Tensors:
@@ -133,7 +180,7 @@ def _allocate_overlaid(ops: Operators, spec: CacheSpec, layout: CacheLayout) -> 
     state = _allocate_state(ops, spec.state_layers[0], 1)
     rows = overlay.total_rows(layout.block_pages)
     shape = replace(kv.shape, blocks=layout.padding_blocks + layout.num_blocks)
-    tensors = _Tensors([], [])
+    tensors = _Tensors([], [], [], overlay.layers)
     for _ in range(spec.layers_per_table):
         matrices = ops.zeros((rows, *state.matrices.shape[1:]), state.matrices.dtype)
         keys, values = _views_as_blocks(
@@ -141,7 +188,10 @@ def _allocate_overlaid(ops: Operators, spec: CacheSpec, layout: CacheLayout) -> 
         )
         tensors.kv.append(KvCache(keys, values, shape))
         layers = min(overlay.layers, len(spec.state_layers) - len(tensors.states))
-        conv_windows = ops.allocate_rows(rows if layers else 0, *state.window.shape[1:])
+        if not layers:
+            continue
+        conv_windows = ops.allocate_rows(rows, *state.window.shape[1:])
+        tensors.state_buffers.append(RecurrentState(conv_windows, matrices))
         for layer in range(layers):
             # Each layer's view starts one row later, so one slot index serves all of them.
             own = slice(layer, layer + layout.slot_rows)

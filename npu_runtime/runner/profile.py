@@ -29,7 +29,7 @@ def _measure_steps(model: LoadedModel, sizer: CacheSizer) -> tuple[StepMemory, S
     chunks = largest_batch(limits, sizer.scratch_layout(0))
     last_block = chunks[-1].sequence.block_tables[0][-1]
     layout = sizer.scratch_layout(last_block + 1 - limits.padding_blocks)
-    runner = Runner(model, limits, Caches(platform.ops, sizer.spec, layout, is_scratch=True))
+    runner = Runner(model, limits, Caches(platform, sizer.spec, layout, is_scratch=True))
     depth = limits.max_depth
     decode_tokens = {limits.max_verified_tokens} if depth else set()
     if model.dispatch.uses_mc2:

@@ -15,7 +15,7 @@ from npu_runtime.models.decoder import Decoder, States
 from npu_runtime.moe.dispatch import DispatchPlan
 from npu_runtime.moe.load import ExpertLoad
 from npu_runtime.platforms.platform import Forward, Platform
-from npu_runtime.runner.batch import Batch, Chunk, Samples
+from npu_runtime.runner.batch import Batch, Chunk, ResetPage, Samples
 from npu_runtime.runner.buffers import StepBuffers, StepShape, describe_step
 from npu_runtime.runner.caches import Caches
 from npu_runtime.runner.limits import Limits
@@ -98,6 +98,10 @@ class Runner:
         with self.platform.activate():
             if self._await_upload:
                 self._await_upload()
+            # If the step in flight fails, `collect` erases its blocks. They must still be blocks then.
+            commands = batch.cache_commands
+            if commands and not any(isinstance(command, ResetPage) for command in commands):
+                self.caches.carry_out(commands)
             self._prepared = self._prepare(batch, 0)
 
     def launch(self, batch: Batch, depth: int) -> None:
@@ -105,6 +109,8 @@ class Runner:
         prepared = self._prepared
         self._prepared = None
         with self.platform.activate():
+            if batch.cache_commands:
+                self.caches.carry_out(batch.cache_commands)
             if prepared is None or prepared.batch is not batch:
                 prepared = self._prepare(batch, depth)
             _, seating, buffers, step, graph = prepared
@@ -188,8 +194,6 @@ class Runner:
         return self.head.draft(step, self.caches.head) if self.head and step.depth else step.token_ids
 
     def _prepare(self, batch: Batch, depth: int) -> _Prepared:
-        if batch.cache_commands:
-            self.caches.carry_out(batch.cache_commands)
         seating = self.seats.prepare(batch)
         tokens = batch.num_tokens
         options = seating.options

@@ -69,7 +69,7 @@ def _allocate_cache(config: EngineConfig, model: LoadedModel, limits: Limits) ->
         # Every rank must come to the same layout, so the smallest budget counts.
         budget = -peers.largest([-budget])[0]
     layout = sizer.layout_for(budget)
-    return Runner(model, sizer.fit_limits(layout), Caches(platform.ops, spec, layout))
+    return Runner(model, sizer.fit_limits(layout), Caches(platform, spec, layout))
 
 
 def _capture_graphs(config: EngineConfig, runner: Runner) -> None:

@@ -6,6 +6,7 @@ from npu_runtime import SamplingParams
 from npu_runtime.cache_spec import Sharing
 from npu_runtime.platforms.ascend.platform import AscendPlatform
 from npu_runtime.runner.batch import ResetPage
+from npu_runtime.runner.caches import Caches
 from tests.emulator import scenarios
 from tests.engine.test_recurrent_prefixes import note_commands
 from tests.support import chats, heads, oracle
@@ -74,4 +75,27 @@ def test_on_the_a2_states_and_blocks_take_turns_in_the_same_memory(
         prompts = random_prompts(*range(length, length + 2))
         check(llm, folder, prompts, llm.generate(prompts, params))
     assert any(isinstance(command, ResetPage) for command in commands)
+    assert not memory.ran.slow_kernels
+
+
+@pytest.mark.parametrize("chip", ["a2", pytest.param("310p", marks=FULL)])
+def test_sequences_that_reach_a_boundary_together_keep_their_states_together(
+    emulate, load_emulated, hybrid, monkeypatch, chip
+):
+    memory = emulate(chip).emulated
+    folder, _ = hybrid
+    batches, copy_together = [], Caches._copy_together
+    monkeypatch.setattr(
+        Caches, "_copy_together", lambda *args: batches.append(args[1]) or copy_together(*args)
+    )
+    llm = load_emulated(folder, max_model_len=256, max_num_batched_tokens=512, num_gpu_blocks_override=None)
+    params = SamplingParams(temperature=0, max_tokens=5, logprobs=2, ignore_eos=True)
+    prompts = random_prompts(*[126] * 3)
+    prompts = [
+        prompt + each.token_ids for prompt, each in zip(prompts, llm.generate(prompts, params), strict=True)
+    ]
+    hits = llm.stats.prefix_hit_tokens
+    check(llm, folder, prompts, llm.generate(prompts, params))
+    assert llm.stats.prefix_hit_tokens == hits + 3 * 128
+    assert {len(copies) for copies in batches} == {3}
     assert not memory.ran.slow_kernels

@@ -171,7 +171,10 @@ def test_preflight_guards_a_replayed_step_without_a_synchronisation(emulate, loa
     assert scenarios.count_steps(llm, memory)[1] == {"launches": 3, "synchronisations": 1}
     stream = llm.stream([5, 6], SamplingParams(ignore_eos=True))
     next(stream)
-    llm._engine._schedulers[0].decoding[-1].block_tables = [[999]]
+    (scheduler,) = llm._engine._schedulers
+    scheduler.decoding[-1].block_tables = [[999]]
+    # The pool never lent that block, so it could not take it back.
+    scheduler.cache.release = lambda sequence: None
     with pytest.raises(NpuError, match="names a block outside the cache"):
         next(stream)
 

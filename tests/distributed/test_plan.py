@@ -281,3 +281,10 @@ def test_a_model_that_does_not_fit_gets_a_layout_that_does_and_fails_the_check(t
         command_output(tmp_path, capsys, model, *on_small_devices("1.4", "--devices", "auto"))["devices"]
         == "4"
     )
+
+
+def test_the_check_fails_for_more_blocks_than_the_device_holds(tmp_path):
+    write_settings(tmp_path / "config.json", **DENSE)
+    for blocks, fits in ((1000, True), (1_000_000, False)):
+        config = EngineConfig(model="m", platform="ascend_a2", num_gpu_blocks_override=blocks)
+        assert plan(config, Architecture(tmp_path), Assumptions(None, 1)).fits == fits

@@ -39,7 +39,7 @@ def test_a_step_spends_a_bounded_time_on_grammars(load, monkeypatch, seconds, he
     for request in engine.intake.accept("the", SamplingParams(n=8, **LETTERS)):
         engine.add(request)
     assert len(engine.step()) == 8
-    assert len(engine._matchers.held) == held
+    assert len(engine._matchers.paused) == held
 
 
 def test_a_grammar_of_blank_lines_is_refused_at_once(load):
@@ -87,7 +87,7 @@ def test_sitting_steps_out_changes_no_answer(tiny, load, monkeypatch, tmp_path, 
     monkeypatch.setattr(matchers, "release", lambda: [] if next(turns) % 3 else release())
     assert llm.generate(prompts, params) == expected
     assert llm.stats.preemptions > 0
-    assert not matchers.held
+    assert not matchers.paused
     assert llm.stats.kv_cache_usage == 0
 
 

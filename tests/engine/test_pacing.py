@@ -128,3 +128,25 @@ def test_most_steps_only_decode_when_a_request_arrives_before_each(load):
     stats = engine.stats
     assert stats.replayed_steps - stats.piecewise_steps >= 1.8 * (stats.eager_steps + stats.piecewise_steps)
     assert all(request.ended for request in requests[:10])
+
+
+@pytest.mark.parametrize("variant", ["llama", "qwen3.5"])
+@pytest.mark.parametrize("phase", range(3))
+def test_beside_decoding_a_short_prompt_passes_a_long_one_within_three_steps(
+    load, monkeypatch, variant, phase
+):
+    engine = load(variant)._engine
+    # Chunks of 80 tokens, whatever this machine's speed is.
+    monkeypatch.setattr("npu_runtime.engine.pacer._MIN_CHUNK_TOKENS", 80)
+    monkeypatch.setattr(engine._pacer, "record", lambda *_: None)
+    start(engine, 3, 600)
+    engine.step()
+    long = start(engine, 630, 5)
+    for _ in range(1 + phase):
+        engine.step()
+    (short,) = engine.intake.accept([9] * 100, SamplingParams())
+    engine.add(short)
+    for _ in range(3):
+        engine.step()
+    assert short.has_output
+    assert 80 < long.sequence.num_computed < 630

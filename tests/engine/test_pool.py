@@ -25,7 +25,7 @@ def test_two_pools_never_lend_the_same_memory_twice_or_lose_any(data, count, blo
             expected_pages = pages.num_unheld - pool.pages_to_take(1)
             taken = pool.take()
             page = taken // pool.per_page
-            assert pages.num_unheld == expected_pages
+            assert pages.num_unheld >= expected_pages
             assert (pool, taken) not in held
             assert all(each is pool for each, other in held if other // each.per_page == page)
             assert handovers == ([] if owners.get(page, pool) is pool else [page])

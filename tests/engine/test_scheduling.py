@@ -279,7 +279,8 @@ def test_a_preempted_sequence_resumes_from_its_last_kept_state(layout):
     server.remove(server.live[0])
     (chunk,) = server.step(64).chunks
     assert chunk.sequence is victim
-    assert chunk.begin >= 60
+    # The first state that it kept is near the end of its prompt.
+    assert chunk.begin >= 44
 
 
 def test_states_and_blocks_take_turns_in_one_budget():
@@ -307,3 +308,60 @@ def test_a_request_goes_to_the_replica_with_its_prefix_unless_that_is_much_busie
         chosen.append(schedulers.index(scheduler))
     assert chosen == [1, 1, 1, 1, 1, 0, 1]
     assert choose_replica(schedulers, sequence_of([2] * 30)) is schedulers[0]
+
+
+def test_a_slowly_growing_answer_leaves_whole_pages_for_new_states():
+    shared = {"sharing": Sharing.OVERLAID, "state_pages": 11, "blocks_per_page": 18, "block_size": 2}
+    server = Server(
+        scheduler_of(11, max_tokens=64, **RECURRENT | shared | {"first_slots": (1, 2), "slot_stride": 2})
+    )
+    for token in range(2):
+        server.add(sequence_of([token], max_length=64))
+    for token in range(2, 32):
+        arrival = server.add(sequence_of([token] * 30, max_length=31))
+        server.step(64), server.step(64)
+        assert arrival.num_generated
+
+
+def test_a_request_that_did_not_fit_is_admitted_once_a_window_has_freed_enough():
+    server = Server(scheduler_of(14, max_tokens=32, windows=(8,)))
+    first, second = (server.add(sequence_of([token] * 31, max_length=200)) for token in range(2))
+    for _ in range(6):
+        server.step(32)
+    assert first.num_generated > second.num_generated > 0
+
+
+def test_the_state_at_a_prompts_end_outlasts_a_long_answer_beside_other_traffic():
+    server = Server(scheduler_of(2000, max_tokens=128, **RECURRENT))
+    chat = server.add(sequence_of([1] * 100, max_length=200))
+    for token in range(2, 52):
+        server.step(128), server.step(128)
+        server.add(sequence_of([token] * 90, max_length=92))
+    assert len(chat.token_ids) > 190
+    assert server.scheduler.cache.cached_tokens(sequence_of([1] * 98 + [2] * 20)) == 84
+
+
+def test_a_prompt_that_waits_for_a_state_holds_no_short_one_up():
+    server = Server(scheduler_of(2000, max_tokens=64, **RECURRENT))
+    server.add(sequence_of([1] * 600))
+    server.step(64)
+    duplicate = server.add(sequence_of([1] * 600), priority=1)
+    short = server.add(sequence_of([2] * 10))
+    server.step(64)
+    assert short.num_generated
+    assert duplicate in server.scheduler.waiting
+
+
+def test_a_step_looks_at_few_sequences_however_many_wait_for_their_leaders(monkeypatch):
+    server = Server(scheduler_of(2000, max_tokens=64))
+    for token in range(500):
+        leader = server.add(sequence_of([token] * 200))
+        follower = sequence_of(leader.token_ids)
+        follower.leader = leader
+        server.add(follower)
+    looked_at, is_ready = [], Scheduler._is_ready
+    monkeypatch.setattr(Scheduler, "_is_ready", lambda *args: looked_at.append(args) or is_ready(*args))
+    short = server.add(sequence_of([7] * 10))
+    server.step(64)
+    assert short.num_generated
+    assert len(looked_at) < 10

@@ -47,7 +47,8 @@ class Float16Cache(DynamicCache):
 @torch.no_grad()
 def logits(folder, dtype, token_ids, cache=None):
     """float32 arithmetic on the weights as `dtype` holds them."""
-    return _model(folder, dtype)(torch.tensor([token_ids]), past_key_values=cache).logits[0]
+    with_cache = {} if cache is None else {"past_key_values": cache}
+    return _model(folder, dtype)(torch.tensor([token_ids]), **with_cache).logits[0]
 
 
 def check_greedy_completion(folder, dtype, share, prompt, completion, cache=None):

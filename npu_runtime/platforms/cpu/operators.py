@@ -172,11 +172,12 @@ class CpuOperators(TorchOperators):
         panels = (shape.value_size + -shape.value_size % _TILE_COLUMNS) // LANES
         return self.zeros((shape.slots, shape.value_heads, panels, shape.key_size, LANES), torch.float32)
 
-    def clear_state(self, state: RecurrentState, slot: int) -> None:
+    def clear_state(self, state: RecurrentState, rows: slice) -> None:
         # torch would wake its own threads, which then spin on the kernels' cores.
-        state.window.numpy()[slot] = state.matrices.numpy()[slot] = 0
+        state.window.numpy()[rows] = 0
+        state.matrices.numpy()[rows] = 0
 
-    def copy_state(self, state: RecurrentState, source: int, target: int) -> None:
+    def copy_state(self, state: RecurrentState, source: slice, target: slice) -> None:
         for table in (state.window.numpy(), state.matrices.numpy()):
             table[target] = table[source]
 

@@ -105,11 +105,11 @@ class TorchOperators(Operators):
         """Allocates the delta rule's part of the state, whose layout and dtype a platform may change."""
         return self.zeros((shape.slots, shape.value_heads, shape.value_size, shape.key_size), torch.float32)
 
-    def clear_state(self, state: RecurrentState, slot: int) -> None:
-        state.window[slot].zero_()
-        state.matrices[slot].zero_()
+    def clear_state(self, state: RecurrentState, rows: slice) -> None:
+        state.window[rows].zero_()
+        state.matrices[rows].zero_()
 
-    def copy_state(self, state: RecurrentState, source: int, target: int) -> None:
+    def copy_state(self, state: RecurrentState, source: slice, target: slice) -> None:
         state.window[target].copy_(state.window[source])
         state.matrices[target].copy_(state.matrices[source])
 
