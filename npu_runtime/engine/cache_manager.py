@@ -48,6 +48,7 @@ class CacheManager:
         self.keeps_states = prefix_caching and layout.has_recurrent_state
         self.commands: deque[CacheCommand] = deque()
         self._max_chunk = max_chunk
+        self._has_windows = any(layout.windows)
         self._shares_pages = layout.sharing is not Sharing.NONE
         block_pages = Pages(layout.block_pages, lambda page: self.commands.append(ResetPage(page)))
         self._blocks = Pool(block_pages, layout.blocks_of)
@@ -102,13 +103,12 @@ class CacheManager:
 
     def grow(self, sequence: Sequence, ahead: int = 0) -> bool:
         """Gives it the blocks for its next step, or with `ahead` for the one after. Says whether they fit."""
-        allocation = self._allocations[sequence]
-        self._free_behind_windows(sequence, allocation)
+        if not self._has_windows:
+            return self._grow_single_table(sequence, ahead)
+        self._free_behind_windows(sequence, self._allocations[sequence])
         lengths = self._table_lengths(sequence, sequence.num_computed, ahead)
-        missing = sum(
-            max(length - len(blocks), 0)
-            for length, blocks in zip(lengths, sequence.block_tables, strict=True)
-        )
+        pairs = zip(lengths, sequence.block_tables, strict=True)
+        missing = sum(max(length - len(blocks), 0) for length, blocks in pairs)
         if missing > self._blocks.num_available and not self._make_room(missing):
             return False
         self._extend_tables(sequence, lengths)
@@ -142,7 +142,7 @@ class CacheManager:
                 slots = sequence.state_slots
                 accepted = end - begin - 1
                 sequence.state_slots = slots[accepted:] + slots[:accepted]
-                sequence.revision += 1
+                sequence.mark_changed()
 
     def prepare_to_run_ahead(self, sequences: list[Sequence]) -> None:
         """Their next step will start before the one in flight is committed, and overwrite its states."""
@@ -205,16 +205,28 @@ class CacheManager:
         self._blocks.hold(block)
         return block
 
+    def _grow_single_table(self, sequence: Sequence, ahead: int) -> bool:
+        """`grow` for a model without windows, in few calls, since a large batch needs it in each step."""
+        while sequence.capacity < len(sequence.token_ids) + ahead:
+            if not (self._blocks.num_available or self._make_room(1)):
+                return False
+            sequence.block_tables[0].append(self._blocks.take())
+            sequence.capacity += self.layout.block_size
+            sequence.mark_changed()
+        return True
+
     def _table_lengths(self, sequence: Sequence, num_computed: int, ahead: int) -> list[int]:
         """A full layer gets blocks for all known tokens, so that no prefill is begun in vain.
 
         A sliding layer gets them one chunk at a time.
         """
         layout = self.layout
-        whole = len(sequence.token_ids)
-        next_chunk = min(whole, num_computed + self._max_chunk)
-        ends = [(next_chunk if window else whole) + ahead + layout.max_depth for window in layout.windows]
-        return [-(-end // layout.block_size) for end in ends]
+        size = layout.block_size
+        # The step may add drafts, and a block that is partly used counts too.
+        margin = ahead + layout.max_depth + size - 1
+        whole = (len(sequence.token_ids) + margin) // size
+        next_chunk = min(whole, (num_computed + self._max_chunk + margin) // size)
+        return [next_chunk if window else whole for window in layout.windows]
 
     def _extend_tables(self, sequence: Sequence, lengths: list[int]) -> None:
         for blocks, length in zip(sequence.block_tables, lengths, strict=True):
@@ -222,7 +234,7 @@ class CacheManager:
                 blocks.append(self._blocks.take())
         shortest = min(map(len, sequence.block_tables))
         sequence.capacity = shortest * self.layout.block_size - self.layout.max_depth
-        sequence.revision += 1
+        sequence.mark_changed()
 
     def _free_behind_windows(self, sequence: Sequence, allocation: _Allocation) -> None:
         for table, window in enumerate(self.layout.windows):

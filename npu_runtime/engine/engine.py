@@ -198,7 +198,7 @@ class Engine:
         return advanced
 
     def _load(self) -> Load:
-        decoding = sum([len(scheduler.ready_to_decode()) for scheduler in self._schedulers])
+        decoding = sum(map(Scheduler.count_ready_to_decode, self._schedulers))
         prefills = len(self._requests) - decoding - len(self._matchers.paused)
         is_overtaking = prefills > 1 and any(map(Scheduler.has_short_prefill_behind_long, self._schedulers))
         return self._arrivals.load(decoding, prefills, self.is_offline, is_overtaking)

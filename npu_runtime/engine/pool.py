@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 class _Page:
     number: int
     pool: "Pool"
+    ids: Sequence[int]
     blank: list[int] = field(default_factory=list)  # ids that are neither held nor cached
     num_held: int = 0
 
@@ -25,28 +26,27 @@ class Pages:
         # grows slowly would get each block on another page, and leave no whole page for the other pool.
         self.reserve = max(count // 4, 2)
         self._on_handover = on_handover
+        self.num_unheld = count
         self._num_touched = 0
         # A stack, so that memory which was touched already is used again first.
         self.free: list[_Page] = []
         # Pages with cached contents that no sequence holds, least recently used first.
         self.evictable: OrderedDict[_Page, None] = OrderedDict()
 
-    @property
-    def num_unheld(self) -> int:
-        return self.count - self._num_touched + len(self.free) + len(self.evictable)
-
     def take(self, pool: "Pool") -> _Page:
         """Gives an unheld page to `pool`. There must be one."""
+        self.num_unheld -= 1
         if self.free:
             page = self.free.pop()
         elif self._num_touched < self.count:
-            page = _Page(self._num_touched, pool)
+            page = _Page(self._num_touched, pool, pool.ids_of(self._num_touched))
             self._num_touched += 1
         else:
             page, _ = self.evictable.popitem(last=False)
-            page.pool.forget_page(page.number)
+            page.pool.forget_page(page)
         if page.pool is not pool:
             page.pool = pool
+            page.ids = pool.ids_of(page.number)
             self._on_handover(page.number)
         return page
 
@@ -55,7 +55,7 @@ class Pool:
     def __init__(self, pages: Pages, ids_of: Callable[[int], Sequence[int]]) -> None:
         self.pages = pages
         self.per_page = len(ids_of(0))
-        self._ids_of = ids_of
+        self.ids_of = ids_of
         self._page_of: dict[int, _Page] = {}
         self._holders: dict[int, int] = {}
         self._num_held_pages = 0
@@ -81,24 +81,21 @@ class Pool:
 
     def take(self) -> int:
         """Holds an id whose contents nobody needs. One must be available."""
-        if self._open_pages:
-            page = next(iter(self._open_pages))
-        elif self.pages.num_unheld > (self.pages.reserve if self._beside_held else 0):
-            page = self.pages.take(self)
-            page.blank = list(reversed(self._ids_of(page.number)))
-        else:
-            evicted = next(iter(self._beside_held))
-            page = self._page_of[evicted]
-            self.forget(self._key_of[evicted])
+        if not self._open_pages:
+            if self.pages.num_unheld > (self.pages.reserve if self._beside_held else 0):
+                return self._start_page()
+            self.forget(self._key_of[next(iter(self._beside_held))])
+        page = next(iter(self._open_pages))
         taken = page.blank.pop()
         self._page_of[taken] = page
-        self.hold(taken)
+        self._holders[taken] = 1
+        page.num_held += 1
         if not page.blank:
-            self._open_pages.pop(page, None)
+            del self._open_pages[page]
         return taken
 
     def hold(self, held: int) -> None:
-        """Adds a holder to an id that `find` or `take` has given."""
+        """Adds a holder to an id that `find` has given."""
         if held in self._holders:
             self._holders[held] += 1
             return
@@ -107,10 +104,11 @@ class Pool:
         page.num_held += 1
         if page.num_held == 1:
             self._num_held_pages += 1
-            self.pages.evictable.pop(page, None)
+            self.pages.num_unheld -= 1
+            del self.pages.evictable[page]
             if page.blank:
                 self._open_pages[page] = None
-            self._beside_held.update(dict.fromkeys(self._cached_on(page.number)))
+            self._beside_held.update(dict.fromkeys(self._cached_on(page)))
         self._beside_held.pop(held, None)
 
     def release(self, held: int) -> None:
@@ -152,15 +150,30 @@ class Pool:
             del self._key_of[cached]
             self.release(cached)
 
-    def forget_page(self, number: int) -> None:
-        for cached in self._cached_on(number):
-            del self._id_of[self._key_of.pop(cached)]
+    def forget_page(self, page: _Page) -> None:
+        for each in page.ids:
+            if each in self._key_of:
+                del self._id_of[self._key_of.pop(each)]
+
+    def _start_page(self) -> int:
+        """Takes an unheld page, and holds its first id."""
+        page = self.pages.take(self)
+        taken, *page.blank = page.ids
+        if page.blank:
+            page.blank.reverse()
+            self._open_pages[page] = None
+        page.num_held = 1
+        self._num_held_pages += 1
+        self._page_of[taken] = page
+        self._holders[taken] = 1
+        return taken
 
     def _retire(self, page: _Page) -> None:
         """Makes a page that has lost its last holder free, or evictable if it has cached contents."""
         self._num_held_pages -= 1
+        self.pages.num_unheld += 1
         self._open_pages.pop(page, None)
-        cached = self._cached_on(page.number)
+        cached = self._cached_on(page)
         for each in cached:
             del self._beside_held[each]
         if cached:
@@ -168,5 +181,5 @@ class Pool:
         else:
             self.pages.free.append(page)
 
-    def _cached_on(self, number: int) -> list[int]:
-        return [each for each in self._ids_of(number) if each in self._key_of]
+    def _cached_on(self, page: _Page) -> list[int]:
+        return [each for each in page.ids if each in self._key_of]

@@ -128,6 +128,6 @@ class Request:
         return self._detokenizer.add(token_id) if params.detokenize and not silent_stop else ""
 
     def _empty_output(self) -> Completion:
-        return Completion(
-            self.sequence.prompt_len, logprobs=[] if self._has_logprobs else None, index=self.index
-        )
+        logprobs: list[dict[int, Logprob]] | None = [] if self._has_logprobs else None
+        # Every token makes one, and positional arguments are the quickest.
+        return Completion(self.sequence.prompt_len, "", [], None, logprobs, None, self.index)

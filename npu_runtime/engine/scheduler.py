@@ -84,6 +84,9 @@ class Scheduler:
             return list(filterfalse(self._paused.__contains__, self.decoding))
         return self.decoding.copy()
 
+    def count_ready_to_decode(self) -> int:
+        return len(self.ready_to_decode() if self._paused else self.decoding)
+
     def has_short_prefill_behind_long(self) -> bool:
         """Whether a short prompt is passing a long one, or could start to in the next step."""
         if not self.prefilling:
@@ -122,14 +125,17 @@ class Scheduler:
         Returns None if it has to wait for that step: for a grammar's next tokens, a preemption or a prefill.
         """
         decoding = self.decoding.copy()
+        outgrowing = []
         for sequence in self.decoding:
             if sequence.allowed is not None:
                 return None
             if sequence.num_computed + 2 >= sequence.max_length:
                 _vacate_row(decoding, sequence)
-        outgrowing = [sequence for sequence in decoding if sequence.num_computed + 1 >= sequence.capacity]
-        if not all(self.cache.grow(sequence, ahead=1) for sequence in outgrowing):
-            return None
+            elif sequence.num_computed + 1 >= sequence.capacity:
+                outgrowing.append(sequence)
+        for sequence in outgrowing:
+            if not self.cache.grow(sequence, ahead=1):
+                return None
         if prefill_tokens and (self.prefilling or self._admit_first(self.waiting)):
             return None
         self.cache.prepare_to_run_ahead(decoding)

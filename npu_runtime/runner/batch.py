@@ -4,14 +4,17 @@ import math
 import sys
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple
 
 from npu_runtime.sampling.params import SamplingParams
 
 NO_SEAT = -1
+# No two sequences ever have the same revision, and none has 0.
+_next_revision = count(1).__next__
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     token_ids: list[int]  # the prompt, then the tokens generated so far
     prompt_len: int
@@ -34,8 +37,11 @@ class Sequence:
     block_tables: list[list[int]] = field(default_factory=list)
     capacity: int = 0  # the tokens that every table has blocks for, with room for drafts after them
     state_slots: tuple[int, ...] = ()  # the first has the current state, and the others take those of drafts
-    revision: int = 0  # counts the changes to `block_tables` and `state_slots`
+    revision: int = field(default_factory=_next_revision)  # changes with `block_tables` and `state_slots`
     block_digests: list[bytes] = field(default_factory=list)
+
+    def mark_changed(self) -> None:
+        self.revision = _next_revision()
 
     def precedence(self) -> tuple[float, int]:
         """The sequence with the highest value is preempted first."""

@@ -26,18 +26,8 @@ class BlockTable:
         self._counts = [0] * rows
         # By row: the columns before this one are behind the window, and hold PADDING_BLOCK.
         self._first_columns = [0] * rows
-        self._rows_in_use = 0
         # By row: the columns that differ from the device's copy.
         self._changed: dict[int, range] = {}
-
-    def update(self, rows: list[list[int]]) -> None:
-        """Takes the blocks of each row."""
-        for row, (blocks, source, count) in enumerate(zip(rows, self._sources, self._counts, strict=False)):
-            if blocks is not source or len(source) != count:
-                self._write(row, blocks)
-        for row in range(len(rows), self._rows_in_use):
-            self._write(row, [])
-        self._rows_in_use = len(rows)
 
     def slide_window(self, positions: list[int]) -> None:
         """Blanks the columns that steps from these positions on do not read. Their blocks may be freed."""
@@ -66,7 +56,7 @@ class BlockTable:
         slots: NDArray[np.int32] = self.host[rows, columns] * self._block_size + offsets
         return slots
 
-    def _write(self, row: int, blocks: list[int]) -> None:
+    def write(self, row: int, blocks: list[int]) -> None:
         entries = self.host[row]
         # A prefill holds all its blocks at once, but a chunk's table ends with the chunk.
         stop = min(max(len(blocks), self._counts[row]), len(entries))
@@ -82,5 +72,7 @@ class BlockTable:
             self._note_change(row, start, stop)
 
     def _note_change(self, row: int, start: int, stop: int) -> None:
-        earlier = self._changed.get(row, range(start, stop))
-        self._changed[row] = range(min(start, earlier.start), max(stop, earlier.stop))
+        if earlier := self._changed.get(row):
+            start = min(start, earlier.start)
+            stop = max(stop, earlier.stop)
+        self._changed[row] = range(start, stop)

@@ -4,6 +4,8 @@ The buffers keep their contents. While a batch has the same rows, a step writes 
 """
 
 from dataclasses import replace
+from itertools import compress, count
+from operator import attrgetter, ne
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +27,7 @@ _SAMPLING = ("seats", "lengths", *INTEGER_SETTINGS)
 # share the second.
 _PER_PASS = ("positions", "slots", "context_lens")
 _OF_ALL_PASSES = ("token_ids", "active", "query_ends", "query_lens")
+_revision_of = attrgetter("revision")
 
 
 class StepShape(NamedTuple):
@@ -92,6 +95,8 @@ class StepBuffers:
         )
         # By row: the position of its first token.
         self._begins = np.zeros(shape.sequences, np.int32)
+        # By row: the revision of the sequence whose blocks and state slots it has, or 0 for padding.
+        self._revisions = [0] * shape.sequences
         self._seating: Seating | None = None
 
     def fill(self, batch: Batch, purpose: Purpose) -> Step:
@@ -105,9 +110,7 @@ class StepBuffers:
         depth = self._shape.depth
         if seating is not self._seating:
             self._lay_out(batch, seating)
-        elif self._limits.max_depth:
-            # Accepted drafts move a sequence's state to another of its slots.
-            self._write_state_slots(batch.sequences)
+        self._write_changed_rows(batch.sequences)
         self._write_positions(batch)
         if depth:
             np.add(host["positions"], 1, out=host["lengths"])
@@ -189,9 +192,6 @@ class StepBuffers:
         if self._passes:
             host["passes active"][:] = np.arange(shape.sequences) < rows
         host["last_rows"][:] = np.arange(shape.tokens) if shape.depth else query_ends - 1
-        host["row_slots"][:] = PADDING_SLOT
-        host["state_slots"][:] = PADDING_SLOT
-        self._write_state_slots(batch.sequences)
         self._write_settings(seating)
         self._seating = seating
 
@@ -209,15 +209,29 @@ class StepBuffers:
             self._floats.host[name][:] = values
         self._random_keys = seats.random_keys.take(row_seats)
 
-    def _write_state_slots(self, sequences: list[Sequence]) -> None:
+    def _write_changed_rows(self, sequences: list[Sequence]) -> None:
+        """Writes the blocks and state slots of the rows whose sequence has changed. Few do in a step."""
+        revisions = list(map(_revision_of, sequences))
+        revisions += [0] * (self._shape.sequences - len(sequences))
+        for row in compress(count(), map(ne, revisions, self._revisions)):
+            if not revisions[row]:
+                for table in self._tables:
+                    table.write(row, [])
+                self._write_state_slots(row, (PADDING_SLOT,) * (1 + self._shape.depth))
+                continue
+            sequence = sequences[row]
+            for table, blocks in zip(self._tables, sequence.block_tables, strict=True):
+                table.write(row, blocks)
+            if sequence.state_slots:
+                self._write_state_slots(row, sequence.state_slots)
+        self._revisions = revisions
+
+    def _write_state_slots(self, row: int, slots: tuple[int, ...]) -> None:
         """A sequence's first token overwrites its current state, and each draft takes its next slot."""
-        if not (sequences and sequences[0].state_slots):
-            return
         host = self._integers.host
         per_row = 1 + self._shape.depth
-        slots = [slot for sequence in sequences for slot in sequence.state_slots[:per_row]]
-        host["row_slots"][: len(slots)] = slots
-        host["state_slots"][:] = host["row_slots"][::per_row]
+        host["state_slots"][row] = slots[0]
+        host["row_slots"][row * per_row : (row + 1) * per_row] = slots[:per_row]
 
     def _write_positions(self, batch: Batch) -> None:
         """Writes each token's position, and where its key and value go in each block table."""
@@ -228,7 +242,6 @@ class StepBuffers:
         np.add(self._begins.take(self._owners), self._offsets, out=host["positions"])
         real = self._real_tokens
         for index, table in enumerate(self._tables):
-            table.update([sequence.block_tables[index] for sequence in batch.sequences])
             if table.window:
                 table.slide_window(begins)
             host[self._slot_fields[index]][:real] = table.slots(self._owners[:real], host["positions"][:real])

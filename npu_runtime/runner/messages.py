@@ -29,7 +29,7 @@ class _Sent:
     sequence: Sequence
     admissions: int
     table_lengths: list[int]
-    revision: int = -1
+    revision: int = 0
 
 
 class BatchWriter:
@@ -90,6 +90,7 @@ class BatchReader:
             for blocks, added in zip(sequence.block_tables, new_blocks, strict=True):
                 blocks.extend(added)
             sequence.state_slots = tuple(state_slots)
+            sequence.mark_changed()
             sequence.drafts = drafts
             sequence.allowed = allowed and int(allowed, 16)
         decoding = [self._seated[seat] for seat in seats]

@@ -173,6 +173,7 @@ def test_preflight_guards_a_replayed_step_without_a_synchronisation(emulate, loa
     next(stream)
     (scheduler,) = llm._engine._schedulers
     scheduler.decoding[-1].block_tables = [[999]]
+    scheduler.decoding[-1].mark_changed()
     # The pool never lent that block, so it could not take it back.
     scheduler.cache.release = lambda sequence: None
     with pytest.raises(NpuError, match="names a block outside the cache"):

@@ -1,5 +1,6 @@
 """The device's block table follows the host's through copies of only what has changed."""
 
+from itertools import zip_longest
 from types import SimpleNamespace
 
 import torch
@@ -19,6 +20,11 @@ def holding(*blocks):
     return list(blocks)
 
 
+def update(table, rows):
+    for row, blocks in zip_longest(range(ROWS), rows, fillvalue=[]):
+        table.write(row, blocks)
+
+
 def copied_entries(table):
     """Uploads, and returns the length of each copy."""
     lengths = []
@@ -36,20 +42,20 @@ def copied_entries(table):
 def test_a_step_copies_only_new_blocks_and_moved_rows():
     table = BlockTable(DEVICE_WITH_A_COPY, ROWS, width=1 << 14, block_size=16)
     sequences = [holding(1, 2, 3), holding(4), holding(5, 6)]
-    table.update(sequences)
+    update(table, sequences)
     assert copied_entries(table) == [3, 1, 2]
-    table.update(sequences)
+    update(table, sequences)
     assert copied_entries(table) == []
     sequences[1].append(7)
-    table.update(sequences)
+    update(table, sequences)
     assert copied_entries(table) == [1]
-    table.update([sequences[2], sequences[1]])
+    update(table, [sequences[2], sequences[1]])
     assert copied_entries(table) == [3, 2]
 
 
 def test_narrow_rows_that_all_change_share_one_copy():
     table = BlockTable(DEVICE_WITH_A_COPY, ROWS, width=8, block_size=16)
-    table.update([holding(row + 1) for row in range(ROWS)])
+    update(table, [holding(row + 1) for row in range(ROWS)])
     assert copied_entries(table) == [8 * (ROWS - 1) + 1]
 
 
@@ -68,7 +74,7 @@ def test_the_device_has_every_rows_blocks_after_an_upload(width, events):
         elif event == "leave" and sequences:
             sequences[number % len(sequences)] = sequences[-1]
             sequences.pop()
-        table.update(sequences)
+        update(table, sequences)
         # A step that is prepared ahead may never be launched.
         if uploads:
             table.upload()
