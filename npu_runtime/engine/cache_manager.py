@@ -1,44 +1,19 @@
 """The one owner of a replica's cache: which blocks and state slots each sequence has, and what stays cached.
 
 It works on ids alone. What has to happen to the tensors goes into `commands`, which the runner carries out
-in order before its next step.
+in order before its next step. `states.py` has the part for recurrent state.
 """
 
 from collections import deque
-from dataclasses import dataclass, field
 
 from npu_runtime.cache_spec import CacheLayout, Sharing, first_needed_block
 from npu_runtime.engine.pool import Pages, Pool
 from npu_runtime.engine.prefixes import Match, PrefixIndex
-from npu_runtime.runner.batch import CacheCommand, ClearState, CopyState, ResetPage, Sequence
+from npu_runtime.engine.states import StateSlots
+from npu_runtime.runner.batch import CacheCommand, ResetPage, Sequence
 
-# A chat template may end a prompt with a few tokens that it leaves out of the history, such as "<think>".
-_PROMPT_END_MARGIN = 16
-# Where a prompt leaves a cached one, its state is kept if a later prompt would gain this many blocks.
-_MIN_BRANCH_GAIN_BLOCKS = 2
-# Keeping a state cuts a prefill into two steps. With `avoids_small_cuts`, it must save more tokens than this.
-_SMALL_GAIN_TOKENS = 64
 # In a block table, in place of a block behind the window. The runner never reads that column.
 _FREED = 0
-
-
-@dataclass
-class _Allocation:
-    """What the manager knows of a running sequence beyond the sequence's own fields."""
-
-    first_columns: list[int]  # by block table: the blocks before this column have been freed
-    # The positions at which its prefill has yet to end a chunk, so that the state there can be kept.
-    cuts: list[int] = field(default_factory=list)
-    kept_keys: list[bytes] = field(default_factory=list)
-    # The position of the last state that it has copied, or tried to. While the step that computes that state
-    # is still in flight, the copy's slot is unpublished.
-    copied_at: int = 0
-    unpublished_slot: int | None = None
-    # The state that it kept while decoding. The one at the next block boundary replaces it.
-    answer_key: bytes | None = None
-    # A kept state that it holds, to resume from after a preemption. That is the one at its prompt's end,
-    # which the next turn of a chat needs too, or after a short prompt the one in its answer.
-    resume_slot: int | None = None
 
 
 class CacheManager:
@@ -52,14 +27,16 @@ class CacheManager:
         self._shares_pages = layout.sharing is not Sharing.NONE
         block_pages = Pages(layout.block_pages, lambda page: self.commands.append(ResetPage(page)))
         self._blocks = Pool(block_pages, layout.blocks_of)
-        self._states = Pool(block_pages if self._shares_pages else Pages(layout.state_pages), layout.slots_of)
-        self._index = PrefixIndex(layout, self._blocks, self._states)
-        self._allocations: dict[Sequence, _Allocation] = {}
+        self._slots = Pool(block_pages if self._shares_pages else Pages(layout.state_pages), layout.slots_of)
+        self._index = PrefixIndex(layout, self._blocks, self._slots)
+        self._states = StateSlots(layout, self._slots, self._index, self.commands)
+        # For each running sequence, by block table: the blocks before this column have been freed.
+        self._first_columns: dict[Sequence, list[int]] = {}
 
     @property
     def usage(self) -> float:
         """The share of the blocks' memory that running sequences hold."""
-        states = self._states.num_held / self.layout.num_slots if self._shares_pages else 0
+        states = self._slots.num_held / self.layout.num_slots if self._shares_pages else 0
         return self._blocks.num_held / self.layout.num_blocks + states
 
     @property
@@ -76,36 +53,30 @@ class CacheManager:
 
     def awaits_state(self, sequence: Sequence) -> bool:
         """Whether a running prefill is about to keep a state that this sequence can start from."""
-        size = self.layout.block_size
-        return self.keeps_states and any(
-            self._index.state_key(other, cut // size) == self._index.state_key(sequence, cut // size)
-            for other, allocation in self._allocations.items()
-            for cut in allocation.cuts
-            if cut < len(sequence.token_ids)
-        )
+        return self.keeps_states and self._states.is_about_to_keep_one_for(sequence)
 
     def cuts_of(self, sequence: Sequence) -> list[int]:
         """The positions, ascending, that no chunk of this sequence may cross."""
-        return self._allocations[sequence].cuts
+        return self._states.cuts_of(sequence)
 
     def admit(self, sequence: Sequence, avoids_small_cuts: bool = False) -> bool:
         """Gives a sequence its cached prefix, its state and the blocks for its prefill, or else nothing."""
         match = self._match(sequence)
         fits = self._allocate(sequence, match.usable)
-        if not fits and not self._allocations:
+        if not fits and not self._first_columns:
             # Its prefix is spread over so many pages that no page is left for its state.
             fits = self._allocate(sequence, 0)
         if not fits:
             return False
         if self.keeps_states:
-            self._allocations[sequence].cuts = self._choose_cuts(sequence, match.in_blocks, avoids_small_cuts)
+            self._states.plan_cuts(sequence, match.in_blocks * self.layout.block_size, avoids_small_cuts)
         return True
 
     def grow(self, sequence: Sequence, ahead: int = 0) -> bool:
         """Gives it the blocks for its next step, or with `ahead` for the one after. Says whether they fit."""
         if not self._has_windows:
             return self._grow_single_table(sequence, ahead)
-        self._free_behind_windows(sequence, self._allocations[sequence])
+        self._free_behind_windows(sequence)
         lengths = self._table_lengths(sequence, sequence.num_computed, ahead)
         pairs = zip(lengths, sequence.block_tables, strict=True)
         missing = sum(max(length - len(blocks), 0) for length, blocks in pairs)
@@ -119,13 +90,7 @@ class CacheManager:
         begin = sequence.num_computed
         sequence.num_computed = end
         self._publish_blocks(sequence, begin, end)
-        allocation = self._allocations[sequence]
-        if allocation.cuts and allocation.cuts[0] == end:
-            del allocation.cuts[0]
-            self._let_go_of_resume_state(allocation)
-            self._copy_state(sequence, allocation, end, sequence.state_slots[0])
-            if key := self._publish_state(sequence, allocation):
-                allocation.kept_keys.append(key)
+        self._states.commit_chunk(sequence)
 
     def commit_decode(self, sequences: list[Sequence]) -> None:
         """Records a step of these decoding sequences, whose new tokens must have been appended."""
@@ -149,21 +114,12 @@ class CacheManager:
         size = self.layout.block_size
         for sequence in sequences if self.keeps_states else ():
             if (sequence.num_computed + 1) % size == 0:
-                self._copy_answer_state(sequence, sequence.num_computed + 1, sequence.state_slots[0])
+                self._states.copy_answer_state(sequence, sequence.num_computed + 1, sequence.state_slots[0])
 
     def release(self, sequence: Sequence) -> None:
-        allocation = self._allocations.pop(sequence)
-        self._let_go_of_resume_state(allocation)
-        if allocation.unpublished_slot is not None:
-            self._states.release(allocation.unpublished_slot)
-        # A state is of no use without the blocks before it, so both get the same age.
-        for key in filter(None, [*allocation.kept_keys, allocation.answer_key]):
-            self._states.touch(key)
-        self._release_blocks(sequence.block_tables, allocation.first_columns)
-        for slot in sequence.state_slots:
-            self._states.release(slot)
+        self._states.release(sequence)
+        self._release_blocks(sequence.block_tables, self._first_columns.pop(sequence))
         sequence.block_tables = []
-        sequence.state_slots = ()
         sequence.num_computed = 0
         sequence.capacity = 0
 
@@ -184,20 +140,22 @@ class CacheManager:
         if not self._can_take(sum(lengths) - cached_blocks * len(tables), layout.slots_per_sequence):
             self._release_blocks(tables, first_columns)
             return False
-        self._allocations[sequence] = _Allocation(first_columns)
+        self._first_columns[sequence] = first_columns
         sequence.block_tables = tables
         sequence.num_computed = begin
         # The state comes first, since taking blocks may give the page of a kept state away.
-        self._start_state(sequence, cached_blocks)
+        self._states.start(sequence)
         self._extend_tables(sequence, lengths)
         return True
 
     def _can_take(self, blocks: int, slots: int) -> bool:
-        state_pages = self._states.pages_to_take(slots) if self._shares_pages else 0
+        state_pages = self._slots.pages_to_take(slots) if self._shares_pages else 0
         available_blocks = self._blocks.num_available - state_pages * self._blocks.per_page
-        return slots <= self._states.num_available and blocks <= available_blocks
+        return slots <= self._slots.num_available and blocks <= available_blocks
 
-    # Blocks.
+    def _make_room(self, blocks: int) -> bool:
+        """Gives up held states until this many blocks are available. Says whether that was enough."""
+        return any(blocks <= self._blocks.num_available for _ in self._states.give_up_resume_states())
 
     def _hold_block(self, sequence: Sequence, table: int, column: int) -> int:
         block = self._blocks.find(self._index.block_key(sequence, table, column))
@@ -236,14 +194,15 @@ class CacheManager:
         sequence.capacity = shortest * self.layout.block_size - self.layout.max_depth
         sequence.mark_changed()
 
-    def _free_behind_windows(self, sequence: Sequence, allocation: _Allocation) -> None:
+    def _free_behind_windows(self, sequence: Sequence) -> None:
+        first_columns = self._first_columns[sequence]
         for table, window in enumerate(self.layout.windows):
             blocks = sequence.block_tables[table]
             first = first_needed_block(sequence.num_computed, window, self.layout.block_size)
-            for column in range(allocation.first_columns[table], first):
+            for column in range(first_columns[table], first):
                 self._blocks.release(blocks[column])
                 blocks[column] = _FREED
-            allocation.first_columns[table] = first
+            first_columns[table] = first
 
     def _release_blocks(self, tables: list[list[int]], first_columns: list[int]) -> None:
         # Last column first: a prefix is useful without its end, so its end is evicted sooner.
@@ -262,100 +221,6 @@ class CacheManager:
         """For a decode step that crossed a block boundary."""
         self._publish_blocks(sequence, begin, end)
         if self.keeps_states:
-            # Any token may be the answer's last, so the state at its latest boundary is always kept.
             boundary = end - end % self.layout.block_size
-            self._copy_answer_state(sequence, boundary, sequence.state_slots[boundary - begin - 1])
-            allocation = self._allocations[sequence]
-            allocation.answer_key = self._publish_state(sequence, allocation)
-
-    # Recurrent state.
-
-    def _start_state(self, sequence: Sequence, cached_blocks: int) -> None:
-        kept = None
-        if self.keeps_states and cached_blocks:
-            key = self._index.state_key(sequence, cached_blocks)
-            kept = self._states.find(key)
-            self._states.touch(key)
-            self._allocations[sequence].kept_keys.append(key)
-        # This may evict the kept state. Its contents last until a later command or step overwrites them.
-        sequence.state_slots = tuple(self._states.take() for _ in range(self.layout.slots_per_sequence))
-        if not self.layout.has_recurrent_state:
-            return
-        current = sequence.state_slots[0]
-        if kept is None:
-            self.commands.append(ClearState(current))
-        elif kept != current:
-            self.commands.append(CopyState(kept, current))
-
-    def _choose_cuts(self, sequence: Sequence, matched_blocks: int, avoids_small_cuts: bool) -> list[int]:
-        """Near the prompt's end, for the next turn of a chat, and where the prompt leaves a cached one."""
-        size = self.layout.block_size
-        begin = sequence.num_computed
-        near_end = (len(sequence.token_ids) - _PROMPT_END_MARGIN) // size * size
-        if near_end - begin <= (_SMALL_GAIN_TOKENS if avoids_small_cuts else 0):
-            return []
-        branch = matched_blocks * size
-        return (
-            [branch, near_end] if begin + _MIN_BRANCH_GAIN_BLOCKS * size <= branch < near_end else [near_end]
-        )
-
-    def _copy_answer_state(self, sequence: Sequence, position: int, source: int) -> None:
-        allocation = self._allocations[sequence]
-        if allocation.copied_at >= position:
-            return
-        # The next turn of a chat needs the state at the prompt's end, however long the answer takes.
-        for key in allocation.kept_keys:
-            self._states.touch(key)
-        if allocation.answer_key:
-            if self._states.find(allocation.answer_key) == allocation.resume_slot:
-                self._let_go_of_resume_state(allocation)
-            self._states.forget(allocation.answer_key)
-            allocation.answer_key = None
-        elif self._states.num_available <= len(self._allocations):
-            # The few slots that are left go to the running sequences' prompts, which are reused more often.
-            allocation.copied_at = position
-            return
-        self._copy_state(sequence, allocation, position, source)
-
-    def _copy_state(self, sequence: Sequence, allocation: _Allocation, position: int, source: int) -> None:
-        """Copies the state at `position` to a slot of its own, if there is room."""
-        allocation.copied_at = position
-        if self._states.num_available:
-            allocation.unpublished_slot = self._states.take()
-            self.commands.append(CopyState(source, allocation.unpublished_slot))
-
-    def _publish_state(self, sequence: Sequence, allocation: _Allocation) -> bytes | None:
-        """Offers the last copy to later requests. Returns its key, unless that state was cached already."""
-        slot = allocation.unpublished_slot
-        allocation.unpublished_slot = None
-        if slot is None:
-            return None
-        num_blocks = allocation.copied_at // self.layout.block_size
-        key = self._index.state_key(sequence, num_blocks)
-        self._states.publish(slot, key)
-        is_new = self._states.find(key) == slot
-        # With shared pages, everything that nobody holds is evicted before a sequence is preempted. Holding
-        # the state is worth its memory once the blocks before it take as much.
-        is_worth_holding = num_blocks * self._states.per_page >= self._blocks.per_page
-        if is_new and self._shares_pages and is_worth_holding and allocation.resume_slot is None:
-            allocation.resume_slot = slot
-        else:
-            self._states.release(slot)
-        return key if is_new else None
-
-    def _make_room(self, blocks: int) -> bool:
-        """Gives up the states that sequences hold to resume from, until this many blocks are available.
-
-        The last in precedence keeps its state, since it is preempted next, unless it is the only one running.
-        """
-        running = sorted(self._allocations, key=Sequence.precedence)
-        for sequence in running[:-1] or running:
-            self._let_go_of_resume_state(self._allocations[sequence])
-            if blocks <= self._blocks.num_available:
-                return True
-        return False
-
-    def _let_go_of_resume_state(self, allocation: _Allocation) -> None:
-        if allocation.resume_slot is not None:
-            self._states.release(allocation.resume_slot)
-            allocation.resume_slot = None
+            self._states.copy_answer_state(sequence, boundary, sequence.state_slots[boundary - begin - 1])
+            self._states.publish_answer_state(sequence)

@@ -130,5 +130,6 @@ class EngineThread:
     def _refuse_all(self, error: NpuError) -> None:
         with self._lock:
             self.refusal = error
-            failed, self._live = self._live, set()
+            failed = self._live
+            self._live = set()
             self._deliver([(request, error) for request in failed])

@@ -63,7 +63,8 @@ class CollectiveChecks:
         self._rank = peers.own_rank()
         self._order(_Order.PREPARE)
         shape = checkpoint.architecture.shape(config)
-        self._platform = platform = create_checked_platform(config, shape, checkpoint)
+        platform = create_checked_platform(config, shape, checkpoint)
+        self._platform = platform
         self._sizes = OperatorSizes.of(checkpoint, shape, platform.traits)
         self._dispatch = Blueprint(checkpoint.architecture.spec, platform.traits).dispatch
         self._tokens_per_rank = self._dispatch.capacity // config.tensor_parallel_size

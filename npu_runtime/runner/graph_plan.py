@@ -29,8 +29,9 @@ class GraphShape(NamedTuple):
 
 
 def plan_depths(traits: Traits, limits: Limits) -> list[int]:
-    """Ascending from zero."""
-    settings, deepest = traits.config.speculative_config, limits.max_depth
+    """The depths of speculation that steps may have, ascending from zero."""
+    settings = traits.config.speculative_config
+    deepest = limits.max_depth
     depths = [*(depth for depth in _DEPTHS if depth < deepest), deepest]
     has_room = traits.max_graphs // 2 >= (len(depths) - 1) * _LEAST_GRAPHS_PER_DEPTH and not traits.compiles
     return depths if settings and settings.adaptive_depth and has_room else sorted({0, deepest})
@@ -47,7 +48,7 @@ def allowed_depths(
 
 
 def plan_graph_shapes(traits: Traits, limits: Limits, dispatch: DispatchPlan) -> list[GraphShape]:
-    """Each depth's in ascending order of size and variant."""
+    """The whole graphs to capture. Those of one depth ascend by size, and then by variant."""
     depths = plan_depths(traits, limits)
     shapes: list[GraphShape] = []
     for place, depth in enumerate(depths):
@@ -66,7 +67,7 @@ def plan_graph_shapes(traits: Traits, limits: Limits, dispatch: DispatchPlan) ->
 
 
 def plan_piecewise_sizes(traits: Traits, limits: Limits, dispatch: DispatchPlan) -> list[int]:
-    """Ascending token counts."""
+    """The token counts at which to capture pieces, ascending."""
     max_tokens = limits.max_num_batched_tokens
     if dispatch.strategy(max_tokens) is Strategy.ALL_TO_ALL:
         # No graph can hold an all-to-all, which takes over above the capacity.
@@ -75,6 +76,6 @@ def plan_piecewise_sizes(traits: Traits, limits: Limits, dispatch: DispatchPlan)
 
 
 def largest_of_each_depth(shapes: list[GraphShape]) -> list[GraphShape]:
-    """Of planned shapes: the largest size, in the variant that does the most sampling."""
+    """For each depth, the largest of these shapes, in the variant that does the most sampling."""
     ascending = sorted(shapes, key=lambda shape: (shape.size, shape.options is not None))
     return list({shape.depth: shape for shape in ascending}.values())

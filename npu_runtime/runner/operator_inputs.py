@@ -63,7 +63,8 @@ class Inputs:
         self.generator = torch.Generator().manual_seed(seed)
         self._platform = platform
         self._ops = platform.ops
-        self._model = model = sizes.model
+        model = sizes.model
+        self._model = model
         self._dtype = dtype
         self._rope_size = model.latent.rope_size if model.latent else 0
         self._limits = Limits(
@@ -97,7 +98,7 @@ class Inputs:
         return self._ops.place(logits.to(self._ops.dtype))
 
     def distinct_rows(self, in_features: int, weight_format: Format = Format.FLOAT) -> Matrix:
-        """Scaled by powers of two, so that products stay near one, and int8 rows differ in their scales."""
+        """Scaled by powers of two, so that outputs stay near one, and int8 rows differ in their scales."""
         factors = 2.0 ** (torch.arange(DISTINCT_ROWS) % 2 - in_features.bit_length() // 2)
         rows = self.on_host(DISTINCT_ROWS, in_features) * factors[:, None].to(self._ops.dtype)
         # float16 rounds the smallest of them.

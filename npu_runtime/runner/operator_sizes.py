@@ -29,7 +29,8 @@ from npu_runtime.platforms.traits import ModelShape, RecurrentShape, Traits
 from npu_runtime.runner.blueprint import Blueprint
 
 _META = torch.device("meta")
-_TYPICAL_EXPERT_SIZE, _TYPICAL_HELD_EXPERTS = 64, 8
+_TYPICAL_EXPERT_SIZE = 64
+_TYPICAL_HELD_EXPERTS = 8
 
 # For when there is no checkpoint.
 TYPICAL_MODEL = ModelShape(

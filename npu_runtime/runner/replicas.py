@@ -42,7 +42,8 @@ class Replicas:
         self._writers = [BatchWriter() for _ in range(config.data_parallel_size)]
         # The replicas that take part in the step in flight.
         self._active: list[int] = []
-        self._guard = self._team = Team(_for_workers(config, checkpoint))
+        self._team = Team(_for_workers(config, checkpoint))
+        self._guard = self._team
         with self._team.assembling():
             if before_loading:
                 checks = CollectiveChecks(own, checkpoint)

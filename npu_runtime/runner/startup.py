@@ -1,7 +1,10 @@
 """Starts one rank: loads the model, sizes and allocates the cache, and captures the graphs."""
 
+import logging
+
 from torch import Tensor
 
+from npu_runtime.cache_spec import CacheLayout
 from npu_runtime.checkpoint.checkpoint import Checkpoint
 from npu_runtime.config import EngineConfig
 from npu_runtime.distributed import peers
@@ -22,6 +25,8 @@ from npu_runtime.runner.profile import measure_cache_budget
 from npu_runtime.runner.runner import Graph, LoadedModel, Runner
 from npu_runtime.speculation.head_files import find_head
 from npu_runtime.step import Purpose, Step
+
+logger = logging.getLogger(__name__)
 
 
 def start_runner(config: EngineConfig, checkpoint: Checkpoint) -> Runner:
@@ -64,12 +69,22 @@ def _allocate_cache(config: EngineConfig, model: LoadedModel, limits: Limits) ->
     spec = cache_spec_of(model.decoder, model.head)
     sizes = measure_bytes(platform.ops, spec, limits.block_size)
     sizer = CacheSizer(config, limits, spec, sizes, platform.traits.cache_sharing)
+    layout = _choose_layout(config, model, sizer)
+    is_too_small = config.max_model_len and sizer.longest_request(layout) < config.max_model_len
+    if is_too_small and platform.traits.captures_pieces and config.compilation_config.wants_whole_graphs:
+        platform.traits.captures_pieces = False
+        layout = _choose_layout(config, model, sizer)
+        if sizer.longest_request(layout) == config.max_model_len:
+            logger.warning("prefills run eagerly, since 'max_model_len' leaves no memory for their graphs")
+    return Runner(model, sizer.fit_limits(layout), Caches(platform, spec, layout))
+
+
+def _choose_layout(config: EngineConfig, model: LoadedModel, sizer: CacheSizer) -> CacheLayout:
     budget = 0 if config.num_gpu_blocks_override else measure_cache_budget(model, sizer)
     if config.world_size > 1:
         # Every rank must come to the same layout, so the smallest budget counts.
         budget = -peers.largest([-budget])[0]
-    layout = sizer.layout_for(budget)
-    return Runner(model, sizer.fit_limits(layout), Caches(platform, spec, layout))
+    return sizer.layout_for(budget)
 
 
 def _capture_graphs(config: EngineConfig, runner: Runner) -> None:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from npu_runtime.cache_spec import CacheLayout, Sharing
-from npu_runtime.engine import cache_manager
+from npu_runtime.engine import states
 from npu_runtime.engine.cache_manager import CacheManager
 from npu_runtime.engine.routing import choose_replica
 from npu_runtime.engine.scheduler import Scheduler
@@ -36,7 +36,7 @@ class Serving(RuleBasedStateMachine):
     )
     def start(self, block_size, windows, state, has_head, depth, spare_pages, seats, spare_tokens, caching):
         # The margins are cut down to the size of these sequences.
-        self.margins = mock.patch.multiple(cache_manager, _PROMPT_END_MARGIN=1, _SMALL_GAIN_TOKENS=2)
+        self.margins = mock.patch.multiple(states, _PROMPT_END_MARGIN=1, _SMALL_GAIN_TOKENS=2)
         self.margins.start()
         self.seats, self.budget = seats, seats + spare_tokens
         layout = CacheLayout(
@@ -135,7 +135,7 @@ class Serving(RuleBasedStateMachine):
         memory = copy.copy(self.server.memory)
         memory.states = dict(memory.states)
         memory.carry_out(self.cache.commands.copy())
-        for key, slot in self.cache._states._id_of.items():
+        for key, slot in self.cache._slots._id_of.items():
             salt, tokens = memory.states[slot]
             blocks, rest = divmod(len(tokens), self.cache.layout.block_size)
             sequels = (sequence_of([*tokens, following], salt=salt) for following in (0, 1))
@@ -151,7 +151,7 @@ class Serving(RuleBasedStateMachine):
                 if self.server.live:
                     self.server.step(self.budget)
             assert not self.server.live
-            assert self.cache.usage == self.cache._states.num_held == 0
+            assert self.cache.usage == self.cache._slots.num_held == 0
         finally:
             self.margins.stop()
 

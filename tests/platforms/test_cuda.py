@@ -8,7 +8,7 @@ import torch
 
 from npu_runtime import ConfigError, EngineConfig, SamplingParams
 from npu_runtime.diagnostics.selftest import Selftest
-from npu_runtime.platforms.cuda.platform import CudaDevice
+from npu_runtime.platforms.cuda.platform import CudaDevice, CudaPlatform
 from tests.emulator import scenarios
 from tests.emulator.runtime import EmulatedDevice
 from tests.support import checkpoints, heads, quantised
@@ -132,3 +132,14 @@ def test_the_cache_leaves_room_for_the_largest_step(load, memory, utilization):
 def test_asking_for_a_missing_gpu_is_an_error(load):
     with pytest.raises(ConfigError, match="the cuda platform cannot start"):
         load(platform="cuda")
+
+
+def test_a_stated_length_that_fits_only_without_piecewise_graphs_still_starts(load, monkeypatch, caplog):
+    def budget(platform, step):
+        return 100_000 if platform.traits.captures_pieces else 1_000_000
+
+    monkeypatch.setattr(CudaPlatform, "cache_budget", budget)
+    runner = load(platform="emulated_cuda", max_model_len=600, **scenarios.TWO_SIZES)._engine.runner
+    assert runner.graphs
+    assert not runner.piecewise_graphs
+    assert "prefills run eagerly" in caplog.text
