@@ -40,9 +40,10 @@ class Limits:
 def resolve_limits(config: EngineConfig, spec: DecoderSpec, traits: Traits) -> Limits:
     longest = min(spec.max_context, traits.max_context)
     if config.max_model_len and config.max_model_len > longest:
+        setting = ", with 'disable_sliding_window' set" if config.disable_sliding_window else ""
         raise ConfigError(
             f"model.json: 'max_model_len' cannot be {config.max_model_len}: "
-            f"the largest valid value for this model and platform is {longest}"
+            f"the largest valid value for this model and platform is {longest}{setting}"
         )
     tokens = config.max_num_batched_tokens or max(
         traits.default_max_num_batched_tokens, config.max_num_seqs or 1

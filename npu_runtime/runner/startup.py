@@ -71,7 +71,8 @@ def _allocate_cache(config: EngineConfig, model: LoadedModel, limits: Limits) ->
     sizer = CacheSizer(config, limits, spec, sizes, platform.traits.cache_sharing)
     layout = _choose_layout(config, model, sizer)
     is_too_small = config.max_model_len and sizer.longest_request(layout) < config.max_model_len
-    if is_too_small and platform.traits.captures_pieces and config.compilation_config.wants_whole_graphs:
+    has_pieces = bool(plan_piecewise_sizes(platform.traits, limits, model.dispatch))
+    if is_too_small and has_pieces and config.compilation_config.wants_whole_graphs:
         platform.traits.captures_pieces = False
         layout = _choose_layout(config, model, sizer)
         if sizer.longest_request(layout) == config.max_model_len:

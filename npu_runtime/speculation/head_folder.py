@@ -64,14 +64,23 @@ class HeadFolder:
         mlp = layer.mlp
         if mlp.inner_size < 1:
             raise self.refusal(f"has an MLP of size {mlp.inner_size}")
-        # The dispatch between ranks and the counts of expert load are planned for the model's experts.
-        experts = self.target.spec.find(MoeSpec)
-        if isinstance(mlp, MoeSpec) and (experts is None or mlp.routing != experts.routing):
-            of_model = _describe(experts) if experts else "none"
-            raise self.refusal(
-                f"has {_describe(mlp)}, but the model has {of_model}; a head's experts must be routed as the "
-                "model's are"
-            )
+        if isinstance(mlp, MoeSpec):
+            self._check_experts(mlp)
+
+    def _check_experts(self, own: MoeSpec) -> None:
+        """The dispatch between ranks and the counts of expert load are planned for the model's experts."""
+        of_model = self.target.spec.find(MoeSpec)
+        if of_model is None:
+            return
+        plan = self.target.dispatcher.plan
+        count = own.routing.experts
+        mismatch = f"has {_describe(own)}, but the model has {_describe(of_model)}"
+        if count > of_model.routing.experts and not self.traits.config.disable_log_stats:
+            raise self.refusal(f"{mismatch}; set 'disable_log_stats', since the metrics count only as many")
+        if plan.uses_mc2 and (count, own.routing.top_k) != (of_model.routing.experts, of_model.routing.top_k):
+            raise self.refusal(f"{mismatch}, and MC2 is set up for those")
+        if count % plan.ep_size:
+            raise self.refusal(f"has {count} experts, which {plan.ep_size} ranks cannot share equally")
 
     def _check_platform(self, spec: DecoderSpec) -> None:
         try:

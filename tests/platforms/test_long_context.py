@@ -62,7 +62,8 @@ def test_platforms_in_torch_start(load, long_model, tmp_path, gpu, platform, var
     largest = hazards.check_long_context(
         load, long_model(variant), tmp_path / "model", method, platform=platform, **hazards.NARROW
     )
-    assert largest < 256 * MIB
+    # The cache's own tensors are the largest. Under recurrent state, one holds both the keys and the values.
+    assert largest < (2 if variant == "qwen3.5" else 1) * 256 * MIB
 
 
 @pytest.mark.parametrize("kind", [pytest.param(TorchOperators, marks=FULL), CudaOperators])

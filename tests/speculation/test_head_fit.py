@@ -85,10 +85,25 @@ def test_layers_that_do_not_exist(refuse, tmp_path, keys, cause):
     refuse(edit_head(write_head(tmp_path, "eagle3"), keys), cause)
 
 
-@pytest.mark.parametrize(("model", "of_model"), [("llama", "none"), ("qwen3-moe", r"\d+ experts")])
-def test_experts_that_the_model_does_not_have(refuse, tmp_path, model, of_model):
+def test_more_experts_than_the_metrics_count(refuse, tmp_path):
     settings = write_eagle_with_layer_of(tmp_path, "qwen3-moe", mlp_only_layers=[], num_experts=32)
-    refuse(settings, f"has 32 experts .* but the model has {of_model}", model)
+    refuse(settings, "has 32 experts .* but the model has 12 experts .* 'disable_log_stats'", "qwen3-moe")
+
+
+@pytest.mark.parametrize(
+    ("model", "routing", "keys"),
+    [
+        ("llama", {}, {}),
+        ("qwen3-moe", {"num_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True}, {}),
+        ("qwen3-moe", {"num_experts": 32}, {"disable_log_stats": True}),
+    ],
+)
+def test_experts_of_its_own_kind_still_draft(load, tmp_path, model, routing, keys):
+    settings = write_eagle_with_layer_of(tmp_path, "qwen3-moe", mlp_only_layers=[], **routing)
+    llm = load(model, speculative_config=settings | {"adaptive_depth": False}, enforce_eager=True, **keys)
+    params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+    assert llm.generate([[5, 6]], params) == load(model, enforce_eager=True).generate([[5, 6]], params)
+    assert llm.stats.drafted_tokens > 0
 
 
 @pytest.mark.parametrize("model", ["llama", "qwen3.5"])

@@ -47,6 +47,9 @@ class CpuTraits(host.HostTraits):
             # Unlike the kernels, PyTorch cannot skip an option that no row uses. As on a device, a batch
             # that is not plainly greedy replays the model alone, and then samples eagerly.
             self.graph_variants = (GREEDY, None)
+        if config.fallback_operators and config.compilation_config.wants_whole_graphs:
+            # Pieces are captured while requests wait, and capturing PyTorch calls is slow.
+            self.captures_pieces = False
         attends_in_torch = _ATTENTION_OPERATORS.intersection(config.fallback_operators)
         if attends_in_torch and self.captures_graphs and not self.requested_graph_sizes:
             logger.warning(
