@@ -19,7 +19,7 @@ from npu_runtime.runner.batch import CacheCommand, ClearState, CopyState, ResetP
 from npu_runtime.runner.cache_sizing import CacheBytes, Overlay
 from npu_runtime.runner.staging import Staged
 from npu_runtime.speculation.proposer import HeadCache
-from npu_runtime.step import Step
+from npu_runtime.step import PADDING_SLOT, Step
 
 # On a device, this many copies of states share two launches for each tensor. Fewer are cheaper one by one,
 # and more would need too large a temporary tensor.
@@ -93,6 +93,19 @@ class Caches:
         if self.head and column >= 0:
             self._ops.clear_kv(self.head.kv, step.block_table[row, column : column + 1] * size + offset)
 
+    def erase_padding(self) -> None:
+        """Clears what padding rows write. A NaN there would last, and every block table points to it."""
+        count = self.layout.padding_blocks * self.layout.block_size
+        slots = self._ops.place_integers(torch.arange(count, dtype=torch.int32))
+        for cache in self._all_kv():
+            self._ops.clear_kv(cache, slots)
+        self._carry_out_one(ClearState(PADDING_SLOT))
+        if self.head:
+            self.head.hidden[PADDING_SLOT].zero_()
+
+    def _all_kv(self) -> list[KvCache]:
+        return [*self.kv, self.head.kv] if self.head else self.kv
+
     def _carry_out_one(self, command: CacheCommand) -> None:
         match command:
             case ClearState(slot):
@@ -121,7 +134,7 @@ class Caches:
 
     def _reset_page(self, page: int) -> None:
         blocks = self.layout.blocks_of(page)
-        for cache in [*self.kv, self.head.kv] if self.head else self.kv:
+        for cache in self._all_kv():
             self._ops.discard_blocks(cache, slice(blocks[0], blocks[-1] + 1))
         for slot in self.layout.slots_of(page):
             for state in self.states:

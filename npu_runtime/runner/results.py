@@ -26,10 +26,12 @@ def read_samples(
     """Returns the samples, and the failures.
 
     A failure gives a row the place of its first token whose logits were not finite, even after a wrong draft.
+    Padding rows can fail too, since a head drafts for them.
     """
     # This is the step's one read-back, and its only wait for the device.
     rows = result.cpu().numpy().reshape(-1, 1 + depth, result.shape[1])
-    token_ids = rows[: len(seating.sampling_seats), :, TOKEN_COLUMN].astype(np.int32).tolist()
+    real_rows = len(seating.sampling_seats)
+    token_ids = rows[: None if depth else real_rows, :, TOKEN_COLUMN].astype(np.int32).tolist()
     failures: dict[int, int] = {}
     if not _NOT_FINITE.isdisjoint(chain.from_iterable(token_ids)):
         for row, own in enumerate(token_ids):
@@ -37,7 +39,7 @@ def read_samples(
                 failures[row] = places[0]
                 own[:] = [REJECTED if token_id == REJECTED_NO_TOKEN else token_id for token_id in own]
     if depth:
-        token_ids = [own[: own.index(REJECTED)] if REJECTED in own else own for own in token_ids]
+        token_ids = [own[: own.index(REJECTED)] if REJECTED in own else own for own in token_ids[:real_rows]]
     scores = {
         row: [
             _read_scores(columns, count, max_logprobs) if token_id >= 0 else []

@@ -137,7 +137,10 @@ class Runner:
             del self._launched
             samples, failures = read_samples(result, seating, step.depth, self.limits.max_logprobs)
             for row, place in failures.items():
-                self.caches.erase(step, row, place)
+                if row < len(samples.token_ids):
+                    self.caches.erase(step, row, place)
+            if failures and max(failures) >= len(samples.token_ids):
+                self.caches.erase_padding()
             return samples
 
     def forward(self, step: Step) -> Tensor:
