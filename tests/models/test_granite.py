@@ -32,13 +32,31 @@ def test_float32_agrees_with_transformers(granite, load, prompts):
         oracle.check_greedy_completion(granite, "float32", oracle.TOLERANCES["float32"], prompt, completion)
 
 
-def test_through_triton_it_agrees_with_transformers(granite, prompts, tmp_path):
+def experts_chosen(llm, monkeypatch, token_ids):
+    """By layer. On the CPU, a prefill chooses as the decode steps did."""
+    ops, chosen = llm._engine.runner.platform.ops, []
+    route = ops.route
+
+    def noting(*args):
+        weights, ids = route(*args)
+        chosen.append(ids.long())
+        return weights, ids
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ops, "route", noting)
+        llm.generate([token_ids], SamplingParams(max_tokens=1))
+    return chosen
+
+
+def test_through_triton_it_agrees_with_transformers(granite, load, prompts, tmp_path, monkeypatch):
     repository = write_repository(tmp_path, llm={"model": granite, "max_model_len": 256, "max_num_seqs": 4})
     with (
         Server("--model-repository", repository, memory_cap=16 << 30).wait_until_ready() as server,
         server.grpc() as stream,
     ):
         answers = [stream.ask(text, sampling_parameters=PARAMS, return_logprobs=True)[0] for text in prompts]
+    llm = load(granite, max_model_len=256, enforce_eager=True, enable_prefix_caching=False)
+    share = oracle.CPU_16_BIT_TOLERANCE
     for prompt, answer in zip(prompts.values(), answers, strict=True):
         logprobs = [
             {int(token): Logprob(**entry) for token, entry in top.items()}
@@ -47,10 +65,10 @@ def test_through_triton_it_agrees_with_transformers(granite, prompts, tmp_path):
         completion = Completion(
             len(prompt), token_ids=[next(iter(top)) for top in logprobs], logprobs=logprobs
         )
+        chosen = experts_chosen(llm, monkeypatch, prompt + completion.token_ids[:-1])
         # The checkpoint is in bfloat16, so float32 holds the same weights.
-        oracle.check_greedy_completion(
-            granite, "float32", oracle.CPU_16_BIT_ROUTED_TOLERANCE, prompt, completion, oracle.Float16Cache()
-        )
+        with oracle.routed_as(granite, "float32", share, chosen):
+            oracle.check_greedy_completion(granite, "float32", share, prompt, completion)
 
 
 def test_loading_peaks_below_one_and_a_half_times_the_weights(granite):

@@ -1,10 +1,11 @@
 """Logits from transformers, and the tolerances within which ours must agree."""
 
-from functools import lru_cache
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM
 
 from npu_runtime.sampling.randomness import stream_key, uniforms
 
@@ -12,8 +13,6 @@ from npu_runtime.sampling.randomness import stream_key, uniforms
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
 # The cpu platform computes in float32 whatever the weights are; only its KV cache is rounded.
 CPU_16_BIT_TOLERANCE = 5e-3
-# Unless that rounding tips a trained router's choice between two experts.
-CPU_16_BIT_ROUTED_TOLERANCE = 2e-2
 _ALWAYS_FLOAT32 = ("A_log", "dt_bias")
 
 
@@ -37,23 +36,36 @@ def _model(folder, dtype):
     return model
 
 
-class Float16Cache(DynamicCache):
-    """Rounds keys and values as the cpu platform stores them beside 16-bit weights."""
-
-    def update(self, keys, values, *args, **kwargs):
-        return super().update(keys.half().float(), values.half().float(), *args, **kwargs)
-
-
 @torch.no_grad()
-def logits(folder, dtype, token_ids, cache=None):
+def logits(folder, dtype, token_ids):
     """float32 arithmetic on the weights as `dtype` holds them."""
-    with_cache = {} if cache is None else {"past_key_values": cache}
-    return _model(folder, dtype)(torch.tensor([token_ids]), **with_cache).logits[0]
+    return _model(folder, dtype)(torch.tensor([token_ids])).logits[0]
 
 
-def check_greedy_completion(folder, dtype, share, prompt, completion, cache=None):
+@contextmanager
+def routed_as(folder, dtype, share, chosen_by_layer):
+    """Makes Granite's routers take these [tokens, top_k] experts. Each must be among the best, or tie.
+
+    Rounding can tip a choice between two experts, and the logits would then differ by far more than it.
+    """
+
+    def follow(chosen, router, inputs, outputs):
+        scores = outputs[0]
+        own_scores = scores.gather(1, chosen)
+        shortfall = scores.topk(chosen.shape[1]).values[:, -1] - own_scores.min(1).values
+        if not shortfall.max() <= 2 * share * scores.abs().max():
+            raise MismatchError(f"an expert was chosen whose score is {shortfall.max():.3g} too low")
+        return scores, own_scores.softmax(-1), chosen
+
+    with ExitStack() as hooks:
+        for layer, chosen in zip(_model(folder, dtype).model.layers, chosen_by_layer, strict=True):
+            hooks.enter_context(layer.block_sparse_moe.router.register_forward_hook(partial(follow, chosen)))
+        yield
+
+
+def check_greedy_completion(folder, dtype, share, prompt, completion):
     """Teacher-forced: the reported logprobs agree, and each token is the best one or ties with it."""
-    expected = logits(folder, dtype, prompt + completion.token_ids[:-1], cache)[len(prompt) - 1 :]
+    expected = logits(folder, dtype, prompt + completion.token_ids[:-1])[len(prompt) - 1 :]
     # A logprob is the difference of two logits.
     allowed = 2 * share * expected.abs().max()
     steps = zip(expected.log_softmax(-1), completion.token_ids, completion.logprobs, strict=True)
