@@ -90,6 +90,8 @@ def test_sequences_that_reach_a_boundary_together_keep_their_states_together(
     )
     llm = load_emulated(folder, max_model_len=256, max_num_batched_tokens=512, num_gpu_blocks_override=None)
     params = SamplingParams(temperature=0, max_tokens=5, logprobs=2, ignore_eos=True)
+    # Loading casts weights with a slow kernel.
+    memory.ran.clear()
     prompts = random_prompts(*[126] * 3)
     prompts = [
         prompt + each.token_ids for prompt, each in zip(prompts, llm.generate(prompts, params), strict=True)
