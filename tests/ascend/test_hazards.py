@@ -51,7 +51,8 @@ def test_a_long_context_starts(emulate, load, tmp_path, chip, model, method, lac
     largest = hazards.check_long_context(
         load, source, tmp_path / "model", method, platform="emulated", **hazards.NARROW
     )
-    assert largest < 512 << 20
+    # The cache's own tensors are the largest. Under recurrent state, one holds both the keys and the values.
+    assert largest < (2 if model == "qwen3.5" else 1) * 512 << 20
 
 
 @pytest.mark.parametrize("chip", ["a2", "310p"])
