@@ -92,7 +92,9 @@ def check_speculation(load, folder, settings, monkeypatch, chances_right=(0.75,)
         SamplingParams(temperature=0, max_tokens=count, logprobs=5, ignore_eos=True) for count in (16, 9, 13)
     ]
     params.append(SamplingParams(seed=1, max_tokens=9, ignore_eos=True))
-    expected = load(dtype=keys.get("dtype"), enforce_eager=True).generate(prompts, params)
+    # The scripted drafts come from these tokens, so they must be computed in the same dtype.
+    same_dtype = {"dtype": keys["dtype"]} if "dtype" in keys else {}
+    expected = load(enforce_eager=True, **same_dtype).generate(prompts, params)
     drafts.let_scripts_overrule_heads(monkeypatch)
     llm = load(speculative_config=settings | FIXED_DEPTH, **keys)
     checked = (folder, dtype_of(llm), oracle.TOLERANCES[dtype_of(llm)])
