@@ -76,7 +76,9 @@ def test_every_sampling_option_works_after_the_pieces(load):
 @pytest.mark.parametrize("fallbacks", [[], ["swiglu", "rotary", "gated_delta_rule"]])
 def test_cpu_pieces_are_bit_exact_even_with_padding(load, fallbacks):
     keys = {"fallback_operators": fallbacks, "enable_prefix_caching": False}
-    llm = load("qwen3.5-moe", **keys)
+    # With fallbacks, only this mode captures pieces.
+    mode = {"compilation_config": {"cudagraph_mode": "PIECEWISE"}} if fallbacks else {}
+    llm = load("qwen3.5-moe", **keys, **mode)
     eager = load("qwen3.5-moe", enforce_eager=True, **keys)
     prompts = random_prompts(9, 20, 2)
     expected = eager.generate(prompts, GREEDY)
