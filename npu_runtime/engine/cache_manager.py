@@ -44,7 +44,7 @@ class CacheManager:
         return self._blocks.num_available
 
     def cached_tokens(self, sequence: Sequence) -> int:
-        """How many of its tokens a prefill would skip now."""
+        """How many of the sequence's tokens a prefill would find in the cache now."""
         return self._match(sequence).usable * self.layout.block_size
 
     def reusable_tokens(self, sequence: Sequence) -> int:
@@ -53,7 +53,7 @@ class CacheManager:
 
     def awaits_state(self, sequence: Sequence) -> bool:
         """Whether a running prefill is about to keep a state that this sequence can start from."""
-        return self.keeps_states and self._states.is_about_to_keep_one_for(sequence)
+        return self.keeps_states and self._states.is_about_to_keep_state_for(sequence)
 
     def cuts_of(self, sequence: Sequence) -> list[int]:
         """The positions, ascending, that no chunk of this sequence may cross."""
@@ -64,7 +64,8 @@ class CacheManager:
         match = self._match(sequence)
         fits = self._allocate(sequence, match.usable)
         if not fits and not self._first_columns:
-            # Its prefix is spread over so many pages that no page is left for its state.
+            # Nothing else is running, so the cached prefix must span so many pages that none is left for
+            # the state. Without its prefix, the sequence fits.
             fits = self._allocate(sequence, 0)
         if not fits:
             return False
@@ -73,7 +74,10 @@ class CacheManager:
         return True
 
     def grow(self, sequence: Sequence, ahead: int = 0) -> bool:
-        """Gives it the blocks for its next step, or with `ahead` for the one after. Says whether they fit."""
+        """Gives a sequence the blocks for its next step, and returns whether they fit.
+
+        With `ahead` of 1, the blocks are for the step that follows the step in flight.
+        """
         if not self._has_windows:
             return self._grow_single_table(sequence, ahead)
         self._free_behind_windows(sequence)
@@ -110,7 +114,10 @@ class CacheManager:
                 sequence.mark_changed()
 
     def prepare_to_run_ahead(self, sequences: list[Sequence]) -> None:
-        """Their next step will start before the one in flight is committed, and overwrite its states."""
+        """Copies the states that the step in flight leaves at a block boundary.
+
+        The next step of these sequences overwrites those states before the step in flight is committed.
+        """
         size = self.layout.block_size
         for sequence in sequences if self.keeps_states else ():
             if (sequence.num_computed + 1) % size == 0:
@@ -154,8 +161,8 @@ class CacheManager:
         return slots <= self._slots.num_available and blocks <= available_blocks
 
     def _make_room(self, blocks: int) -> bool:
-        """Gives up held states until this many blocks are available. Says whether that was enough."""
-        return any(blocks <= self._blocks.num_available for _ in self._states.give_up_resume_states())
+        """Gives up held states until this many blocks are available. Returns whether they are."""
+        return self._states.give_up_resume_states(until=lambda: blocks <= self._blocks.num_available)
 
     def _hold_block(self, sequence: Sequence, table: int, column: int) -> int:
         block = self._blocks.find(self._index.block_key(sequence, table, column))
@@ -164,7 +171,7 @@ class CacheManager:
         return block
 
     def _grow_single_table(self, sequence: Sequence, ahead: int) -> bool:
-        """`grow` for a model without windows, in few calls, since a large batch needs it in each step."""
+        """The fast path of `grow` for a model without windows. A large batch runs it in every step."""
         while sequence.capacity < len(sequence.token_ids) + ahead:
             if not (self._blocks.num_available or self._make_room(1)):
                 return False
@@ -218,7 +225,7 @@ class CacheManager:
                 self._blocks.publish(blocks[column], self._index.block_key(sequence, table, column))
 
     def _finish_blocks(self, sequence: Sequence, begin: int, end: int) -> None:
-        """For a decode step that crossed a block boundary."""
+        """Publishes the blocks that a decode step has filled, and keeps the state at their end."""
         self._publish_blocks(sequence, begin, end)
         if self.keeps_states:
             boundary = end - end % self.layout.block_size

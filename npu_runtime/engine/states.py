@@ -1,7 +1,7 @@
 """The cache manager's part for state slots: those of running sequences, and the states that are kept."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from npu_runtime.cache_spec import CacheLayout, Sharing
@@ -80,7 +80,7 @@ class StateSlots:
     def cuts_of(self, sequence: Sequence) -> list[int]:
         return self._kept[sequence].cuts
 
-    def is_about_to_keep_one_for(self, sequence: Sequence) -> bool:
+    def is_about_to_keep_state_for(self, sequence: Sequence) -> bool:
         return any(
             self._key_at(other, cut) == self._key_at(sequence, cut)
             for other, kept in self._kept.items()
@@ -122,15 +122,17 @@ class StateSlots:
         kept = self._kept[sequence]
         kept.answer_key = self._publish_copy(sequence, kept)
 
-    def give_up_resume_states(self) -> Iterator[None]:
-        """Makes one more held state evictable in each iteration.
+    def give_up_resume_states(self, until: Callable[[], bool]) -> bool:
+        """Makes held states evictable one by one, and returns whether `until` became true.
 
         The last sequence in precedence keeps its own, since it is preempted next, unless it runs alone.
         """
         running = sorted(self._kept, key=Sequence.precedence)
         for sequence in running[:-1] or running:
             self._let_go_of_resume_state(self._kept[sequence])
-            yield
+            if until():
+                return True
+        return False
 
     def release(self, sequence: Sequence) -> None:
         kept = self._kept.pop(sequence)

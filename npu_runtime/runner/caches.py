@@ -94,7 +94,7 @@ class Caches:
             self._ops.clear_kv(self.head.kv, step.block_table[row, column : column + 1] * size + offset)
 
     def erase_padding(self) -> None:
-        """Clears what padding rows write. A NaN there would last, and every block table points to it."""
+        """Clears what padding rows write. A NaN would stay there, and real rows read the padding block."""
         count = self.layout.padding_blocks * self.layout.block_size
         slots = self._ops.place_integers(torch.arange(count, dtype=torch.int32))
         for cache in self._all_kv():
@@ -121,7 +121,7 @@ class Caches:
         return slice(slot, slot + self._rows_per_slot)
 
     def _copy_together(self, copies: list[CopyState]) -> None:
-        """Sequences of one length all reach a block boundary in the same step."""
+        """Copies many states at once, as when sequences of equal length reach a block boundary together."""
         shape = (len(copies) * self._rows_per_slot,)
         rows = Staged(self._platform, torch.int32, {"sources": shape, "targets": shape})
         for name, slots in zip(("sources", "targets"), zip(*copies, strict=True), strict=True):
