@@ -143,6 +143,17 @@ class EngineConfig(Settings):
     error = ConfigError
 
     model: _ModelName
+    revision: str | None = None
+    download_dir: str | None = None
+    hf_overrides: dict[str, Any] = Field(default_factory=dict)
+    tokenizer: _ModelName | None = None
+    served_model_name: tuple[str, ...] = ()
+    chat_template: str | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    special_tokens_in_messages: bool = False
+    generation_config: str = "auto"
+    override_generation_config: dict[str, Any] = Field(default_factory=dict)
     platform: str = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     quantization: _Quantization | None = None

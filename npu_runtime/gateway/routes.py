@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from npu_runtime.chat import read_messages
+from npu_runtime.chat.messages import read_messages
 from npu_runtime.errors import InvalidRequestError
 from npu_runtime.gateway.catalogue import Catalogue
 from npu_runtime.gateway.choices import ChatChoice, Choice, Json, TextChoice

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_runtime.chat import read_messages
+from npu_runtime.chat.messages import read_messages
 from npu_runtime.errors import ConfigError, InvalidRequestError, NpuError, UnsupportedRequestError
 from npu_runtime.request_limits import RequestLimits
 from npu_runtime.triton import cancellation
