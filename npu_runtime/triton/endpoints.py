@@ -63,6 +63,10 @@ class Endpoints:
     def address(self, service: str) -> str:
         return self.address_at(self.ports[service])
 
+    def triton_address(self, service: str) -> str:
+        """Where Triton itself listens, behind the guard. It is for the server's own processes."""
+        return self.address(service)
+
     def address_at(self, port: int) -> str:
         """As a client on this machine spells it."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
