@@ -11,6 +11,8 @@ class Logprob:
     logprob: float
     rank: int
     decoded_token: str
+    # Set only for a token that holds part of a character, which `decoded_token` shows as U+FFFD.
+    bytes: list[int] | None = field(default=None, hash=False)
 
 
 @dataclass
@@ -27,12 +29,18 @@ class Completion:
     cumulative_logprob: float | None = None
     # Which of the prompt's `n` answers this is.
     index: int = 0
+    # The prompt tokens that the prefix cache saved. All `n` answers have the same count.
+    num_cached_tokens: int = 0
+    # The stop string that ended the answer.
+    stop_reason: str | None = None
 
     def extend(self, later: "Completion") -> None:
         """Appends the next part of the same answer."""
         self.text += later.text
         self.token_ids += later.token_ids
         self.finish_reason = later.finish_reason
+        self.stop_reason = later.stop_reason
+        self.num_cached_tokens = later.num_cached_tokens
         if later.cumulative_logprob is not None:
             self.cumulative_logprob = later.cumulative_logprob
         if self.logprobs is not None:

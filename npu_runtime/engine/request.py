@@ -51,6 +51,8 @@ class Request:
         """Returns all that is new since the last call."""
         output = self._untaken
         self._untaken = self._empty_output()
+        # What the other answers reuse of the first one's prompt was not in the cache when the request came.
+        output.num_cached_tokens = (self.sequence.leader or self.sequence).num_cached_tokens
         return output
 
     def fail(self, error: NpuError) -> None:
@@ -94,16 +96,20 @@ class Request:
         if scores and output.logprobs is not None:
             self._cumulative_logprob += scores[0].logprob
             output.cumulative_logprob = self._cumulative_logprob
-            text_of = self._tokenizer.token_text
-            output.logprobs.append(
-                {token: Logprob(logprob, rank, text_of(token)) for token, logprob, rank in scores}
-            )
+            output.logprobs.append(self._describe(scores))
         completes_grammar = self.matcher is not None and self.matcher.advance(token_id)
         if completes_grammar or token_id in sequence.stop_token_ids:
             self._finish("stop")
         elif len(sequence.token_ids) >= sequence.max_length:
             self._finish("length")
         self._awaits_matcher = self.matcher is not None
+
+    def _describe(self, scores: list[ScoredToken]) -> dict[int, Logprob]:
+        tokenizer = self._tokenizer
+        return {
+            token_id: Logprob(logprob, rank, tokenizer.token_text(token_id), tokenizer.token_bytes(token_id))
+            for token_id, logprob, rank in scores
+        }
 
     def _apply_stop_strings(self, decoded: str) -> str:
         """Returns the text that cannot be part of a stop string, and ends the answer if it meets one."""

@@ -241,6 +241,8 @@ class Scheduler:
             return None
         self.waiting.remove(sequence)
         sequence.seat = self._free_seats.pop()
+        if not sequence.admissions:
+            sequence.num_cached_tokens = sequence.num_computed
         sequence.admissions += 1
         self.prefilling[sequence] = len(sequence.token_ids)
         if self.cache.prefix_caching:

@@ -12,6 +12,7 @@ from tokenizers import decoders
 from npu_runtime.checkpoint.download import TOKENIZER_FILES, model_folder
 from npu_runtime.checkpoint.tokenizer_files import load_tokenizer
 from npu_runtime.engine.detokenizer import Decoding, Detokenizer
+from npu_runtime.engine.token_bytes import unspelt_bytes
 from npu_runtime.errors import ConfigError, InvalidRequestError
 
 # Few texts average more characters per token than this.
@@ -136,6 +137,13 @@ class Tokenizer:
         if token_id not in self._token_texts:
             self._token_texts[token_id] = self._with_special.inside_text([token_id])
         return self._token_texts[token_id]
+
+    def token_bytes(self, token_id: int) -> list[int] | None:
+        """The token's bytes if it holds part of a character, and None if `token_text` spells them."""
+        text = self.token_text(token_id)
+        if "\N{REPLACEMENT CHARACTER}" not in text:
+            return None
+        return unspelt_bytes(self._backend.id_to_token(token_id), text)
 
     def continuing(self, prompt_ids: list[int], skip_special_tokens: bool) -> Detokenizer:
         """Returns a detokenizer for the text that follows this prompt."""

@@ -31,6 +31,7 @@ class Sequence:
     arrival: int = 0
     seat: int = NO_SEAT
     admissions: int = 0  # each admission gives it other blocks, and maybe another seat
+    num_cached_tokens: int = 0  # the prefix hit of its first admission
 
     # The cache manager writes these.
     num_computed: int = 0  # the tokens that the cache holds for it

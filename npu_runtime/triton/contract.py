@@ -23,6 +23,9 @@ _ON_REQUEST = {
     "logprobs": ("STRING", [-1]),
     "num_input_tokens": ("UINT32", [1]),
     "num_output_tokens": ("UINT32", [-1]),
+    "num_cached_tokens": ("UINT32", [1]),
+    "stop_reason": ("STRING", [-1]),
+    "prompt_logprobs": ("STRING", [1]),
     "cancel_handle": ("STRING", [1]),
 }
 _INTERFACE = Interface(
@@ -131,6 +134,11 @@ def output_response(
         arrays["num_input_tokens"] = np.array([outputs[0].num_prompt_tokens], np.uint32)
     if "num_output_tokens" in wanted:
         arrays["num_output_tokens"] = np.array([len(each.token_ids) for each in outputs], np.uint32)
+    if "num_cached_tokens" in wanted:
+        # An answer that has no token yet does not know the count.
+        arrays["num_cached_tokens"] = np.array([max(each.num_cached_tokens for each in outputs)], np.uint32)
+    if "stop_reason" in wanted:
+        arrays["stop_reason"] = strings(*(each.stop_reason or "" for each in outputs))
     if "cancel_handle" in wanted:
         arrays["cancel_handle"] = strings(cancel_handle)
         arrays["deferred_error"] = strings(f"{_ERROR_PREFIX}{error}" if error else "")

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from npu_runtime.engine.completion import Completion
+from npu_runtime.engine.completion import Completion, Logprob
 from npu_runtime.engine.request import Request
 from npu_runtime.errors import NpuError
 from npu_runtime.triton.contract import Call, output_response
@@ -56,7 +56,7 @@ class Exchange:
         answer = self.answers[output.index]
         answer.unsent.extend(output)
         if output.logprobs and "logprobs" in self.call.extra_outputs:
-            entries = [json.dumps(each, default=vars) for each in output.logprobs]
+            entries = [json.dumps(each, default=_fields_of) for each in output.logprobs]
             answer.logprobs += entries
             self.unsent_logprob_bytes += sum(map(len, entries))
         answer.tokens += len(output.token_ids)
@@ -72,3 +72,8 @@ class Exchange:
         for answer in self.answers:
             answer.unsent, answer.logprobs = replace(answer.unsent, text="", token_ids=[]), []
         return output_response(self.call, outputs, logprobs, self.cancel_handle, error)
+
+
+def _fields_of(entry: Logprob) -> dict[str, Any]:
+    fields = {"logprob": entry.logprob, "rank": entry.rank, "decoded_token": entry.decoded_token}
+    return fields if entry.bytes is None else fields | {"bytes": entry.bytes}
