@@ -1,4 +1,4 @@
-"""Makes the proposer that `speculative_config` asks for. `METHODS` in config.py says where each one is."""
+"""Makes the proposer that `speculative_config` asks for. `METHODS` says where each one is."""
 
 from dataclasses import replace
 from pkgutil import resolve_name

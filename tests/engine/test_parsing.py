@@ -7,7 +7,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from npu_runtime import ConfigError, InvalidRequestError, SamplingParams, UnsupportedRequestError, vllm_keys
+from npu_runtime import ConfigError, InvalidRequestError, SamplingParams, UnsupportedRequestError
 from npu_runtime.config import (
     METHODS,
     CompilationConfig,
@@ -15,6 +15,7 @@ from npu_runtime.config import (
     SpeculativeConfig,
     local_folder,
     read_config,
+    vllm_keys,
 )
 from npu_runtime.request_limits import DEFAULT_LIMITS, RequestLimits
 from npu_runtime.sampling.structure import Structure

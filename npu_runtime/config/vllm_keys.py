@@ -15,7 +15,6 @@ _NO_EFFECT = (
     "enable_log_requests",
     "max_lora_rank",
     "max_loras",
-    "served_model_name",
     "swap_space",
     "trust_remote_code",
 )
@@ -42,7 +41,11 @@ def translate(keys: dict[str, Any]) -> dict[str, Any]:
     idle = [key for key in keys if key in _NO_EFFECT or key in _REFUSED]
     if idle:
         logger.info("these keys of model.json have no effect here: %s", ", ".join(idle))
-    own = {key: value for key, value in keys.items() if key not in idle and key not in _OLDER_SPECULATION}
+    return with_current_names({key: value for key, value in keys.items() if key not in idle})
+
+
+def with_current_names(keys: dict[str, Any]) -> dict[str, Any]:
+    own = {key: value for key, value in keys.items() if key not in _OLDER_SPECULATION}
     if older := {new: keys[old] for old, new in _OLDER_SPECULATION.items() if keys.get(old) is not None}:
         if own.get("speculative_config") or "model" not in older:
             raise ConfigError("model.json: put all settings of speculation inside 'speculative_config'")

@@ -1,0 +1,68 @@
+"""`speculative_config`: how tokens are guessed. docs/speculation.md describes each key."""
+
+from typing import NamedTuple
+
+from pydantic import Field, field_validator, model_validator
+
+from npu_runtime.config.paths import PathText
+from npu_runtime.errors import ConfigError
+from npu_runtime.validation import Settings, choose_from
+
+MAX_DEPTH = 15
+
+
+class Method(NamedTuple):
+    """Where a method's code is, as "module:name" in speculation/. Names, so that settings need no torch."""
+
+    proposer: str | None = None  # takes the SpeculativeConfig, and drafts on the host
+    head: str | None = None  # takes a HeadFolder, and loads the head that `model` names
+    built_in_head: str | None = None  # takes the checkpoint's Weights and its Decoder
+
+
+METHODS = {
+    "mtp": Method(head="mtp:load_trained", built_in_head="mtp:load_built_in"),
+    "eagle": Method(head="eagle:load"),
+    "eagle3": Method(head="eagle:load_version_3"),
+    "ngram": Method(proposer="ngram:NgramProposer"),
+    "suffix": Method(proposer="suffix:SuffixProposer"),
+}
+
+
+class SpeculativeConfig(Settings):
+    subject = "model.json, in 'speculative_config'"
+    error = ConfigError
+
+    method: str
+    num_speculative_tokens: int | None = Field(default=None, ge=1, le=MAX_DEPTH)
+    model: PathText | None = None
+    adaptive_depth: bool = True
+    prompt_lookup_min: int = Field(default=2, ge=1, le=64)
+    prompt_lookup_max: int = Field(default=16, ge=1, le=64)
+    suffix_decoding_max_tree_depth: int = Field(default=24, ge=2, le=64)
+    suffix_decoding_max_cached_requests: int = Field(default=10000, ge=0)
+    suffix_decoding_max_spec_factor: float = Field(default=2, gt=0, le=64)
+    suffix_decoding_min_token_prob: float = Field(default=0.1, ge=0, le=1)
+
+    @property
+    def has_head(self) -> bool:
+        return METHODS[self.method].proposer is None
+
+    @field_validator("method")
+    @classmethod
+    def _spell_method(cls, method: str) -> str:
+        # vLLM also names MTP after the model, as in "deepseek_mtp".
+        spelling = "mtp" if method.strip().lower().endswith("_mtp") else method.strip().lower()
+        if spelling not in METHODS:
+            raise ValueError(choose_from(spelling, METHODS))
+        return spelling
+
+    @model_validator(mode="after")
+    def _check_method(self) -> "SpeculativeConfig":
+        method = METHODS[self.method]
+        if not (self.model or method.proposer or method.built_in_head):
+            raise ValueError(f"method {self.method!r} needs 'model', the head's folder or Hugging Face id")
+        if self.model and not method.head:
+            raise ValueError(f"method {self.method!r} takes no 'model'")
+        if self.prompt_lookup_min > self.prompt_lookup_max:
+            raise ValueError("'prompt_lookup_min' must not exceed 'prompt_lookup_max'")
+        return self
