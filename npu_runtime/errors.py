@@ -1,4 +1,8 @@
-"""Errors whose message is meant for the user."""
+"""Errors whose message is meant for the user, and the part of such a message that a log may hold."""
+
+import re
+import traceback
+from pathlib import Path
 
 
 class NpuError(Exception):
@@ -6,6 +10,8 @@ class NpuError(Exception):
 
     # Triton's name for this kind of error.
     code = "INTERNAL"
+    # The label under which a request that fails with it is counted.
+    reason = "internal"
 
 
 class ConfigError(NpuError):
@@ -16,22 +22,90 @@ class InvalidRequestError(NpuError):
     """The request is wrong, and would be wrong on any server."""
 
     code = "INVALID_ARG"
+    reason = "invalid"
 
 
 class UnsupportedRequestError(NpuError):
     """The request asks for a feature that this backend lacks."""
 
     code = "UNSUPPORTED"
+    reason = "unsupported"
 
 
 class UnavailableError(NpuError):
     """The engine takes no more requests."""
 
     code = "UNAVAILABLE"
+    reason = "unavailable"
+
+
+class QueueFullError(UnavailableError):
+    reason = "queue_full"
+
+
+class QueueTimeoutError(UnavailableError):
+    reason = "timeout"
+
+
+class NoRoomError(UnavailableError):
+    """A response does not fit in the shared memory through which it must reach Triton."""
+
+    reason = "shared_memory"
 
 
 class CancelledError(NpuError):
     code = "CANCELLED"
+    reason = "cancelled"
 
     def __str__(self) -> str:
         return "The request was cancelled"
+
+
+# The names of inputs, parameters and limits. Anything else in quotes may be a client's text.
+_OWN_NAMES = """
+    add_generation_prompt allowed_token_ids arguments bad_words beam_width best_of cache_salt
+    chat_template_kwargs choice content continue_final_message detokenize echo embedding_request
+    frequency_penalty grammar guided_decoding ignore_eos image include_stop_str_in_output input input_ids
+    instructions json json_object logit_bias logprobs lora_name max_body_bytes max_completion_tokens
+    max_logprob_bytes max_logprobs max_model_len max_n max_open_bytes max_output_tokens max_parameter_bytes
+    max_parameter_depth max_prompt_bytes max_schema_bytes max_stop_length max_stop_strings max_tokens
+    max_waiting_requests messages min_p min_tokens modalities model n parameters presence_penalty
+    previous_response_id priority prompt prompt_logprobs regex repetition_penalty response_format role
+    sampling_parameters seed skip_special_tokens stop stop_sequences stop_token_ids stop_words stream
+    stream_options structural_tag structured_outputs suffix system temperature text_input timeout tool_calls
+    tool_choice tools top_k top_logprobs top_p
+""".split()  # noqa: SIM905
+# After any other colon may come the message of a template or a library, which need not quote what it repeats.
+_OWN_COLONS = ("parameters", "the request", "request body", "is too long")
+_OWN_WORDS = re.compile(
+    "(?:"
+    + "|".join(
+        [
+            *(f"{words}: " for words in _OWN_COLONS),
+            f"'(?:{'|'.join(_OWN_NAMES)})'",
+            r"(?<=[a-z]{2})'s\b",
+            r"[A-Za-z0-9 ,.;_=`/()+-]",
+        ]
+    )
+    + ")*"
+)
+# What Triton and the backend put before a message.
+_PREFIXES = re.compile(r"(?:in ensemble '[\w.-]+', |\[[A-Z_]+\] |Error generating stream: )*")
+_LONGEST_CAUSE = 300
+
+
+def loggable_cause(error: BaseException) -> str:
+    """One line without any text of the request: the message up to where such text could begin.
+
+    An exception from outside this package is given only by its type and the place that raised it.
+    """
+    if not isinstance(error, NpuError):
+        places = traceback.extract_tb(error.__traceback__, limit=-1)
+        return type(error).__name__ + "".join(f" at {Path(at.filename).name}:{at.lineno}" for at in places)
+    message = _PREFIXES.sub("", str(error)[: 2 * _LONGEST_CAUSE], count=1)
+    own_words = _OWN_WORDS.match(message[:_LONGEST_CAUSE])
+    assert own_words
+    cause = message if own_words[0] == message else f"{own_words[0].rstrip()} ...".lstrip()
+    if error.__cause__ is not None and not isinstance(error.__cause__, NpuError):
+        cause += f" ({loggable_cause(error.__cause__)})"
+    return cause
