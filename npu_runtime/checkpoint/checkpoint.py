@@ -2,14 +2,17 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from npu_runtime.checkpoint.architecture import Architecture
+from npu_runtime.checkpoint.download import checkpoint_folder
 from npu_runtime.checkpoint.schemes import Int8Scheme
 from npu_runtime.checkpoint.tensor_files import Safetensors
+from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.attention import AttentionSpec
 from npu_runtime.validation import quote, read_json_object
@@ -21,9 +24,9 @@ _TOKEN_IDS: TypeAdapter[int | set[int] | None] = TypeAdapter(int | set[int] | No
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, hf_overrides: Mapping[str, Any] | None = None) -> None:
         self.folder = folder
-        self.architecture = Architecture(folder)
+        self.architecture = Architecture(folder, hf_overrides)
         self.eos_token_ids = _as_set(self.architecture.eos_token_id, folder / "config.json")
         if (generation := folder / "generation_config.json").exists():
             self.eos_token_ids |= _as_set(read_json_object(generation).get("eos_token_id"), generation)
@@ -31,6 +34,11 @@ class Checkpoint:
         self._check_layers(files)
         self._check_attention(files)
         self.tensors = files.as_source()
+
+    @classmethod
+    def of(cls, config: EngineConfig) -> "Checkpoint":
+        """The checkpoint that the settings name, downloaded if need be."""
+        return cls(checkpoint_folder(config), config.hf_overrides)
 
     def _check_layers(self, files: Safetensors) -> None:
         """Finds missing layers and damaged files now, and not after minutes of loading.

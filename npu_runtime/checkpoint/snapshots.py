@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from huggingface_hub import (
     constants,
@@ -23,7 +23,6 @@ from huggingface_hub.errors import (
 
 from npu_runtime.validation import quote
 
-_CONFIG = "config.json"
 _PARALLEL_DOWNLOADS = 8
 
 
@@ -43,8 +42,25 @@ class IncompleteCopyError(Exception):
     """The cache lacks a file that the model needs."""
 
 
+class HubSource(NamedTuple):
+    """Which commit to fetch, and where to keep it."""
+
+    model: str
+    revision: str | None = None
+    cache_dir: Path | None = None
+    # The file that is fetched first. The commit that it came from gives all the others.
+    first_file: str = "config.json"
+
+    def download(self, name: str, revision: str | None, offline: bool = False) -> Path:
+        return Path(
+            hf_hub_download(
+                self.model, name, revision=revision, cache_dir=self.cache_dir, local_files_only=offline
+            )
+        )
+
+
 class Snapshot(Protocol):
-    folder: Path  # holds config.json from the start
+    folder: Path  # holds the source's first file from the start
     listing: Sequence[str] | None  # the commit's files, if they are known
 
     def fetch(self, names: Iterable[str]) -> None:
@@ -60,11 +76,11 @@ class Snapshot(Protocol):
 class HubSnapshot:
     """Asks for each file by its name, since some mirrors list nothing."""
 
-    def __init__(self, model: str) -> None:
-        self._model = model
-        _check_offered(model)
-        with _as_hub_error(_CONFIG):
-            self.folder = Path(hf_hub_download(model, _CONFIG)).parent
+    def __init__(self, source: HubSource) -> None:
+        self._source = source
+        _check_offered(source)
+        with _as_hub_error(source.first_file):
+            self.folder = source.download(source.first_file, source.revision).parent
         self._commit = self.folder.name
         self.listing = self._list_files()
 
@@ -81,7 +97,9 @@ class HubSnapshot:
     def _list_files(self) -> Sequence[str] | None:
         # A mirror may answer this with anything, or from another commit than its files.
         with suppress(Exception):
-            info = model_info(self._model, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            info = model_info(
+                self._source.model, revision=self._source.revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
+            )
             if info.sha == self._commit and info.siblings:
                 return [file.rfilename for file in info.siblings]
         return None
@@ -89,22 +107,22 @@ class HubSnapshot:
     def _fetch_file(self, name: str) -> None:
         with _as_hub_error(name):
             try:
-                path = hf_hub_download(self._model, name, revision=self._commit)
+                path = self._source.download(name, self._commit)
             except (RemoteEntryNotFoundError, LocalEntryNotFoundError) as cause:
                 if _status_of(cause) == 404:
                     return
                 raise
-        if Path(path) != self.folder / name:
-            raise HubError(f"{quote(name)} came from another commit than {_CONFIG}")
+        if path != self.folder / name:
+            raise HubError(f"{quote(name)} came from another commit than {self._source.first_file}")
 
 
 class CachedSnapshot:
-    """The commit that was last downloaded. It uses no network."""
+    """The commit that was last downloaded for a revision. It uses no network."""
 
-    def __init__(self, model: str) -> None:
-        self._model = model
+    def __init__(self, source: HubSource) -> None:
+        self._source = source
         try:
-            self.folder = Path(hf_hub_download(model, _CONFIG, local_files_only=True)).parent
+            self.folder = source.download(source.first_file, source.revision, offline=True).parent
         except (OSError, ValueError) as cause:
             raise IncompleteCopyError from cause
         self.listing: Sequence[str] | None = None
@@ -117,21 +135,29 @@ class CachedSnapshot:
             raise IncompleteCopyError
 
     def expect_all(self, names: Iterable[str]) -> None:
+        source = self._source
         for name in names:
             # The cache also remembers the files that the hub said it does not have.
-            if try_to_load_from_cache(self._model, name, revision=self.folder.name) is None:
+            if (
+                try_to_load_from_cache(source.model, name, source.cache_dir, revision=self.folder.name)
+                is None
+            ):
                 raise IncompleteCopyError
 
 
-def _check_offered(model: str) -> None:
+def _check_offered(source: HubSource) -> None:
     """Asks once, with a time limit. A download would go on retrying for minutes."""
     try:
-        get_hf_file_metadata(hf_hub_url(model, _CONFIG), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        url = hf_hub_url(source.model, source.first_file, revision=source.revision)
+        get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except HFValidationError as cause:
         raise HubError(_one_line(cause)) from cause
     except HfHubHTTPError as cause:
-        if cause.response.headers.get("X-Error-Code") == "EntryNotFound":
-            raise HubError(f"it has no {_CONFIG}") from cause
+        error_code = cause.response.headers.get("X-Error-Code")
+        if error_code == "EntryNotFound":
+            raise HubError(f"it has no {source.first_file}") from cause
+        if error_code == "RevisionNotFound":
+            raise HubError("it has no such branch, tag or commit") from cause
         if _status_of(cause) in (401, 403, 404):
             raise ModelNotOfferedError(f"{constants.ENDPOINT} does not offer it") from cause
         raise HubUnreachableError(f"{constants.ENDPOINT} answers with error {_status_of(cause)}") from cause

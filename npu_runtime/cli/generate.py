@@ -6,7 +6,8 @@ import sys
 import time
 from typing import Any
 
-from npu_runtime.config import config_for
+from npu_runtime.cli.setting_flags import add_model_argument, add_setting_flags, config_from
+from npu_runtime.errors import ConfigError
 from npu_runtime.sampling.params import SamplingParams
 
 
@@ -17,8 +18,12 @@ def register(commands: Any) -> None:
         description="Streams one answer to standard output, and its speed to standard error.",
         allow_abbrev=False,
     )
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a folder, or a model.json")
-    parser.add_argument("prompt", metavar="PROMPT", help="a chat message, if the model has a chat template")
+    add_model_argument(parser)
+    prompt = parser.add_argument(
+        "prompt", metavar="PROMPT", help="a chat message, if the model has a chat template"
+    )
+    # After --model, the only word is the prompt, but argparse takes it for MODEL.
+    prompt.required = False
     parser.add_argument(
         "--raw", action="store_true", help="continue PROMPT as it is, without the chat template"
     )
@@ -27,6 +32,7 @@ def register(commands: Any) -> None:
         "--temperature", type=float, default=0, metavar="T", help="default: 0, which is greedy"
     )
     parser.add_argument("--seed", type=int, metavar="N", help="makes a sampled answer repeatable")
+    add_setting_flags(parser)
     parser.set_defaults(run=run)
 
 
@@ -34,7 +40,12 @@ def run(arguments: argparse.Namespace) -> None:
     params = SamplingParams(
         max_tokens=arguments.max_tokens, temperature=arguments.temperature, seed=arguments.seed
     )
-    config = config_for(arguments.model)
+    if arguments.prompt is None:
+        if arguments.model is None or "model" not in arguments.settings:
+            raise ConfigError("give MODEL and PROMPT")
+        arguments.prompt = arguments.model
+        arguments.model = None
+    config = config_from(arguments)
     # Imported here, since the other commands have no use for torch.
     from npu_runtime.llm import LLM
 

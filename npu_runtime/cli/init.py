@@ -5,7 +5,8 @@ import shlex
 from typing import Any
 
 from npu_runtime.cli.arguments import user_path
-from npu_runtime.config import config_for, local_folder
+from npu_runtime.cli.setting_flags import add_model_argument, add_setting_flags, config_from
+from npu_runtime.config import local_folder, with_absolute_paths
 from npu_runtime.errors import ConfigError
 from npu_runtime.triton.repository import MODEL_NAME, write_repository
 
@@ -18,13 +19,17 @@ def register(commands: Any) -> None:
         allow_abbrev=False,
     )
     parser.add_argument("folder", metavar="DIR", type=user_path, help="a new or empty folder")
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a folder, or a model.json")
+    add_model_argument(parser)
+    add_setting_flags(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
     folder = arguments.folder
-    config = config_for(arguments.model).with_folders(lambda model: str(local_folder(model) or model))
+    config = with_absolute_paths(config_from(arguments))
+    # This refuses a path that is no folder.
+    for name in filter(None, [config.model, config.tokenizer, config.head_name]):
+        local_folder(name)
     try:
         if folder.exists() and any(folder.iterdir()):
             raise ConfigError(f"{folder} is not empty")

@@ -7,6 +7,8 @@ import signal
 import sys
 
 from npu_runtime.cli import bench, doctor, generate, init, plan, selftest, serve, train_mtp, worker
+from npu_runtime.cli.parser import CommandParser
+from npu_runtime.cli.setting_flags import name_flags
 from npu_runtime.errors import NpuError
 from npu_runtime.platforms import postpone_device_imports
 from npu_runtime.version import VERSION
@@ -15,7 +17,9 @@ from npu_runtime.version import VERSION
 def main() -> int:
     parser = argparse.ArgumentParser(prog="triton-npu", description="LLMs on Triton Inference Server.")
     parser.add_argument("--version", action="version", version=VERSION)
-    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(
+        title="commands", required=True, metavar="COMMAND", parser_class=CommandParser
+    )
     for command in (serve, init, bench, generate, plan, train_mtp, doctor, selftest, worker):
         command.register(commands)
     arguments = _parse(parser, sys.argv[1:])
@@ -27,7 +31,7 @@ def main() -> int:
     try:
         arguments.run(arguments)
     except NpuError as error:
-        print(f"triton-npu: {error}", file=sys.stderr)
+        print(f"triton-npu: {name_flags(str(error), arguments)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from npu_runtime.cli.arguments import positive_count, positive_number
-from npu_runtime.config import EngineConfig, config_for
+from npu_runtime.cli.setting_flags import add_model_argument, add_setting_flags, config_from
 from npu_runtime.errors import ConfigError
 
 _AUTO = "auto"
@@ -18,21 +18,15 @@ def register(commands: Any) -> None:
         description="Computes how a model would lie on some devices. Reads none of its weights.",
         allow_abbrev=False,
     )
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a folder, or a model.json")
-    parser.add_argument("--platform", metavar="P", help="such as ascend_a3; default: that of the model.json")
+    add_model_argument(parser)
     parser.add_argument(
         "--devices",
         type=_count_or_auto,
         metavar="N",
-        help="or auto, for the fewest that hold a request of 32,768 tokens; default: as in model.json, or 1",
+        help="or auto, for the fewest that hold a request of 32,768 tokens; default: as in model.json, or 1. "
+        "--tensor-parallel-size then defaults to the largest that fits, up to 8",
     )
     parser.add_argument("--check", action="store_true", help="exit with 1 if the model does not fit")
-    parser.add_argument(
-        "--tensor-parallel-size",
-        type=positive_count,
-        metavar="N",
-        help="default: the largest that fits, up to 8",
-    )
     parser.add_argument(
         "--device-memory", type=_gibibytes, metavar="GIB", help="default: 61 on an A2 or A3, and 43 on a 310P"
     )
@@ -49,25 +43,23 @@ def register(commands: Any) -> None:
         metavar="GB_PER_S",
         help="of one device's memory; default: the published one of an A2, A3 or 310P",
     )
+    add_setting_flags(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    flags = {"platform": arguments.platform, "tensor_parallel_size": arguments.tensor_parallel_size}
-    stored = config_for(arguments.model).model_dump(exclude_unset=True)
-    config = EngineConfig.model_validate(stored | {key: value for key, value in flags.items() if value})
+    config = config_from(arguments)
     if config.platform.strip().lower() == "auto":
         raise ConfigError("give --platform, such as ascend_a3, since a plan looks at no device")
     # Imported here, since `serve` has no use for torch.
     from npu_runtime.checkpoint.architecture import Architecture
-    from npu_runtime.checkpoint.download import model_folder
+    from npu_runtime.checkpoint.download import checkpoint_folder
     from npu_runtime.checkpoint.schemes import MODELSLIM_DESCRIPTION
     from npu_runtime.diagnostics.layouts import Assumptions, find_smallest_layout, spread_over
     from npu_runtime.diagnostics.plan import plan, suggest_layout
 
-    architecture = Architecture(
-        model_folder(config.model, wanted_files=["config.json", MODELSLIM_DESCRIPTION])
-    )
+    folder = checkpoint_folder(config, wanted_files=["config.json", MODELSLIM_DESCRIPTION])
+    architecture = Architecture(folder, config.hf_overrides)
     assumed = Assumptions(arguments.device_memory, arguments.step_memory, arguments.bandwidth)
     if arguments.devices == _AUTO:
         smallest = find_smallest_layout(config, architecture, assumed)

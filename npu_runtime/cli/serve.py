@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from npu_runtime.cli.arguments import user_path
-from npu_runtime.config import config_for
+from npu_runtime.cli.setting_flags import add_setting_flags, config_from, refuse_with_repository
 from npu_runtime.errors import ConfigError
 from npu_runtime.triton import installation
 from npu_runtime.triton.endpoints import Endpoints
-from npu_runtime.triton.repository import MODEL_NAME, default_config, link_repository, write_repository
+from npu_runtime.triton.repository import MODEL_NAME, link_repository, write_repository
 from npu_runtime.triton.server import Server
 
 if TYPE_CHECKING:
@@ -52,10 +52,12 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--openai-port", type=_port, metavar="PORT", help="also serve OpenAI's API; default: off"
     )
+    add_setting_flags(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    refuse_with_repository(arguments)
     # Until the server takes the signals over, SIGTERM unwinds like Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     triton = installation.Installation(installation.Host.inspect())
@@ -68,11 +70,11 @@ def run(arguments: argparse.Namespace) -> None:
             link_repository(repository, arguments.model_repository.absolute())
         else:
             # Imported here, since the hub's client is slow to import and `--help` has no use for it.
-            from npu_runtime.checkpoint.download import model_folder
+            from npu_runtime.checkpoint.download import with_downloads
 
             # Downloading in this process shows the progress bar on the terminal.
-            config = config_for(arguments.model) if arguments.model else default_config()
-            write_repository(repository, config.model_copy(update={"model": str(model_folder(config.model))}))
+            config = config_from(arguments, has_default_model=True)
+            write_repository(repository, with_downloads(config))
             aliases[config.model] = MODEL_NAME
         if arguments.openai_port:
             gateway = _open_gateway(endpoints, arguments.openai_port, repository, aliases)

@@ -171,13 +171,6 @@ class EngineConfig(Settings):
         """The folder or hub id of a draft head that is stored apart from the model."""
         return self.speculative_config.model if self.speculative_config else None
 
-    def with_folders(self, locate: Callable[[str], str]) -> "EngineConfig":
-        """With the model's name, and that of its draft head, passed through `locate`."""
-        speculation = self.speculative_config
-        if speculation and speculation.model:
-            speculation = speculation.model_copy(update={"model": locate(speculation.model)})
-        return self.model_copy(update={"model": locate(self.model), "speculative_config": speculation})
-
     def with_paths(self, resolve: Callable[[str, str], str]) -> "EngineConfig":
         """With each value that may be a path replaced by `resolve(key, value)`."""
         keys = ["model", "tokenizer", "download_dir", "chat_template"]

@@ -120,7 +120,9 @@ class Outline:
         head_tensors = AbsentTensors(traits.dtype)
         head = None
         if config.head_name:
-            head = HeadFiles(model_folder(config.head_name, ["config.json"]), head_tensors)
+            head = HeadFiles(
+                model_folder(config.head_name, ["config.json"], config.download_dir), head_tensors
+            )
         model, proposer = self.blueprint.build(
             ops, tensors, head, lambda partition: Group(len(partition[0])), ExpertLoad(ops, 0)
         )

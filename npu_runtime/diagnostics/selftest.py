@@ -10,8 +10,7 @@ from functools import partial
 from typing import TextIO
 
 from npu_runtime.checkpoint.checkpoint import Checkpoint
-from npu_runtime.checkpoint.download import model_folder
-from npu_runtime.config import EngineConfig, local_folder
+from npu_runtime.config import EngineConfig, with_absolute_paths
 from npu_runtime.diagnostics import server_check
 from npu_runtime.diagnostics.doctor import examine, format_survey
 from npu_runtime.diagnostics.engine_checks import Subject, compare_graph_with_eager, measure_speed
@@ -75,7 +74,7 @@ class Selftest:
             self.failed.append(self._current)
 
     def _read_checkpoint(self) -> tuple[bool, str]:
-        checkpoint = Checkpoint(model_folder(self._config.model))
+        checkpoint = Checkpoint.of(self._config)
         self._model = checkpoint.architecture.shape(self._config)
         self._checkpoint = checkpoint
         return True, str(self._model)
@@ -148,7 +147,7 @@ class Selftest:
         gc.collect()
         release_memory(self._platform)
         self._appendix.write("\nthe server's output:\n")
-        config = self._config.with_folders(lambda name: str(local_folder(name) or name))
+        config = with_absolute_paths(self._config)
         return True, f"answered {server_check.ask_server(config, self._appendix)!r}"
 
     def _advice(self) -> str | None:

@@ -1,12 +1,12 @@
 """All the runners of an engine, as rank 0 sees them. Each data-parallel replica takes a batch of its own."""
 
-import os
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from npu_runtime.checkpoint.checkpoint import Checkpoint
-from npu_runtime.config import EngineConfig
+from npu_runtime.config import EngineConfig, with_absolute_paths
+from npu_runtime.config.paths import path_text
 from npu_runtime.distributed import peers
 from npu_runtime.distributed.team import Team
 from npu_runtime.distributed.watchdog import Watchdog
@@ -92,7 +92,7 @@ class Replicas:
         if self._team is None:
             with self._stepping():
                 return [self.runner.collect()]
-        samples = [Samples([], {}) for _ in self._writers]
+        samples = [Samples([], {}, {}) for _ in self._writers]
         with self._team.stepping():
             for replica in self._active:
                 samples[replica] = (
@@ -125,8 +125,11 @@ class Replicas:
 def _for_workers(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig:
     """Makes paths absolute, since workers have another working directory and maybe another encoding."""
 
-    def locate(name: str) -> str:
-        folder = checkpoint.folder if name == config.model else find_head(name).folder
-        return os.fsencode(folder).decode(errors="replace")
+    def locate(key: str, name: str) -> str:
+        if key == "model":
+            return path_text(checkpoint.folder)
+        if key == "speculative_config.model":
+            return path_text(find_head(name, config.download_dir).folder)
+        return name
 
-    return config.with_folders(locate)
+    return with_absolute_paths(config).with_paths(locate)

@@ -53,7 +53,7 @@ def _load_model(
     dispatch = blueprint.dispatch
     counted_experts = shape.routing.experts if shape.routing and not config.disable_log_stats else 0
     expert_load = ExpertLoad(platform.ops, counted_experts)
-    head_files = find_head(config.head_name) if config.head_name else None
+    head_files = find_head(config.head_name, config.download_dir) if config.head_name else None
     _wait_for_peers(config)
     mc2 = platform.open_mc2(dispatch.capacity // config.tensor_parallel_size) if dispatch.uses_mc2 else None
     decoder, head = blueprint.build(

@@ -5,7 +5,6 @@ import os
 from typing import Any, NamedTuple, NoReturn
 
 from npu_runtime.checkpoint.checkpoint import Checkpoint
-from npu_runtime.checkpoint.download import model_folder
 from npu_runtime.config import EngineConfig
 from npu_runtime.distributed import peers
 from npu_runtime.distributed.heartbeat import Heartbeat
@@ -44,7 +43,7 @@ def work(address: Address, place: int | TorchrunPlace, model: str | None) -> NoR
         config = rendezvous.settings()
         rank = place if isinstance(place, int) else place.rank_in(config)
         name = f"rank {rank}"
-        checkpoint = Checkpoint(model_folder(model or config.model))
+        checkpoint = Checkpoint.of(config.model_copy(update={"model": model or config.model}))
         rendezvous.announce(rank)
         with rendezvous.on_its_network():
             rendezvous.join(rank, config.world_size)

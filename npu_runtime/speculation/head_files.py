@@ -24,9 +24,9 @@ class HeadFiles(NamedTuple):
     tensors: TensorSource
 
 
-def find_head(name: str) -> HeadFiles:
+def find_head(name: str, download_dir: str | None = None) -> HeadFiles:
     """Downloads the head if need be, and reads no tensor. A head that is only a pickle is refused here."""
-    folder = model_folder(name, [WEIGHTS])
+    folder = model_folder(name, [WEIGHTS], download_dir)
     scheme = read_scheme(folder, read_json_object(folder / "config.json"))
     if not entry_file(folder):
         download = "" if local_folder(name) else f"get it with `hf download {name} --local-dir DIR`, "

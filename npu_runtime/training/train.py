@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from npu_runtime.checkpoint.checkpoint import Checkpoint
-from npu_runtime.checkpoint.download import model_folder
+from npu_runtime.checkpoint.download import checkpoint_folder
 from npu_runtime.config import EngineConfig
 from npu_runtime.engine.engine import Engine
 from npu_runtime.errors import ConfigError
@@ -53,11 +53,11 @@ class Training:
     def run(self) -> Outcome:
         if self.config.world_size > 1:
             raise ConfigError("a head is trained on one device; remove the parallel sizes from model.json")
-        folder = model_folder(self.config.model)
+        folder = checkpoint_folder(self.config)
         workspace = Workspace(
             self.folder, str(folder.resolve()) if Path(self.config.model).is_dir() else self.config.model
         )
-        checkpoint = Checkpoint(folder)
+        checkpoint = Checkpoint(folder, self.config.hf_overrides)
         engine = Engine(self._engine_config(checkpoint.architecture.spec), checkpoint)
         workspace.add_time()
         self._write_texts(engine, workspace)

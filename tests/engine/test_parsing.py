@@ -52,7 +52,9 @@ def encoded(draw, values):
 
 SETTINGS = objects(
     EngineConfig,
-    *vllm_keys._REFUSED,
+    "enable_lora",
+    "kv_cache_dtype",
+    *vllm_keys.MOVED,
     *vllm_keys._OLDER_SPECULATION,
     valid={"model": "m"},
     model=TEXTS | WORDS,

@@ -210,7 +210,7 @@ def test_a_pickled_head_is_refused_with_a_conversion_that_works(speculating, loa
 
 def test_a_pickled_head_on_the_hub_is_refused_before_the_model_loads(load, monkeypatch, tmp_path):
     (tmp_path / "config.json").write_text("{}")
-    monkeypatch.setattr(head_files, "model_folder", lambda name, wanted_files: tmp_path)
+    monkeypatch.setattr(head_files, "model_folder", lambda name, wanted_files, download_dir: tmp_path)
     monkeypatch.setattr(
         "npu_runtime.runner.blueprint.Decoder", lambda *_: pytest.fail("the model was loaded")
     )
