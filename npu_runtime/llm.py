@@ -93,7 +93,11 @@ class LLM:
                     raise request.error
                 if not request.ended:
                     return None
-                completions.append(request.take_output())
+                completion = request.take_output()
+                if completion.index:
+                    # The first of the `n` answers has scored the prompt for all of them.
+                    completion.prompt_logprobs = completions[-1].prompt_logprobs
+                completions.append(completion)
             return completions
 
         return self._shared.step_until(collect_in_order)

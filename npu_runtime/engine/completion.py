@@ -33,6 +33,9 @@ class Completion:
     num_cached_tokens: int = 0
     # The stop string that ended the answer.
     stop_reason: str | None = None
+    # None for the prompt's first token, and then an entry like those of `logprobs` for each of the others.
+    # It is None unless the `prompt_logprobs` parameter is set. In a stream, only the first answer has it.
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
 
     def extend(self, later: "Completion") -> None:
         """Appends the next part of the same answer."""
@@ -45,3 +48,5 @@ class Completion:
             self.cumulative_logprob = later.cumulative_logprob
         if self.logprobs is not None:
             self.logprobs += later.logprobs or []
+        if self.prompt_logprobs is not None:
+            self.prompt_logprobs += later.prompt_logprobs or []

@@ -9,7 +9,6 @@ from statistics import fmean
 from typing import NamedTuple
 
 from npu_runtime.checkpoint.checkpoint import Checkpoint
-from npu_runtime.checkpoint.download import model_folder
 from npu_runtime.config import EngineConfig
 from npu_runtime.engine.cache_manager import CacheManager
 from npu_runtime.engine.intake import Intake
@@ -67,7 +66,7 @@ class Engine:
         before_loading: BeforeLoading | None = None,
     ) -> None:
         started = time.monotonic()
-        checkpoint = checkpoint or Checkpoint(model_folder(config.model))
+        checkpoint = checkpoint or Checkpoint.of(config)
         self.tokenizer = Tokenizer(checkpoint.folder)
         self.tokenizer.check_fits(checkpoint.architecture.spec.vocab_size)
         self.replicas = Replicas(config, checkpoint, before_loading)
@@ -227,8 +226,8 @@ class Engine:
         finally:
             samples = self.replicas.collect()
         self._pacer.record(step.load, step.prefill_tokens, time.perf_counter() - step.started)
-        for batch, rows, (token_ids, _) in zip(following, source_rows, samples, strict=False):
-            batch.token_ids = [token_ids[row][0] for row in rows]
+        for batch, rows, sampled in zip(following, source_rows, samples, strict=False):
+            batch.token_ids = [sampled.token_ids[row][0] for row in rows]
             if min(batch.token_ids, default=0) < 0:
                 # A request without a token is about to fail, so any valid token will do.
                 batch.token_ids = [max(token_id, 0) for token_id in batch.token_ids]
@@ -253,15 +252,21 @@ class Engine:
 
     def _advance(self, scheduler: Scheduler, batch: Batch, samples: Samples) -> list[Request]:
         """Gives each request its tokens, and commits the step."""
-        token_ids, scores = samples
+        token_ids, scores, prompt_scores = samples
         sampled = list(enumerate(batch.decoding))
+        advanced = []
         for row, chunk in enumerate(batch.chunks, start=len(sampled)):
+            has_failed = token_ids[row][0] < 0
+            if row in prompt_scores and not has_failed:
+                scored = self._requests[chunk.sequence]
+                scored.add_prompt_scores(prompt_scores[row])
+                if not chunk.samples:
+                    advanced.append(scored)
             # A chunk in the middle of a prompt samples nothing, but it may still fail.
-            if chunk.samples or token_ids[row][0] < 0:
+            if chunk.samples or has_failed:
                 sampled.append((row, chunk.sequence))
                 self._arrivals.end_prefill(chunk.sequence)
         requests = self._requests
-        advanced = []
         ended = []
         for row, sequence in sampled:
             request = requests.get(sequence)

@@ -57,11 +57,8 @@ class Intake:
         self._check_ids("'stop_token_ids'", params.stop_token_ids)
         self._check_ids("'logit_bias'", (token_id for token_id, _ in params.logit_bias))
         self._check_ids("'allowed_token_ids'", params.allowed_token_ids or ())
-        if count_logprobs(params, limits) > limits.max_logprobs:
-            raise InvalidRequestError(
-                f"'logprobs' asks for {count_logprobs(params, limits)} tokens, "
-                f"but 'max_logprobs' in model.json allows {limits.max_logprobs}"
-            )
+        self._check_logprobs("logprobs", params.logprobs)
+        self._check_logprobs("prompt_logprobs", params.prompt_logprobs)
         token_ids = self._encode(prompt)
         stop_token_ids = frozenset(params.stop_token_ids).union(
             () if params.ignore_eos and not params.structured_outputs else self._eos_token_ids
@@ -84,12 +81,24 @@ class Intake:
                 allowed=allowed,
             )
             sequence.leader = requests[0].sequence if index else None
+            # The first answer scores the prompt for all of them.
+            if params.prompt_logprobs is not None and not index:
+                sequence.unscored = range(len(token_ids) - 1)
+                sequence.num_prompt_logprobs = count_logprobs(params.prompt_logprobs, limits)
             requests.append(
                 Request(
                     sequence, self._tokenizer, matcher and matcher.copy(), index, whole_characters, priority
                 )
             )
         return requests
+
+    def _check_logprobs(self, name: str, asked: int | None) -> None:
+        count = count_logprobs(asked, self._limits)
+        if count > self._limits.max_logprobs:
+            raise InvalidRequestError(
+                f"{name!r} asks for {count} tokens, "
+                f"but 'max_logprobs' in model.json allows {self._limits.max_logprobs}"
+            )
 
     def _seed_of(self, params: SamplingParams) -> int:
         return self._seeds.getrandbits(64) if params.seed is None else params.seed

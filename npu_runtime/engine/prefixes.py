@@ -33,8 +33,7 @@ class PrefixIndex:
         return digest + bytes([table]) if table else digest
 
     def reusable_blocks(self, sequence: Sequence) -> int:
-        # The last token is always computed, since its logits are needed.
-        return (len(sequence.token_ids) - 1) // self._layout.block_size
+        return sequence.longest_prefix_hit // self._layout.block_size
 
     def match(self, sequence: Sequence) -> Match:
         layout = self._layout

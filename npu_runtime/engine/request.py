@@ -42,15 +42,20 @@ class Request:
         self._is_plain = params.detokenize and not (matcher or self._has_logprobs)
         self._has_stop_strings = bool(params.stop)
         self._untaken = self._empty_output()
+        if params.prompt_logprobs is not None and sequence.leader is None:
+            # No logits predict the first token.
+            self._untaken.prompt_logprobs = [None]
 
     @property
     def has_output(self) -> bool:
-        return bool(self._untaken.token_ids)
+        return bool(self._untaken.token_ids) or any(self._untaken.prompt_logprobs or ())
 
     def take_output(self) -> Completion:
         """Returns all that is new since the last call."""
         output = self._untaken
         self._untaken = self._empty_output()
+        if output.prompt_logprobs is not None:
+            self._untaken.prompt_logprobs = []
         # What the other answers reuse of the first one's prompt was not in the cache when the request came.
         output.num_cached_tokens = (self.sequence.leader or self.sequence).num_cached_tokens
         return output
@@ -58,6 +63,12 @@ class Request:
     def fail(self, error: NpuError) -> None:
         self.error = error
         self.ended = True
+
+    def add_prompt_scores(self, scores: list[list[ScoredToken]]) -> None:
+        """Takes the scores of the prompt's next tokens. They are not computed again after a preemption."""
+        assert self._untaken.prompt_logprobs is not None
+        self._untaken.prompt_logprobs += map(self._describe, scores)
+        self.sequence.unscored = self.sequence.unscored[len(scores) :]
 
     def append(self, token_id: int, scores: list[ScoredToken] | None) -> None:
         sequence = self.sequence

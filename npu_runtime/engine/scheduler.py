@@ -23,6 +23,9 @@ _OVERTAKING_RATIO = 2
 _MAX_OVERTAKING_CANDIDATES = 64
 # A prefill with at most this many tokens left is short.
 _SHORT_PREFILL_TOKENS = 256
+# A chunk gives at most this many prompt logprobs, or those of one token. Each becomes a Python object between
+# two steps, and about 80 bytes of a response.
+_MAX_CHUNK_LOGPROBS = 8192
 
 
 class Scheduler:
@@ -200,14 +203,20 @@ class Scheduler:
     def _finish_cut_prefills(self, budget: int) -> list[Chunk]:
         chunks = []
         for sequence in self._cut_near_end:
-            if self._wanted_by(sequence) <= budget:
-                budget -= self._wanted_by(sequence)
-                chunks.append(Chunk(sequence, sequence.num_computed, self.prefilling[sequence]))
+            tokens = self._wanted_by(sequence)
+            if tokens <= budget:
+                budget -= tokens
+                chunks.append(Chunk(sequence, sequence.num_computed, sequence.num_computed + tokens))
         return chunks
 
     def _wanted_by(self, sequence: Sequence) -> int:
         """The most tokens that its next chunk can have."""
-        return min([self.prefilling[sequence], *self.cache.cuts_of(sequence)]) - sequence.num_computed
+        end = min([self.prefilling[sequence], *self.cache.cuts_of(sequence)])
+        if sequence.unscored:
+            most_scored = max(_MAX_CHUNK_LOGPROBS // (1 + sequence.num_prompt_logprobs), 1)
+            if len(sequence.unscored) > most_scored:
+                end = min(end, sequence.unscored[most_scored])
+        return end - sequence.num_computed
 
     def _remaining(self, sequence: Sequence) -> int:
         return self.prefilling[sequence] - sequence.num_computed
@@ -254,7 +263,7 @@ class Scheduler:
         return sequence not in self._paused and not self._awaits_leader(sequence)
 
     def _awaits_leader(self, sequence: Sequence) -> bool:
-        """Whether another answer to the same prompt has yet to compute blocks that this one can reuse."""
+        """Whether another answer to the same prompt has yet to score it, or to compute blocks to reuse."""
         leader = sequence.leader
         if (
             leader is None
@@ -262,6 +271,9 @@ class Scheduler:
             or not (leader in self.prefilling or leader in self.waiting)
         ):
             return False
+        if leader.unscored:
+            # A stream has all of the prompt's logprobs before any answer's first token.
+            return True
         return leader.num_computed < min(self.cache.reusable_tokens(sequence), leader.prompt_len)
 
     def _enqueue(self, sequence: Sequence) -> None:

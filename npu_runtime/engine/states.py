@@ -85,7 +85,7 @@ class StateSlots:
             self._key_at(other, cut) == self._key_at(sequence, cut)
             for other, kept in self._kept.items()
             for cut in kept.cuts
-            if cut < len(sequence.token_ids)
+            if cut <= sequence.longest_prefix_hit
         )
 
     def commit_chunk(self, sequence: Sequence) -> None:

@@ -25,6 +25,9 @@ class Sequence:
     leader: "Sequence | None" = None  # another answer to the same prompt, which computes that prompt first
     allowed: int | None = None  # if its next token is constrained, a bit for each token that it may be
     drafts: list[int] = field(default_factory=list)  # the host's guess at the next tokens
+    # For prompt logprobs: the positions whose logits have yet to score the prompt token after them.
+    unscored: range = range(0)
+    num_prompt_logprobs: int = 0  # how many of the likeliest tokens to report at each of those
 
     # The scheduler writes these.
     priority: float = math.inf  # the lowest number goes first
@@ -53,6 +56,11 @@ class Sequence:
         return len(self.token_ids) - self.prompt_len
 
     @property
+    def longest_prefix_hit(self) -> int:
+        """A prefill must compute each position whose logits are needed, and so always the last one."""
+        return self.unscored.start if self.unscored else len(self.token_ids) - 1
+
+    @property
     def can_use_drafts(self) -> bool:
         """A constraint changes every random draw, but a greedy choice only if it rules that token out."""
         return self.allowed is None or self.params.temperature == 0
@@ -69,6 +77,12 @@ class Chunk(NamedTuple):
     def samples(self) -> bool:
         """Whether the step yields a token for this chunk. Ask before that token is appended."""
         return self.end == len(self.sequence.token_ids)
+
+    @property
+    def scored_positions(self) -> range:
+        """The positions whose logits give prompt logprobs. Ask before the request is given those."""
+        unscored = self.sequence.unscored
+        return range(max(self.begin, unscored.start), min(self.end, unscored.stop))
 
 
 class ClearState(NamedTuple):
@@ -110,6 +124,10 @@ class Batch:
         return self.decoding + [chunk.sequence for chunk in self.chunks] if self.chunks else self.decoding
 
     @property
+    def scores_prompts(self) -> bool:
+        return bool(self.chunks) and any(chunk.scored_positions for chunk in self.chunks)
+
+    @property
     def num_tokens(self) -> int:
         return len(self.decoding) + sum(end - begin for _, begin, end in self.chunks)
 
@@ -120,9 +138,13 @@ class ScoredToken(NamedTuple):
     rank: int
 
 
+# By row of a batch, for each of its tokens: the token's own score, then those of the likeliest others.
+ScoresByRow = dict[int, list[list[ScoredToken]]]
+
+
 class Samples(NamedTuple):
     """By row of a batch. A row has one token, and one more for each accepted draft."""
 
     token_ids: list[list[int]]  # negative if the logits were not finite
-    # For each token of the rows that ask for logprobs: its own score, then those of the likeliest others.
-    scores: dict[int, list[list[ScoredToken]]]
+    scores: ScoresByRow  # of the sampled tokens, for the rows that ask for logprobs
+    prompt_scores: ScoresByRow  # of the prompt tokens that follow each chunk's `scored_positions`

@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from npu_runtime.runner.batch import Batch, CacheCommand, Chunk, Samples, ScoredToken, Sequence
+from npu_runtime.runner.batch import Batch, CacheCommand, Chunk, Samples, ScoredToken, ScoresByRow, Sequence
 from npu_runtime.sampling.params import SamplingParams
 
 _HOST_ONLY = {
@@ -60,7 +60,9 @@ class BatchWriter:
         self._sent[sequence.seat] = _Sent(sequence, sequence.admissions, [0] * tables)
         params = sequence.params.model_dump(exclude_defaults=True, exclude=_HOST_ONLY)
         stops = list(sequence.stop_token_ids)
-        return [sequence.token_ids, sequence.prompt_len, params, hex(sequence.seed), stops, tables]
+        # The chunks of one admission never overlap, so a worker need not learn what has been scored since.
+        scoring = [sequence.unscored.start, sequence.unscored.stop, sequence.num_prompt_logprobs]
+        return [sequence.token_ids, sequence.prompt_len, params, hex(sequence.seed), stops, tables, scoring]
 
     def _update(self, sequence: Sequence) -> list[Any]:
         sent = self._sent[sequence.seat]
@@ -99,13 +101,16 @@ class BatchReader:
 
 
 def _read_sequence(seat: int, start: list[Any]) -> Sequence:
-    token_ids, prompt_len, params, seed, stops, tables = start
+    token_ids, prompt_len, params, seed, stops, tables, scoring = start
+    first_unscored, end_unscored, num_prompt_logprobs = scoring
     return Sequence(
         token_ids,
         prompt_len,
         SamplingParams.model_construct(**params),
         int(seed, 16),
         frozenset(stops),
+        unscored=range(first_unscored, end_unscored),
+        num_prompt_logprobs=num_prompt_logprobs,
         seat=seat,
         block_tables=[[] for _ in range(tables)],
     )
@@ -113,9 +118,12 @@ def _read_sequence(seat: int, start: list[Any]) -> Sequence:
 
 def read_samples_message(message: list[Any]) -> Samples:
     """Samples are tuples, so they are written as they are and need no writer."""
-    token_ids, rows = message
-    scores = {
+    token_ids, scores, prompt_scores = message
+    return Samples(token_ids, _read_scores(scores), _read_scores(prompt_scores))
+
+
+def _read_scores(rows: dict[str, Any]) -> ScoresByRow:
+    return {
         int(row): [[ScoredToken(*scored) for scored in of_token] for of_token in of_row]
         for row, of_row in rows.items()
     }
-    return Samples(token_ids, scores)

@@ -42,7 +42,8 @@ class PiecewiseModel:
         graphs = []
         for size in self._sizes:
             replay_model = self._platform.capture_pieces(partial(self._forward, size))
-            graphs.append(PiecewiseGraph(size, partial(self._run_step, replay_model)))
+            compute = partial(self._compute, replay_model)
+            graphs.append(PiecewiseGraph(size, partial(self._run_step, compute), compute))
         return graphs[::-1]
 
     def _forward(self, size: int, cut: Cut) -> States:
@@ -59,7 +60,10 @@ class PiecewiseModel:
         self._platform.ops.begin_step()
         return states
 
-    def _run_step(self, replay_model: Callable[[Step], States], step: Step) -> Tensor:
+    def _run_step(self, compute: Callable[[Step], Computed], step: Step) -> Tensor:
+        return self._runner.sample(step, compute(step))
+
+    def _compute(self, replay_model: Callable[[Step], States], step: Step) -> Computed:
         token_ids = self._runner.draft_alone(step)
         tokens = len(token_ids)
         self._inputs.zero_()
@@ -68,4 +72,4 @@ class PiecewiseModel:
         self._active[:tokens].copy_(step.active)
         padded = replay_model(step)
         states = States(padded.hidden[:tokens], [tapped[:tokens] for tapped in padded.tapped])
-        return self._runner.sample(step, Computed(token_ids, states))
+        return Computed(token_ids, states)

@@ -38,8 +38,14 @@ def _measure_steps(model: LoadedModel, sizer: CacheSizer) -> tuple[StepMemory, S
     shapes = plan_graph_shapes(platform.traits, limits, model.dispatch)
     piecewise_sizes = plan_piecewise_sizes(platform.traits, limits, model.dispatch)
 
+    def run_largest_prefill() -> None:
+        step = runner.describe(chunks, Purpose.PROFILE)
+        computed = runner.compute(step)
+        runner.prompt_scorer.rehearse(step, computed.states.hidden)
+        runner.sample(step, computed)
+
     def run_largest_steps() -> None:
-        runner.forward(runner.describe(chunks, Purpose.PROFILE))
+        run_largest_prefill()
         for tokens in sorted(decode_tokens):
             runner.forward(runner.describe(largest_decode(chunks, tokens, depth), Purpose.PROFILE, depth))
 

@@ -5,7 +5,7 @@ from itertools import chain
 import numpy as np
 from torch import Tensor
 
-from npu_runtime.runner.batch import Samples, ScoredToken
+from npu_runtime.runner.batch import Samples, ScoredToken, ScoresByRow
 from npu_runtime.runner.seats import Seating
 from npu_runtime.step import (
     LOGPROB_COLUMN,
@@ -21,7 +21,7 @@ _NOT_FINITE = frozenset({NO_TOKEN, REJECTED_NO_TOKEN})
 
 
 def read_samples(
-    result: Tensor, seating: Seating, depth: int, max_logprobs: int
+    result: Tensor, seating: Seating, depth: int, max_logprobs: int, prompt_scores: ScoresByRow
 ) -> tuple[Samples, dict[int, int]]:
     """Returns the samples, and the failures.
 
@@ -40,17 +40,21 @@ def read_samples(
                 own[:] = [REJECTED if token_id == REJECTED_NO_TOKEN else token_id for token_id in own]
     if depth:
         token_ids = [own[: own.index(REJECTED)] if REJECTED in own else own for own in token_ids[:real_rows]]
+    for row, of_tokens in prompt_scores.items():
+        if not all(of_tokens):
+            failures[row] = 0
+            token_ids[row] = [NO_TOKEN]
     scores = {
         row: [
-            _read_scores(columns, count, max_logprobs) if token_id >= 0 else []
+            read_scores(columns, count, max_logprobs) if token_id >= 0 else []
             for token_id, columns in zip(token_ids[row], rows[row].tolist(), strict=False)
         ]
         for row, count in seating.scored
     }
-    return Samples(token_ids, scores), failures
+    return Samples(token_ids, scores, prompt_scores), failures
 
 
-def _read_scores(row: list[float], count: int, max_logprobs: int) -> list[ScoredToken]:
+def read_scores(row: list[float], count: int, max_logprobs: int) -> list[ScoredToken]:
     sampled = ScoredToken(int(row[TOKEN_COLUMN]), row[LOGPROB_COLUMN], int(row[RANK_COLUMN]))
     top = zip(row[TOP_COLUMN : TOP_COLUMN + count], row[TOP_COLUMN + max_logprobs :], strict=False)
     others = [ScoredToken(int(token), logprob, rank) for rank, (token, logprob) in enumerate(top, start=1)]

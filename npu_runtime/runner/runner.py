@@ -15,10 +15,11 @@ from npu_runtime.models.decoder import Decoder, States
 from npu_runtime.moe.dispatch import DispatchPlan
 from npu_runtime.moe.load import ExpertLoad
 from npu_runtime.platforms.platform import Forward, Platform
-from npu_runtime.runner.batch import Batch, Chunk, ResetPage, Samples
+from npu_runtime.runner.batch import Batch, Chunk, ResetPage, Samples, ScoresByRow
 from npu_runtime.runner.buffers import StepBuffers, StepShape, describe_step
 from npu_runtime.runner.caches import Caches
 from npu_runtime.runner.limits import Limits
+from npu_runtime.runner.prompt_scores import PromptScorer
 from npu_runtime.runner.results import read_samples
 from npu_runtime.runner.seats import Seating, Seats
 from npu_runtime.speculation.proposer import HeadProposer
@@ -37,6 +38,13 @@ class LoadedModel(NamedTuple):
     in_lockstep: bool
 
 
+class Computed(NamedTuple):
+    """A step as far as the model's last norm."""
+
+    token_ids: Tensor  # with the drafts
+    states: States
+
+
 @dataclass(frozen=True)
 class Graph:
     size: int
@@ -52,13 +60,7 @@ class PiecewiseGraph:
 
     size: int
     replay: Forward
-
-
-class Computed(NamedTuple):
-    """A step as far as the model's last norm."""
-
-    token_ids: Tensor  # with the drafts
-    states: States
+    compute: Callable[[Step], Computed]  # the replay without its sampling
 
 
 class _Prepared(NamedTuple):
@@ -79,6 +81,7 @@ class Runner:
         self.limits = limits
         self.caches = caches
         self.seats = Seats(model.platform, limits)
+        self.prompt_scorer = PromptScorer(model.platform, model.decoder, limits)
         # Each depth's graphs are in ascending order of size.
         self.graphs: list[Graph] = []
         self.piecewise_graphs: list[PiecewiseGraph] = []
@@ -118,14 +121,17 @@ class Runner:
             self.has_replayed = isinstance(graph, Graph)
             # Only a whole graph's buffers are written again.
             self._await_upload = self.platform.fence() if self.has_replayed else None
-            if graph:
-                result = graph.replay(step)
-                self.replayed_steps += 1
-                self.piecewise_steps += isinstance(graph, PiecewiseGraph)
+            prompt_scores: ScoresByRow = {}
+            if batch.scores_prompts:
+                computed = graph.compute(step) if isinstance(graph, PiecewiseGraph) else self.compute(step)
+                prompt_scores = self.prompt_scorer.score(batch, step, computed.states.hidden)
+                result = self.sample(step, computed)
             else:
-                result = self.forward(step)
-                self.eager_steps += 1
-        self._launched = result, seating, step
+                result = graph.replay(step) if graph else self.forward(step)
+            self.replayed_steps += graph is not None
+            self.piecewise_steps += isinstance(graph, PiecewiseGraph)
+            self.eager_steps += graph is None
+        self._launched = result, prompt_scores, seating, step
 
     def collect(self) -> Samples:
         """Waits for the step. A chunk has a real sample only if it ends its prefill.
@@ -133,9 +139,10 @@ class Runner:
         Any row may get NO_TOKEN. Its keys and values are then gone, so its sequence must end or start anew.
         """
         with self.platform.activate():
-            result, seating, step = self._launched
+            result, prompt_scores, seating, step = self._launched
             del self._launched
-            samples, failures = read_samples(result, seating, step.depth, self.limits.max_logprobs)
+            max_logprobs = self.limits.max_logprobs
+            samples, failures = read_samples(result, seating, step.depth, max_logprobs, prompt_scores)
             for row, place in failures.items():
                 if row < len(samples.token_ids):
                     self.caches.erase(step, row, place)
@@ -200,7 +207,8 @@ class Runner:
         seating = self.seats.prepare(batch)
         tokens = batch.num_tokens
         options = seating.options
-        has_prefill = tokens > len(batch)
+        # A chunk of one token fits a whole graph, unless its hidden state is needed for prompt logprobs.
+        has_prefill = tokens > len(batch) or batch.scores_prompts
         if self.in_lockstep:
             tokens, any_prefill, *asked = peers.largest([tokens, has_prefill, *options])
             has_prefill = bool(any_prefill)

@@ -94,7 +94,7 @@ class Seats:
             sequence.prompt_len,
             ban_until,
             top_k,
-            count_logprobs(params, limits),
+            count_logprobs(params.logprobs, limits),
             num_biases,
         )
         self.floats[:, seat] = (
@@ -135,8 +135,8 @@ class Seats:
         row.copy_(staging, non_blocking=True)
 
 
-def count_logprobs(params: SamplingParams, limits: Limits) -> int:
-    """How many of the likeliest tokens to report beside the sampled one, or -1 for no logprobs."""
-    if params.logprobs is None:
+def count_logprobs(asked: int | None, limits: Limits) -> int:
+    """How many of the likeliest tokens to report beside a token's own logprob, or -1 for no logprobs."""
+    if asked is None:
         return -1
-    return limits.vocab_size if params.logprobs == -1 else params.logprobs
+    return limits.vocab_size if asked == -1 else asked

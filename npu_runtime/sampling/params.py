@@ -52,7 +52,7 @@ class SamplingParams(Settings):
     structured_outputs: Structure | None = None
     # Requests share cached prefixes and suffix drafts only if their salts are equal. A salt is a secret.
     cache_salt: str | None = Field(default=None, repr=False)
-    # No effect: the tokenizers in use add no such spaces, and no output carries prompt logprobs.
+    # No effect: the tokenizers in use add no such spaces.
     spaces_between_special_tokens: bool = True
     prompt_logprobs: int | None = Field(default=None, ge=-1)
 

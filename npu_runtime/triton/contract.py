@@ -101,6 +101,9 @@ def read_call(inputs: Inputs, limits: RequestLimits) -> Call:
     keys = inputs.parameters(limits)
     queueing = Queueing.model_validate({key: keys.pop(key) for key in QUEUEING_KEYS if key in keys})
     params = SamplingParams.model_validate(keys, context=limits)
+    if params.prompt_logprobs is not None:
+        # Clients of the vLLM backend know no flag for this output, and it must not be dropped silently.
+        extra_outputs |= {"prompt_logprobs"}
     size = inputs.parameter_bytes() + (
         len(prompt) * ID_BYTES if isinstance(prompt, list) else len(prompt.encode())
     )
@@ -114,9 +117,14 @@ def _token_ids(inputs: Inputs, limits: RequestLimits) -> list[int]:
 
 
 def output_response(
-    call: Call, outputs: list[Completion], logprobs: list[str], cancel_handle: str, error: NpuError | None
+    call: Call,
+    outputs: list[Completion],
+    logprobs: list[str],
+    prompt_logprobs: str,
+    cancel_handle: str,
+    error: NpuError | None,
 ) -> Any:
-    """`logprobs` has those of each output, as JSON."""
+    """`logprobs` has those of each output. They and `prompt_logprobs` are JSON."""
     before = call.prompt if call.echo and isinstance(call.prompt, str) else ""
     arrays = {"text_output": strings(*(before + each.text for each in outputs))}
     if isinstance(call.prompt, list):
@@ -130,6 +138,8 @@ def output_response(
         arrays["cumulative_logprob"] = np.array([each.cumulative_logprob for each in outputs], np.float32)
     if "logprobs" in wanted:
         arrays["logprobs"] = strings(*logprobs)
+    if "prompt_logprobs" in wanted:
+        arrays["prompt_logprobs"] = strings(prompt_logprobs)
     if "num_input_tokens" in wanted:
         arrays["num_input_tokens"] = np.array([outputs[0].num_prompt_tokens], np.uint32)
     if "num_output_tokens" in wanted:

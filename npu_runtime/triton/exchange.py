@@ -2,13 +2,17 @@
 
 import json
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from npu_runtime.engine.completion import Completion, Logprob
 from npu_runtime.engine.request import Request
 from npu_runtime.errors import NpuError
+from npu_runtime.request_limits import RequestLimits
 from npu_runtime.triton.contract import Call, output_response
+
+_SHORTEST_LOGPROB_BYTES = len('"0": {"logprob": 0.0, "rank": 1, "decoded_token": ""}')
 
 
 @dataclass(eq=False)
@@ -33,9 +37,18 @@ class Exchange:
     # Both are empty while its prompt is tokenized and its grammar compiled.
     requests: list[Request] = field(default_factory=list)
     answers: list[Progress] = field(default_factory=list)
+    # As JSON, one for each prompt token that is scored and unsent.
+    prompt_logprobs: list[str] = field(default_factory=list)
     unsent_logprob_bytes: int = 0
     has_sent: bool = False
     is_closed: bool = False
+
+    def check_prompt_logprobs(self, request: Request, limits: RequestLimits) -> None:
+        """Refuses a prompt before its prefill, if its logprobs are sure to be too many for one response."""
+        if not self.call.stream:
+            sequence = request.sequence
+            least = len(sequence.unscored) * max(sequence.num_prompt_logprobs, 1) * _SHORTEST_LOGPROB_BYTES
+            limits.check("max_logprob_bytes", least, "stream this many logprobs: they take at least {} bytes")
 
     def attach(self, requests: list[Request]) -> None:
         self.requests, self._unfinished = requests, len(requests)
@@ -56,9 +69,12 @@ class Exchange:
         answer = self.answers[output.index]
         answer.unsent.extend(output)
         if output.logprobs and "logprobs" in self.call.extra_outputs:
-            entries = [json.dumps(each, default=_fields_of) for each in output.logprobs]
-            answer.logprobs += entries
-            self.unsent_logprob_bytes += sum(map(len, entries))
+            answer.logprobs += self._encode(output.logprobs)
+        if output.prompt_logprobs:
+            self.prompt_logprobs += self._encode(output.prompt_logprobs)
+            if not output.token_ids:
+                # Its prefill goes on, so this is not the time of its first token.
+                return
         answer.tokens += len(output.token_ids)
         answer.last_at = time.monotonic()
         answer.first_at = answer.first_at or answer.last_at
@@ -67,11 +83,24 @@ class Exchange:
     def take_response(self, error: NpuError | None = None) -> Any:
         """With an element for each answer, even if it has nothing new."""
         self.has_sent, self.unsent_logprob_bytes = True, 0
-        outputs, is_scored = [each.unsent for each in self.answers], self.call.params.logprobs is not None
-        logprobs = [f"[{', '.join(each.logprobs)}]" if is_scored else "null" for each in self.answers]
+        params = self.call.params
+        outputs = [each.unsent for each in self.answers]
+        logprobs = [_json_list(each.logprobs, params.logprobs) for each in self.answers]
+        prompt_logprobs = _json_list(self.prompt_logprobs, params.prompt_logprobs)
+        self.prompt_logprobs = []
         for answer in self.answers:
             answer.unsent, answer.logprobs = replace(answer.unsent, text="", token_ids=[]), []
-        return output_response(self.call, outputs, logprobs, self.cancel_handle, error)
+        return output_response(self.call, outputs, logprobs, prompt_logprobs, self.cancel_handle, error)
+
+    def _encode(self, by_token: Iterable[dict[int, Logprob] | None]) -> list[str]:
+        """Returns the JSON of each token's logprobs, and counts its bytes as unsent."""
+        entries = [json.dumps(each, default=_fields_of) for each in by_token]
+        self.unsent_logprob_bytes += sum(map(len, entries))
+        return entries
+
+
+def _json_list(entries: list[str], asked: int | None) -> str:
+    return "null" if asked is None else f"[{', '.join(entries)}]"
 
 
 def _fields_of(entry: Logprob) -> dict[str, Any]:

@@ -138,7 +138,12 @@ class Responder:
             if exchange.ended or (exchange.call.stream and update.token_ids):
                 self._due[exchange] = None
             self._metrics.generated_tokens += len(update.token_ids)
-            if is_first:
+            if exchange.call.stream and update.prompt_logprobs:
+                # Merged with the next chunks' logprobs, these could pass a client's limit on one message.
+                self._due[exchange] = None
+                while self._due:
+                    _logging_errors(self._send_next)
+            if is_first and exchange.answers[0].first_at:
                 self._metrics.prompt_tokens += update.num_prompt_tokens
                 _logging_errors(partial(self._metrics.observe_first_token, exchange))
 

@@ -108,6 +108,7 @@ class Service:
         call = exchange.call
         try:
             requests = self._intake.accept(call.prompt, params, call.in_tokens, call.queueing.priority)
+            exchange.check_prompt_logprobs(requests[0], self._limits)
         except BaseException as cause:  # a panic in a tokenizer's Rust code is no Exception
             self._responder.fail(exchange, _explain(cause))
         else:

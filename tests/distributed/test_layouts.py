@@ -6,7 +6,7 @@ import pytest
 
 from npu_runtime import SamplingParams
 from tests.emulator.scenarios import FIXED_DEPTH
-from tests.support import checkpoints, heads, oracle, routers
+from tests.support import checkpoints, heads, oracle, prompt_logprobs, routers
 from tests.support.ranks import FOR_FOUR, layout, record_strategies, workers_under, workload
 
 GATHER, BOTH = {"all-gather"}, {"all-gather", "all-to-all"}
@@ -75,6 +75,7 @@ def test_ranks_give_the_result_of_one_process(
         # With one request, every other replica is idle throughout.
         (single,) = llm.generate(prompts[:1], params[0])
         assert llm.stats.replayed_steps > 0
+        prompt_logprobs.check_crowded_batch(llm, folder)
         assert llm.generate(prompts[:2], GUIDED) == alone.generate(prompts[:2], GUIDED)
     assert seen == strategies
     assert samples == expected_samples

@@ -39,6 +39,7 @@ PAST_A_LIMIT = [
     ("max_stop_strings", {"sampling_parameters": {"stop": ["a", "b", "c"]}}),
     ("max_stop_length", {"parameters": {"stop": "abcdef"}}),
     ("max_logprob_bytes", {"parameters": ENDLESS | {"logprobs": 20}, "return_logprobs": True}),
+    ("max_logprob_bytes", {"text": " the" * 17, "parameters": {"prompt_logprobs": 20}}),
     ("max_n", {"parameters": {"n": 201}}),
     ("max_schema_bytes", {"sampling_parameters": {"structured_outputs": {"regex": "a" * 300_000}}}),
 ]
@@ -102,6 +103,15 @@ def test_logprobs_past_their_limit_can_be_streamed(stream):
     params = ENDLESS | {"logprobs": 20, "max_tokens": 20}
     responses = stream.ask(PROMPT, stream=True, sampling_parameters=params, return_logprobs=True)
     assert sum(len(each.outputs["logprobs"]) for each in responses) > LIMITS["max_logprob_bytes"]
+
+
+def test_a_prompt_whose_logprobs_cannot_fit_is_refused_without_a_seat(server, stream):
+    params = ONE_TOKEN | {"prompt_logprobs": 20}
+    with seat_taken(server):
+        (refused,) = stream.ask(" the" * 40, sampling_parameters=params)
+    assert "'max_logprob_bytes'" in refused.error
+    responses = stream.ask(" the" * 40, stream=True, sampling_parameters=params)
+    assert sum(len(each.outputs["prompt_logprobs"]) for each in responses) > LIMITS["max_logprob_bytes"]
 
 
 def test_large_requests_fill_the_queue_sooner(server, stream):
