@@ -30,7 +30,8 @@ class Completion:
     # Which of the prompt's `n` answers this is.
     index: int = 0
     # The prompt tokens that the prefix cache saved. All `n` answers have the same count.
-    num_cached_tokens: int = 0
+    # It says how an answer was computed, so equal answers may differ in it.
+    num_cached_tokens: int = field(default=0, compare=False)
     # The stop string that ended the answer.
     stop_reason: str | None = None
     # None for the prompt's first token, and then an entry like those of `logprobs` for each of the others.

@@ -65,8 +65,8 @@ def test_a_scored_prompt_skips_no_prefix_but_leaves_one(load, variant):
     (plain,) = llm.generate([prompt], scoring(None))
     assert plain.num_cached_tokens >= 64
     assert plain.token_ids == first.token_ids
-    assert llm.generate([prompt], scoring()) == [first]
-    assert first.num_cached_tokens == 0
+    (again,) = llm.generate([prompt], scoring())
+    assert (again, again.num_cached_tokens) == (first, 0)
 
 
 @pytest.mark.parametrize("variant", ["llama", "qwen3.5"])
@@ -90,6 +90,7 @@ def test_a_preemption_at_any_step_changes_nothing(load, variant, caching):
     assert (engine.stats.prefix_hit_tokens > 0) == caching
     assert len(outputs[-1].prompt_logprobs) == len(prompt)
     assert outputs[:-1] == outputs[-1:] * 7
+    assert {output.num_cached_tokens for output in outputs} == {0}
 
 
 @pytest.mark.parametrize(
