@@ -49,7 +49,11 @@ def apply_overrides(keys: Keys, overrides: Mapping[str, Any]) -> Keys:
         return _override_model(keys, flat | nested, merged_keys=nested)
     text_overrides = {key: value for key, value in flat.items() if key not in _OUTER_KEYS} | nested
     outer_overrides = {key: value for key, value in flat.items() if key in _OUTER_KEYS or key in keys}
-    text = _override_model(keys[_TEXT_CONFIG], text_overrides, merged_keys=nested)
+    text = keys[_TEXT_CONFIG]
+    if keys.get("rope_scaling") and not text.get("rope_scaling"):
+        # Model cards say to add it at the top level, where transformers would not look for it.
+        text = text | {"rope_scaling": keys["rope_scaling"]}
+    text = _override_model(text, text_overrides, merged_keys=nested)
     return keys | outer_overrides | {_TEXT_CONFIG: text}
 
 

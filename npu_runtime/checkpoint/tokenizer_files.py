@@ -1,5 +1,6 @@
 """Loads a folder's tokenizer, or names the file that is at fault."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
 from npu_runtime.checkpoint.damage import refuse_placeholder
@@ -38,6 +39,27 @@ def _check_class(path: Path) -> None:
         raise ConfigError(f"{path}: 'tokenizer_class' is {quote(name)}, which is no tokenizer that can load")
 
 
+def _is_byte_level(decoder: dict[str, Any]) -> bool:
+    """`decoder` is as tokenizer.json describes it."""
+    return any(step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder]))
+
+
+def _load_pretrained(folder: Path) -> Any:
+    """A class that tokenizer_config.json names builds its own pipeline around the file's vocabulary.
+
+    That garbles the text if the file is of another kind. DeepSeek's files are byte-level, and name Llama's
+    class, which is not.
+    """
+    with _ascii_alias(folder) as alias:
+        pretrained = AutoTokenizer.from_pretrained(alias, trust_remote_code=False)
+        path = folder / "tokenizer.json"
+        stored = read_json_object(path).get("decoder") if path.exists() else None
+        built = pretrained.backend_tokenizer.decoder
+        if stored and built and _is_byte_level(stored) != _is_byte_level(json.loads(built.__getstate__())):
+            return PreTrainedTokenizerFast.from_pretrained(alias)
+    return pretrained
+
+
 def load_tokenizer(folder: Path) -> tuple[Any, tokenizers.Tokenizer]:
     # Without these files, transformers would build an empty tokenizer and raise nothing.
     vocabularies = _existing(folder, *VOCABULARIES)
@@ -47,13 +69,17 @@ def load_tokenizer(folder: Path) -> tuple[Any, tokenizers.Tokenizer]:
     for path in _existing(folder, "config.json", "tokenizer_config.json"):
         _check_class(path)
     try:
-        with _ascii_alias(folder) as alias:
-            pretrained = AutoTokenizer.from_pretrained(alias, trust_remote_code=False)
+        pretrained = _load_pretrained(folder)
         return pretrained, pretrained.backend_tokenizer
     except Exception as cause:  # the tokenizers library raises plain Exception
         # Its message names no file.
         for path in _existing(folder, *VOCABULARIES[:2], "special_tokens_map.json", "added_tokens.json"):
             read_json_object(path)
+        if vocabularies[0].name == "tokenizer.model" and "tiktoken" in str(cause):
+            # transformers tries that format last, and reports only that it lacks the package for it.
+            raise ConfigError(
+                f"{vocabularies[0]} is not a SentencePiece model that can be read; add a tokenizer.json"
+            ) from cause
         raise ConfigError(
             f"cannot load the tokenizer from {vocabularies[0]} and the files beside it: {cause}"
         ) from cause

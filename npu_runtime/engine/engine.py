@@ -67,7 +67,7 @@ class Engine:
     ) -> None:
         started = time.monotonic()
         checkpoint = checkpoint or Checkpoint.of(config)
-        self.tokenizer = Tokenizer(checkpoint.folder)
+        self.tokenizer = Tokenizer.of(config, checkpoint.folder)
         self.tokenizer.check_fits(checkpoint.architecture.spec.vocab_size)
         self.replicas = Replicas(config, checkpoint, before_loading)
         self.runner = self.replicas.runner

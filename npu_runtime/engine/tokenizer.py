@@ -1,7 +1,7 @@
 """The checkpoint's tokenizer and chat template."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,12 @@ import llguidance
 from jinja2 import TemplateError
 from tokenizers import decoders
 
-from npu_runtime.checkpoint.download import TOKENIZER_FILES, model_folder
+from npu_runtime.checkpoint.download import tokenizer_folder
+from npu_runtime.checkpoint.template_files import read_template_setting
 from npu_runtime.checkpoint.tokenizer_files import load_tokenizer
+from npu_runtime.config import EngineConfig
 from npu_runtime.engine.detokenizer import Decoding, Detokenizer
+from npu_runtime.engine.selective_encoder import SelectiveEncoder
 from npu_runtime.engine.token_bytes import unspelt_bytes
 from npu_runtime.errors import ConfigError, InvalidRequestError
 
@@ -28,8 +31,12 @@ def too_long(size: str, max_model_len: int) -> InvalidRequestError:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        """`chat_template` is the text of a template that replaces the folder's."""
+        self.folder = folder
         self._pretrained, self._backend = load_tokenizer(folder)
+        if chat_template is not None:
+            self._pretrained.chat_template = chat_template
         self._backend.no_truncation()
         self._backend.no_padding()
         self.eos_token_id: int | None = self._pretrained.eos_token_id
@@ -48,9 +55,14 @@ class Tokenizer:
         self._token_texts: dict[int, str] = {}
 
     @classmethod
-    def of(cls, model: str) -> "Tokenizer":
-        """Loads the tokenizer of a hub id or a folder, and downloads no weights."""
-        return cls(model_folder(model, TOKENIZER_FILES))
+    def of(cls, config: EngineConfig, checkpoint: Path | None = None) -> "Tokenizer":
+        """Loads the tokenizer and the chat template that the settings name, and downloads no weights.
+
+        `checkpoint` is the model's folder, if the caller has found it already.
+        """
+        template = read_template_setting(config.chat_template) if config.chat_template else None
+        is_separate = config.tokenizer or config.tokenizer_revision
+        return cls(checkpoint if checkpoint and not is_separate else tokenizer_folder(config), template)
 
     def check_fits(self, vocab_size: int) -> None:
         """Refuses a tokenizer with more tokens than the model.
@@ -73,8 +85,20 @@ class Tokenizer:
         doubled = encoding.special_tokens_mask[:2] == [1, 0] and token_ids[0] == token_ids[1]
         return token_ids[1:] if doubled else token_ids
 
+    def encode_as_written(self, text: str) -> list[int]:
+        """Like `encode`, but adds no BOS token."""
+        token_ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return token_ids
+
+    def selective_encoder(self, selected: Collection[str]) -> SelectiveEncoder:
+        return SelectiveEncoder(self._backend, selected)
+
     def encode_prompt(self, text: str, max_model_len: int) -> list[int]:
-        """Like `encode`, but refuses a text that is far too long after tokenizing only its beginning.
+        self.refuse_far_too_long(text, max_model_len)
+        return self.encode(text)
+
+    def refuse_far_too_long(self, text: str, max_model_len: int) -> None:
+        """Refuses a text that is far too long after tokenizing only its beginning.
 
         Tokenizing takes about 200 bytes of memory per character.
         """
@@ -87,7 +111,6 @@ class Tokenizer:
             if len(self.encode(text[:end])) > max_model_len + 4 * self._longest_token:
                 raise refusal
             end *= 2
-        return self.encode(text)
 
     def spellings(self, words: Sequence[str]) -> list[list[int]]:
         """The token ids of each word at the start of a text, after a space, and at the start of a line."""
@@ -113,10 +136,8 @@ class Tokenizer:
     ) -> str:
         if not self.has_chat_template:
             raise InvalidRequestError("this model has no chat template")
+        self.check_template_variables(variables or {})
         render = self._pretrained.apply_chat_template
-        # A variable must not be an argument of `render`: `chat_template` would run a client's own template.
-        if reserved := (inspect.signature(render).parameters.keys() - {"documents"}) & set(variables or ()):
-            raise InvalidRequestError(f"'chat_template_kwargs' cannot set {min(reserved)!r}")
         try:
             conversation = [dict(message) for message in messages]
             return str(
@@ -125,9 +146,27 @@ class Tokenizer:
         except (TemplateError, TypeError, ValueError) as cause:
             raise InvalidRequestError(f"the chat template refused the messages: {cause}") from cause
 
+    def check_template_variables(self, variables: Mapping[str, Any]) -> None:
+        """Refuses the arguments of `apply_chat_template`: `chat_template` would run a client's template."""
+        arguments = inspect.signature(self._pretrained.apply_chat_template).parameters.keys()
+        if reserved := ({"messages", *arguments} - {"documents"}) & variables.keys():
+            raise InvalidRequestError(f"'chat_template_kwargs' cannot set {min(reserved)!r}")
+
     @property
-    def template_knows_tools(self) -> bool:
-        return "tool" in str(self._pretrained.chat_template)
+    def chat_templates(self) -> dict[str, str]:
+        """The templates' texts by name. A single one is called `default`."""
+        templates = self._pretrained.chat_template
+        return {"default": templates} if isinstance(templates, str) else dict(templates or {})
+
+    @property
+    def named_tokens(self) -> dict[str, Any]:
+        """The variables such as `bos_token` that a template may use."""
+        return dict(self._pretrained.special_tokens_map)
+
+    @property
+    def added_tokens(self) -> dict[str, bool]:
+        """Whether each added token is special, by its text."""
+        return {token.content: token.special for token in self._backend.get_added_tokens_decoder().values()}
 
     @property
     def has_chat_template(self) -> bool:

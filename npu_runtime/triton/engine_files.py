@@ -45,7 +45,7 @@ def _load_tokenizer(settings: Path, changed_at: int) -> "Tokenizer":
     # Imported here, so that an idle ensemble or gateway costs neither start-up time nor much memory.
     from npu_runtime.engine.tokenizer import Tokenizer
 
-    return Tokenizer.of(_load_settings(settings, changed_at).model)
+    return Tokenizer.of(_load_settings(settings, changed_at))
 
 
 @lru_cache(maxsize=8)

@@ -8,7 +8,7 @@ import sys
 import pytest
 from huggingface_hub import constants
 
-from npu_runtime import ConfigError
+from npu_runtime import ConfigError, EngineConfig
 from npu_runtime.checkpoint.checkpoint import Checkpoint
 from npu_runtime.checkpoint.download import TOKENIZER_FILES, model_folder
 from npu_runtime.checkpoint.schemes import MODELSLIM_DESCRIPTION
@@ -178,7 +178,7 @@ def test_a_tokenizer_comes_with_its_templates_and_without_weights(mirror, source
     (source / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
     mirror.has_api = True
     mirror.publish(source)
-    assert Tokenizer.of(MODEL)._pretrained.chat_template == {"default": "plain", "tool_use": "tools"}
+    assert Tokenizer.of(EngineConfig(model=MODEL)).chat_templates == {"default": "plain", "tool_use": "tools"}
     assert not weights_among(mirror.asked)
 
 
