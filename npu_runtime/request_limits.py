@@ -24,6 +24,7 @@ class RequestLimits(Settings):
     max_n: PositiveInt = 128
     max_schema_bytes: PositiveInt = 256 << 10
     max_logprob_bytes: PositiveInt = 64 << 20
+    max_unsent_bytes: PositiveInt = 64 << 20
     max_body_bytes: PositiveInt = 32 << 20
     max_waiting_requests: PositiveInt = 10_000
     max_open_bytes: PositiveInt = 256 << 20

@@ -23,6 +23,12 @@ def positive_number(text: str) -> float:
     return float(text)
 
 
+def port_number(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 65536:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+    return int(text)
+
+
 def user_path(text: str) -> Path:
     """As in a shell, the `~name` of an unknown user stays as it is. pathlib would raise."""
     return Path(os.path.expanduser(text))  # noqa: PTH111

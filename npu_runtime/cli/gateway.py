@@ -68,7 +68,7 @@ def start_gateway(
         raise ConfigError("--openai-port needs a port of its own, and Triton's gRPC service turned on")
     options = GatewayOptions(
         endpoints.triton_address("grpc"),
-        endpoints.triton_address("metrics") if "metrics" in endpoints.ports else None,
+        endpoints.address("metrics") if "metrics" in endpoints.ports else None,
         engines,
         _api_keys(arguments),
         _tls(arguments),

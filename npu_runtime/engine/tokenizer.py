@@ -2,10 +2,10 @@
 
 import inspect
 from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import llguidance
 from jinja2 import TemplateError
 from tokenizers import decoders
 
@@ -17,6 +17,8 @@ from npu_runtime.engine.detokenizer import Decoding, Detokenizer
 from npu_runtime.engine.selective_encoder import SelectiveEncoder
 from npu_runtime.engine.token_bytes import unspelt_bytes
 from npu_runtime.errors import ConfigError, InvalidRequestError
+from npu_runtime.sampling.markers import Markers
+from npu_runtime.sampling.vocabulary import Vocabulary
 
 # Few texts average more characters per token than this.
 _USUAL_TOKEN_LENGTH = 8
@@ -42,6 +44,8 @@ class Tokenizer:
         self.eos_token_id: int | None = self._pretrained.eos_token_id
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.size: int = self._backend.get_vocab_size()
+        self.special_tokens = {added[token_id].content: token_id for token_id in self.special_ids}
         self._longest_token = max(map(len, self._backend.get_vocab()))
         mid_text = self._backend.encode("a", add_special_tokens=False).ids
         # With these decoders, a token that follows a whole character always has the same text.
@@ -52,6 +56,7 @@ class Tokenizer:
         self._without_special = Decoding(
             self._backend, mid_text, self.special_ids, {} if has_fixed_texts else None
         )
+        self._showing = lru_cache(maxsize=8)(self._without_special.showing)
         self._token_texts: dict[int, str] = {}
 
     @classmethod
@@ -124,9 +129,15 @@ class Tokenizer:
     def is_added_token(self, text: str) -> bool:
         return text in self._pretrained.added_tokens_encoder
 
-    def for_grammars(self, vocab_size: int, eos_token_ids: list[int]) -> llguidance.LLTokenizer:
+    def for_grammars(self, vocab_size: int, eos_token_ids: list[int]) -> Vocabulary:
         size = max(vocab_size, self._backend.get_vocab_size())
-        return llguidance.LLTokenizer(self._backend.to_str(), size, eos_token_ids or None)
+        added = {token.content: each for each, token in self._backend.get_added_tokens_decoder().items()}
+        return Vocabulary(self._backend.to_str(), size, eos_token_ids, added, self.special_ids)
+
+    def shown_ids(self, markers: Markers | None) -> frozenset[int]:
+        """The special tokens that a chat's answer keeps in its text."""
+        texts = markers.special_tokens if markers else ()
+        return frozenset(self.special_tokens[text] for text in texts if text in self.special_tokens)
 
     def chat_prompt(
         self,
@@ -184,10 +195,20 @@ class Tokenizer:
             return None
         return unspelt_bytes(self._backend.id_to_token(token_id), text)
 
-    def continuing(self, prompt_ids: list[int], skip_special_tokens: bool) -> Detokenizer:
+    def continuing(self, prompt_ids: list[int], skip_special_tokens: bool, markers: Markers | None = None) -> Detokenizer:
         """Returns a detokenizer for the text that follows this prompt."""
         at_start = skip_special_tokens and self.special_ids.issuperset(prompt_ids)
+        if skip_special_tokens and markers and markers.special_tokens:
+            return Detokenizer(self._showing(self.shown_ids(markers)), at_start)
         return Detokenizer(self._without_special if skip_special_tokens else self._with_special, at_start)
+
+    def text_of(self, token_ids: list[int]) -> str:
+        """Decodes a whole text, with its special tokens."""
+        return str(self._backend.decode_batch([token_ids], skip_special_tokens=False)[0])
+
+    def spell(self, token_ids: list[int]) -> list[str]:
+        """The tokens as the vocabulary writes them."""
+        return list(map(self._backend.id_to_token, token_ids))
 
     def decode(self, token_ids: list[int], at_start: bool) -> str:
         """Leaves out special tokens, and a character that is cut off at the end."""

@@ -1,45 +1,63 @@
-"""The engines of a repository, by the names that clients may use, and their tokenizers."""
+"""The loaded engines, by the names that clients may use."""
 
-import threading
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from npu_runtime.errors import ConfigError
+from npu_runtime.errors import UnavailableError
+from npu_runtime.gateway.failures import NotFoundError
 from npu_runtime.request_limits import DEFAULT_LIMITS, RequestLimits
-from npu_runtime.triton.engine_files import limits_of, tokenizer_of
+from npu_runtime.triton.loaded import LoadedEngine, LoadedEngines
+from npu_runtime.validation import quote
 
-if TYPE_CHECKING:
-    from npu_runtime.engine.tokenizer import Tokenizer
+_NOT_SERVING = "the server is loading its models or is stopping, so try again later"
 
 
 class Catalogue:
-    """Looks at the repository on each call, since Triton may load and reload models."""
+    """Looks at the engines' records on each call, since Triton may load and unload models."""
 
-    def __init__(self, repository: Path, aliases: Mapping[str, str]) -> None:
-        self._repository, self._aliases = repository, aliases
-        self._loading = threading.Lock()
+    def __init__(self, folder: Path) -> None:
+        self._loaded = LoadedEngines(folder)
 
-    def engines(self) -> dict[str, str]:
-        """Triton's name for each."""
-        names = sorted({path.parents[1].name for path in self._repository.glob("*/*/model.json")})
-        return {**self._aliases, **{name: name for name in names}}
+    def engines(self) -> dict[str, LoadedEngine]:
+        """A name that Triton has for a model outranks another model's `served_model_name`."""
+        loaded = self._loaded.current()
+        names = {name: engine for engine in loaded.values() for name in engine.config.served_model_name}
+        return names | loaded
 
-    def limits(self, engine: str) -> RequestLimits:
-        try:
-            return limits_of(self._repository / engine)
-        except ConfigError:
-            # Somebody is editing its model.json. The loaded engine still checks its own limits.
-            return DEFAULT_LIMITS
+    def find(self, name: str) -> tuple[str, LoadedEngine]:
+        """An empty name stands for the only engine. Returns the name to answer with, and the engine."""
+        engines = self.engines()
+        if not name and len(self._loaded.current()) == 1:
+            name = next(iter(engines))
+        if name in engines:
+            return name, engines[name]
+        loading = self._loaded.loading()
+        # The further names of a model are unknown until it has loaded.
+        if loading - engines.keys():
+            raise UnavailableError(f"the model {quote(min(loading))} is loading, so try again later")
+        served = ", ".join(engines) or "none"
+        raise NotFoundError(f"the model {quote(name)} is not served here; those served are: {served}")
+
+    def check_serving(self) -> None:
+        if not self._loaded.is_serving():
+            raise UnavailableError(_NOT_SERVING)
+
+    def check_health(self) -> None:
+        self.check_serving()
+        engines = self._loaded.current()
+        if not engines:
+            raise UnavailableError("a model is loading" if self._loaded.loading() else "no model is loaded")
+        for engine in engines.values():
+            check_alive(engine)
 
     def body_limits(self) -> RequestLimits:
         """The widest among the engines, since only the body names its own."""
-        limits = [self.limits(engine) for engine in set(self.engines().values())] or [DEFAULT_LIMITS]
-        return RequestLimits(
-            max_body_bytes=max(each.max_body_bytes for each in limits),
-            max_parameter_depth=max(each.max_parameter_depth for each in limits),
-        )
+        limits = [engine.config.request_limits for engine in self._loaded.current().values()]
+        if len(limits) <= 1:
+            return limits[0] if limits else DEFAULT_LIMITS
+        keys = ("max_body_bytes", "max_parameter_depth", "max_open_bytes")
+        return limits[0].model_copy(update={key: max(getattr(each, key) for each in limits) for key in keys})
 
-    def tokenizer(self, engine: str) -> "Tokenizer":
-        with self._loading:
-            return tokenizer_of(self._repository / engine)
+
+def check_alive(engine: LoadedEngine) -> None:
+    if engine.failure:
+        raise UnavailableError(f"the engine of the model {engine.name} has failed: {engine.failure}")

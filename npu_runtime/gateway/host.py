@@ -1,48 +1,78 @@
-"""Runs the gateway on a thread of the `serve` process."""
+"""The gateway's process. It serves until its standard input closes, which it also does if `serve` is killed."""
 
 import asyncio
+import logging
+import pickle
 import socket
-import threading
+import ssl
+import sys
 
 import uvicorn
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+import uvloop
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
-from npu_runtime.errors import NpuError
-from npu_runtime.gateway.catalogue import Catalogue
+from npu_runtime.gateway.options import Cors, GatewayOptions
+from npu_runtime.gateway.preparers import Preparers
 from npu_runtime.gateway.routes import Routes
-from npu_runtime.gateway.transport import error_response
+from npu_runtime.gateway.transport import STALL_SECONDS
 from npu_runtime.gateway.upstream import Upstream
 
 _STOP_SECONDS = 1
+# Longer than load balancers keep an idle connection, so that they never reuse one that is just closing.
+_KEEP_ALIVE_SECONDS = 75
 
 
-class Gateway:
-    def __init__(self, listener: socket.socket, triton_address: str, catalogue: Catalogue) -> None:
-        self._listener, self._triton_address, self._catalogue = listener, triton_address, catalogue
-        self._server: uvicorn.Server | None = None
-        self._thread = threading.Thread(
-            target=lambda: asyncio.run(self._serve()), name="gateway", daemon=True
-        )
+async def serve(listener: socket.socket, options: GatewayOptions) -> None:
+    preparers = Preparers(options.engines)
+    await preparers.start()
+    upstream = Upstream(options.grpc_address)
+    app: ASGIApp = Routes(options, preparers, upstream)
+    tls = options.tls
+    config = uvicorn.Config(
+        _with_cors(app, options.cors) if options.cors else app,
+        http="httptools",
+        ws="none",
+        interface="asgi3",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_STOP_SECONDS,
+        ssl_certfile=tls and tls.certificate,
+        ssl_keyfile=tls and tls.key,
+        ssl_ca_certs=tls and tls.authorities,
+        ssl_cert_reqs=ssl.CERT_REQUIRED if tls and tls.authorities else ssl.CERT_NONE,
+    )
+    server = uvicorn.Server(config)
+    loop = asyncio.get_running_loop()
 
-    def start(self) -> None:
-        """Once Triton runs, since a process that has threads cannot safely start it."""
-        self._thread.start()
+    def stop() -> None:
+        loop.remove_reader(sys.stdin)
+        server.should_exit = True
 
-    def close(self) -> None:
-        if self._server:
-            self._server.should_exit = True
-            self._thread.join(2 * _STOP_SECONDS)
-        self._listener.close()
-
-    async def _serve(self) -> None:
-        upstream = Upstream(self._triton_address)
-        handlers = dict.fromkeys((NpuError, HTTPException, ClientDisconnect, Exception), error_response)
-        app = Starlette(routes=Routes(self._catalogue, upstream).table(), exception_handlers=handlers)
-        config = uvicorn.Config(
-            app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=_STOP_SECONDS
-        )
-        self._server = uvicorn.Server(config)
-        await self._server.serve([self._listener])
+    loop.add_reader(sys.stdin, stop)
+    # The kernel then closes a connection whose client takes no data for that long.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALL_SECONDS)
+    try:
+        await server.serve([listener])
+    finally:
+        preparers.close()
         await upstream.close()
+
+
+def _with_cors(app: ASGIApp, cors: Cors) -> ASGIApp:
+    return CORSMiddleware(
+        app,
+        allow_origins=cors.origins,
+        allow_methods=cors.methods,
+        allow_headers=cors.headers,
+        allow_credentials=cors.allows_credentials,
+        expose_headers=["x-request-id", "request-id"],
+    )
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="[gateway] %(message)s")
+    uvloop.run(serve(socket.socket(fileno=int(sys.argv[1])), pickle.load(sys.stdin.buffer)))

@@ -1,133 +1,163 @@
-"""OpenAI's routes for models, completions and chat completions. docs/openai.md is the manual."""
+"""The gateway's routes, as an ASGI application. docs/openai.md is the manual."""
 
 import asyncio
+import hmac
+import logging
 import time
-import uuid
-from collections import Counter
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from typing import Any, NamedTuple
+import urllib.request
+from collections.abc import Awaitable, Callable
+from datetime import datetime, timezone
+from typing import Any
 
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
+import orjson
+from starlette.types import Receive, Scope, Send
 
-from npu_runtime.chat.messages import read_messages
-from npu_runtime.errors import InvalidRequestError
+from npu_runtime.errors import UnavailableError
 from npu_runtime.gateway.catalogue import Catalogue
-from npu_runtime.gateway.choices import ChatChoice, Choice, Json, TextChoice
-from npu_runtime.gateway.reader import THINK_END, THINK_START, AnswerReader
-from npu_runtime.gateway.requests import Body, ChatBody, CompletionBody, add_structure
-from npu_runtime.gateway.tools import Tools
-from npu_runtime.gateway.transport import Reply, json_response, read_body
+from npu_runtime.gateway.failures import Failure, NotFoundError, Outcomes, UnauthorizedError, WrongMethodError
+from npu_runtime.gateway.memory import Holding, Memory
+from npu_runtime.gateway.options import GatewayOptions
+from npu_runtime.gateway.preparers import Preparers, Task
+from npu_runtime.gateway.reply import Reply
+from npu_runtime.gateway.transport import HttpRequest
 from npu_runtime.gateway.upstream import Upstream
-from npu_runtime.sampling.params import SamplingParams
+from npu_runtime.triton.loaded import LoadedEngine
 from npu_runtime.validation import quote
 
+logger = logging.getLogger(__name__)
 
-class _Job(NamedTuple):
-    body: Body
-    engine: str
-    prompts: list[Any]
-    params: SamplingParams
-    choices: list[Choice]
+_POST_ROUTES = (
+    "/v1/completions",
+    "/v1/chat/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+    "/tokenize",
+    "/detokenize",
+)
+# Probes and scrapers need no key, and are neither counted nor logged.
+_OPEN_ROUTES = ("/health", "/health/live", "/metrics")
+_MODELS = "/v1/models"
+_OTHER_ROUTE = "other"
+_MOST_LOGGED_KEYS = 100
+_METRICS_SECONDS = 5
+_PROMETHEUS_TEXT = b"text/plain; version=0.0.4; charset=utf-8"
 
 
 class Routes:
-    def __init__(self, catalogue: Catalogue, upstream: Upstream) -> None:
-        self._catalogue, self._upstream = catalogue, upstream
+    def __init__(self, options: GatewayOptions, preparers: Preparers, upstream: Upstream) -> None:
+        self._catalogue = Catalogue(options.engines)
+        self._api_keys = [key.encode() for key in options.api_keys]
+        self._metrics_address = options.metrics_address
+        self._preparers = preparers
+        self._upstream = upstream
+        self._memory = Memory()
+        self._outcomes = Outcomes()
+        self._logged_keys: set[str] = set()
         self._started = int(time.time())
-
-    def table(self) -> list[Route]:
-        return [
-            Route("/v1/models", self._models),
-            Route("/v1/models/{name:path}", self._model),
-            Route("/v1/completions", self._complete, methods=["POST"]),
-            Route("/v1/chat/completions", self._chat, methods=["POST"]),
-        ]
-
-    async def _models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": list(map(self._describe, await self._ready_names()))})
-
-    async def _model(self, request: Request) -> Response:
-        await self._engine_named(request.path_params["name"])
-        return json_response(self._describe(request.path_params["name"]))
-
-    async def _complete(self, request: Request) -> Reply:
-        body, keys = CompletionBody.read(await read_body(request, self._catalogue.body_limits()))
-        engine = await self._engine_named(body.model)
-        prompts, params = body.prompts(), body.params(keys, self._catalogue.limits(engine))
-        choices: list[Choice] = [
-            TextChoice(params.logprobs, prompt if body.echo else "")
-            for prompt in prompts
-            for _ in range(params.n)
-        ]
-        return self._reply(_Job(body, engine, prompts, params, choices))
-
-    async def _chat(self, request: Request) -> Reply:
-        body, keys = ChatBody.read(await read_body(request, self._catalogue.body_limits()))
-        engine = await self._engine_named(body.model)
-        tools = Tools.read(body.tools, body.tool_choice, body.parallel_tool_calls)
-        tokenizer = await asyncio.to_thread(self._catalogue.tokenizer, engine)
-        if tools and tools.forced:
-            add_structure(keys, {"grammar": tools.grammar(tokenizer.is_added_token)})
-        elif tools and not tokenizer.template_knows_tools:
-            raise InvalidRequestError(
-                "this model's chat template has no place for 'tools'; "
-                "leave them out, or force a call with 'tool_choice'"
-            )
-        params, messages = body.params(keys, self._catalogue.limits(engine)), read_messages(body.messages)
-        prompt = await asyncio.to_thread(
-            tokenizer.chat_prompt, messages, body.tools or None, body.template_variables()
-        )
-        is_thinking, is_free = prompt.rstrip().endswith(THINK_START), params.structured_outputs is None
-        if is_thinking and not is_free:
-            # A structure holds from the first token on, which leaves no room for reasoning.
-            prompt += f"\n{THINK_END}\n\n"
-        choices: list[Choice] = [
-            ChatChoice(params.logprobs, AnswerReader(tools, is_thinking and is_free, may_think=is_free))
-            for _ in range(params.n)
-        ]
-        return self._reply(_Job(body, engine, [prompt], params, choices))
-
-    def _reply(self, job: _Job) -> Reply:
-        return Reply(self._answer(job), job.body.stream)
-
-    async def _answer(self, job: _Job) -> AsyncGenerator[Json, None]:
-        """The chunks of a stream, or one whole object."""
-        body, engine, prompts, params, choices = job
-        head = {
-            "id": f"{choices[0].id_prefix}-{uuid.uuid4().hex}",
-            "object": choices[0].chunk_object if body.stream else choices[0].whole_object,
-            "created": int(time.time()),
-            "model": body.model,
+        self._handlers: dict[str, Callable[[HttpRequest, str], Awaitable[None]]] = {
+            **dict.fromkeys(_POST_ROUTES, self._post),
+            _MODELS: self._models,
+            "/health": self._health,
+            "/health/live": self._live,
+            "/metrics": self._metrics,
         }
-        usage, wholes = Counter[str](), {}
-        async with aclosing(self._upstream.generate(engine, prompts, params, body.stream)) as pieces:
-            async for piece in pieces:
-                usage.update(prompt_tokens=piece.prompt_tokens, completion_tokens=piece.tokens)
-                if body.stream:
-                    yield head | {"choices": [choices[piece.choice].chunk(piece)]}
-                else:
-                    wholes[piece.choice] = choices[piece.choice].whole(piece)
-        if not body.stream or body.stream_options.get("include_usage"):
-            in_order = [wholes[index] for index in sorted(wholes)]
-            yield head | {"choices": in_order, "usage": {**usage, "total_tokens": usage.total()}}
 
-    async def _engine_named(self, name: str) -> str:
-        engine = self._catalogue.engines().get(name)
-        if engine is None or not await self._upstream.is_ready(engine):
-            names = ", ".join(await self._ready_names()) or "none"
-            raise HTTPException(404, f"the model {quote(name)} is not served here; those served are: {names}")
-        return engine
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = HttpRequest(scope, receive, send, Holding(self._memory))
+        route = _MODELS if request.path.startswith(f"{_MODELS}/") else request.path.rstrip("/")
+        if route not in self._handlers:
+            route = _OTHER_ROUTE
+        try:
+            await self._dispatch(request, route)
+        except Exception as error:
+            if route not in _OPEN_ROUTES:
+                self._outcomes.count_failure(route, request.id, error)
+            if not request.has_answered:
+                await request.refuse(Failure.of(error))
+        else:
+            if route not in _OPEN_ROUTES:
+                self._outcomes.count_success(route)
+        finally:
+            request.holding.release()
 
-    async def _ready_names(self) -> list[str]:
-        return [
-            name
-            for name, engine in self._catalogue.engines().items()
-            if await self._upstream.is_ready(engine)
-        ]
+    async def _dispatch(self, request: HttpRequest, route: str) -> None:
+        if route not in _OPEN_ROUTES:
+            self._check_key(request)
+        if route == _OTHER_ROUTE:
+            raise NotFoundError(f"there is no route {quote(request.path)}")
+        methods = ("POST",) if route in _POST_ROUTES else ("GET", "HEAD")
+        if request.method not in methods:
+            raise WrongMethodError(f"{route} takes the method {methods[0]}")
+        await self._handlers[route](request, route)
 
-    def _describe(self, name: str) -> Json:
-        return {"id": name, "object": "model", "created": self._started, "owned_by": "triton-npu"}
+    def _check_key(self, request: HttpRequest) -> None:
+        """OpenAI's clients send the key as a bearer token, and Anthropic's in a header of its own."""
+        if not self._api_keys:
+            return
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        given = [request.headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]
+        sent = [each.strip().encode("latin-1") for each in given]
+        if not any(hmac.compare_digest(each, key) for each in sent for key in self._api_keys):
+            raise UnauthorizedError("the API key is wrong" if any(sent) else "the request has no API key")
+
+    async def _post(self, request: HttpRequest, route: str) -> None:
+        self._catalogue.check_serving()
+        limits = self._catalogue.body_limits()
+        prepared = await self._preparers.prepare(Task(route, request.id, await request.read_body(limits)))
+        self._log_unknown(prepared.unknown_keys)
+        if isinstance(prepared.result, bytes):
+            await request.answer(prepared.result)
+        else:
+            await Reply(request, prepared.result).run(self._upstream)
+
+    def _log_unknown(self, keys: list[str]) -> None:
+        for key in keys:
+            if key not in self._logged_keys and len(self._logged_keys) < _MOST_LOGGED_KEYS:
+                self._logged_keys.add(key)
+                logger.warning("a request has the unknown key %s, which is ignored", key)
+
+    async def _models(self, request: HttpRequest, route: str) -> None:
+        self._catalogue.check_serving()
+        if name := request.path.removeprefix(_MODELS)[1:]:
+            await request.answer(orjson.dumps(self._describe(*self._catalogue.find(name))))
+            return
+        models = [self._describe(name, engine) for name, engine in self._catalogue.engines().items()]
+        await request.answer(orjson.dumps({"object": "list", "data": models, "has_more": False}))
+
+    def _describe(self, name: str, engine: LoadedEngine) -> dict[str, Any]:
+        # The name of a folder may hold bytes that are no UTF-8.
+        name = name.encode(errors="replace").decode()
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "triton-npu",
+            "max_model_len": engine.max_model_len,
+            # Anthropic's clients read these.
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(self._started, timezone.utc),
+        }
+
+    async def _health(self, request: HttpRequest, route: str) -> None:
+        self._catalogue.check_health()
+        await request.answer(b'{"status":"ready"}')
+
+    async def _live(self, request: HttpRequest, route: str) -> None:
+        await request.answer(b'{"status":"live"}')
+
+    async def _metrics(self, request: HttpRequest, route: str) -> None:
+        self._catalogue.check_serving()
+        of_triton = await asyncio.to_thread(self._read_triton_metrics) if self._metrics_address else b""
+        await request.answer(of_triton + self._outcomes.exposition().encode(), _PROMETHEUS_TEXT)
+
+    def _read_triton_metrics(self) -> bytes:
+        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with without_proxy.open(
+                f"http://{self._metrics_address}/metrics", timeout=_METRICS_SECONDS
+            ) as page:
+                return bytes(page.read())
+        except OSError as cause:
+            raise UnavailableError(f"Triton does not answer: {cause}") from None

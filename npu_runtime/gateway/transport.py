@@ -1,85 +1,91 @@
-"""JSON over HTTP: bodies, server-sent events, errors in OpenAI's shape, and clients that hang up."""
+"""One HTTP request as the gateway sees it: its id and body, and the status and bytes that go back."""
 
 import asyncio
-import json
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from typing import Any
+import re
+import uuid
 
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import Response
+import orjson
+from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
-from npu_runtime.errors import NpuError
+from npu_runtime.errors import CancelledError
+from npu_runtime.gateway.failures import Failure, SlowBodyError, TooLargeError
+from npu_runtime.gateway.memory import Holding
 from npu_runtime.request_limits import RequestLimits
 
-_STATUS_OF_CODE = {"INVALID_ARG": 400, "UNSUPPORTED": 400, "UNAVAILABLE": 503}
-_EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+# A client that neither sends nor reads for this long is dropped.
+STALL_SECONDS = 30
+JSON = b"application/json"
+EVENTS = b"text/event-stream; charset=utf-8"
+
+_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_TRACE_HEADERS = ("traceparent", "tracestate")
+_PRINTABLE = re.compile(r"[ -~]{1,512}")
 
 
-async def read_body(request: Request, limits: RequestLimits) -> dict[str, Any]:
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > limits.max_body_bytes:
-            raise HTTPException(413, f"the request is too large; {limits.describe('max_body_bytes')}")
-    return limits.read_object(bytes(body), "the request")
+class HttpRequest:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, holding: Holding) -> None:
+        self.method: str = scope["method"]
+        self.path: str = scope["path"]
+        self.headers = Headers(scope=scope)
+        self.holding = holding
+        self.has_answered = False
+        given = self.headers.get("x-request-id", "")
+        self.id = given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
+        self._receive = receive
+        self._send = send
 
+    def trace_headers(self) -> list[tuple[str, str]]:
+        """gRPC takes only printable ASCII, and so does the standard for these headers."""
+        given = ((name, ",".join(self.headers.getlist(name))) for name in _TRACE_HEADERS)
+        return [(name, value) for name, value in given if _PRINTABLE.fullmatch(value)]
 
-def json_response(content: dict[str, Any], status: int = 200) -> Response:
-    return Response(json.dumps(content), status, media_type="application/json")
-
-
-async def error_response(request: Request, error: Exception) -> Response:
-    return json_response(*_describe(error))
-
-
-class Reply:
-    """Sends one object, or a stream of them. A hang-up closes their source."""
-
-    def __init__(self, objects: AsyncGenerator[dict[str, Any], None], as_events: bool) -> None:
-        self._objects, self._as_events = objects, as_events
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sending = asyncio.create_task(self._send(scope, receive, send))
-        # With the body read, the next message says that the exchange is over.
-        hang_up = asyncio.ensure_future(receive())
-        try:
-            await asyncio.wait([sending, hang_up], return_when=asyncio.FIRST_COMPLETED)
-            if sending.done():
-                sending.result()
-        finally:
-            sending.cancel()
-            hang_up.cancel()
-
-    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_event(data: str, is_last: bool = False) -> None:
-            await send(
-                {"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": not is_last}
-            )
-
-        async with aclosing(self._objects) as objects:
-            # The status waits for the first, so that a refused request gets its own.
-            first = await anext(objects)
-            if not self._as_events:
-                await json_response(first)(scope, receive, send)
-                return
-            await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-            await send_event(json.dumps(first))
+    async def read_body(self, limits: RequestLimits) -> bytes:
+        body = bytearray()
+        size = int(self.headers.get("content-length", 0))
+        has_more = True
+        while has_more and size <= limits.max_body_bytes:
             try:
-                async for each in objects:
-                    await send_event(json.dumps(each))
-            except NpuError as error:
-                await send_event(json.dumps(_describe(error)[0]))
-            await send_event("[DONE]", is_last=True)
+                message = await asyncio.wait_for(self._receive(), STALL_SECONDS)
+            except asyncio.TimeoutError:
+                raise SlowBodyError(f"no more of the body has come for {STALL_SECONDS} s") from None
+            if message["type"] == "http.disconnect":
+                raise CancelledError
+            body += message["body"]
+            size = max(size, len(body))
+            has_more = message["more_body"]
+            self.holding.resize(len(body), limits)
+        if size > limits.max_body_bytes:
+            raise TooLargeError(f"the request is too large; {limits.describe('max_body_bytes')}")
+        return bytes(body)
 
+    async def wait_for_hang_up(self) -> None:
+        """Once the body is read, the next message says that the connection has closed."""
+        await self._receive()
 
-def _describe(error: Exception) -> tuple[dict[str, Any], int]:
-    if isinstance(error, HTTPException):
-        message, status, code = error.detail, error.status_code, None
-    else:
-        code = error.code if isinstance(error, NpuError) else NpuError.code
-        message, status = str(error), _STATUS_OF_CODE.get(code, 500)
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": code and code.lower()}}, status
+    async def start(self, status: int, content_type: bytes, length: int | None) -> None:
+        self.has_answered = True
+        headers = [(b"content-type", content_type), (b"x-request-id", self.id.encode())]
+        # Anthropic's clients read this name.
+        headers.append((b"request-id", self.id.encode()))
+        if length is None:
+            # The second header keeps nginx from collecting the events.
+            headers += [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+        else:
+            headers.append((b"content-length", str(length).encode()))
+        if status == 401:
+            headers.append((b"www-authenticate", b"Bearer"))
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def write(self, part: bytes, is_last: bool) -> None:
+        """Waits while the client has not read what came before."""
+        await self._send({"type": "http.response.body", "body": part, "more_body": not is_last})
+
+    async def answer(self, body: bytes, content_type: bytes = JSON, status: int = 200) -> None:
+        await self.start(status, content_type, len(body))
+        await self.write(body, is_last=True)
+
+    async def refuse(self, failure: Failure) -> None:
+        is_anthropic = self.path.startswith("/v1/messages") or "anthropic-version" in self.headers
+        body = failure.for_anthropic() if is_anthropic else failure.for_openai()
+        await self.answer(orjson.dumps(body), status=failure.status)

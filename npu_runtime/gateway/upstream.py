@@ -1,131 +1,194 @@
-"""The gateway's calls to Triton."""
+"""The gateway's calls to Triton.
+
+A call has a gRPC stream of its own, since Triton frees an unloaded model only once its streams have closed.
+No stream is ever cancelled: if that happens just as a request ends, Triton 24.10 never frees the model. The
+backend is told through a cancel handle instead, and the stream is read to its end.
+"""
 
 import asyncio
 import json
 import re
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, suppress
-from typing import Any, NamedTuple
+import secrets
+import struct
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
 
 import grpc
-import numpy as np
-import tritonclient.grpc.aio as triton
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.grpc import service_pb2
 
 from npu_runtime.errors import InvalidRequestError, NpuError, UnavailableError, UnsupportedRequestError
-from npu_runtime.sampling.params import SamplingParams
-from npu_runtime.validation import check_utf8
+from npu_runtime.gateway.job import Job
+from npu_runtime.triton import cancellation
+from npu_runtime.triton.updates import CALL_INPUT, Acceptance, Update
 
 _ERRORS = {kind.code: kind for kind in (InvalidRequestError, UnsupportedRequestError, UnavailableError)}
 _CODED_MESSAGE = re.compile(r"\[(\w+)\] (?:Error generating stream: )?(.*)", re.DOTALL)
-_RETURNED = ("finish_reason", "logprobs", "num_input_tokens", "num_output_tokens", "error_code")
-_CHANNEL = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
-_SECONDS_TO_END = 0.1
+_CHANNEL = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", -1),
+    # Triton may be started again, and is then to be used at once.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 100),
+]
+_STRING_LENGTH = struct.Struct("<I")
+# How many of a call's answers Triton has at once. A call takes fewer seats while other clients use the
+# engine.
+_WINDOW_ALONE = 256
+_WINDOW_SHARED = 16
+# A datagram is lost if the backend's inbox is full.
+_CANCEL_AGAIN_SECONDS = 0.2
+# Merged responses with logprobs can take long to convert, so other streams get a turn this often.
+_TURN_SECONDS = 0.002
 
-
-class Piece(NamedTuple):
-    """What is new in one answer."""
-
-    choice: int
-    text: str
-    finish_reason: str | None
-    # For each token, its entry and those of the likeliest others.
-    logprobs: list[list[dict[str, Any]]]
-    # Counted with one piece of each prompt.
-    prompt_tokens: int
-    tokens: int
+Headers = Sequence[tuple[str, str]]
 
 
 class Upstream:
     def __init__(self, address: str) -> None:
-        self._client = triton.InferenceServerClient(address, channel_args=_CHANNEL)
+        self._channel = grpc.aio.insecure_channel(address, _CHANNEL)
+        self._stream_infer = self._channel.stream_stream(
+            "/inference.GRPCInferenceService/ModelStreamInfer",
+            service_pb2.ModelInferRequest.SerializeToString,
+            service_pb2.ModelStreamInferResponse.FromString,
+        )
+        # The event loop holds its tasks only weakly.
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(self, call: "Call", headers: Headers) -> None:
+        task = asyncio.create_task(call.run(self._stream_infer, headers))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     async def close(self) -> None:
-        await self._client.close()
+        await self._channel.close()
 
-    async def is_ready(self, model: str) -> bool:
+
+class Call:
+    """Runs a job. It calls `on_update` with a prompt's number, and then `on_end` once, unless it is cancelled."""
+
+    def __init__(
+        self,
+        job: Job,
+        request_id: str,
+        on_update: Callable[[int, Update], None],
+        on_end: Callable[[Exception | None], None],
+    ) -> None:
+        self._job = job
+        self._request_id = request_id
+        self._on_update = on_update
+        self._on_end = on_end
+        self._secret = secrets.token_hex(16)
+        self._cancel_handles: set[str] = set()
+        self._unfinished = len(job.prompts) * job.answers_per_prompt
+        self._open_answers = 0
+        self._unaccepted: set[int] = set()
+        self._window = _WINDOW_SHARED
+        self._may_send = asyncio.Event()
+        self._has_ended = False
+        self._is_closed = False
+
+    def cancel(self) -> None:
+        if not self._has_ended:
+            self._has_ended = True
+            self._may_send.set()
+            self._send_cancellations()
+
+    async def run(self, stream_infer: Any, headers: Headers) -> None:
+        responses = stream_infer(self._requests(), metadata=headers)
         try:
-            return bool(await self._client.is_model_ready(model))
-        except InferenceServerException as cause:
-            if cause.status() == str(grpc.StatusCode.UNAVAILABLE):
-                raise UnavailableError(f"Triton does not answer: {cause.message()}") from None
-            return False
-
-    async def generate(
-        self, model: str, prompts: list[Any], params: SamplingParams, stream: bool
-    ) -> AsyncGenerator[Piece, None]:
-        """Closing it cancels the answers that have not ended."""
-        common = [
-            _tensor("sampling_parameters", json.dumps(params.model_dump(exclude_defaults=True))),
-            _tensor("stream", stream),
-            _tensor("exclude_input_in_output", True),
-            *(_tensor(f"return_{name}", True) for name in _RETURNED),
-        ]
-        requests = [
-            {"model_name": model, "inputs": [_prompt_tensor(prompt), *common], "request_id": str(number)}
-            for number, prompt in enumerate(prompts)
-        ]
-        begun, ended = set(), set()
-        async with aclosing(self._results(requests)) as results:
-            async for result in results:
-                number = int(result.get_response().id)
-                texts, reasons, logprobs, prompt_tokens, tokens = (
-                    result.as_numpy(name).tolist() for name in ("text_output", *_RETURNED[:-1])
-                )
-                for index, choice in enumerate(range(number * params.n, (number + 1) * params.n)):
-                    reason = None if reasons[index] == b"None" else reasons[index].decode()
-                    entries = [list(top.values()) for top in json.loads(logprobs[index]) or ()]
-                    if choice in ended or not (tokens[index] or entries or reason):
-                        continue
-                    counted = 0 if number in begun else prompt_tokens[0]
-                    yield Piece(choice, texts[index].decode(), reason, entries, counted, tokens[index])
-                    begun.add(number)
-                    ended.update([choice] if reason else [])
-        if len(ended) < len(prompts) * params.n:
-            raise UnavailableError("Triton ended the stream before the answer was complete")
-
-    async def _results(self, requests: list[dict[str, Any]]) -> AsyncGenerator[Any, None]:
-        """A stream of its own, since Triton cancels only whole streams."""
-
-        async def each_request() -> AsyncIterator[dict[str, Any]]:
-            for request in requests:
-                yield request
-
-        responses = self._client.stream_infer(each_request())
-        try:
-            async for result, error in responses:
-                if error:
-                    with suppress(asyncio.TimeoutError):
-                        await asyncio.wait_for(_let_end(responses), _SECONDS_TO_END)
-                    coded = _CODED_MESSAGE.match(error.message())
-                    raise (
-                        _ERRORS.get(coded[1], NpuError)(coded[2])
-                        if coded
-                        else UnavailableError(error.message())
-                    )
-                yield result
-        except (InferenceServerException, grpc.RpcError) as cause:
-            raise UnavailableError(f"Triton does not answer: {cause}") from None
+            while (response := await responses.read()) is not grpc.aio.EOF:
+                try:
+                    await self._take(response)
+                except Exception as error:
+                    self._fail(error)
+            self._fail(UnavailableError("Triton ended the stream before the answer was complete"))
+        except grpc.aio.AioRpcError as cause:
+            self._fail(UnavailableError(f"Triton does not answer: {cause.details()}"))
         finally:
-            responses.cancel()
+            self._is_closed = True
+
+    async def _requests(self) -> AsyncIterator[Any]:
+        """Each prompt waits until the one before is accepted, so that the backend never reads many at once."""
+        count = self._job.answers_per_prompt
+        for number in range(len(self._job.prompts)):
+            while not self._has_ended and (self._unaccepted or self._open_answers >= self._window):
+                self._may_send.clear()
+                await self._may_send.wait()
+            if self._has_ended:
+                return
+            self._unaccepted.add(number)
+            self._open_answers += count
+            yield self._request(number)
+
+    def _request(self, number: int) -> Any:
+        job = self._job
+        prompt = job.prompts[number]
+        request = service_pb2.ModelInferRequest(model_name=job.engine, id=f"{self._request_id}/{number}")
+        for name, datatype, length, content in (
+            ("input_ids", "INT32", len(prompt), prompt.tobytes()),
+            ("sampling_parameters", "BYTES", 1, _string_tensor(job.sampling_parameters)),
+            (CALL_INPUT, "BYTES", 1, _string_tensor(self._secret.encode())),
+            ("return_error_code", "BOOL", 1, b"\1"),
+        ):
+            request.inputs.add(name=name, datatype=datatype, shape=[length])
+            request.raw_input_contents.append(content)
+        return request
+
+    async def _take(self, response: Any) -> None:
+        if response.error_message:
+            raise _error_of(response.error_message)
+        answer = response.infer_response
+        if not answer.raw_output_contents:
+            return
+        number = int(answer.id.rpartition("/")[2])
+        lines = answer.raw_output_contents[0][_STRING_LENGTH.size :].split(b"\n")
+        if number in self._unaccepted:
+            self._accept(number, Acceptance(*json.loads(lines.pop(0))))
+        turn_ends = time.monotonic() + _TURN_SECONDS
+        for line in lines:
+            if time.monotonic() > turn_ends:
+                await asyncio.sleep(0)
+                turn_ends = time.monotonic() + _TURN_SECONDS
+            if not self._has_ended:
+                self._update(number, Update(*json.loads(line)))
+
+    def _accept(self, number: int, acceptance: Acceptance) -> None:
+        self._unaccepted.remove(number)
+        self._cancel_handles.add(acceptance.cancel_handle)
+        self._window = _WINDOW_ALONE if acceptance.is_alone else _WINDOW_SHARED
+        self._may_send.set()
+        if self._has_ended:
+            cancellation.cancel(acceptance.cancel_handle)
+
+    def _update(self, number: int, update: Update) -> None:
+        self._on_update(number, update)
+        if not update.finish_reason:
+            return
+        self._unfinished -= 1
+        self._open_answers -= 1
+        self._may_send.set()
+        if not self._unfinished:
+            self._on_end(None)
+            self._has_ended = True
+
+    def _fail(self, error: Exception) -> None:
+        if not self._has_ended:
+            self.cancel()
+            self._on_end(error)
+
+    def _send_cancellations(self) -> None:
+        if not self._is_closed:
+            for handle in self._cancel_handles:
+                cancellation.cancel(handle)
+            asyncio.get_running_loop().call_later(_CANCEL_AGAIN_SECONDS, self._send_cancellations)
 
 
-async def _let_end(responses: AsyncIterator[Any]) -> None:
-    """Triton 24.10 can never free a model once a stream is cancelled just as its first request ends."""
-    async for _ in responses:
-        pass
+def _string_tensor(text: bytes) -> bytes:
+    return _STRING_LENGTH.pack(len(text)) + text
 
 
-def _prompt_tensor(prompt: str | list[int]) -> Any:
-    if isinstance(prompt, str):
-        return _tensor("text_input", check_utf8(prompt, "the prompt"))
-    if not prompt or not 0 <= min(prompt) <= max(prompt) <= np.iinfo(np.int32).max:
-        raise InvalidRequestError("the prompt is empty, or holds a number that is no token id")
-    return triton.InferInput("input_ids", [len(prompt)], "INT32").set_data_from_numpy(
-        np.array(prompt, np.int32)
-    )
-
-
-def _tensor(name: str, value: str | bool) -> Any:
-    array = np.array([value.encode()], dtype=object) if isinstance(value, str) else np.array([value])
-    return triton.InferInput(name, [1], np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
+def _error_of(message: str) -> NpuError:
+    """The backend's messages start with their code. Any other is Triton's, about a model that is gone."""
+    coded = _CODED_MESSAGE.match(message)
+    return _ERRORS.get(coded[1], NpuError)(coded[2]) if coded else UnavailableError(message)

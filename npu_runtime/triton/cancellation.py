@@ -1,4 +1,4 @@
-"""Carries a cancellation from the last step of an ensemble back to the engine.
+"""Carries a cancellation from the gateway, or from the last step of an ensemble, back to the engine.
 
 Triton tells only the steps that it schedules after a cancellation, and never the one that is running. So each
 response can carry a handle, which names a socket of the engine's process and a secret of the request.
@@ -23,8 +23,9 @@ class CancelInbox:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._socket.bind(_ADDRESS_PREFIX + self._name)
 
-    def new_handle(self) -> str:
-        return f"{self._name}/{secrets.token_hex(16)}"
+    def new_handle(self, secret: str = "") -> str:
+        """Requests with the same secret are cancelled together."""
+        return f"{self._name}/{secret or secrets.token_hex(16)}"
 
     def handles(self) -> Iterator[str]:
         """Those that have arrived."""

@@ -23,6 +23,7 @@ class Progress:
     # As JSON, one for each unsent token. All at once, that would hold up the other requests' responses.
     logprobs: list[str] = field(default_factory=list)
     tokens: int = 0
+    finish_reason: str | None = None
     first_at: float = 0
     last_at: float = 0
 
@@ -30,6 +31,7 @@ class Progress:
 @dataclass(eq=False)
 class Exchange:
     sender: Any
+    request_id: str
     names_error_code: bool
     arrived_at: float
     call: Call
@@ -42,6 +44,17 @@ class Exchange:
     unsent_logprob_bytes: int = 0
     has_sent: bool = False
     is_closed: bool = False
+    # None until the requests are attached.
+    _unfinished: int | None = field(default=None, init=False)
+
+    @property
+    def defers_errors(self) -> bool:
+        """Whether an ensemble's last step is to raise an error, for the reason that cancellation.py gives."""
+        return bool(self.cancel_handle) and self.has_sent
+
+    def acknowledge(self, is_alone: bool) -> bool:
+        """Returns whether the client gets a response as soon as its request is open."""
+        return False
 
     def check_prompt_logprobs(self, request: Request, limits: RequestLimits) -> None:
         """Refuses a prompt before its prefill, if its logprobs are sure to be too many for one response."""
@@ -51,7 +64,8 @@ class Exchange:
             limits.check("max_logprob_bytes", least, "stream this many logprobs: they take at least {} bytes")
 
     def attach(self, requests: list[Request]) -> None:
-        self.requests, self._unfinished = requests, len(requests)
+        self.requests = requests
+        self._unfinished = len(requests)
         self.answers = [Progress(Completion(request.sequence.prompt_len)) for request in requests]
 
     @property
@@ -63,22 +77,20 @@ class Exchange:
 
     @property
     def ended(self) -> bool:
-        return not self._unfinished
+        return self._unfinished == 0
 
-    def merge(self, output: Completion) -> None:
+    def merge(self, output: Completion, produced_at: float) -> None:
+        self._keep(output)
+        if output.prompt_logprobs and not output.token_ids:
+            # Its prefill goes on, so this is not the time of its first token.
+            return
         answer = self.answers[output.index]
-        answer.unsent.extend(output)
-        if output.logprobs and "logprobs" in self.call.extra_outputs:
-            answer.logprobs += self._encode(output.logprobs)
-        if output.prompt_logprobs:
-            self.prompt_logprobs += self._encode(output.prompt_logprobs)
-            if not output.token_ids:
-                # Its prefill goes on, so this is not the time of its first token.
-                return
+        answer.finish_reason = output.finish_reason
         answer.tokens += len(output.token_ids)
-        answer.last_at = time.monotonic()
+        answer.last_at = produced_at
         answer.first_at = answer.first_at or answer.last_at
-        self._unfinished -= output.finish_reason is not None
+        if output.finish_reason and self._unfinished:
+            self._unfinished -= 1
 
     def take_response(self, error: NpuError | None = None) -> Any:
         """With an element for each answer, even if it has nothing new."""
@@ -92,9 +104,18 @@ class Exchange:
             answer.unsent, answer.logprobs = replace(answer.unsent, text="", token_ids=[]), []
         return output_response(self.call, outputs, logprobs, prompt_logprobs, self.cancel_handle, error)
 
+    def _keep(self, output: Completion) -> None:
+        """Holds the output for the next response."""
+        answer = self.answers[output.index]
+        answer.unsent.extend(output)
+        if output.logprobs and "logprobs" in self.call.extra_outputs:
+            answer.logprobs += self._encode(output.logprobs)
+        if output.prompt_logprobs:
+            self.prompt_logprobs += self._encode(output.prompt_logprobs)
+
     def _encode(self, by_token: Iterable[dict[int, Logprob] | None]) -> list[str]:
         """Returns the JSON of each token's logprobs, and counts its bytes as unsent."""
-        entries = [json.dumps(each, default=_fields_of) for each in by_token]
+        entries = [json.dumps(each, default=fields_of) for each in by_token]
         self.unsent_logprob_bytes += sum(map(len, entries))
         return entries
 
@@ -103,6 +124,6 @@ def _json_list(entries: list[str], asked: int | None) -> str:
     return "null" if asked is None else f"[{', '.join(entries)}]"
 
 
-def _fields_of(entry: Logprob) -> dict[str, Any]:
+def fields_of(entry: Logprob) -> dict[str, Any]:
     fields = {"logprob": entry.logprob, "rank": entry.rank, "decoded_token": entry.decoded_token}
     return fields if entry.bytes is None else fields | {"bytes": entry.bytes}

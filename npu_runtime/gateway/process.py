@@ -1,0 +1,37 @@
+"""The gateway as `serve` sees it: a child process."""
+
+import contextlib
+import pickle
+import socket
+import subprocess
+import sys
+
+from npu_runtime.gateway.options import GatewayOptions
+
+_STOP_SECONDS = 3
+
+
+class GatewayProcess:
+    """Answers on the listener at once, with 503 until the models have loaded."""
+
+    def __init__(self, listener: socket.socket, options: GatewayOptions) -> None:
+        with listener:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "npu_runtime.gateway.host", str(listener.fileno())],
+                # The API keys travel this way, since other users can read a command line.
+                stdin=subprocess.PIPE,
+                pass_fds=[listener.fileno()],
+                # Ctrl-C reaches only `serve`, so that streams can finish.
+                start_new_session=True,
+            )
+        assert self.process.stdin
+        self._options = self.process.stdin
+        pickle.dump(options, self._options)
+        self._options.flush()
+
+    def close(self) -> None:
+        self._options.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(_STOP_SECONDS)
+        self.process.kill()
+        self.process.wait()

@@ -1,0 +1,131 @@
+"""What the bodies of all routes share. A key that no field names may be a sampling parameter."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import Field, field_validator
+
+from npu_runtime.errors import InvalidRequestError
+from npu_runtime.gateway.job import Job
+from npu_runtime.gateway.served_model import ServedModel
+from npu_runtime.sampling.params import SamplingParams
+from npu_runtime.validation import Settings, quote
+
+Json = dict[str, Any]
+
+_Item = TypeVar("_Item")
+# Otherwise each wrong item of a long list would make an error.
+List = Annotated[list[_Item], Field(fail_fast=True)]
+
+# Older releases of vLLM have a key for each kind of `structured_outputs`.
+_GUIDED_KEYS = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "guided_whitespace_pattern": "whitespace_pattern",
+    "structural_tag": "structural_tag",
+}
+SAMPLING_KEYS = frozenset({*SamplingParams.model_fields, *_GUIDED_KEYS, "guided_decoding", "lora_name"})
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a body needs beside its own fields."""
+
+    request_id: str
+    # The model's name as the client knows it.
+    model_name: str
+    model: ServedModel
+    sampling_keys: Json
+
+
+class Body(Settings, ABC):
+    subject = "the request"
+    error = InvalidRequestError
+
+    model: str = ""
+
+    @abstractmethod
+    def prepare(self, context: Context) -> Job | Json:
+        """The work for the engine, or the whole answer if the engine has no part in it."""
+
+
+class GenerationBody(Body):
+    stream: bool = False
+    stream_options: Json = Field(default_factory=dict)
+    priority: int = Field(default=0, ge=0, lt=1 << 64)
+    timeout: int = Field(default=0, ge=0, lt=1 << 64)
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
+    truncation_side: Literal["left", "right"] = "left"
+
+    @field_validator("stream_options")
+    @classmethod
+    def _read_stream_options(cls, options: Json) -> Json:
+        known = {key: value for key, value in options.items() if key in _StreamOptions.model_fields}
+        return _StreamOptions.model_validate(known).model_dump()
+
+    def read_params(self, context: Context, own: Json, response_format: Json) -> SamplingParams:
+        """`own` has the parameters that this route's fields stand for, and None for those left out."""
+        keys = context.model.chat.sampling_defaults | context.sampling_keys
+        for key, value in own.items():
+            if value is not None:
+                keys[key] = value
+        # OpenAI's API takes this for greedy decoding.
+        if keys.get("top_p") in (0, "0"):
+            keys |= {"top_p": 1, "top_k": 1}
+        guided = {kind: keys.pop(key) for key, kind in _GUIDED_KEYS.items() if key in keys}
+        given = [keys.pop("structured_outputs", None), guided or None, _structure_of(response_format)]
+        structures = [structure for structure in given if structure is not None]
+        if len(structures) > 1:
+            raise InvalidRequestError("give only one of 'response_format' and 'structured_outputs'")
+        if structures:
+            keys["structured_outputs"] = structures[0]
+        keys.setdefault("max_tokens", self.default_max_tokens())
+        params = SamplingParams.model_validate(keys, context=context.model.limits)
+        return context.model.chat.capped(params)
+
+    def default_max_tokens(self) -> int | None:
+        return None
+
+    def truncate(self, token_ids: list[int], context: Context, params: SamplingParams) -> list[int]:
+        """As in vLLM, -1 keeps as many tokens as leave room for the answer."""
+        kept = self.truncate_prompt_tokens
+        if kept is None:
+            return token_ids
+        if kept == -1:
+            kept = max(context.model.engine.max_model_len - (params.max_tokens or 1), 1)
+        if self.truncation_side == "right":
+            return token_ids[:kept]
+        return token_ids[max(len(token_ids) - kept, 0) :]
+
+    def queueing(self) -> dict[str, int]:
+        return {"priority": self.priority, "timeout": self.timeout}
+
+
+class _StreamOptions(Settings):
+    subject = "the request, in 'stream_options'"
+    error = InvalidRequestError
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+def _structure_of(response_format: Json) -> Json | None:
+    """Takes the form of chat completions, and the flat one of the other two routes."""
+    match response_format or {"type": "text"}:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"json_object": True}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return {"json": schema}
+        case {"type": "json_schema", "schema": dict(schema)}:
+            return {"json": schema}
+        case {"type": "structural_tag", "structures": list(), "triggers": list()}:
+            return {"structural_tag": response_format}
+    raise InvalidRequestError(
+        f"'response_format' cannot be {quote(response_format)}: "
+        "its type is text, json_object, or json_schema with a schema"
+    )

@@ -1,0 +1,153 @@
+"""The bodies of /v1/chat/completions and /tokenize, and what all bodies with a conversation share."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Any
+
+from pydantic import Field
+
+from npu_runtime.chat.conversation import Conversation
+from npu_runtime.chat.model import PreparedChat
+from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError
+from npu_runtime.gateway.answers.chat import ChatWriter
+from npu_runtime.gateway.answers.openai import Options
+from npu_runtime.gateway.answers.writer import Writer
+from npu_runtime.gateway.job import Job
+from npu_runtime.gateway.requests.body import Context, GenerationBody, Json
+from npu_runtime.gateway.requests.tokens import encode_text
+from npu_runtime.sampling.params import SamplingParams
+from npu_runtime.validation import quote
+
+
+class ConversationBody(GenerationBody):
+    """Each API translates its own form into that of chat completions."""
+
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    include_reasoning: bool = True
+    thinking_token_budget: int | None = Field(default=None, ge=0)
+
+    @abstractmethod
+    def conversation(self) -> Conversation: ...
+
+    def variables(self, effort: Any = None, thinks: bool | None = None) -> Json:
+        """The variables for the chat template. Those that the client names come first."""
+        implied: Json = {}
+        if effort is not None:
+            implied["reasoning_effort"] = str(effort).lower()
+            implied["enable_thinking"] = implied["reasoning_effort"] != "none"
+        if thinks is not None:
+            implied["enable_thinking"] = thinks
+        return implied | self.chat_template_kwargs
+
+    def prepare_chat(self, context: Context, params: SamplingParams) -> PreparedChat:
+        if self.truncate_prompt_tokens is not None:
+            raise UnsupportedRequestError(
+                "'truncate_prompt_tokens' would cut into the chat template, so drop whole messages instead"
+            )
+        conversation = _with_allowed_tools(self.conversation())
+        if self.thinking_token_budget is not None:
+            conversation = replace(conversation, reasoning_budget=self.thinking_token_budget)
+        return context.model.chat.prepare(conversation, params)
+
+    def job(self, context: Context, chat: PreparedChat, writer: Writer) -> Job:
+        return Job.of(context.model.engine, [chat.token_ids], chat.answer.params, self.queueing(), writer)
+
+
+class ChatBody(ConversationBody):
+    messages: list[Any]
+    tools: list[Any] = Field(default_factory=list)
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+    response_format: Json = Field(default_factory=dict)
+    reasoning_effort: str | None = None
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0)
+    documents: list[Json] = Field(default_factory=list)
+    # Left out, it is the opposite of `continue_final_message`.
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    def conversation(self) -> Conversation:
+        variables = self.variables(self.reasoning_effort)
+        if self.documents:
+            variables = {"documents": self.documents} | variables
+        is_given = "add_generation_prompt" in self.model_fields_set
+        return Conversation(
+            self.messages,
+            self.tools,
+            self.tool_choice,
+            self.parallel_tool_calls,
+            variables,
+            add_generation_prompt=self.add_generation_prompt if is_given else not self.continue_final_message,
+            continue_final_message=self.continue_final_message,
+        )
+
+    def prepare(self, context: Context) -> Job | Json:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("'top_logprobs' needs 'logprobs' to be true")
+        own = {
+            "max_tokens": self.max_completion_tokens,
+            "logprobs": self.top_logprobs if self.logprobs else None,
+        }
+        params = self.read_params(context, own, self.response_format)
+        chat = self.prepare_chat(context, params)
+        options = Options(
+            top_logprobs=params.logprobs,
+            include_usage=self.stream_options.get("include_usage", False),
+            continuous_usage=self.stream_options.get("continuous_usage_stats", False),
+            returns_prompt_logprobs=params.prompt_logprobs is not None,
+            returns_token_ids=self.return_token_ids,
+            names_tokens_by_id=self.return_tokens_as_token_ids,
+        )
+        writer = ChatWriter(
+            context.request_id, context.model_name, self.stream, options, chat.answer, self.include_reasoning
+        )
+        return self.job(context, chat, writer)
+
+
+class TokenizeBody(ChatBody):
+    """Takes a text, or whatever a chat takes."""
+
+    messages: list[Any] = Field(default_factory=list)
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+    def prepare(self, context: Context) -> Json:
+        given = self.model_fields_set
+        if ("prompt" in given) == ("messages" in given):
+            raise InvalidRequestError("give one of 'prompt' and 'messages'")
+        if self.prompt is not None:
+            token_ids = encode_text(self.prompt, context, self.add_special_tokens, must_fit=False)
+        elif "add_special_tokens" in given and self.add_special_tokens:
+            raise UnsupportedRequestError("with 'messages', the chat template writes the special tokens")
+        else:
+            token_ids = context.model.chat_for_counting.token_ids(_with_allowed_tools(self.conversation()))
+        return {
+            "count": len(token_ids),
+            "max_model_len": context.model.engine.max_model_len,
+            "tokens": token_ids,
+            "token_strs": context.model.tokenizer.spell(token_ids) if self.return_token_strs else None,
+        }
+
+
+def _with_allowed_tools(conversation: Conversation) -> Conversation:
+    """Turns a `tool_choice` that lists the allowed tools into a shorter list of tools."""
+    match conversation.tool_choice:
+        case {"type": "allowed_tools", "allowed_tools": {"mode": str(mode), "tools": list(allowed)}}:
+            by_name = {_name_of(tool): tool for tool in conversation.tools}
+            names = dict.fromkeys(map(_name_of, allowed))
+            if unknown := [name for name in names if name not in by_name]:
+                raise InvalidRequestError(f"'tool_choice' allows {quote(unknown[0])}, which 'tools' lacks")
+            return replace(conversation, tools=[by_name[name] for name in names], tool_choice=mode)
+    return conversation
+
+
+def _name_of(tool: Any) -> str:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return name
+    raise InvalidRequestError(f"a tool is a function with a name, not {quote(tool)}")

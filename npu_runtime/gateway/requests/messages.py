@@ -1,0 +1,166 @@
+"""The bodies of Anthropic's /v1/messages and /v1/messages/count_tokens."""
+
+from typing import Any
+
+from pydantic import Field
+
+from npu_runtime.chat.conversation import Conversation
+from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError
+from npu_runtime.gateway.answers.messages import MessageWriter
+from npu_runtime.gateway.job import Job
+from npu_runtime.gateway.requests.body import Context, Json, List
+from npu_runtime.gateway.requests.chat import ConversationBody
+from npu_runtime.gateway.requests.turns import Turns, refuse_several_answers
+from npu_runtime.validation import quote
+
+# Claude Code starts its system prompt with such a block. It differs in each request, so no prefix would hit.
+_BILLING_BLOCK = "x-anthropic-billing-header:"
+
+
+class MessageBody(ConversationBody):
+    messages: list[Any]
+    system: str | list[Any] = ""
+    stop_sequences: List[str] | None = None
+    tools: list[Any] = Field(default_factory=list)
+    tool_choice: Json = Field(default_factory=dict)
+    thinking: Json = Field(default_factory=dict)
+    output_config: Json = Field(default_factory=dict)
+    # The older name of `output_config.format`.
+    output_format: Json = Field(default_factory=dict)
+    context_management: Json = Field(default_factory=dict)
+
+    def conversation(self) -> Conversation:
+        self._check_context_management()
+        turns = Turns()
+        if system := [block for block in _blocks_of(self.system) if not _is_billing(block)]:
+            turns.add("system", system)
+        for message in self.messages:
+            _add_message(turns, message)
+        if not self.messages:
+            raise InvalidRequestError("'messages' must hold at least one message")
+        last = turns.messages[-1] if turns.messages else {}
+        # In this API, the answer continues a last message of the assistant.
+        continues = last.get("role") == "assistant" and "tool_calls" not in last
+        thinks, budget = self._thinking()
+        return Conversation(
+            turns.messages,
+            [_function_of(tool) for tool in self.tools],
+            _choice_of(self.tool_choice),
+            parallel_tool_calls=str(self.tool_choice.get("disable_parallel_tool_use")).lower() != "true",
+            variables=self.variables(self.output_config.get("effort"), thinks),
+            add_generation_prompt=not continues,
+            continue_final_message=continues,
+            reasoning_budget=budget,
+        )
+
+    def prepare(self, context: Context) -> Job | Json:
+        output_format = self.output_config.get("format") or self.output_format
+        params = self.read_params(context, {"stop": self.stop_sequences}, output_format)
+        refuse_several_answers(params)
+        if params.logprobs is not None:
+            raise UnsupportedRequestError("'logprobs' needs one of OpenAI's routes")
+        chat = self.prepare_chat(context, params)
+        shows_reasoning = self.include_reasoning and self.thinking.get("display") != "omitted"
+        writer = MessageWriter(
+            context.request_id, context.model_name, self.stream, chat.answer, shows_reasoning
+        )
+        return self.job(context, chat, writer)
+
+    def _thinking(self) -> tuple[bool | None, int | None]:
+        """Whether the model is to reason, and for how many tokens. None leaves that to the model."""
+        match self.thinking:
+            case {"type": "enabled", "budget_tokens": int(budget)} if budget >= 0:
+                return True, budget
+            case {"type": "enabled" | "adaptive"} if self.thinking.get("budget_tokens") is None:
+                return True, None
+            case {"type": "disabled"}:
+                return False, None
+        if self.thinking:
+            raise InvalidRequestError(
+                f"'thinking' cannot be {quote(self.thinking)}: its type is adaptive, disabled, "
+                "or enabled with a number as 'budget_tokens'"
+            )
+        return None, None
+
+    def _check_context_management(self) -> None:
+        """The chat template decides which earlier reasoning stays, so only that edit needs no work."""
+        edits = self.context_management.get("edits") or []
+        for edit in edits if isinstance(edits, list) else [edits]:
+            if not (isinstance(edit, dict) and str(edit.get("type")).startswith("clear_thinking")):
+                raise UnsupportedRequestError(
+                    f"'context_management' cannot hold {quote(edit)}: the server never shortens a conversation"
+                )
+
+
+class CountTokensBody(MessageBody):
+    def prepare(self, context: Context) -> Json:
+        return {"input_tokens": len(context.model.chat_for_counting.token_ids(self.conversation()))}
+
+
+def _blocks_of(content: Any) -> list[Any]:
+    if isinstance(content, list):
+        return content
+    return [{"type": "text", "text": content}] if content else []
+
+
+def _is_billing(block: Any) -> bool:
+    return isinstance(block, dict) and str(block.get("text")).startswith(_BILLING_BLOCK)
+
+
+def _add_message(turns: Turns, message: Any) -> None:
+    match message:
+        case {"role": str(role), "content": str() | list() as content}:
+            pass
+        case _:
+            raise InvalidRequestError(f"a message needs a 'role' and 'content', unlike {quote(message)}")
+    # The chat's own check refuses those among them that are not text.
+    others = []
+    for block in content if isinstance(content, list) else [content]:
+        match block:
+            case {"type": "tool_use", "id": str(call_id), "name": str(name)}:
+                turns.add_call(call_id, name, block.get("input") or {})
+            case {"type": "tool_result", "tool_use_id": str(call_id)}:
+                turns.add_result(call_id, _result_of(block))
+            case {"type": "thinking", "thinking": str(text)}:
+                turns.add_reasoning(text)
+            case {"type": "redacted_thinking"}:
+                pass
+            case {"type": "tool_use" | "tool_result" | "thinking"}:
+                raise InvalidRequestError(f"a block lacks a key that its type needs: {quote(block)}")
+            case _:
+                others.append(block)
+    if others:
+        turns.add(role, others)
+
+
+def _result_of(block: Json) -> Any:
+    parts = _blocks_of(block.get("content"))
+    # No chat template has a place for this flag.
+    if str(block.get("is_error")).lower() == "true":
+        return ["Error:", *parts]
+    return parts or ""
+
+
+def _function_of(tool: Any) -> Json:
+    match tool:
+        case {"type": str(kind)} if kind != "custom":
+            raise UnsupportedRequestError(
+                f"only tools with a 'name' and an 'input_schema' are supported, not the type {quote(kind)}"
+            )
+        case {"name": str(name), "input_schema": schema}:
+            described = {"description": tool["description"]} if tool.get("description") else {}
+            return {"type": "function", "function": {"name": name, **described, "parameters": schema}}
+    raise InvalidRequestError(f"a tool needs a 'name' and an 'input_schema', unlike {quote(tool)}")
+
+
+def _choice_of(choice: Json) -> str | Json:
+    match choice or {"type": "auto"}:
+        case {"type": "auto" | "none" as kind}:
+            return str(kind)
+        case {"type": "any"}:
+            return "required"
+        case {"type": "tool", "name": name}:
+            return {"type": "function", "function": {"name": name}}
+    raise InvalidRequestError(
+        f"'tool_choice' cannot be {quote(choice)}: its type is auto, any, none, or tool with a name"
+    )
