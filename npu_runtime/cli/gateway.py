@@ -55,8 +55,8 @@ def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
 
 def start_gateway(
     arguments: argparse.Namespace, endpoints: Endpoints, engines: Path
-) -> tuple[GatewayProcess, str] | None:
-    """Returns the gateway and its URL, unless it is turned off."""
+) -> GatewayProcess | None:
+    """Returns None if it is turned off."""
     port = arguments.openai_port
     if not port:
         if given := [name for name in _NEED_A_PORT if getattr(arguments, name) is not None]:
@@ -64,11 +64,11 @@ def start_gateway(
         if _KEY_VARIABLE in os.environ:
             logger.warning("%s protects nothing without --openai-port", _KEY_VARIABLE)
         return None
-    if "grpc" not in endpoints.ports or port in endpoints.ports.values():
-        raise ConfigError("--openai-port needs a port of its own, and Triton's gRPC service turned on")
+    if port in endpoints.ports.values():
+        raise ConfigError("--openai-port needs a port of its own")
     options = GatewayOptions(
         endpoints.triton_address("grpc"),
-        endpoints.address("metrics") if "metrics" in endpoints.ports else None,
+        endpoints.triton_socket("metrics") if "metrics" in endpoints.ports else None,
         engines,
         _api_keys(arguments),
         _tls(arguments),
@@ -78,7 +78,7 @@ def start_gateway(
         logger.warning("Triton's own ports need no API key; to expose only the gateway, use --openai-host")
     own = endpoints.on_host(arguments.openai_host, "--openai-host") if arguments.openai_host else endpoints
     url = f"{'https' if options.tls else 'http'}://{own.address_at(port)}/v1"
-    return GatewayProcess(own.listen("openai", port), options), url
+    return GatewayProcess(own.listen("openai", port), options, url)
 
 
 def _api_keys(arguments: argparse.Namespace) -> list[str]:

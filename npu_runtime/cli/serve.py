@@ -5,21 +5,17 @@ import json
 import shlex
 import signal
 from contextlib import ExitStack, suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 from urllib.parse import quote
 
-from npu_runtime.cli.arguments import user_path
+from npu_runtime.cli.arguments import port_number, user_path
+from npu_runtime.cli.gateway import add_gateway_flags, start_gateway
 from npu_runtime.cli.setting_flags import add_setting_flags, config_from, refuse_with_repository
-from npu_runtime.errors import ConfigError
 from npu_runtime.triton import installation
 from npu_runtime.triton.endpoints import Endpoints
 from npu_runtime.triton.lifeline import DEFAULT_DRAIN_SECONDS
-from npu_runtime.triton.repository import MODEL_NAME, link_repository, write_repository
+from npu_runtime.triton.repository import link_repository, write_repository
 from npu_runtime.triton.server import FailurePolicy, Server
-
-if TYPE_CHECKING:
-    from npu_runtime.gateway.host import Gateway
 
 _DEFAULT_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
 _LONGEST_DRAIN_SECONDS = 86_400
@@ -49,18 +45,16 @@ def register(commands: Any) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     for service, port in _DEFAULT_PORTS.items():
         parser.add_argument(
-            f"--{service}-port", type=_port, default=port, metavar="PORT", help="default: %(default)s"
+            f"--{service}-port", type=port_number, default=port, metavar="PORT", help="default: %(default)s"
         )
-    parser.add_argument(
-        "--openai-port", type=_port, metavar="PORT", help="also serve OpenAI's API; default: off"
-    )
+    add_gateway_flags(parser)
     add_setting_flags(parser)
     parser.add_argument(
         "--on-engine-failure",
         type=str.lower,
         choices=get_args(FailurePolicy),
         default="stay",
-        help="when an engine dies: stay up and refuse its requests, reload it, or exit (default: %(default)s)",
+        help="if an engine dies: refuse its requests, reload it, or exit (default: %(default)s)",
     )
     parser.add_argument(
         "--drain-seconds",
@@ -93,7 +87,10 @@ def run(arguments: argparse.Namespace) -> None:
 
         guard = Guard(endpoints, run_folder / "engines", arguments.max_request_bytes)
         cleanup.callback(guard.close)
-        repository, aliases, gateway = run_folder / "models", {}, None
+        gateway = start_gateway(arguments, endpoints, run_folder / "engines")
+        if gateway:
+            cleanup.callback(gateway.close)
+        repository = run_folder / "models"
         if arguments.model_repository:
             link_repository(repository, arguments.model_repository.absolute(), arguments.triton_arguments)
         else:
@@ -103,36 +100,21 @@ def run(arguments: argparse.Namespace) -> None:
             # Downloading in this process shows the progress bar on the terminal.
             config = config_from(arguments, has_default_model=True)
             write_repository(repository, with_downloads(config))
-            aliases[config.model] = MODEL_NAME
-        if arguments.openai_port:
-            gateway = _open_gateway(endpoints, arguments.openai_port, repository, aliases)
-            cleanup.callback(gateway.close)
 
         def on_ready(models: list[str]) -> None:
             guard.open()
-            if gateway:
-                gateway.start()
-            _announce(endpoints, arguments.openai_port, models)
+            _announce(endpoints, gateway.url if gateway else None, models)
 
         server = Server(triton, endpoints, run_folder, arguments.on_engine_failure, arguments.drain_seconds)
+        if gateway:
+            server.companions["the gateway"] = gateway.process
         server.run(repository, list(endpoints.flags.for_triton), on_ready)
 
 
-def _open_gateway(endpoints: Endpoints, port: int, repository: Path, aliases: dict[str, str]) -> "Gateway":
-    if "grpc" not in endpoints.ports or port in endpoints.ports.values():
-        raise ConfigError("--openai-port needs a port of its own, and Triton's gRPC service turned on")
-    from npu_runtime.gateway.catalogue import Catalogue
-    from npu_runtime.gateway.host import Gateway
-
-    return Gateway(
-        endpoints.listen("openai", port), endpoints.address("grpc"), Catalogue(repository, aliases)
-    )
-
-
-def _announce(endpoints: Endpoints, openai_port: int | None, models: list[str]) -> None:
+def _announce(endpoints: Endpoints, gateway_url: str | None, models: list[str]) -> None:
     labels = {"http": "HTTP", "grpc": "gRPC", "metrics": "metrics"}
     addresses = [f"{labels[service]} {endpoints.address(service)}" for service in endpoints.ports]
-    addresses += [f"OpenAI http://{endpoints.address_at(openai_port)}/v1"] if openai_port else []
+    addresses += [f"OpenAI {gateway_url}"] if gateway_url else []
     message = f"Triton is ready: {', '.join(addresses)}. Ctrl-C stops it."
     if models and "http" in endpoints.ports:
         url = f"http://{endpoints.address('http')}/v2/models/{quote(models[0])}/generate"
@@ -153,10 +135,4 @@ def _byte_count(text: str) -> int:
     # Triton keeps these sizes in 32 bits.
     if not text.isdecimal() or not 0 < int(text) < 2**31:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of bytes from 1 to {2**31 - 1}")
-    return int(text)
-
-
-def _port(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) < 65536:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
     return int(text)

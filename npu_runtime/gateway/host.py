@@ -1,4 +1,4 @@
-"""The gateway's process. It serves until its standard input closes, which it also does if `serve` is killed."""
+"""The gateway's process. It serves until its standard input closes, as it does when `serve` ends."""
 
 import asyncio
 import logging

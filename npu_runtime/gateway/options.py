@@ -24,7 +24,7 @@ class Cors(NamedTuple):
 class GatewayOptions:
     grpc_address: str
     # None if Triton's metrics are turned off.
-    metrics_address: str | None
+    metrics_socket: Path | None
     # The folder of the engines' records.
     engines: Path
     api_keys: list[str]

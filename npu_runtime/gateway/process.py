@@ -14,7 +14,8 @@ _STOP_SECONDS = 3
 class GatewayProcess:
     """Answers on the listener at once, with 503 until the models have loaded."""
 
-    def __init__(self, listener: socket.socket, options: GatewayOptions) -> None:
+    def __init__(self, listener: socket.socket, options: GatewayOptions, url: str) -> None:
+        self.url = url
         with listener:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "npu_runtime.gateway.host", str(listener.fileno())],

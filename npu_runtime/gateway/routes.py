@@ -1,10 +1,8 @@
 """The gateway's routes, as an ASGI application. docs/openai.md is the manual."""
 
-import asyncio
 import hmac
 import logging
 import time
-import urllib.request
 from collections.abc import Awaitable, Callable
 from datetime import datetime, timezone
 from typing import Any
@@ -12,7 +10,6 @@ from typing import Any
 import orjson
 from starlette.types import Receive, Scope, Send
 
-from npu_runtime.errors import UnavailableError
 from npu_runtime.gateway.catalogue import Catalogue
 from npu_runtime.gateway.failures import Failure, NotFoundError, Outcomes, UnauthorizedError, WrongMethodError
 from npu_runtime.gateway.memory import Holding, Memory
@@ -20,7 +17,7 @@ from npu_runtime.gateway.options import GatewayOptions
 from npu_runtime.gateway.preparers import Preparers, Task
 from npu_runtime.gateway.reply import Reply
 from npu_runtime.gateway.transport import HttpRequest
-from npu_runtime.gateway.upstream import Upstream
+from npu_runtime.gateway.upstream import Upstream, read_metrics
 from npu_runtime.triton.loaded import LoadedEngine
 from npu_runtime.validation import quote
 
@@ -40,7 +37,6 @@ _OPEN_ROUTES = ("/health", "/health/live", "/metrics")
 _MODELS = "/v1/models"
 _OTHER_ROUTE = "other"
 _MOST_LOGGED_KEYS = 100
-_METRICS_SECONDS = 5
 _PROMETHEUS_TEXT = b"text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -48,7 +44,7 @@ class Routes:
     def __init__(self, options: GatewayOptions, preparers: Preparers, upstream: Upstream) -> None:
         self._catalogue = Catalogue(options.engines)
         self._api_keys = [key.encode() for key in options.api_keys]
-        self._metrics_address = options.metrics_address
+        self._metrics_socket = options.metrics_socket
         self._preparers = preparers
         self._upstream = upstream
         self._memory = Memory()
@@ -149,15 +145,5 @@ class Routes:
 
     async def _metrics(self, request: HttpRequest, route: str) -> None:
         self._catalogue.check_serving()
-        of_triton = await asyncio.to_thread(self._read_triton_metrics) if self._metrics_address else b""
+        of_triton = await read_metrics(self._metrics_socket) if self._metrics_socket else b""
         await request.answer(of_triton + self._outcomes.exposition().encode(), _PROMETHEUS_TEXT)
-
-    def _read_triton_metrics(self) -> bytes:
-        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        try:
-            with without_proxy.open(
-                f"http://{self._metrics_address}/metrics", timeout=_METRICS_SECONDS
-            ) as page:
-                return bytes(page.read())
-        except OSError as cause:
-            raise UnavailableError(f"Triton does not answer: {cause}") from None

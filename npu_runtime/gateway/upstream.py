@@ -12,6 +12,8 @@ import secrets
 import struct
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -40,6 +42,7 @@ _WINDOW_SHARED = 16
 _CANCEL_AGAIN_SECONDS = 0.2
 # Merged responses with logprobs can take long to convert, so other streams get a turn this often.
 _TURN_SECONDS = 0.002
+_METRICS_SECONDS = 5
 
 Headers = Sequence[tuple[str, str]]
 
@@ -65,7 +68,7 @@ class Upstream:
 
 
 class Call:
-    """Runs a job. It calls `on_update` with a prompt's number, and then `on_end` once, unless it is cancelled."""
+    """Runs a job. `on_update` gets a prompt's number. `on_end` comes once, unless the call is cancelled."""
 
     def __init__(
         self,
@@ -109,7 +112,7 @@ class Call:
             self._is_closed = True
 
     async def _requests(self) -> AsyncIterator[Any]:
-        """Each prompt waits until the one before is accepted, so that the backend never reads many at once."""
+        """Each prompt waits until the one before is accepted, so the backend never reads many at once."""
         count = self._job.answers_per_prompt
         for number in range(len(self._job.prompts)):
             while not self._has_ended and (self._unaccepted or self._open_answers >= self._window):
@@ -182,6 +185,18 @@ class Call:
             for handle in self._cancel_handles:
                 cancellation.cancel(handle)
             asyncio.get_running_loop().call_later(_CANCEL_AGAIN_SECONDS, self._send_cancellations)
+
+
+async def read_metrics(address: Path) -> bytes:
+    """Asks in HTTP/1.0, so that the page comes in one piece and ends with the connection."""
+    try:
+        reader, writer = await asyncio.open_unix_connection(address)
+        with closing(writer):
+            writer.write(b"GET /metrics HTTP/1.0\r\n\r\n")
+            response = await asyncio.wait_for(reader.read(), _METRICS_SECONDS)
+    except (OSError, asyncio.TimeoutError):
+        raise UnavailableError("Triton does not answer") from None
+    return response.partition(b"\r\n\r\n")[2]
 
 
 def _string_tensor(text: bytes) -> bytes:

@@ -10,7 +10,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -96,8 +96,18 @@ class Server:
         return self
 
     def descendants(self):
-        """tritonserver, then a process for each model."""
-        return psutil.Process(self.process.pid).children(recursive=True)
+        """tritonserver, then a process for each model, and those of the gateway."""
+        found = psutil.Process(self.process.pid).children(recursive=True)
+        gateway = self.gateway_processes()
+        return [each for each in found if each not in gateway] + gateway
+
+    def gateway_processes(self):
+        """The gateway, then its preparers."""
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.Error):
+                if "npu_runtime.gateway.host" in child.cmdline():
+                    return [child, *child.children()]
+        return []
 
     def open(self, path, body):
         url = f"http://127.0.0.1:{self.ports['http']}/v2/{path}"
@@ -123,6 +133,24 @@ class Server:
         return OpenAI(
             base_url=f"http://{self.address('openai')}/v1", api_key="unused", max_retries=0, timeout=PATIENCE
         )
+
+    def anthropic(self):
+        from anthropic import Anthropic
+
+        return Anthropic(
+            base_url=f"http://{self.address('openai')}", api_key="unused", max_retries=0, timeout=PATIENCE
+        )
+
+    def ask_gateway(self, path, body=None, headers=None):
+        """The status and the bytes of the answer. A body that is not bytes is sent as JSON."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        request = urllib.request.Request(f"http://{self.address('openai')}{path}", data, headers or {})
+        try:
+            with _DIRECT.open(request, timeout=PATIENCE) as response:
+                return response.status, response.read()
+        except urllib.error.HTTPError as error:
+            with error:
+                return error.status, error.read()
 
     def series(self, name, model="llm"):
         """The labels and the value of each."""

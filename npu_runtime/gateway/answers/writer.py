@@ -58,7 +58,7 @@ class Writer(ABC):
     def _write(self, prompt: int, update: Update) -> bytes: ...
 
     def _hold(self, values: list[Any]) -> bytes:
-        """The JSON of some items of a list, without its brackets. As objects they would be many times larger."""
+        """The JSON of some items of a list, without its brackets. As objects they would be far larger."""
         held = orjson.dumps(values)[1:-1]
         self.held_bytes += len(held)
         return held

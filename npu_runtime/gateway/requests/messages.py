@@ -88,7 +88,7 @@ class MessageBody(ConversationBody):
         for edit in edits if isinstance(edits, list) else [edits]:
             if not (isinstance(edit, dict) and str(edit.get("type")).startswith("clear_thinking")):
                 raise UnsupportedRequestError(
-                    f"'context_management' cannot hold {quote(edit)}: the server never shortens a conversation"
+                    f"'context_management' cannot hold {quote(edit)}: the server edits no conversation"
                 )
 
 
