@@ -4,6 +4,7 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
+import re
 import shutil
 import sys
 import sysconfig
@@ -14,9 +15,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npu_runtime.errors import ConfigError
-from npu_runtime.triton.repository import SHELL_SAFE, packaged
+from npu_runtime.triton.repository import packaged
 
 _OLDEST_GLIBC = (2, 35)
+# The run folder's path goes unquoted into a shell command, and into a gRPC address.
+_ADDRESS_SAFE = re.compile(r"[\w@+=:./-]+", re.ASCII)
+# The path of a Unix socket has at most 107 bytes, and the run folder and the socket's name take 30.
+_LONGEST_TEMPORARY_PATH = 77
+_GUARD_PACKAGES = ("hpack", "httptools", "uvloop")
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Host:
     numpy: str
     libpython: Path | None
     server_folder: Path | None
+    missing_packages: tuple[str, ...] = ()
 
     @classmethod
     def inspect(cls) -> "Host":
@@ -43,6 +50,7 @@ class Host:
             numpy=importlib.metadata.version("numpy"),
             libpython=next((path for path in candidates if path.exists()), None),
             server_folder=Path(wheel.origin).parent / "tritonserver" if wheel and wheel.origin else None,
+            missing_packages=tuple(name for name in _GUARD_PACKAGES if not importlib.util.find_spec(name)),
         )
 
     @property
@@ -61,6 +69,8 @@ class Host:
             )
         elif not (self.server_folder / "python_backend_stubs" / self.python).exists():
             found.append(f"Python 3.10 to 3.12 (this is {self.python})")
+        if self.server_folder and self.missing_packages:
+            found.append(f"{', '.join(self.missing_packages)}: pip install '.[server]' once more")
         if not self.numpy.startswith("1."):
             found.append(f"NumPy 1 (this environment has {self.numpy}): pip install 'numpy<2'")
         if not self.libpython:
@@ -101,11 +111,10 @@ class Installation:
 
 @contextmanager
 def run_folder() -> Iterator[Path]:
-    """A private temporary folder for the backends and the repository."""
+    """A private temporary folder for the backends, the repository and Triton's sockets."""
     parent = tempfile.gettempdir()
-    with tempfile.TemporaryDirectory(
-        prefix="triton-npu-", dir=parent if SHELL_SAFE.fullmatch(parent) else "/tmp"
-    ) as folder:
+    is_usable = _ADDRESS_SAFE.fullmatch(parent) and len(os.fsencode(parent)) <= _LONGEST_TEMPORARY_PATH
+    with tempfile.TemporaryDirectory(prefix="triton-npu-", dir=parent if is_usable else "/tmp") as folder:
         yield Path(folder)
 
 

@@ -1,0 +1,131 @@
+"""What the guard costs: 64 streams through the public ports, and to Triton's own sockets on the same server."""
+
+import argparse
+import asyncio
+import json
+import statistics
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from functools import partial
+from http.client import HTTPConnection
+from pathlib import Path
+
+import aiohttp
+import grpc
+import numpy as np
+import psutil
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.utils import serialize_byte_tensor
+
+from benchmarks.workloads import markdown_table, paired_ratio
+from client_examples.demo import running_server
+from client_examples.stream_chat import DEFAULT_MODEL
+
+PROMPT = "The capital of France is"
+
+# Runs the streams, and returns how many responses they got.
+Round = Callable[[], Awaitable[int]]
+
+
+async def grpc_round(address: str, streams: int, parameters: str) -> int:
+    request = service_pb2.ModelInferRequest(model_name="llm")
+    for name, text in (("text_input", PROMPT), ("sampling_parameters", parameters)):
+        request.inputs.add(name=name, datatype="BYTES", shape=[1])
+        request.raw_input_contents.append(serialize_byte_tensor(np.array([text], dtype=object)).item())
+    request.inputs.add(name="stream", datatype="BOOL", shape=[1])
+    request.raw_input_contents.append(b"\x01")
+
+    async def stream() -> int:
+        # Each stream is a client with a connection of its own, which is the costlier case for the guard.
+        async with grpc.aio.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
+            call = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request]))
+            errors = [response.error_message async for response in call]
+        if any(errors):
+            raise RuntimeError(max(errors))
+        return len(errors)
+
+    return sum(await asyncio.gather(*(stream() for _ in range(streams))))
+
+
+async def http_round(address: str, streams: int, parameters: str) -> int:
+    body = {"text_input": PROMPT, "stream": True, "sampling_parameters": parameters}
+    connector: aiohttp.BaseConnector
+    if address.startswith("unix:"):
+        connector = aiohttp.UnixConnector(address.removeprefix("unix:"), limit=0)
+        address = "triton"
+    else:
+        connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(connector=connector, raise_for_status=True) as session:
+
+        async def stream() -> int:
+            async with session.post(f"http://{address}/v2/models/llm/generate_stream", json=body) as response:
+                return sum([line.startswith(b"data:") async for line in response.content])
+
+        return sum(await asyncio.gather(*(stream() for _ in range(streams))))
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of all threads, to the nanosecond."""
+    tasks = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
+
+
+async def compare(direct: Round, guarded: Round, rounds: int, serve_pid: int) -> list[str]:
+    rates: dict[Round, list[float]] = {direct: [], guarded: []}
+    microseconds = []
+    for run_round in rates:
+        await run_round()
+    for number in range(rounds):
+        for run_round in (direct, guarded) if number % 2 else (guarded, direct):
+            cpu_before = cpu_seconds(serve_pid)
+            started = time.perf_counter()
+            responses = await run_round()
+            rates[run_round].append(responses / (time.perf_counter() - started))
+            if run_round is guarded:
+                microseconds.append((cpu_seconds(serve_pid) - cpu_before) / responses * 1e6)
+    medians = [f"{statistics.median(each):.0f}" for each in rates.values()]
+    return [*medians, paired_ratio(rates[guarded], rates[direct]), f"{statistics.median(microseconds):.0f}"]
+
+
+def addresses_of(serve: psutil.Process, public_grpc: str) -> dict[str, tuple[str, str]]:
+    """The direct and the guarded address of each service."""
+    triton = next(child for child in serve.children() if child.name() == "tritonserver")
+    flags = dict(argument.partition("=")[::2] for argument in triton.cmdline())
+    ports = {each.laddr.port for each in serve.net_connections() if each.status == psutil.CONN_LISTEN}
+    public = {f"127.0.0.1:{port}" for port in ports} - {public_grpc}
+    return {
+        "gRPC": (f"{flags['--grpc-address']}:{flags['--grpc-port']}", public_grpc),
+        "HTTP": (flags["--http-address"], next(filter(serves_inference, public))),
+    }
+
+
+def serves_inference(address: str) -> bool:
+    with closing(HTTPConnection(address)) as connection:
+        connection.request("GET", "/v2/models/llm/ready")
+        return connection.getresponse().status == 200
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--streams", type=int, default=64)
+    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+
+    parameters = json.dumps({"max_tokens": arguments.tokens, "ignore_eos": True, "temperature": 0})
+    run_rounds = {"gRPC": grpc_round, "HTTP": http_round}
+    rows = []
+    with running_server(arguments.model) as (server, url):
+        for service, addresses in addresses_of(psutil.Process(server.pid), url).items():
+            direct, guarded = (
+                partial(run_rounds[service], address, arguments.streams, parameters) for address in addresses
+            )
+            rows.append([service, *asyncio.run(compare(direct, guarded, arguments.rounds, server.pid))])
+    header = ["Service", "Direct, responses/s", "Guarded, responses/s", "Ratio", "Guard's CPU, µs a response"]
+    print(markdown_table(header, rows))
+
+
+if __name__ == "__main__":
+    main()
