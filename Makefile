@@ -13,6 +13,10 @@ ASCEND_VENV ?= $(VENV)-ascend
 ASCEND_INSTALLED := $(ASCEND_VENV)/.installed
 ASCEND_PYTHON := . $(ASCEND_VENV)/placeholders.sh && $(ASCEND_VENV)/bin/python
 
+# lm-evaluation-harness is heavy, so only `make test-full` installs it, in one more such environment.
+LM_EVAL_VENV := $(VENV)-lm-eval
+LM_EVAL_INSTALLED := $(LM_EVAL_VENV)/.installed
+
 # How many processes run each suite.
 WORKERS ?= 2
 ASCEND_WORKERS ?= $(WORKERS)
@@ -25,6 +29,13 @@ PERF_ANALYZER := $(VENV)/sdk/bin/perf_analyzer
 
 PIP_INSTALL := install --constraint constraints.txt
 site_packages = $$($(1)/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+
+# Makes an environment that also sees the packages of the main one.
+define extend_main_environment
+$(BIN)/python -m venv --without-pip $(1)
+echo "import site; site.addsitedir('$(call site_packages,$(VENV))')" \
+	> "$(call site_packages,$(1))/main_environment.pth"
+endef
 
 .PHONY: install install-dependencies install-project install-all demo lint test test-ascend test-full ascend-costs
 
@@ -50,15 +61,18 @@ install-project: | $(VENV)/.pip
 	$(BIN)/pip $(PIP_INSTALL) --no-deps --editable .
 
 $(ASCEND_INSTALLED): pyproject.toml constraints.txt tests/ascend/cann_placeholders.py | $(INSTALLED)
-	$(BIN)/python -m venv --without-pip $(ASCEND_VENV)
-	echo "import site; site.addsitedir('$(call site_packages,$(VENV))')" \
-		> "$(call site_packages,$(ASCEND_VENV))/main_environment.pth"
+	$(call extend_main_environment,$(ASCEND_VENV))
 	$(BIN)/pip --python $(ASCEND_VENV) $(PIP_INSTALL) --only-deps '.[ascend]'
 	printf '#!/bin/sh\nexec "%s" "%s" "$$@"\n' "$(abspath $(ASCEND_VENV))/bin/python" \
 		"$(abspath $(BIN))/triton-npu" > $(ASCEND_VENV)/bin/triton-npu
 	chmod +x $(ASCEND_VENV)/bin/triton-npu
 	$(ASCEND_VENV)/bin/python tests/ascend/cann_placeholders.py $(ASCEND_VENV)/placeholders \
 		> $(ASCEND_VENV)/placeholders.sh
+	touch $@
+
+$(LM_EVAL_INSTALLED): constraints.txt | $(INSTALLED)
+	$(call extend_main_environment,$(LM_EVAL_VENV))
+	$(BIN)/pip --python $(LM_EVAL_VENV) $(PIP_INSTALL) 'lm_eval[api]' accelerate
 	touch $@
 
 $(PERF_ANALYZER): | $(VENV)/.pip
@@ -81,7 +95,7 @@ test-ascend: $(ASCEND_INSTALLED)
 	$(ASCEND_PYTEST)
 
 # Also needs cmake, qemu-user and g++-aarch64-linux-gnu.
-test-full: install-all
+test-full: install-all $(LM_EVAL_INSTALLED)
 	$(PYTEST) -m 'full or not full'
 	$(ASCEND_PYTEST) -m 'full or not full'
 
