@@ -1,5 +1,6 @@
 """The `npu` backend for Triton Inference Server: requests in, engine outputs out."""
 
+import faulthandler
 import json
 import logging
 from contextlib import ExitStack
@@ -13,8 +14,9 @@ from npu_runtime.errors import ConfigError
 from npu_runtime.platforms import postpone_device_imports
 from npu_runtime.triton import contract
 from npu_runtime.triton.lifeline import Lifeline
-from npu_runtime.triton.placement import place_instance
-from npu_runtime.triton.steps import EnsembleStep, parameter, step_of
+from npu_runtime.triton.loaded import EngineRecord, backend_folder
+from npu_runtime.triton.placement import count_instances, place_instance
+from npu_runtime.triton.steps import EnsembleStep, step_of, wants_metrics
 from npu_runtime.triton.stub_process import restore_environment
 
 if TYPE_CHECKING:
@@ -36,16 +38,22 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         restore_environment()
         postpone_device_imports()
+        # A crash in a library then leaves the Python stack in the log.
+        faulthandler.enable()
+        _log_to_stderr(args["model_name"])
         self._cleanup = ExitStack()
-        self._lifeline, config = Lifeline(), json.loads(args["model_config"])
+        self._lifeline = Lifeline(args["model_name"])
+        config = json.loads(args["model_config"])
         step, folder = step_of(config), Path(pb_utils.get_model_dir())
         try:
             self._model = (
-                step(config, folder.parents[1])
+                step(config, folder.parents[1], args["model_version"])
                 if step
                 else self._start_engine(args, config, folder.resolve())
             )
+            self._cleanup.callback(self._model.close)
         except Exception as cause:
+            self._cleanup.close()
             # A path in the message may hold escaped bytes, which Triton cannot take.
             message = str(cause).encode(errors="surrogateescape").decode(errors="replace")
             self._lifeline.report("failed", f"model {args['model_name']!r} failed to load: {message}")
@@ -68,24 +76,15 @@ class TritonPythonModel:
             self._lifeline.report("unloaded")
 
     def _start_engine(self, args: dict[str, str], config: dict[str, Any], folder: Path) -> "Service":
+        name = args["model_name"]
+        version = args["model_version"]
+        record = EngineRecord(backend_folder(), name, int(version), count_instances(config))
+        self._cleanup.callback(record.close)
         # Imported here: the other steps, and the process that completes the config, have no use for torch.
-        from npu_runtime.engine.engine import Engine
         from npu_runtime.triton.service import Service
 
-        _log_to_stderr(args["model_name"])
         settings = place_instance(read_config(folder / "model.json"), args)
-        declined = parameter(config, "REPORT_CUSTOM_METRICS").lower() == "false"
-        service = Service(
-            Engine(settings),
-            settings.request_limits,
-            args["model_name"],
-            args["model_version"],
-            publishes_metrics=not (declined or settings.disable_log_stats),
-        )
-        self._cleanup.callback(service.close)
-        self._lifeline.on_stop(service.drain)
-        self._lifeline.report("loaded", args["model_name"])
-        return service
+        return Service(settings, name, version, wants_metrics(config, settings), record, self._lifeline)
 
 
 def _log_to_stderr(model_name: str) -> None:

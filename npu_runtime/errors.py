@@ -61,6 +61,11 @@ class CancelledError(NpuError):
         return "The request was cancelled"
 
 
+def failure_reasons(kind: type[NpuError] = NpuError) -> list[str]:
+    subclasses = (reason for each in kind.__subclasses__() for reason in failure_reasons(each))
+    return sorted({kind.reason, *subclasses})
+
+
 # The names of inputs, parameters and limits. Anything else in quotes may be a client's text.
 _OWN_NAMES = """
     add_generation_prompt allowed_token_ids arguments bad_words beam_width best_of cache_salt
@@ -76,7 +81,7 @@ _OWN_NAMES = """
     tool_choice tools top_k top_logprobs top_p
 """.split()  # noqa: SIM905
 # After any other colon may come the message of a template or a library, which need not quote what it repeats.
-_OWN_COLONS = ("parameters", "the request", "request body", "is too long")
+_OWN_COLONS = ("parameters", "'structured_outputs'", "the request", "is too long")
 _OWN_WORDS = re.compile(
     "(?:"
     + "|".join(

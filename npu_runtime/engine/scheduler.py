@@ -6,6 +6,7 @@ what is left of the step. Chunks, prefix hits and recomputation after a preempti
 """
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from itertools import count, filterfalse, islice
@@ -251,6 +252,7 @@ class Scheduler:
         self.waiting.remove(sequence)
         sequence.seat = self._free_seats.pop()
         if not sequence.admissions:
+            sequence.first_admitted_at = time.monotonic()
             sequence.num_cached_tokens = sequence.num_computed
         sequence.admissions += 1
         self.prefilling[sequence] = len(sequence.token_ids)

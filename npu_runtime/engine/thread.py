@@ -29,9 +29,16 @@ class EngineThread:
     Each submitted request gets exactly one last update, an error or a finish reason, unless it is cancelled.
     """
 
-    def __init__(self, engine: Engine, deliver: Callable[[list[Update]], None]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        deliver: Callable[[list[Update]], None],
+        on_break: Callable[[UnavailableError], None] | None = None,
+    ) -> None:
+        """`on_break` is called once, from any thread, when the engine can serve no more requests."""
         self._engine = engine
         self._deliver = deliver
+        self._on_break = on_break
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         # Guards `_live` and `refusal`, since other threads fail requests while this one is stuck in a step.
         self._lock = threading.RLock()
@@ -123,9 +130,13 @@ class EngineThread:
         self._may_exit = True
 
     def _break(self, error: UnavailableError) -> None:
-        self.is_broken = True
-        self._refuse_all(error)
+        with self._lock:
+            was_broken = self.is_broken
+            self.is_broken = True
+            self._refuse_all(error)
         self._finished.set()
+        if self._on_break and not was_broken:
+            self._on_break(error)
 
     def _refuse_all(self, error: NpuError) -> None:
         with self._lock:

@@ -34,6 +34,7 @@ class Sequence:
     arrival: int = 0
     seat: int = NO_SEAT
     admissions: int = 0  # each admission gives it other blocks, and maybe another seat
+    first_admitted_at: float = 0  # on the monotonic clock
     num_cached_tokens: int = 0  # the prefix hit of its first admission
 
     # The cache manager writes these.

@@ -2,7 +2,7 @@
 
 import threading
 
-from npu_runtime.errors import UnavailableError
+from npu_runtime.errors import QueueFullError
 from npu_runtime.request_limits import RequestLimits
 from npu_runtime.triton.contract import ID_BYTES, Call
 
@@ -13,6 +13,10 @@ class Admission:
         self._lock = threading.Lock()
         self._answers = self._bytes = 0
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._answers
+
     def check(self) -> None:
         """Whatever the next request's size, so that one within its own limits gets in at some time."""
         if self._answers >= self._seats + self._limits.max_waiting_requests:
@@ -21,7 +25,7 @@ class Admission:
             key = "max_open_bytes"
         else:
             return
-        raise UnavailableError(f"the queue is full, so try again later; {self._limits.describe(key)}")
+        raise QueueFullError(f"the queue is full, so try again later; {self._limits.describe(key)}")
 
     def enter(self, call: Call) -> None:
         self.add(call.params.n, self._bytes_of(call))

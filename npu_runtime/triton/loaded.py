@@ -217,10 +217,15 @@ class RecordFolder:
         """Shows the engine of this process as failed until `release_failure`, even once it is unloaded."""
         with contextlib.suppress(FileNotFoundError):
             record = _Record.read(_record_path(self._folder, pid))
-            replace(record, failure=cause).write(self._failure_path(record.name))
+            if record.settings is not None:
+                replace(record, failure=cause).write(self._failure_path(record.name))
 
     def release_failure(self, name: str) -> None:
         self._failure_path(name).unlink(missing_ok=True)
+
+    def release_failures(self) -> None:
+        for path in self._folder.glob("failed-*"):
+            path.unlink(missing_ok=True)
 
     def forget(self, pid: int) -> None:
         """Removes the record of a process that was killed."""
@@ -228,7 +233,7 @@ class RecordFolder:
 
     def forget_processes(self) -> None:
         for path in self._folder.glob("process-*"):
-            path.unlink()
+            path.unlink(missing_ok=True)
 
     def _failure_path(self, name: str) -> Path:
         return self._folder / f"failed-{name}{_SUFFIX}"

@@ -1,9 +1,17 @@
 """Gives each instance of a model its devices. Triton cannot see NPUs, so model.json places them."""
 
 import json
+from typing import Any
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
+
+
+def count_instances(model_config: dict[str, Any]) -> int:
+    return sum(
+        group["count"] * (len(group["gpus"]) if group["kind"] == "KIND_GPU" else 1)
+        for group in model_config["instance_group"]
+    )
 
 
 def place_instance(config: EngineConfig, args: dict[str, str]) -> EngineConfig:

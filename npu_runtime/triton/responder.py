@@ -8,17 +8,22 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import triton_python_backend_utils as pb_utils
-
 from npu_runtime.engine.request import Request
 from npu_runtime.engine.thread import SHUTTING_DOWN, Update
-from npu_runtime.errors import CancelledError, InvalidRequestError, NpuError, UnavailableError
+from npu_runtime.errors import (
+    CancelledError,
+    InvalidRequestError,
+    NpuError,
+    QueueTimeoutError,
+    UnavailableError,
+)
 from npu_runtime.request_limits import RequestLimits
-from npu_runtime.triton import contract
+from npu_runtime.triton import contract, sending
 from npu_runtime.triton.admission import Admission
 from npu_runtime.triton.cancellation import CancelInbox
 from npu_runtime.triton.deadline import Deadline
 from npu_runtime.triton.exchange import Exchange
+from npu_runtime.triton.failure_log import FailureLog
 from npu_runtime.triton.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -49,6 +54,7 @@ class Responder:
     ) -> None:
         self._metrics, self._cancellations, self._cancel = metrics, cancellations, cancel
         self._limits, self._admission, self._deadline = limits, admission, deadline
+        self._failure_log = FailureLog()
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._open: set[Exchange] = set()
         self._exchange_of: dict[Request, Exchange] = {}
@@ -69,16 +75,25 @@ class Responder:
     def fail(self, exchange: Exchange, error: NpuError) -> None:
         self._inbox.put(lambda: None if exchange.is_closed else self._fail(exchange, error))
 
-    def refuse(self, sender: Any, error: NpuError, names_code: bool) -> None:
-        self._inbox.put(lambda: _send_final(sender, contract.error_response(error, names_code)))
+    def refuse(self, sender: Any, request_id: str, error: NpuError, names_code: bool) -> None:
+        arrived_at = time.monotonic()
+
+        def answer() -> None:
+            _send_final(sender, contract.error_response(error, names_code))
+            self._record_failure(request_id, arrived_at, error)
+
+        self._inbox.put(answer)
 
     def deliver(self, updates: list[Update]) -> None:
-        self._inbox.put(lambda: self._merge(updates))
+        # Taken here, so that a responder that has fallen behind does not distort the gaps between tokens.
+        produced_at = time.monotonic()
+        self._inbox.put(lambda: self._merge(updates, produced_at))
 
     def stop(self) -> None:
         """Sends what was delivered so far, fails the rest, and waits for the thread."""
         self._inbox.put(None)
         self._thread.join()
+        self._failure_log.close()
 
     def _loop(self) -> None:
         running = True
@@ -95,6 +110,9 @@ class Responder:
                 _logging_errors(self._check)
             if self._unasked:
                 _logging_errors(self._ask_some)
+                if not self._open:
+                    # The thread sleeps next, and the last request's cancellation is not published yet.
+                    _logging_errors(self._check)
         for exchange in list(self._open):
             _logging_errors(partial(self._fail, exchange, UnavailableError(SHUTTING_DOWN)))
 
@@ -109,7 +127,11 @@ class Responder:
     def _add(self, exchange: Exchange) -> None:
         if not self._open:
             self._deadline.forget_unload()
+        handle = exchange.cancel_handle
+        is_alone = bool(handle) and all(other.cancel_handle == handle for other in self._open)
         self._open.add(exchange)
+        if exchange.acknowledge(is_alone):
+            self._due[exchange] = None
 
     def _attach(self, exchange: Exchange, requests: list[Request]) -> None:
         if exchange.is_closed:
@@ -119,7 +141,7 @@ class Responder:
             exchange.attach(requests)
             self._exchange_of.update(dict.fromkeys(requests, exchange))
 
-    def _merge(self, updates: list[Update]) -> None:
+    def _merge(self, updates: list[Update], produced_at: float) -> None:
         for request, update in updates:
             exchange = self._exchange_of.get(request)
             if exchange is None:
@@ -130,7 +152,9 @@ class Responder:
                 self._fail(exchange, update)
                 continue
             is_first = not (update.index or exchange.answers[0].first_at)
-            exchange.merge(update)
+            if previous_at := exchange.answers[update.index].last_at:
+                self._metrics.token_gaps.observe(produced_at - previous_at)
+            exchange.merge(update, produced_at)
             if not exchange.call.stream and exchange.unsent_logprob_bytes > self._limits.max_logprob_bytes:
                 limit = self._limits.describe("max_logprob_bytes")
                 self._fail(exchange, InvalidRequestError(f"stream this many logprobs; {limit}"))
@@ -153,11 +177,13 @@ class Responder:
         try:
             response = exchange.take_response()
             if not exchange.ended:
-                exchange.sender.send(response)
+                sending.send(exchange.sender, response)
                 return
+            response = sending.send_ahead_if_large(exchange.sender, response)
         except Exception as cause:
             # The client would miss a piece of its answer, so it gets no more of it.
-            self._fail(exchange, NpuError(f"a response could not be sent: {cause}"))
+            unexplained = NpuError(f"a response could not be made: {cause}")
+            self._fail(exchange, cause if isinstance(cause, NpuError) else unexplained)
             return
         self._close(exchange, response)
         self._metrics.observe_completed(exchange)
@@ -169,17 +195,17 @@ class Responder:
             pause = min(self._polling_seconds / _POLLING_SHARE_OF_TIME, _LONGEST_POLL_SECONDS)
             self._unasked, self._next_poll, self._polling_seconds = list(self._open), now + pause, 0
         handles = set(filter(None, self._cancellations.handles()))
-        # Also with nothing open: after only short requests, it must still have seen the model ready.
         is_overdue = self._deadline.has_passed()
         for exchange in list(self._open):
             if exchange.cancel_handle in handles:
                 self._abort(exchange, response=None)
+                self._record_failure(exchange.request_id, exchange.arrived_at, CancelledError())
             elif is_overdue:
                 self._fail(exchange, UnavailableError(SHUTTING_DOWN))
             elif exchange.has_timed_out:
                 waited = f"{exchange.call.queueing.timeout} microseconds"
-                self._fail(exchange, UnavailableError(f"the request waited past its 'timeout' of {waited}"))
-        self._metrics.publish()
+                self._fail(exchange, QueueTimeoutError(f"the request waited past its 'timeout' of {waited}"))
+        self._metrics.publish(is_idle=not self._open)
 
     def _ask_some(self) -> None:
         started = time.monotonic()
@@ -190,12 +216,16 @@ class Responder:
         self._polling_seconds += time.monotonic() - started
 
     def _fail(self, exchange: Exchange, error: NpuError) -> None:
-        if exchange.cancel_handle and exchange.has_sent and not isinstance(error, CancelledError):
-            # The ensemble's last step raises it, for the reason that cancellation.py gives.
+        if exchange.defers_errors and not isinstance(error, CancelledError):
             response = exchange.take_response(error)
         else:
             response = contract.error_response(error, exchange.names_error_code)
         self._abort(exchange, response)
+        self._record_failure(exchange.request_id, exchange.arrived_at, error)
+
+    def _record_failure(self, request_id: str, arrived_at: float, error: NpuError) -> None:
+        self._failure_log.add(request_id, arrived_at, error)
+        self._metrics.failures[error.reason] += 1
 
     def _abort(self, exchange: Exchange, response: Any) -> None:
         for request in exchange.requests:
@@ -213,7 +243,7 @@ class Responder:
 
 
 def _send_final(sender: Any, response: Any) -> None:
-    _logging_errors(lambda: sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL))
+    _logging_errors(partial(sending.send_final, sender, response))
 
 
 def _logging_errors(action: Callable[[], None]) -> None:

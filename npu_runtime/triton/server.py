@@ -1,174 +1,290 @@
-"""Runs tritonserver as a child process, and leaves nothing behind however it ends."""
+"""Supervises tritonserver: starts it, stops it at a signal, and acts when it or an engine fails."""
 
 import contextlib
-import ctypes
 import logging
-import re
-import select
+import math
+import selectors
 import signal
 import socket
 import subprocess
-import sys
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
-
-import psutil
+from typing import Literal
 
 from npu_runtime.errors import NpuError
 from npu_runtime.triton.deadline import ADDRESS_VARIABLE
+from npu_runtime.triton.deaths import DeathReporter, status_of_zombie
 from npu_runtime.triton.endpoints import Endpoints
 from npu_runtime.triton.installation import Installation
-from npu_runtime.triton.lifeline import DRAIN_SECONDS, BackendDiedError, LifelineListener
+from npu_runtime.triton.lifeline import DEFAULT_DRAIN_SECONDS, Backend, LifelineListener
+from npu_runtime.triton.loaded import LoadedEngines, RecordFolder
+from npu_runtime.triton.process import TritonProcess
+from npu_runtime.triton.reloading import Backoff, ModelControl, Reloader
 
 logger = logging.getLogger(__name__)
 
+FailurePolicy = Literal["stay", "reload", "exit"]
+
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
-# Triton waits for gRPC streams that are merely open, and crashes if it reaches its own exit timeout.
-_KILL_AFTER_SECONDS = DRAIN_SECONDS + 3
+# Triton waits for gRPC streams that are merely open, so it is killed this long after the time to drain.
+_KILL_AFTER_DRAIN_SECONDS = 3
+# Or earlier, this long after the last request has ended. Slow clients are still reading until then.
+_LINGER_SECONDS = 8
 # After a backend's death Triton would only sit out its exit timeout.
-_KILL_AFTER_CRASH_SECONDS = 1
+_LINGER_AFTER_FAILURE_SECONDS = 1
+# Triton crashes if it reaches its own exit timeout, so that comes well after the kill.
+_EXIT_TIMEOUT_AFTER_DRAIN_SECONDS = 25
 _START_POLL_SECONDS = 0.1
-_REAPED_WITHIN_SECONDS = 5
-_BACKEND_DIED = "the backend's process died, so the server was stopped"
-
-# What a CUDA build of Triton says on a machine that has no NVIDIA driver.
-_CUDA_NOISE = re.compile(
-    rb"^[WE]\d{4} \S+ \d+ "
-    rb"(pinned_memory_manager|cuda_memory_manager|server|metrics|cuda_utils|ensemble_scheduler)\.cc:\d+\] "
-    rb".*(CUDA|Cuda|NVML|DCGM|[Pp]inned)"
-)
-
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_POLL_SECONDS = 2
 
 
 class Server:
     """Takes over this process's signals and children, so it belongs to the `serve` command alone."""
 
-    def __init__(self, installation: Installation, endpoints: Endpoints, run_folder: Path) -> None:
+    def __init__(
+        self,
+        installation: Installation,
+        endpoints: Endpoints,
+        run_folder: Path,
+        on_engine_failure: FailurePolicy = "stay",
+        drain_seconds: float = DEFAULT_DRAIN_SECONDS,
+    ) -> None:
         self._installation = installation
         self._endpoints = endpoints
+        self._policy = on_engine_failure
+        self._drain_seconds = drain_seconds
         self._backends = run_folder / "backends"
+        self._records = RecordFolder(run_folder / "engines")
+        self._engines = LoadedEngines(run_folder / "engines")
         self._name = f"triton_npu_{uuid.uuid4().hex}"
-        self._dead_since: dict[int, float] = {}
+        self._deaths = DeathReporter()
+        self._restarts = Backoff()
+        self._control: ModelControl | None = None
+        self._models_to_restore: set[str] = set()
+        self._has_served = False
+        self._was_signalled = False
+        # Other children of `serve`, by name. If one ends, the server stops.
+        self.companions: dict[str, subprocess.Popen[bytes]] = {}
 
     def run(
         self, repository: Path, triton_arguments: list[str], on_ready: Callable[[list[str]], None]
     ) -> None:
-        """Serves until a stop signal. Raises NpuError if Triton or a backend ends first.
+        """Serves until a stop signal. Raises NpuError at a failure that the policy does not recover from.
 
-        `on_ready` gets the names of the models that this backend has loaded.
+        `on_ready` is called once, with the names of the models that this backend has loaded.
         """
         self._installation.write_backends(self._backends)
-        with (
-            _signals_as_bytes() as signals,
-            contextlib.closing(LifelineListener(self._name)) as lifelines,
-        ):
-            process = self._start(repository, triton_arguments, lifelines.environment)
-            relay = threading.Thread(target=_relay_output, args=(process.stdout,), daemon=True)
-            relay.start()
-            patience: float = _KILL_AFTER_CRASH_SECONDS
-            try:
-                if self._supervise(process, signals, lifelines, on_ready):
-                    patience = _KILL_AFTER_SECONDS
-                    logger.info(
-                        "Stopping. Requests have %d s to finish; Ctrl-C again stops at once.", DRAIN_SECONDS
-                    )
-            finally:
-                lifelines.close()
-                self._stop(process, signals, patience)
-                relay.join(_KILL_AFTER_CRASH_SECONDS)
+        if self._policy == "reload":
+            self._control = ModelControl.of(self._endpoints.triton_address("grpc"), triton_arguments)
+        command = self._command(repository, triton_arguments)
+        with _signals_as_bytes() as signals:
+            while not self._was_signalled:
+                try:
+                    self._run_triton(command, signals, on_ready)
+                except NpuError as failure:
+                    # What keeps the first start from working is a mistake that trying again will not correct.
+                    if self._policy != "reload" or not self._has_served or self._describe_dead_companion():
+                        raise
+                    self._pause_before_restart(failure, signals)
 
-    def _start(
-        self, repository: Path, triton_arguments: list[str], environment: dict[str, str]
-    ) -> "subprocess.Popen[bytes]":
-        command = [
+    def _command(self, repository: Path, triton_arguments: list[str]) -> list[str]:
+        return [
             str(self._installation.executable),
             f"--model-repository={repository}",
             f"--backend-directory={self._backends}",
             f"--backend-config=python,shm-region-prefix-name={self._name}",
+            f"--exit-timeout-secs={math.ceil(self._drain_seconds) + _EXIT_TIMEOUT_AFTER_DRAIN_SECONDS}",
             "--log-info=false",
             "--allow-gpu-metrics=false",
             "--pinned-memory-pool-byte-size=0",
             *self._endpoints.triton_arguments(),
+            *(self._control.triton_arguments if self._control else []),
             *triton_arguments,
         ]
-        http = self._endpoints.address("http") if "http" in self._endpoints.ports else ""
-        prctl = ctypes.CDLL(None).prctl
-        # The backend processes of a crashed Triton become this process's children, where `_stop` finds them.
-        prctl(_PR_SET_CHILD_SUBREAPER, 1)
-        return subprocess.Popen(
-            command,
-            env=self._installation.environment() | environment | {ADDRESS_VARIABLE: http},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            # Ctrl-C reaches only this process, and Triton stops even if this process is killed.
-            start_new_session=True,
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
-        )
 
-    def _supervise(
-        self,
-        process: "subprocess.Popen[bytes]",
-        signals: socket.socket,
-        lifelines: LifelineListener,
-        on_ready: Callable[[list[str]], None],
-    ) -> bool:
-        """Returns at a stop signal, with whether the server had started to take requests."""
-        ready = False
-        while True:
-            readable, _, _ = select.select(
-                [signals, *lifelines.sockets], [], [], None if ready else _START_POLL_SECONDS
-            )
-            if signals in readable and _holds_stop_signal(signals):
-                return ready
+    def _environment(self, lifelines: LifelineListener) -> dict[str, str]:
+        http = self._endpoints.triton_address("http") if "http" in self._endpoints.ports else ""
+        return {
+            **self._installation.environment(),
+            **self._records.environment,
+            **lifelines.environment,
+            ADDRESS_VARIABLE: http,
+        }
+
+    def _run_triton(
+        self, command: list[str], signals: socket.socket, on_ready: Callable[[list[str]], None]
+    ) -> None:
+        """One life of the tritonserver process."""
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._records.forget_processes)
+            cleanup.callback(self._endpoints.remove_triton_sockets)
+            lifelines = LifelineListener(self._name, self._drain_seconds)
+            cleanup.callback(lifelines.close)
+            triton = TritonProcess(command, self._environment(lifelines), self._name)
+            cleanup.callback(triton.close)
+            linger = _LINGER_AFTER_FAILURE_SECONDS
             try:
-                for each in set(readable) - {signals}:
-                    lifelines.read(each)
-            except BackendDiedError:
-                status = process.poll()
-                raise NpuError(_BACKEND_DIED if status is None else _describe_exit(status)) from None
-            if (status := process.poll()) is not None and not select.select(lifelines.sockets, [], [], 0)[0]:
-                failures = [] if ready else lifelines.reports["failed"]
-                raise NpuError("\n".join(failures) or _describe_exit(status))
-            if not ready and not readable and self._has_started(process.pid):
-                ready = True
-                on_ready(sorted(lifelines.reports["loaded"]))
+                if self._await_start(triton, signals, lifelines):
+                    self._announce(lifelines, on_ready)
+                    self._supervise(triton, signals, lifelines)
+                    linger = _LINGER_SECONDS
+                    logger.info(
+                        "Stopping. Requests have %g s to finish; Ctrl-C again stops at once.",
+                        self._drain_seconds,
+                    )
+            finally:
+                self._records.set_serving(False)
+                self._drain(triton, signals, lifelines, linger)
 
-    def _has_started(self, pid: int) -> bool:
-        """Triton opens its ports once its models are loaded."""
-        with contextlib.suppress(psutil.Error):
-            triton, now = psutil.Process(pid), time.monotonic()
-            # A backend that dies before it holds a lifeline is never reaped, and Triton waits for it forever.
-            dead = [child.pid for child in triton.children() if child.status() == psutil.STATUS_ZOMBIE]
-            self._dead_since = {child: self._dead_since.get(child, now) for child in dead}
-            if any(now - since > _REAPED_WITHIN_SECONDS for since in self._dead_since.values()):
-                raise NpuError(_BACKEND_DIED)
-            connections = triton.net_connections("tcp")
-            listening = {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
-            return listening.issuperset(self._endpoints.ports.values())
+    def _await_start(
+        self, triton: TritonProcess, signals: socket.socket, lifelines: LifelineListener
+    ) -> bool:
+        """False at a stop signal."""
+        while not self._was_signalled:
+            if self._watch(triton, signals, lifelines, _START_POLL_SECONDS):
+                continue
+            if triton.status is not None:
+                raise NpuError("\n".join(lifelines.load_failures) or self._describe_triton_exit(triton))
+            if pid := triton.find_dead_backend():
+                raise NpuError(
+                    f"the backend's process died: it {self._deaths.describe(status_of_zombie(pid))}"
+                )
+            if self._endpoints.is_triton_listening():
+                return True
         return False
 
-    def _stop(self, process: "subprocess.Popen[bytes]", signals: socket.socket, patience: float) -> None:
-        process.terminate()
-        deadline = time.monotonic() + patience
-        while process.poll() is None and (left := deadline - time.monotonic()) > 0:
-            if select.select([signals], [], [], left)[0] and _holds_stop_signal(signals):
-                break
-        process.kill()
-        process.wait()
-        while orphans := psutil.Process().children():
-            for orphan in orphans:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    orphan.kill()
-            psutil.wait_procs(orphans)
-        for region in Path("/dev/shm").glob(f"{self._name}*"):
-            region.unlink(missing_ok=True)
+    def _announce(self, lifelines: LifelineListener, on_ready: Callable[[list[str]], None]) -> None:
+        self._records.release_failures()
+        self._records.set_serving(True)
+        self._restarts.note_recovery()
+        if self._has_served:
+            logger.info("Triton is serving again")
+        else:
+            self._has_served = True
+            on_ready(sorted(each.model for each in lifelines.backends if each.is_engine))
+
+    def _supervise(self, triton: TritonProcess, signals: socket.socket, lifelines: LifelineListener) -> None:
+        """Returns at a stop signal."""
+        reloader = Reloader(self._control, lifelines, self._records) if self._control else None
+        if reloader:
+            reloader.restore(self._models_to_restore)
+        handled: set[Backend] = set()
+        try:
+            while not self._was_signalled:
+                broken = {each for each in lifelines.backends if each.failure}
+                for backend in broken - handled:
+                    self._handle_broken_engine(backend, reloader)
+                handled = broken
+                if reloader and reloader.defeat:
+                    raise NpuError(reloader.defeat)
+                if triton.status is not None:
+                    raise NpuError(self._describe_triton_exit(triton))
+                self._watch(triton, signals, lifelines, _POLL_SECONDS)
+        except NpuError:
+            self._records.set_serving(False)
+            self._note_models_to_restore()
+            raise
+        finally:
+            if reloader:
+                reloader.close()
+
+    def _watch(
+        self, triton: TritonProcess, signals: socket.socket, lifelines: LifelineListener, seconds: float
+    ) -> bool:
+        """Waits for a signal or a backend's message, and says whether one came. Raises if a backend died."""
+        readable = _await_readable([signals, *lifelines.sockets], seconds)
+        self._deaths.observe()
+        if signals in readable and self._take_stop_signal(signals):
+            return True
+        if death := self._describe_dead_companion():
+            raise NpuError(death)
+        for connection in set(readable) - {signals}:
+            match lifelines.read(connection):
+                case "died", backend if not backend.is_retired:
+                    raise self._explain_death(backend, triton)
+        return bool(readable)
+
+    def _handle_broken_engine(self, backend: Backend, reloader: Reloader | None) -> None:
+        engine = self._engines.current().get(backend.model)
+        # An engine that a reload has replaced no longer matters.
+        if self._policy == "stay" or not (engine and engine.failure):
+            return
+        if reloader:
+            reloader.reload(backend)
+            return
+        cause = " ".join(str(backend.failure).split())
+        self._records.hold_failure(backend.pid, cause)
+        raise NpuError(f"model {backend.model!r} failed: {cause}")
+
+    def _explain_death(self, backend: Backend, triton: TritonProcess) -> NpuError:
+        """Triton cannot end the requests of a dead process, so only its own end frees their clients."""
+        if triton.status is not None:
+            return NpuError(self._describe_triton_exit(triton))
+        ending = self._deaths.describe(status_of_zombie(backend.pid))
+        cause = f"the backend's process died: that of model {backend.model!r} {ending}"
+        self._records.hold_failure(backend.pid, cause)
+        return NpuError(cause)
+
+    def _describe_dead_companion(self) -> str | None:
+        for name, process in self.companions.items():
+            if process.poll() is not None:
+                return f"{name} {self._deaths.describe(process.returncode)}; any reason that it gave is above"
+        return None
+
+    def _describe_triton_exit(self, triton: TritonProcess) -> str:
+        return f"tritonserver {self._deaths.describe(triton.status)}; any reason that it gave is above"
+
+    def _note_models_to_restore(self) -> None:
+        if self._control:
+            self._models_to_restore = set(self._engines.current())
+            # A dead Triton cannot say which ensembles were loaded.
+            with contextlib.suppress(NpuError):
+                self._models_to_restore |= self._control.ready_models()
+
+    def _drain(
+        self, triton: TritonProcess, signals: socket.socket, lifelines: LifelineListener, linger: float
+    ) -> None:
+        """Lets running requests finish, and Triton end by itself, unless a further stop signal comes."""
+        for backend in lifelines.backends:
+            backend.drain()
+        triton.terminate()
+        deadline = time.monotonic() + self._drain_seconds + _KILL_AFTER_DRAIN_SECONDS
+        while triton.status is None and (now := time.monotonic()) < deadline:
+            if not any(backend.may_have_requests for backend in lifelines.backends):
+                deadline = min(deadline, now + linger)
+            readable = _await_readable([signals, *lifelines.sockets], deadline - now)
+            if signals in readable and self._take_stop_signal(signals):
+                return
+            for connection in set(readable) - {signals}:
+                if news := lifelines.read(connection):
+                    # It may have started to load only now.
+                    news[1].drain()
+
+    def _pause_before_restart(self, failure: NpuError, signals: socket.socket) -> None:
+        if self._was_signalled:
+            return
+        seconds = self._restarts.next_pause()
+        logger.warning("%s\nStarting Triton again in %d s.", failure, seconds)
+        deadline = time.monotonic() + seconds
+        while not self._was_signalled and (left := deadline - time.monotonic()) > 0:
+            if _await_readable([signals], left):
+                self._take_stop_signal(signals)
+
+    def _take_stop_signal(self, signals: socket.socket) -> bool:
+        has_come = any(number in _STOP_SIGNALS for number in signals.recv(4096))
+        self._was_signalled |= has_come
+        return has_come
+
+
+def _await_readable(sockets: list[socket.socket], seconds: float | None) -> list[socket.socket]:
+    # Not select(), which fails at a descriptor above 1,023. The guard's clients can take all lower ones.
+    with selectors.PollSelector() as selector:
+        for each in sockets:
+            selector.register(each, selectors.EVENT_READ, each)
+        return [key.data for key, _ in selector.select(seconds)]
 
 
 @contextlib.contextmanager
@@ -186,25 +302,3 @@ def _signals_as_bytes() -> Iterator[socket.socket]:
             yield reader
         finally:
             signal.set_wakeup_fd(-1)
-
-
-def _describe_exit(status: int) -> str:
-    ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-    return f"tritonserver {ending}; any reason that it gave is above"
-
-
-def _holds_stop_signal(signals: socket.socket) -> bool:
-    return any(number in _STOP_SIGNALS for number in signals.recv(4096))
-
-
-def _relay_output(lines: IO[bytes]) -> None:
-    last_cause = b""
-    for line in lines:
-        # Triton logs why a model failed twice, and again for each ensemble that needs it.
-        cause = line.partition(b"TritonModelException: ")[2].rstrip(b'";\n')
-        is_repeat, last_cause = bool(cause) and cause == last_cause, cause
-        # Triton would block on a full pipe, so reading goes on even if the terminal is gone.
-        with contextlib.suppress(OSError):
-            if not (is_repeat or _CUDA_NOISE.match(line)):
-                sys.stderr.buffer.write(line)
-                sys.stderr.buffer.flush()

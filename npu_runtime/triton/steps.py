@@ -1,8 +1,10 @@
 """The models around the engine in an ensemble. config.pbtxt chooses one by its parameter `step`."""
 
+import contextlib
 import json
-import logging
+import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -10,19 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_runtime.chat.messages import read_messages
+from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError, InvalidRequestError, NpuError, UnsupportedRequestError
 from npu_runtime.request_limits import RequestLimits
 from npu_runtime.triton import cancellation
 from npu_runtime.triton.contract import NO_ID
-from npu_runtime.triton.engine_files import context_of, limits_of, tokenizer_of
+from npu_runtime.triton.engine_files import config_of, context_of, limits_of, tokenizer_of
+from npu_runtime.triton.failure_log import FailureLog, id_of
 from npu_runtime.triton.repository import MODEL_NAME
+from npu_runtime.triton.series import FAILURES, Series, model_labels
 from npu_runtime.triton.tensors import Inputs, Interface, failure_of, response_of, strings
 from npu_runtime.validation import check_utf8, choose_from, parse_json
 
 if TYPE_CHECKING:
     from npu_runtime.engine.tokenizer import Tokenizer
-
-logger = logging.getLogger(__name__)
 
 Outputs = dict[str, NDArray[Any]]
 _FOR_THE_ENGINE = {
@@ -39,29 +42,56 @@ class EnsembleStep(ABC):
     interface: ClassVar[Interface]
     is_ready = True
 
-    def __init__(self, config: dict[str, Any], repository: Path) -> None:
+    def __init__(self, config: dict[str, Any], repository: Path, version: str) -> None:
         self._llm = repository / (parameter(config, "llm") or MODEL_NAME)
+        self._model_config = config
+        self._version = version
+        self._failure_log = FailureLog()
+        self._failures: Counter[str] = Counter()
+        self._series: Series | None = None
 
     def execute(self, requests: list[Any]) -> list[Any]:
+        self._register_metrics()
         return [self._answer(request) for request in requests]
+
+    def close(self) -> None:
+        self._failure_log.close()
+        if self._series:
+            self._series.close()
 
     @abstractmethod
     def _run(self, inputs: Inputs) -> Outputs: ...
 
     def _answer(self, request: Any) -> Any:
+        arrived_at = time.monotonic()
         try:
             inputs = Inputs(request)
             if "cancel_handle" in inputs and request.is_cancelled():
                 # With no error, for the reason that cancellation.py gives.
                 cancellation.cancel(inputs.text("cancel_handle"))
             if deferred := inputs.text("deferred_error"):
-                raise NpuError(deferred)
+                # The engine has logged and counted it.
+                return failure_of(NpuError(deferred))
             return response_of(self._run(inputs))
-        except NpuError as error:
-            return failure_of(error)
+        except NpuError as cause:
+            error = cause
         except Exception as cause:
-            logger.exception("a step of an ensemble failed")
-            return failure_of(NpuError(f"a step of the ensemble failed: {cause}"))
+            error = NpuError(f"a step of the ensemble failed: {cause}")
+            error.__cause__ = cause
+        self._failure_log.add(id_of(request), arrived_at, error)
+        self._failures[error.reason] += 1
+        if self._series:
+            self._series.publish(FAILURES, self._failures)
+        return failure_of(error)
+
+    def _register_metrics(self) -> None:
+        """Only at the first request, since the labels come from the engine, which may load after the step."""
+        if self._series is None:
+            with contextlib.suppress(ConfigError):
+                engine = config_of(self._llm)
+                labels = model_labels(self._model_config["name"], self._version, engine, self._llm.name)
+                self._series = Series(labels, wants_metrics(self._model_config, engine))
+                self._series.add(FAILURES)
 
     @property
     def _tokenizer(self) -> "Tokenizer":
@@ -206,6 +236,10 @@ _STEPS: dict[str, type[EnsembleStep]] = {
 def parameter(config: dict[str, Any], name: str) -> str:
     """From config.pbtxt; empty if it is not set."""
     return str(config.get("parameters", {}).get(name, {}).get("string_value", "")).strip()
+
+
+def wants_metrics(config: dict[str, Any], engine: EngineConfig) -> bool:
+    return not (engine.disable_log_stats or parameter(config, "REPORT_CUSTOM_METRICS").lower() == "false")
 
 
 def step_of(config: dict[str, Any]) -> type[EnsembleStep] | None:

@@ -48,10 +48,10 @@ class Request:
 
 
 def recorded(method):
-    def call(*arguments):
+    def call(*arguments, **options):
         threads.add(threading.current_thread().name)
         counts["metrics"] += 1
-        method(*arguments)
+        method(*arguments, **options)
 
     return call
 
