@@ -14,7 +14,7 @@ _OUTER_KEYS = ("model_type", "architectures", "quantization_config", "compressio
 # transformers 5 writes the first, and model cards still tell users to add the second.
 _ROPE_OBJECTS = ("rope_parameters", "rope_scaling")
 # The weights were trained with these, so they stay when a scaling is added or replaced.
-_ROPE_GEOMETRY = ("rope_theta", "partial_rotary_factor")
+_ROPE_GEOMETRY = ("rope_theta", "partial_rotary_factor", "mrope_interleaved", "mrope_section")
 ROPE_KEYS = (*_ROPE_OBJECTS, *_ROPE_GEOMETRY)
 _ROPE_PARAMETERS = (
     *_ROPE_GEOMETRY,
@@ -31,8 +31,6 @@ _ROPE_PARAMETERS = (
     "mscale",
     "mscale_all_dim",
     "truncate",
-    "mrope_interleaved",
-    "mrope_section",
 )
 
 

@@ -7,22 +7,15 @@ import signal
 import sys
 
 from npu_runtime.cli import bench, doctor, generate, init, plan, selftest, serve, train_mtp, worker
+from npu_runtime.cli.flag_errors import name_flags
 from npu_runtime.cli.parser import CommandParser
-from npu_runtime.cli.setting_flags import name_flags
 from npu_runtime.errors import NpuError
 from npu_runtime.platforms import postpone_device_imports
 from npu_runtime.version import VERSION
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="triton-npu", description="LLMs on Triton Inference Server.")
-    parser.add_argument("--version", action="version", version=VERSION)
-    commands = parser.add_subparsers(
-        title="commands", required=True, metavar="COMMAND", parser_class=CommandParser
-    )
-    for command in (serve, init, bench, generate, plan, train_mtp, doctor, selftest, worker):
-        command.register(commands)
-    arguments = _parse(parser, sys.argv[1:])
+    arguments = parse_command_line(sys.argv[1:])
 
     postpone_device_imports()
     logger = logging.getLogger("npu_runtime")
@@ -42,7 +35,14 @@ def main() -> int:
     return 0
 
 
-def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+def parse_command_line(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="triton-npu", description="LLMs on Triton Inference Server.")
+    parser.add_argument("--version", action="version", version=VERSION)
+    commands = parser.add_subparsers(
+        title="commands", required=True, metavar="COMMAND", parser_class=CommandParser
+    )
+    for command in (serve, init, bench, generate, plan, train_mtp, doctor, selftest, worker):
+        command.register(commands)
     # argparse would take the first word after `serve --` for the optional MODEL.
     cut = words.index("--") if words[:1] == ["serve"] and "--" in words else len(words)
     return parser.parse_args(words[:cut], argparse.Namespace(triton_arguments=words[cut + 1 :]))

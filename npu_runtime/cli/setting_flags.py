@@ -28,9 +28,6 @@ _SHORT_FLAGS = {
 }
 # These take a JSON object in vLLM, and so its dotted form too.
 _VLLM_OBJECTS = re.compile(r".*_(config|kwargs)|limit_mm_per_prompt")
-_ERROR_INSIDE_KEY = re.compile(r"model\.json, in '(\w+)'")
-_ERROR_ABOUT_KEYS = re.compile(r"(?:model\.json: |in model\.json, )(.*)")
-_QUOTED_KEY = re.compile(r"'(\w+)'(?: in model\.json)?")
 
 
 class SetKey(argparse.Action):
@@ -149,39 +146,6 @@ def refuse_with_repository(arguments: argparse.Namespace) -> None:
         raise ConfigError(
             f"{flags} cannot be used with --model-repository, where each model has its own model.json"
         )
-
-
-def name_flags(message: str, arguments: argparse.Namespace) -> str:
-    """Makes an error name the flags that the user gave, where it names keys of model.json.
-
-    This works on the text, since many settings are refused only at the load, in Triton's process.
-    """
-    settings = getattr(arguments, "settings", None)
-    if not settings:
-        return message
-    flagged = {key.partition(".")[0] for key in settings}
-    if not names_settings_file(arguments.model or settings.get("model", "")):
-        # There is no file, so any key that the error asks for is to be given as a flag too.
-        flagged |= EngineConfig.model_fields.keys()
-    # This is a key of `additional_config` that has errors of its own.
-    inner_objects = {"torchair_graph_config": "additional_config"}
-
-    def name_key(found: re.Match[str]) -> str:
-        return flag_of(found[1]) if found[1] in flagged else found[0]
-
-    def name_object(found: re.Match[str]) -> str:
-        outer = inner_objects.get(found[1], found[1])
-        return flag_of(outer) if outer in flagged else found[0]
-
-    def name_keys(found: re.Match[str]) -> str:
-        renamed = _QUOTED_KEY.sub(name_key, found[1])
-        return found[0] if renamed == found[1] else renamed
-
-    message = _ERROR_ABOUT_KEYS.sub(name_keys, message)
-    message = _ERROR_INSIDE_KEY.sub(name_object, message)
-    return re.sub(
-        r"'(\w+)' in model\.json|'hf_overrides'", lambda found: _QUOTED_KEY.sub(name_key, found[0]), message
-    )
 
 
 def _without_idle_flags(settings: dict[str, Any]) -> dict[str, Any]:

@@ -86,6 +86,9 @@ class EngineConfig(Settings):
     override_generation_config: dict[str, Any] = Field(
         default_factory=dict, description="replaces sampling defaults of generation_config.json"
     )
+    default_chat_template_kwargs: dict[str, Any] = Field(
+        default_factory=dict, description="variables for the chat template, which a request may override"
+    )
 
     # Precision
     platform: str = Field(

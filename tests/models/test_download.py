@@ -4,13 +4,20 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
 
 from npu_runtime import ConfigError, EngineConfig
 from npu_runtime.checkpoint.checkpoint import Checkpoint
-from npu_runtime.checkpoint.download import TOKENIZER_FILES, model_folder
+from npu_runtime.checkpoint.download import (
+    TOKENIZER_FILES,
+    checkpoint_folder,
+    model_folder,
+    tokenizer_folder,
+    with_downloads,
+)
 from npu_runtime.checkpoint.schemes import MODELSLIM_DESCRIPTION
 from npu_runtime.engine.tokenizer import Tokenizer
 from npu_runtime.speculation.head_files import find_head
@@ -262,3 +269,50 @@ def test_a_download_imports_no_torch(mirror, source):
     )
     subprocess.run([sys.executable, "-c", program], check=True)
     assert sorted(mirror.sent) == sorted(contents(source))
+
+
+@with_and_without_api
+def test_a_revision_goes_into_the_download_folder_and_is_found_offline(
+    mirror, source, tmp_path, monkeypatch, has_api
+):
+    mirror.has_api = has_api
+    mirror.tags["v1"] = mirror.publish(source)
+    tagged = contents(source)
+    edit_json(source / "config.json", lambda keys: keys.update(rms_norm_eps=0.5))
+    mirror.publish(source)
+    config = EngineConfig(model=MODEL, revision="v1", download_dir=tmp_path / "mine")
+    folder = checkpoint_folder(config)
+    assert contents(folder) == tagged
+    assert folder.is_relative_to(tmp_path / "mine")
+    assert not list((tmp_path / "hub").rglob("*.json"))
+    with pytest.raises(ConfigError, match="at revision 'v9'"):
+        checkpoint_folder(config.model_copy(update={"revision": "v9"}))
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert Checkpoint.of(config).folder == folder
+    assert tokenizer_folder(config) == folder
+    assert checkpoint_folder(config.model_copy(update={"revision": mirror.tags["v1"]})) == folder
+    with pytest.raises(ConfigError, match="no complete copy"):
+        checkpoint_folder(config.model_copy(update={"revision": None}))
+
+
+def test_a_tokenizer_from_a_commit_without_a_model(mirror, source, tmp_path, monkeypatch, load):
+    (only_tokenizer := tmp_path / "tokenizer").mkdir()
+    for path in [*source.glob("tokenizer*"), *source.glob("*.jinja")]:
+        path.rename(only_tokenizer / path.name)
+    mirror.tags["words"] = mirror.publish(only_tokenizer)
+    mirror.publish(source)
+    config = EngineConfig(model=MODEL, tokenizer_revision="words", served_model_name="mine")
+    served = with_downloads(config)
+    assert contents(Path(served.tokenizer)) == contents(only_tokenizer)
+    assert contents(Path(served.model)) == contents(source)
+    assert served.served_model_name == ("mine", MODEL)
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert with_downloads(config) == served
+    assert load(source, tokenizer=MODEL, tokenizer_revision="words", enforce_eager=True).generate("the")
+
+
+def test_a_revision_of_a_folder_gives_a_warning(tiny, caplog):
+    checkpoint_folder(EngineConfig(model=tiny(), revision="v1"))
+    assert caplog.messages == [f"{tiny()} is a folder, so the revision 'v1' has no effect"]

@@ -33,6 +33,8 @@ class Mirror(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits = {}
         self.main = None
+        # The commits of tags and of other branches, by name.
+        self.tags = {}
         # Whether it names a model's files and explains a 404, as the hub itself does.
         self.has_api = False
         # Is given each file's name, and may return a status to answer with.
@@ -76,7 +78,10 @@ class _Handler(BaseHTTPRequestHandler):
         if status := mirror.on_request(name):
             self._answer(status, {})
             return
-        commit = revision if revision in mirror.commits else mirror.main
+        commit = revision if revision in mirror.commits else mirror.tags.get(revision, mirror.main)
+        if revision != "main" and revision not in mirror.tags and len(revision) != len(commit):
+            self._answer(404, {"X-Error-Code": "RevisionNotFound"} if mirror.has_api else {})
+            return
         content = mirror.commits[commit].get(name)
         if content is None:
             explained = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
