@@ -1,22 +1,17 @@
 """EngineConfig, which has a field for each key of model.json."""
 
-import logging
-import re
 from collections.abc import Callable
-from decimal import Decimal
 from typing import Any, Literal, get_args
 
-from pydantic import Field, NonNegativeInt, field_validator, model_validator
+from pydantic import Field, JsonValue, NonNegativeInt, field_validator, model_validator
 
-from npu_runtime.config import vllm_keys
+from npu_runtime.config import spellings, vllm_keys
 from npu_runtime.config.compilation import CompilationConfig
 from npu_runtime.config.paths import PathText
 from npu_runtime.config.speculation import SpeculativeConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.request_limits import DEFAULT_LIMITS, RequestLimits
-from npu_runtime.validation import Settings, choose_from, quote
-
-logger = logging.getLogger(__name__)
+from npu_runtime.validation import Settings, choose_from
 
 _DTYPE_SPELLINGS = {
     "auto": "auto",
@@ -42,8 +37,6 @@ _OPTIONAL_TEXTS = (
     "tool_call_parser",
     "reasoning_parser",
 )
-_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
-_SIZE_WITH_UNIT = re.compile(r"(?P<number>\d{1,12}(\.\d{1,9})?)(?P<unit>[kmgKMG])")
 
 
 class EngineConfig(Settings):
@@ -59,7 +52,9 @@ class EngineConfig(Settings):
     model: PathText = Field(description="a Hugging Face id or a folder")
     revision: PathText | None = Field(default=None, description="a branch, tag or commit on the hub")
     download_dir: PathText | None = Field(default=None, description="replaces the hub's cache folder")
-    hf_overrides: dict[str, Any] = Field(default_factory=dict, description="replaces keys of config.json")
+    hf_overrides: dict[str, JsonValue] = Field(
+        default_factory=dict, description="replaces keys of config.json"
+    )
     tokenizer: PathText | None = Field(
         default=None, description="a Hugging Face id or a folder to take the tokenizer from"
     )
@@ -86,7 +81,7 @@ class EngineConfig(Settings):
     override_generation_config: dict[str, Any] = Field(
         default_factory=dict, description="replaces sampling defaults of generation_config.json"
     )
-    default_chat_template_kwargs: dict[str, Any] = Field(
+    default_chat_template_kwargs: dict[str, JsonValue] = Field(
         default_factory=dict, description="variables for the chat template, which a request may override"
     )
 
@@ -211,15 +206,18 @@ class EngineConfig(Settings):
     @field_validator("served_model_name", mode="before")
     @classmethod
     def _read_names(cls, given: Any) -> list[str]:
-        """Never refuses, since a model.json with any value here used to start."""
-        names = []
-        for value in given if isinstance(given, list | tuple) else [given]:
-            name = str(value).strip() if type(value) in (str, int, float) else ""
-            if name and name.isprintable():
-                names.append(name)
-            else:
-                logger.warning("'served_model_name' holds %s, which is no name and is left out", quote(value))
-        return list(dict.fromkeys(names))
+        return spellings.read_served_names(given)
+
+    @field_validator("hf_overrides")
+    @classmethod
+    def _read_overrides(cls, overrides: dict[str, Any]) -> Any:
+        return spellings.read_scalars(overrides)
+
+    @field_validator("default_chat_template_kwargs")
+    @classmethod
+    def _read_template_variables(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        """A template would take the text "false" for true."""
+        return {name: spellings.read_boolean(value) for name, value in variables.items()}
 
     @field_validator("generation_config")
     @classmethod
@@ -230,9 +228,7 @@ class EngineConfig(Settings):
     @field_validator("max_model_len", "max_num_batched_tokens", mode="before")
     @classmethod
     def _read_size(cls, size: Any) -> Any:
-        """As in vLLM, 32k is 32,000 and 32K is 32,768."""
-        found = _SIZE_WITH_UNIT.fullmatch(size.strip()) if isinstance(size, str) else None
-        return int(Decimal(found["number"]) * _UNITS[found["unit"]]) if found else size
+        return spellings.read_size(size)
 
     @field_validator("max_model_len", mode="before")
     @classmethod

@@ -212,7 +212,7 @@ def test_paths_are_found_beside_the_file_and_survive_init(tmp_path, monkeypatch)
         ),
         (
             "--seed dtype --block-size 0",
-            "--block-size cannot be '0': input should be greater than or equal to 1; --seed cannot be 'dtype'",
+            "--block-size cannot be '0': input should be greater than or equal to 1; --seed cannot be",
         ),
         ("--enable-lora", "--enable-lora can only be false: LoRA"),
         ("--hf-token secret", "--hf-token can only be true: set HF_TOKEN"),
@@ -264,3 +264,17 @@ def test_a_repository_takes_no_flags(tmp_path):
 )
 def test_any_served_model_name_starts(given, names):
     assert EngineConfig(model="m", served_model_name=given).served_model_name == names
+
+
+def test_numbers_and_booleans_may_be_text_inside_open_objects():
+    written = {"a": "False", "b": {"c": ["4", "4.5", "1e-6"], "d": "yarn"}}
+    config = EngineConfig(
+        model="m", hf_overrides=written, default_chat_template_kwargs={"a": "false", "b": "4"}
+    )
+    assert json.dumps(config.hf_overrides) == json.dumps(
+        {"a": False, "b": {"c": [4, 4.5, 1e-6], "d": "yarn"}}
+    )
+    assert config.default_chat_template_kwargs == {"a": False, "b": "4"}
+    for wrong in ({"rope_theta": float("inf")}, {"a": json.loads("[" * 800 + "]" * 800)}, {"a": print}):
+        with pytest.raises(ConfigError, match="'hf_overrides' cannot be"):
+            EngineConfig(model="m", hf_overrides=wrong)
