@@ -21,6 +21,10 @@ class Decoding(NamedTuple):
     # text depends on the earlier tokens.
     texts: dict[int, str] | None
 
+    def showing(self, special_ids: frozenset[int]) -> "Decoding":
+        """Returns a decoding that does not skip these special tokens. It has a cache of its own."""
+        return self._replace(skipped=self.skipped - special_ids, texts=None if self.texts is None else {})
+
     def inside_text(self, token_ids: list[int]) -> str:
         """Decodes the tokens as the middle of a text. Part of a character becomes U+FFFD."""
         before: str = self.backend.decode(self.mid_text)

@@ -8,8 +8,6 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any
 
-import llguidance
-
 from npu_runtime.engine.request import Request
 from npu_runtime.engine.tokenizer import Tokenizer, too_long
 from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError
@@ -19,6 +17,7 @@ from npu_runtime.runner.seats import count_logprobs
 from npu_runtime.sampling.grammar import compile_structure
 from npu_runtime.sampling.matcher import GrammarMatcher, token_set
 from npu_runtime.sampling.params import SamplingParams
+from npu_runtime.sampling.vocabulary import Vocabulary
 from npu_runtime.validation import check_utf8, quote
 
 Prompt = str | list[int]
@@ -111,12 +110,18 @@ class Intake:
         bad_endings = defaultdict(list)
         for *prefix, last in self._tokenizer.spellings(params.bad_words):
             bad_endings[tuple(prefix)].append(last)
-        grammar = compile_structure(structure, self._grammar_vocabulary) if structure else None
+        grammar = None
+        skipped = 0
+        if structure:
+            grammar, named = compile_structure(structure, self._grammar_vocabulary)
+            shown = token_set(self._tokenizer.shown_ids(params.markers))
+            skipped = self._grammar_vocabulary.special & ~(named | shown)
         permitted = token_set(allowed_ids) if allowed_ids else (1 << self._limits.vocab_size) - 1
-        return GrammarMatcher(permitted, bad_endings, grammar, token_set(stop_token_ids), params.min_tokens)
+        stops = token_set(stop_token_ids)
+        return GrammarMatcher(permitted, bad_endings, grammar, stops, params.min_tokens, skipped)
 
     @cached_property
-    def _grammar_vocabulary(self) -> llguidance.LLTokenizer:
+    def _grammar_vocabulary(self) -> Vocabulary:
         try:
             return self._tokenizer.for_grammars(self._limits.vocab_size, sorted(self._eos_token_ids))
         except ValueError as cause:

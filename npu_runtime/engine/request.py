@@ -1,7 +1,7 @@
 """One request's progress: turns its sampled tokens into text, and decides when it ends."""
 
 from npu_runtime.engine.completion import Completion, FinishReason, Logprob
-from npu_runtime.engine.stop_strings import StopStrings
+from npu_runtime.engine.stop_strings import ContentStopStrings, StopStrings
 from npu_runtime.engine.tokenizer import Tokenizer
 from npu_runtime.errors import NpuError
 from npu_runtime.runner.batch import ScoredToken, Sequence
@@ -34,8 +34,12 @@ class Request:
         # How many of the sequence's tokens are in the prompt or have been put into an output.
         self._num_released = sequence.prompt_len
         self._tokenizer = tokenizer
-        self._detokenizer = tokenizer.continuing(sequence.token_ids, params.skip_special_tokens)
-        self._stop_strings = StopStrings(params.stop, params.include_stop_str_in_output)
+        self._detokenizer = tokenizer.continuing(sequence.token_ids, params.skip_special_tokens, params.markers)
+        self._stop_strings = (
+            ContentStopStrings(params.stop, params.include_stop_str_in_output, params.markers)
+            if params.markers and params.stop
+            else StopStrings(params.stop, params.include_stop_str_in_output)
+        )
         self._cumulative_logprob = 0.0
         self._has_logprobs = params.logprobs is not None
         # Whether an ordinary token needs nothing but its text.
@@ -126,9 +130,12 @@ class Request:
         """Returns the text that cannot be part of a stop string, and ends the answer if it meets one."""
         sequence = self.sequence
         text, stopped = self._stop_strings.add(decoded, sequence.num_generated > sequence.params.min_tokens)
-        if stopped:
+        if self.finish_reason:
+            text += self._stop_strings.flush()
+        if stopped or (self.finish_reason and self._stop_strings.found):
             self._finish("stop")
-        return text + self._stop_strings.flush() if self.finish_reason else text
+            self._untaken.stop_reason = self._stop_strings.found
+        return text
 
     def _finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason

@@ -195,7 +195,9 @@ class Tokenizer:
             return None
         return unspelt_bytes(self._backend.id_to_token(token_id), text)
 
-    def continuing(self, prompt_ids: list[int], skip_special_tokens: bool, markers: Markers | None = None) -> Detokenizer:
+    def continuing(
+        self, prompt_ids: list[int], skip_special_tokens: bool, markers: Markers | None = None
+    ) -> Detokenizer:
         """Returns a detokenizer for the text that follows this prompt."""
         at_start = skip_special_tokens and self.special_ids.issuperset(prompt_ids)
         if skip_special_tokens and markers and markers.special_tokens:

@@ -38,12 +38,16 @@ class GrammarMatcher:
     # The set of stop tokens.
     stops: int
     min_tokens: int
+    # The set of special tokens that the answer's text leaves out, and that the grammar therefore cannot use.
+    skipped: int = 0
     _answer: list[int] = field(default_factory=list)
     # The time of the slowest recent call of `allowed`. The figure halves with each quicker call.
     seconds: float = 0
 
     def __post_init__(self) -> None:
         self._prefix_lengths = {len(prefix) for prefix in self.bad_endings}
+        self._unskipped = self.permitted & ~self.skipped
+        self._skipped_stops = self.permitted & self.skipped & self.stops
 
     def copy(self) -> "GrammarMatcher":
         return replace(self, grammar=self.grammar and self.grammar.deep_copy(), _answer=[*self._answer])
@@ -59,7 +63,9 @@ class GrammarMatcher:
         started = time.thread_time()
         allowed = self.permitted
         if self.grammar:
-            allowed &= int.from_bytes(self.grammar.compute_bitmask(), "little")
+            allowed = self._unskipped & int.from_bytes(self.grammar.compute_bitmask(), "little")
+            if self._skipped_stops and self.grammar.is_accepting():
+                allowed |= self._skipped_stops
             if self.grammar.is_error():
                 reason = self.grammar.get_error().strip()[:_LONGEST_REASON]
                 raise InvalidRequestError(f"'structured_outputs' cannot be followed: {reason}")

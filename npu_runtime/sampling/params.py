@@ -6,6 +6,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError
 from npu_runtime.request_limits import RequestLimits
+from npu_runtime.sampling.markers import Markers
 from npu_runtime.sampling.structure import Structure
 from npu_runtime.validation import Settings, check_utf8
 
@@ -50,6 +51,8 @@ class SamplingParams(Settings):
         default=(), max_length=1024, fail_fast=True
     )
     structured_outputs: Structure | None = None
+    # A chat sets this. Stop strings then apply only to its answer's content.
+    markers: Markers | None = None
     # Requests share cached prefixes and suffix drafts only if their salts are equal. A salt is a secret.
     cache_salt: str | None = Field(default=None, repr=False)
     # No effect: the tokenizers in use add no such spaces.

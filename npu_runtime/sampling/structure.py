@@ -12,6 +12,8 @@ from npu_runtime.validation import Settings
 _KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 # They choose among vLLM's grammar libraries. Triton's OpenAI frontend sends them.
 _IGNORED = ("backend", "_backend", "backend_was_auto", "_backend_was_auto", "disable_fallback")
+# A grammar spells out what a schema says briefly, and the tools of a chat arrive as a grammar.
+GRAMMAR_BYTES_PER_SCHEMA_BYTE = 4
 
 
 class Structure(Settings):
@@ -48,7 +50,11 @@ class Structure(Settings):
     def _check_kind(self, validation: ValidationInfo) -> "Structure":
         given = self.model_dump(exclude_defaults=True)
         size = len(json.dumps(given, ensure_ascii=False).encode())
-        RequestLimits.of(validation).check("max_schema_bytes", size, "'structured_outputs' has {} bytes")
+        what = "'structured_outputs' has {} bytes"
+        if self.grammar is not None:
+            what = f"the grammar of 'structured_outputs' or 'tools' has {size} bytes, which count as {{}}"
+            size //= GRAMMAR_BYTES_PER_SCHEMA_BYTE
+        RequestLimits.of(validation).check("max_schema_bytes", size, what)
         if sum(kind in given for kind in _KINDS) != 1:
             raise ValueError(f"give exactly one of {', '.join(_KINDS)}")
         if self.disable_additional_properties:

@@ -1,0 +1,112 @@
+"""Plans how a chat's answer is generated and how it is read."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from npu_runtime.chat.formats import THINK, CallFormat, ChatFormat, ReasoningFormat
+from npu_runtime.chat.grammar import AnswerShape, write_grammar
+from npu_runtime.chat.phrases import openings_of
+from npu_runtime.chat.reader import AnswerReader, ReadingRules
+from npu_runtime.chat.tools import Tools
+from npu_runtime.engine.sections import WHITESPACE
+from npu_runtime.errors import InvalidRequestError
+from npu_runtime.sampling.markers import Markers, Place
+from npu_runtime.sampling.params import SamplingParams
+from npu_runtime.sampling.structure import Structure
+
+if TYPE_CHECKING:
+    from npu_runtime.engine.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class AnswerPlan:
+    # What the engine is to run, with the grammar and the markers.
+    params: SamplingParams
+    rules: ReadingRules
+
+    def reader(self) -> AnswerReader:
+        """Each of the `n` answers needs a reader of its own."""
+        return AnswerReader(self.rules)
+
+
+def plan_answer(
+    chat_format: ChatFormat,
+    tools: Tools | None,
+    prompt_text: str,
+    params: SamplingParams,
+    tokenizer: "Tokenizer",
+) -> AnswerPlan:
+    content = params.structured_outputs
+    reasoning = chat_format.reasoning or THINK
+    calls = chat_format.calls_or_default
+    place = _place_after(prompt_text, reasoning)
+    is_bound = content is not None or (tools is not None and tools.forced)
+    # Free text may always begin with reasoning, and a bound answer only if the model is known to reason.
+    may_reason = (
+        not is_bound or place == "reasoning" or (place == "start" and chat_format.reasoning is not None)
+    )
+
+    marker_fields: dict[str, tuple[str, ...]] = {}
+    if may_reason:
+        marker_fields |= {
+            "reasoning_starts": (reasoning.start,),
+            "reasoning_ends": (reasoning.end,),
+            "layout": (reasoning.end, *reasoning.layout),
+            "content_ends": () if is_bound else reasoning.content_ends,
+        }
+    if tools:
+        marker_fields |= _call_starts(calls, is_bound)
+    described = "\n".join([*(reasoning.texts if may_reason else ()), *(calls.texts if tools else ())])
+    marker_fields["special_tokens"] = tuple(sorted(filter(described.__contains__, tokenizer.special_tokens)))
+    markers = Markers.model_validate({"place": place, **marker_fields})
+
+    # Without stop strings and special tokens, the engine has no use for the markers.
+    changes: dict[str, object] = {"markers": markers if params.stop or markers.special_tokens else None}
+    schemas = {}
+    if tools or (content and may_reason):
+        if not params.detokenize:
+            raise InvalidRequestError(
+                "calls and reasoning are read from the text, so 'detokenize' must be true"
+            )
+        shape = AnswerShape(
+            markers,
+            reasoning if may_reason else THINK,
+            calls,
+            content,
+            forced=bool(tools and tools.forced),
+            parallel=bool(tools and tools.parallel),
+        )
+        try:
+            grammar, schemas = write_grammar(shape, tools)
+        except RecursionError:
+            raise InvalidRequestError("a tool's schema is nested too deeply") from None
+        # The engine checks its size, against the limit of its own settings.
+        changes["structured_outputs"] = Structure.model_construct(grammar=grammar)
+    rules = ReadingRules(
+        markers,
+        calls,
+        schemas,
+        parallel=bool(tools and tools.parallel),
+        checks_calls=content is not None and (calls.marker_is_rare or content.json_schema is None),
+        stop=params.stop,
+        include_stop=params.include_stop_str_in_output,
+    )
+    return AnswerPlan(params.model_copy(update=changes), rules)
+
+
+def _place_after(prompt_text: str, reasoning: ReasoningFormat) -> Place:
+    prompt = prompt_text.rstrip(WHITESPACE)
+    if prompt.endswith(reasoning.start):
+        return "reasoning"
+    return "opening" if prompt.endswith(reasoning.end) else "start"
+
+
+def _call_starts(calls: CallFormat, is_bound: bool) -> dict[str, tuple[str, ...]]:
+    marked = openings_of(calls.marker) + (openings_of(calls.head) if calls.head_is_marked else ())
+    # A model whose calls are JSON may leave out the marker before its first call.
+    may_be_bare = calls.head.startswith("{") and (calls.marker_is_rare or not is_bound)
+    bare = openings_of(calls.begin) + openings_of(calls.head) if may_be_bare else ()
+    # Content of a given structure may quote a marker. And without a marker, only an opening shows a call.
+    if is_bound or not calls.marker:
+        return {"opening_call_starts": marked + bare}
+    return {"call_starts": marked, "opening_call_starts": bare}

@@ -1,0 +1,342 @@
+"""Lark rules for the arguments of a call.
+
+llguidance's own `%json` fixes the order of properties and knows only JSON. These rules take properties in
+any order, Python's spelling of strings and constants, and arguments between tags. They leave to `%json`
+only the single values that have bounds or patterns.
+"""
+
+import json
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import llguidance
+
+from npu_runtime.chat.formats import ArgumentTags
+from npu_runtime.chat.phrases import SPACE, escape, patterns_around
+from npu_runtime.chat.text_patterns import ANY_TEXT, any_of, literal, search_terminal, text_conditions
+from npu_runtime.chat.variants import ToolSchema, Variant, schema_of_property
+from npu_runtime.sampling.grammar import NO_FORCING, bytes_as_tokens, compile_grammar
+from npu_runtime.validation import quote
+
+# Without whitespace of its own, a `%json` shares our lexer, and so can be one of several options.
+JSON_OPTIONS = {
+    "whitespace_flexible": False,
+    "item_separator": f"{SPACE},{SPACE}",
+    "key_separator": f"{SPACE}:{SPACE}",
+    "lenient": True,
+}
+_UNICODE_ESCAPE = r"\\u(?:[0-9a-cefA-CEF][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"  # noqa: E501
+_COMMON_RULES = rf"""
+WHITESPACE: /[ \t\r\n]{{1,40}}/
+COMMA: /{SPACE},{SPACE}/
+COLON: /{SPACE}:{SPACE}/
+OPEN_OBJECT: /\{{{SPACE}/
+CLOSE_OBJECT: /{SPACE}\}}/
+OPEN_ARRAY: /\[{SPACE}/
+CLOSE_ARRAY: /{SPACE}\]/
+NULL: "null" | "None"
+BOOLEAN: "true" | "false" | "True" | "False"
+INTEGER: /-?(?:0|[1-9][0-9]{{0,299}})/
+NUMBER: INTEGER /\.[0-9]{{1,300}}/? /[eE][+-]?[0-9]{{1,3}}/?
+JSON_STRING: /"(?:[^"\\\x00-\x1f]|\\["\\\x2fbfnrt]|{_UNICODE_ESCAPE})*"/
+PYTHON_STRING: /'(?:[^'\\\x00-\x1f]|\\['"\\nrt])*'/
+JSON_KEY: /(?:[^"\\\x00-\x1f]|\\["\\nrt])*/
+PLAIN_KEY: /[^'"\\\x00-\x1f]*/
+TAGGED_KEY: /[^\x00-\x20<>"]{{1,128}}/
+"""
+_PYTHON_CONSTANTS = {"null": "None", "true": "True", "false": "False"}
+_NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_STRING_KEYWORDS = ("pattern", "format", "minLength", "maxLength")
+# A rule's parameter has 64 bits. These mark the properties that have been written, and the rest count commas.
+_MARKED_PROPERTIES = 56
+_COMMAS = "[56:64]"
+_MOST_COUNTED = 255
+
+
+class Rules:
+    """A Lark grammar in the making, in which equal rules are written once."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._names: dict[Any, str] = {}
+
+    def rule(self, body: str) -> str:
+        return self.named(("rule", body), lambda: body)
+
+    def terminal(self, body: str) -> str:
+        return self.named(("terminal", body), lambda: body, prefix="T")
+
+    def named(self, key: Any, write_body: Callable[[], str], prefix: str = "r") -> str:
+        """The name is known before the body is written, so that a rule can refer to itself."""
+        if key not in self._names:
+            name = self.new_name(prefix, key)
+            self.lines.append(f"{name}: {write_body()}")
+        return self._names[key]
+
+    def new_name(self, prefix: str, key: Any = None) -> str:
+        name = f"{prefix}{len(self._names)}"
+        self._names[key or name] = name
+        return name
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([NO_FORCING, f"start: {start}", *self.lines, _COMMON_RULES])
+
+
+class ArgumentGrammar:
+    def __init__(self, rules: Rules, schema: ToolSchema) -> None:
+        self._rules = rules
+        self._schema = schema
+
+    def as_json(self) -> str:
+        return self._rules.rule(" | ".join(map(self._object, self._schema.objects())))
+
+    def between_tags(self, tags: ArgumentTags) -> str:
+        return self._rules.rule(" | ".join(self._tagged(each, tags) for each in self._schema.objects()))
+
+    def value(self, schema: Any) -> str | None:
+        """The rule for a value in JSON, or None if the schema allows no value."""
+        variants = self._schema.variants(schema)
+        if not variants:
+            return None
+        text = json.dumps(schema)
+        key = (self._schema.name if '"$ref"' in text else None, text)
+        return self._rules.named(key, lambda: self._options(variants))
+
+    def _options(self, variants: list[Variant]) -> str:
+        listed = [value for variant in variants for value in variant.get("enum", ())]
+        options = self._listed(listed)
+        for variant in variants:
+            if "enum" not in variant:
+                options += (self._of_type(variant, name) for name in sorted(variant["type"]))
+        return " | ".join(dict.fromkeys(options))
+
+    def _listed(self, values: list[Any]) -> list[str]:
+        texts = [value for value in values if isinstance(value, str)]
+        others = [value for value in values if not isinstance(value, str)]
+        options = [self._rules.terminal(_quoted(texts))] if texts else []
+        spellings = (_PYTHON_CONSTANTS.get(json.dumps(value)) for value in others)
+        options += map(literal, filter(None, spellings))
+        if others:
+            options.append(self._single_value({"enum": others}) or "NULL")
+        return options
+
+    def _of_type(self, variant: Variant, name: str) -> str:
+        if name == "object":
+            return self._object(variant)
+        if name == "array":
+            return self._array(variant)
+        if name in ("null", "boolean"):
+            return name.upper()
+        if name == "integer" and "number" in variant["type"]:
+            name = "number"
+        keywords = _STRING_KEYWORDS if name == "string" else _NUMBER_KEYWORDS
+        bounds = {key: variant[key] for key in keywords if key in variant}
+        bounded = self._single_value({"type": name, **bounds}) if bounds else None
+        return bounded or ("JSON_STRING | PYTHON_STRING" if name == "string" else name.upper())
+
+    def _single_value(self, schema: dict[str, Any]) -> str | None:
+        """Leaves out each keyword that llguidance cannot compile. Returns None if none is left."""
+        kept: dict[str, Any] = {}
+        for key, value in schema.items():
+            if problem := _problem_with(f"start: {_inline_json(kept | {key: value})}"):
+                # Those are valid, but llguidance's arithmetic or its patience ends before them.
+                if not (isinstance(value, int | float) or "Unable to determine" in problem):
+                    self._schema.report(f"{key!r} cannot be {quote(value)}: {problem}")
+            else:
+                kept[key] = value
+        return self._rules.rule(_inline_json(kept)) if kept.keys() - {"type"} else None
+
+    def _array(self, variant: Variant) -> str:
+        items = [self.value(each) for each in variant.get("prefixItems", ())]
+        items.append(self.value(variant.get("items", True)))
+        most = variant.get("maxItems", math.inf)
+        if None in items:
+            most = min(most, items.index(None))
+        if most < 1:
+            return "OPEN_ARRAY CLOSE_ARRAY"
+        least = int(max(min(variant.get("minItems", 0), most), 0))
+        # The last of `items` repeats. The rule is built from there towards the first item.
+        last = int(min(len(items), most)) - 1
+        further = "" if most - last > 1 << 30 else str(int(most) - last - 1)
+        body = str(items[last])
+        if further != "0":
+            body += f" (COMMA {body}){{{max(least - last - 1, 0)},{further}}}"
+        for place in reversed(range(last)):
+            body = self._rules.rule(f"{items[place]} (COMMA {body}){'' if place + 1 < least else '?'}")
+        return f"OPEN_ARRAY ({body}){'' if least else '?'} CLOSE_ARRAY"
+
+    def _object(self, variant: Variant) -> str:
+        def member(key: str, schema: Any) -> str | None:
+            value = self.value(schema)
+            return value and f"{self._rules.terminal(key)} COLON {value}"
+
+        def other_keys(conditions: str, names: list[str]) -> str:
+            escaped = [json.dumps(name, ensure_ascii=False)[1:-1] for name in names]
+            conditions += f" & ~{any_of(escaped)}" if names else ""
+            return f'''"\\"" (JSON_KEY{conditions}) "\\"" | "'" (PLAIN_KEY{conditions}) "'"'''
+
+        members = self._members(variant, member, lambda name: _quoted([name]), other_keys)
+        return f"OPEN_OBJECT {self._in_any_order(variant, *members, separator='COMMA')} CLOSE_OBJECT"
+
+    def _tagged(self, variant: Variant, tags: ArgumentTags) -> str:
+        before_key = self._rules.terminal(f"/{patterns_around(tags.start, 'KEY')[0]}/")
+
+        def member(key: str, schema: Any) -> str | None:
+            value = self._tagged_value(schema, tags)
+            return value and f"{before_key} {key} {value}"
+
+        def other_keys(conditions: str, names: list[str]) -> str:
+            return self._rules.terminal(f"TAGGED_KEY{conditions}" + (f" & ~{any_of(names)}" if names else ""))
+
+        return self._in_any_order(variant, *self._members(variant, member, literal, other_keys), separator="")
+
+    def _members(
+        self,
+        variant: Variant,
+        member: Callable[[str, Any], str | None],
+        listed_key: Callable[[str], str],
+        other_keys: Callable[[str, list[str]], str],
+    ) -> tuple[list[str], list[str], list[str]]:
+        """The rules for the required properties, for the optional ones, and for those that are not listed."""
+        required_names = dict.fromkeys(variant.get("required", ()))
+        names = list(required_names | variant.get("properties", {}))
+        required = []
+        optional = []
+        for name in names:
+            rule = member(listed_key(name), schema_of_property(variant, name))
+            if name in required_names:
+                if rule is None:
+                    self._schema.report(f"the required property {quote(name)} can have no value")
+                required.append(rule or str(member(listed_key(name), True)))
+            elif rule:
+                optional.append(rule)
+        unlisted = []
+        excluded = ""
+        for pattern, schema in variant.get("patternProperties", {}).items():
+            condition = search_terminal(pattern)
+            if not _problem_with(f"start: KEY\nKEY: {condition}"):
+                unlisted.append(member(other_keys(f" & {condition}{excluded}", names), schema))
+                excluded += f" & ~{self._rules.terminal(condition)}"
+        unlisted.append(member(other_keys(excluded, names), variant.get("additionalProperties", True)))
+        return required, optional, list(filter(None, unlisted))
+
+    def _in_any_order(
+        self, variant: Variant, required: list[str], optional: list[str], unlisted: list[str], separator: str
+    ) -> str:
+        """Each required member comes once, and each optional one at most once."""
+        # Past the bits, required members come first in their order, and optional ones may repeat.
+        in_order = "".join(f"{each} {separator} " for each in required[_MARKED_PROPERTIES:])
+        listed = required[:_MARKED_PROPERTIES] + optional
+        marked = listed[:_MARKED_PROPERTIES]
+        repeatable = listed[_MARKED_PROPERTIES:] + unlisted
+        if not marked and not repeatable:
+            return '""'
+        to_end = [f"is_ones([0:{min(len(required), _MARKED_PROPERTIES)}])"] if required else []
+        to_go_on = [] if repeatable else [f"not(is_ones([0:{len(marked)}]))"]
+        least = int(min(variant.get("minProperties", 0), _MOST_COUNTED if repeatable else len(marked)))
+        if least > max(len(required), 1):
+            to_end.append(f"ge({_COMMAS}, {least - 1})")
+        most = int(variant.get("maxProperties", _MOST_COUNTED))
+        # With required properties, the optional ones could use up the count and leave no way to end.
+        if max(least, 1) <= most < _MOST_COUNTED and not required:
+            to_go_on.append(f"lt({_COMMAS}, {most - 1})")
+
+        member = self._rules.new_name("m")
+        after = self._rules.new_name("a")
+        options = [f"{each} {after}::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(marked)]
+        options += (f"{each} {after}::_" for each in repeatable)
+        self._rules.lines += [
+            f"{member}::_: {' | '.join(options)}",
+            f'{after}::_: ""{_if(to_end)} | {separator} {member}::incr({_COMMAS}){_if(to_go_on)}',
+        ]
+        return f"{in_order}{member}::0" if required or least else f"({member}::0)?"
+
+    def _tagged_value(self, schema: Any, tags: ArgumentTags) -> str | None:
+        """The rule for what follows a key: the rest of its tag, the value, and the closing tag."""
+        rules = self._rules
+        variants = self._schema.variants(schema)
+        texts = [self._text_conditions(each) for each in variants if "string" in each["type"]]
+        others = [_without_strings(each) for each in variants if each["type"] != {"string"}]
+        end = literal(tags.end)
+        unclosed = rules.terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {end} {ANY_TEXT})")
+        padding = literal(tags.padding) if tags.padding else ""
+        options = []
+        if not all(texts):
+            options.append(("true", rules.terminal(f"{unclosed} {end}")))
+        elif texts:
+            bodies = [f"({' & '.join([*conditions, unclosed])})" for conditions in texts]
+            # As a lexeme of its own, a null would lose to any text that begins with its first letter.
+            if "IS_TEXT" not in tags.start and any("null" in each["type"] for each in others):
+                bodies.append("NULL")
+            options.append(("true", rules.terminal(f"{padding} ({' | '.join(bodies)}) {padding} {end}")))
+        # Where any text is allowed and the tag does not say which is meant, the reader tells them apart.
+        if others and (all(texts) or "IS_TEXT" in tags.start):
+            text = json.dumps(schema)
+            key = ("not text", self._schema.name if '"$ref"' in text else None, text)
+            value = rules.named(key, lambda: self._options(others))
+            options.append(("false", f"WHITESPACE? {value} {rules.terminal(f'/{SPACE}{escape(tags.end)}/')}"))
+        tagged = []
+        for is_text, rest in options:
+            after_key = patterns_around(tags.start, "KEY", {"IS_TEXT": is_text})[1]
+            tagged.append(f"{rules.terminal(f'/{after_key}/')} {rest}")
+        return rules.rule(" | ".join(tagged)) if tagged else None
+
+    def _text_conditions(self, variant: Variant) -> list[str]:
+        """Leaves out each condition that cannot be compiled, or that the earlier ones rule out."""
+        if "enum" in variant:
+            return text_conditions(variant)
+        kept: list[str] = []
+        for condition in text_conditions(variant):
+            if _can_begin(f'start: TEXT\nTEXT: ({" & ".join([*kept, condition])}) "."'):
+                kept.append(condition)
+        return kept
+
+
+def fits(schema: ToolSchema, text: str, subschema: Any = None) -> bool:
+    """Whether the JSON is valid as a call's arguments, or else as a value of the subschema."""
+    rules = Rules()
+    arguments = ArgumentGrammar(rules, schema)
+    start = arguments.as_json() if subschema is None else arguments.value(subschema)
+    if start is None:
+        return False
+    matcher = compile_grammar(rules.grammar(start), bytes_as_tokens())
+    return matcher.consume_tokens(list(text.strip().encode())) and matcher.is_accepting()
+
+
+@lru_cache(maxsize=1024)
+def _problem_with(grammar: str) -> str:
+    return llguidance.LLMatcher.validate_grammar(grammar).strip().partition("\n")[0]
+
+
+@lru_cache(maxsize=1024)
+def _can_begin(grammar: str) -> bool:
+    matcher = llguidance.LLMatcher(bytes_as_tokens(), grammar, log_level=0)
+    matcher.compute_bitmask()
+    return not matcher.is_error() and not matcher.is_stopped()
+
+
+def _inline_json(schema: dict[str, Any]) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': JSON_OPTIONS})}"
+
+
+def _quoted(texts: list[str]) -> str:
+    """The terminal for any of these strings in JSON, or in Python's quotes if it needs no escapes."""
+    escaped = [json.dumps(text, ensure_ascii=False)[1:-1] for text in texts]
+    spellings = [f'"{text}"' for text in escaped]
+    spellings += (f"'{text}'" for text in escaped if "'" not in text and "\\" not in text)
+    return " | ".join(map(literal, spellings))
+
+
+def _without_strings(variant: Variant) -> Variant:
+    others = variant | {"type": variant["type"] - {"string"}}
+    if "enum" in variant:
+        others["enum"] = [value for value in variant["enum"] if not isinstance(value, str)]
+    return others
+
+
+def _if(conditions: list[str]) -> str:
+    if len(conditions) == 2:
+        return f" %if and({conditions[0]}, {conditions[1]})"
+    return f" %if {conditions[0]}" if conditions else ""

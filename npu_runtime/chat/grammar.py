@@ -1,0 +1,224 @@
+"""The grammar of a whole answer: its reasoning, its content and its calls.
+
+It must see a call wherever the reader does, so its free text follows the steps of `engine/sections.py`.
+llguidance's lexer is greedy and never goes back. So all that lies between two calls' arguments is one lexeme,
+which ends where the function's name begins.
+"""
+
+import json
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from npu_runtime.chat.argument_grammar import JSON_OPTIONS, ArgumentGrammar, Rules
+from npu_runtime.chat.formats import CallFormat, ReasoningFormat
+from npu_runtime.chat.phrases import SPACE, parts_of, pattern_of, patterns_around
+from npu_runtime.chat.text_patterns import ANY_TEXT, any_of, literal
+from npu_runtime.chat.tools import Tools
+from npu_runtime.chat.variants import SchemaTooLargeError, ToolSchema
+from npu_runtime.request_limits import DEFAULT_LIMITS
+from npu_runtime.sampling.grammar import grammar_of, grammar_problem, schema_of
+from npu_runtime.sampling.markers import Markers
+from npu_runtime.sampling.schemas import enforceable
+from npu_runtime.sampling.structure import GRAMMAR_BYTES_PER_SCHEMA_BYTE, Structure
+
+_LARGEST_GRAMMAR = DEFAULT_LIMITS.max_schema_bytes * GRAMMAR_BYTES_PER_SCHEMA_BYTE
+
+
+@dataclass(frozen=True)
+class AnswerShape:
+    """All that a grammar depends on, apart from the tools' schemas."""
+
+    markers: Markers
+    reasoning: ReasoningFormat
+    calls: CallFormat
+    content: Structure | None
+    forced: bool = False
+    parallel: bool = True
+
+    @property
+    def has_bare_calls(self) -> bool:
+        """Whether the first call may lack its marker."""
+        return "{" in self.markers.opening_call_starts
+
+
+def write_grammar(shape: AnswerShape, tools: Tools | None) -> tuple[str, dict[str, Any]]:
+    """Also returns the schemas that the grammar enforces, which may say less than those of the tools."""
+    schemas = {name: enforceable(schema) for name, schema in tools.schemas.items()} if tools else {}
+    return _write_grammar(shape, json.dumps(schemas))
+
+
+# An agent sends the same tools in every turn.
+@lru_cache(maxsize=16)
+def _write_grammar(shape: AnswerShape, schemas_json: str) -> tuple[str, dict[str, Any]]:
+    schemas = {name: _usable(shape, name, schema) for name, schema in json.loads(schemas_json).items()}
+    grammar = _AnswerGrammar(shape, schemas).write()
+    if schemas and (len(json.dumps(grammar)) > _LARGEST_GRAMMAR - 100 or grammar_problem(grammar)):
+        schemas = {name: _outline(schema) for name, schema in schemas.items()}
+        grammar = _AnswerGrammar(shape, schemas).write()
+    return grammar, schemas
+
+
+def _usable(shape: AnswerShape, name: str, schema: Any) -> Any:
+    try:
+        _arguments(Rules(), shape.calls, ToolSchema(name, schema, strict=shape.forced))
+    except (SchemaTooLargeError, RecursionError):
+        return _outline(schema)
+    return schema
+
+
+def _outline(schema: Any) -> dict[str, Any]:
+    """Keeps only the names of the arguments, which are required, and their plain types."""
+    if not isinstance(schema, dict) or not isinstance(schema.get("properties"), dict):
+        return {}
+    properties = {
+        name: {"type": each["type"]} if isinstance(each, dict) and "type" in each else {}
+        for name, each in schema["properties"].items()
+    }
+    is_closed = schema.get("additionalProperties") is False
+    return {
+        "properties": properties,
+        "required": schema.get("required"),
+        "additionalProperties": not is_closed,
+    }
+
+
+def _arguments(rules: Rules, calls: CallFormat, schema: ToolSchema) -> str:
+    arguments = ArgumentGrammar(rules, schema)
+    return arguments.between_tags(calls.tags) if calls.tags else f"WHITESPACE? {arguments.as_json()}"
+
+
+class _AnswerGrammar:
+    def __init__(self, shape: AnswerShape, schemas: dict[str, Any]) -> None:
+        self._shape = shape
+        self._markers = shape.markers
+        self._rules = Rules()
+        self._arguments = {
+            name: _arguments(self._rules, shape.calls, ToolSchema(name, schema))
+            for name, schema in schemas.items()
+        }
+        calls = shape.calls
+        self._before_name, self._after_name = patterns_around(calls.head, "NAME")
+        self._bare_opener = pattern_of(calls.begin) + self._before_name
+        openers = [pattern_of(calls.marker) + self._bare_opener]
+        if calls.head_is_marked:
+            openers.append(self._before_name)
+        # All that stands before the name of a block's first call.
+        self._opener = self._rules.terminal(f"/{'|'.join(openers)}/")
+
+    def write(self) -> str:
+        is_free = self._shape.content is None and not self._shape.forced
+        return self._rules.grammar(self._free_answer() if is_free else self._bound_answer())
+
+    def _free_answer(self) -> str:
+        """Any text, in which calls may begin."""
+        terminal = self._rules.terminal
+        opening, prose_and_opener, prose = self._prose(self._shape.has_bare_calls)
+        begun = self._thought() if self._markers.place == "reasoning" else ""
+        first_calls = [f"{terminal(f'{begun} {prose_and_opener}')} {self._call()}"]
+        if self._shape.has_bare_calls:
+            # Until its name has been written, a call without a marker may be content.
+            lead = terminal(f"{begun} {opening} /{self._bare_opener}/")
+            after_name = terminal(f"/{self._after_name}/")
+            for name, arguments in self._arguments.items():
+                first_calls.append(f"{terminal(f'{lead} {literal(name)} {after_name}')} {arguments}")
+        without_calls = f"{begun} {prose} | {self._unclosed_thought()}" if begun else prose
+        return f"{terminal(without_calls)} | ({' | '.join(first_calls)}) {self._later_calls(with_prose=True)}"
+
+    def _bound_answer(self) -> str:
+        """Reasoning, and then either calls or content of the given structure."""
+        shape = self._shape
+        terminal = self._rules.terminal
+        options = []
+        if self._arguments:
+            opener = terminal(f"/(?:{pattern_of(shape.reasoning.before_call)})/ {self._opener}")
+            first_calls = [f"{opener} {self._call()}"]
+            if shape.has_bare_calls:
+                first_calls += self._bare_calls_beside_content()
+            options.append(f"({' | '.join(first_calls)}) {self._later_calls(with_prose=False)}")
+        if shape.content and not shape.forced:
+            before = pattern_of(shape.reasoning.before_content)
+            options.append(f"{terminal(f'/{before}/') if before else ''} {self._content(shape.content)}")
+        if self._markers.place == "reasoning":
+            lead = terminal(f"{self._thought()} /{SPACE}/")
+        elif self._markers.reasoning_starts:
+            starts = any_of(self._markers.reasoning_starts)
+            lead = terminal(f"/{SPACE}/ {starts} {self._thought()} /{SPACE}/") + "?"
+        else:
+            lead = "WHITESPACE?" if self._markers.place == "opening" else ""
+        return f"{lead} ({' | '.join(options)})"
+
+    def _content(self, structure: Structure) -> str:
+        if self._shape.has_bare_calls and (structure.json_schema or structure.json_object):
+            schema = schema_of(structure) | {"x-guidance": JSON_OPTIONS}
+            return self._rules.rule(f"%json {json.dumps(schema)}")
+        # Every token is text here, also one that a grammar names.
+        lark = grammar_of(structure, lambda token: token if token.startswith("<[") else literal(token))
+        return self._rules.rule(f"%lark {{\n{lark}\n}}")
+
+    def _bare_calls_beside_content(self) -> list[str]:
+        """Their lexemes are those of JSON content, so that both readings stay open until the name."""
+        key = '("\\"parameters\\"" | "\\"arguments\\"")'
+        return [
+            f'"{{" "\\"name\\"" COLON {literal(f"{chr(34)}{name}{chr(34)}")} COMMA {key} COLON {arguments}'
+            for name, arguments in self._arguments.items()
+        ]
+
+    def _call(self) -> str:
+        """A call, from its name to the end of its arguments."""
+        rules = self._rules
+        after_name = rules.terminal(f"/{self._after_name}/") if self._after_name else ""
+        options = (f"{literal(name)} {after_name} {each}" for name, each in self._arguments.items())
+        return rules.rule(" | ".join(options))
+
+    def _later_calls(self, with_prose: bool) -> str:
+        """All that follows the first call's arguments. A model may leave out closing markers."""
+        calls = self._shape.calls
+        terminal = self._rules.terminal
+        tail = "".join(f"(?:{part})?" for part in parts_of(calls.tail))
+        end = pattern_of(calls.end)
+        closers = f"/{tail}(?:{end})?/"
+        # Between tags, only a closing marker shows that no argument is to follow.
+        endings = [f"({closers} & /(?s:.+)/)" if calls.tags else closers]
+        if not self._shape.parallel:
+            return terminal(endings[0])
+        joints = [f"{closers} {self._opener}"]
+        if separator := pattern_of(calls.separator):
+            joints.append(f"/{tail}{separator}{self._before_name}/")
+        if with_prose and end:
+            _, prose_and_opener, prose = self._prose(has_bare_calls=False)
+            joints.append(f"/{tail}{end}/ {prose_and_opener}")
+            endings.append(f"/{tail}{end}/ {prose}")
+        return f"({terminal(' | '.join(joints))} {self._call()})* {terminal(' | '.join(endings))}"
+
+    def _prose(self, has_bare_calls: bool) -> tuple[str, str, str]:
+        """Terminals for text up to an opening, for text up to a call's name, and for text without a call."""
+        markers = self._markers
+        terminal = self._rules.terminal
+        starts = any_of(markers.reasoning_starts)
+        skipped = rf"/[ \t\r\n]/ | {any_of(markers.layout)}"
+        opening = terminal(f"({skipped} | {starts} {self._thought()})*")
+        not_content = [skipped, starts]
+        if has_bare_calls:
+            not_content.append(f"/{self._bare_opener}/ {any_of(list(self._arguments))} /{self._after_name}/")
+        elif not markers.call_starts:
+            not_content.append(any_of(markers.opening_call_starts))
+        without_markers = self._text_without(markers.call_starts + markers.content_ends)
+        content = terminal(f"{without_markers} & ~(({' | '.join(not_content)}) {ANY_TEXT})")
+        if markers.content_ends:
+            opening = terminal(f"({opening} {content} {any_of(markers.content_ends)})* {opening}")
+        prose_and_opener = terminal(f"{opening} {content if markers.call_starts else ''} {self._opener}")
+        return (
+            opening,
+            prose_and_opener,
+            terminal(f"{opening} ({content} | {starts} {self._unclosed_thought()})"),
+        )
+
+    def _thought(self) -> str:
+        return self._rules.terminal(f"{self._unclosed_thought()} {any_of(self._markers.reasoning_ends)}")
+
+    def _unclosed_thought(self) -> str:
+        return self._text_without(self._markers.reasoning_ends)
+
+    def _text_without(self, markers: tuple[str, ...]) -> str:
+        return self._rules.terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {any_of(markers)} {ANY_TEXT})")
