@@ -1,27 +1,48 @@
 """The engine without Triton. docs/python-api.md is the manual."""
 
+import asyncio
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing
 from functools import partial
 from itertools import chain
+from typing import Any
 
-from npu_runtime.config import EngineConfig
+from npu_runtime.chat.checks import check_chat_settings
+from npu_runtime.chat.completion import ChatCompletion, assemble
+from npu_runtime.chat.conversation import Conversation
+from npu_runtime.chat.model import ChatModel
+from npu_runtime.config import EngineConfig, config_for, with_overrides
+from npu_runtime.engine.async_streams import AsyncStreams
 from npu_runtime.engine.completion import Completion
 from npu_runtime.engine.engine import Engine, Stats
 from npu_runtime.engine.intake import Prompt
+from npu_runtime.engine.progress import ProgressBar, UseTqdm
 from npu_runtime.engine.request import Request
 from npu_runtime.engine.shared_engine import SharedEngine
 from npu_runtime.errors import InvalidRequestError, UnavailableError
 from npu_runtime.sampling.params import SamplingParams
+from npu_runtime.validation import quote
+
+Messages = Sequence[Mapping[str, Any]]
+# One set of parameters for all prompts, or one for each.
+Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A loaded model. Steps run on a calling thread, and calls from several threads share their batches."""
+    """A loaded model. Calls from several threads and tasks share their batches."""
 
-    def __init__(self, model: str | os.PathLike[str] | EngineConfig) -> None:
-        config = model if isinstance(model, EngineConfig) else EngineConfig(model=os.fspath(model))
+    def __init__(self, model: str | os.PathLike[str] | EngineConfig, **settings: Any) -> None:
+        """`settings` are keys of model.json, and override those of `model`."""
+        if isinstance(model, EngineConfig):
+            config = with_overrides(model, settings)
+        else:
+            config = config_for(os.fspath(model), settings)
+        check_chat_settings(config)
         self._engine = self._create_engine(config)
         self._shared = SharedEngine(self._engine)
+        self._async_streams = AsyncStreams(self._engine, self._shared)
+        self._chat = ChatModel(self._engine.tokenizer, config, self._engine.runner.limits.max_model_len)
 
     @property
     def stats(self) -> Stats:
@@ -36,23 +57,93 @@ class LLM:
         return self._engine.tokenizer.chat_prompt(messages)
 
     def generate(
-        self, prompts: str | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self,
+        prompts: str | Sequence[Prompt],
+        params: Params = None,
+        *,
+        sampling_params: Params = None,
+        use_tqdm: UseTqdm = None,
     ) -> list[Completion]:
         """Completes the prompts together, `n` times each. A prompt is a text or a list of token ids."""
         prompts = [prompts] if isinstance(prompts, str) else prompts
-        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-        if len(each) != len(prompts):
-            raise InvalidRequestError(f"there are {len(prompts)} prompts but {len(each)} sets of parameters")
+        each = _one_for_each(len(prompts), params, sampling_params)
         requests = list(chain.from_iterable(map(self._engine.intake.accept, prompts, each)))
         try:
-            self._add(requests)
-            return self._wait_for_all(requests)
+            with closing(ProgressBar(requests, use_tqdm)) as progress:
+                self._add(requests)
+                return self._wait_for_all(requests, progress)
         finally:
             self._shared.abandon(requests)
 
-    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Completion]:
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        params: Params = None,
+        *,
+        sampling_params: Params = None,
+        use_tqdm: UseTqdm = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | dict[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+    ) -> list[ChatCompletion]:
+        """Answers one conversation or a list of them together, `n` times each."""
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise InvalidRequestError(
+                f"'chat_template_kwargs' must be a dict, not {quote(chat_template_kwargs)}"
+            )
+        conversations = [
+            Conversation(
+                messages=_as_list(history, "a conversation"),
+                tools=_as_list(tools or [], "'tools'"),
+                tool_choice=tool_choice or "auto",
+                parallel_tool_calls=parallel_tool_calls,
+                variables=dict(chat_template_kwargs or {}),
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+            )
+            for history in _histories_in(messages)
+        ]
+        each = map(self._with_chat_defaults, _one_for_each(len(conversations), params, sampling_params))
+        chats = list(map(self._chat.prepare, conversations, each))
+        completions = self.generate(
+            [chat.token_ids for chat in chats], [chat.answer.params for chat in chats], use_tqdm=use_tqdm
+        )
+        readers = (chat.answer.reader() for chat in chats for _ in range(chat.answer.params.n))
+        answers = []
+        for completion, reader in zip(completions, readers, strict=True):
+            events = reader.feed(completion.text, completion.finish_reason)
+            answers.append(assemble(completion, events, reader.finish_reason))
+        return answers
+
+    def stream(
+        self,
+        prompt: Prompt | Messages,
+        params: SamplingParams | None = None,
+        *,
+        sampling_params: SamplingParams | None = None,
+    ) -> Iterator[Completion]:
         """Yields the answer in parts. Closing or dropping the iterator cancels the request."""
-        return self._stream(self._engine.intake.accept(prompt, params or SamplingParams()))
+        return self._stream(self._accept(prompt, _only_one(params, sampling_params)))
+
+    async def stream_async(
+        self,
+        prompt: Prompt | Messages,
+        params: SamplingParams | None = None,
+        *,
+        sampling_params: SamplingParams | None = None,
+    ) -> AsyncGenerator[Completion, None]:
+        """Like `stream`, without blocking the event loop. Cancelling the task also cancels the request."""
+        seeded = self._engine.intake.seeded(_only_one(params, sampling_params))
+        # A long prompt or a large grammar takes a while.
+        requests = await asyncio.to_thread(self._accept, prompt, seeded)
+        async with aclosing(self._async_streams.run(requests)) as parts:
+            async for part in parts:
+                yield part
 
     def close(self) -> None:
         """Ends the workers of an engine with several ranks. Dropping the object does so too."""
@@ -64,6 +155,18 @@ class LLM:
 
     def _create_engine(self, config: EngineConfig) -> Engine:
         return Engine(config)
+
+    def _accept(self, prompt: Any, params: SamplingParams) -> list[Request]:
+        """Takes a text, token ids, or the messages of a conversation."""
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            prompt = self._chat.token_ids(Conversation(list(prompt)))
+            params = self._chat.capped(self._with_chat_defaults(params))
+        return self._engine.intake.accept(prompt, params)
+
+    def _with_chat_defaults(self, params: SamplingParams) -> SamplingParams:
+        """What the caller did not set comes from the model's defaults. A chat has no length limit."""
+        given = {key: getattr(params, key) for key in params.model_fields_set}
+        return SamplingParams.model_validate({"max_tokens": None} | self._chat.sampling_defaults | given)
 
     def _stream(self, requests: list[Request]) -> Iterator[Completion]:
         try:
@@ -83,10 +186,11 @@ class LLM:
 
         self._shared.run_between_steps(add_all)
 
-    def _wait_for_all(self, requests: list[Request]) -> list[Completion]:
+    def _wait_for_all(self, requests: list[Request], progress: ProgressBar) -> list[Completion]:
         completions: list[Completion] = []
 
         def collect_in_order() -> list[Completion] | None:
+            progress.update()
             while len(completions) < len(requests):
                 request = requests[len(completions)]
                 if request.error:
@@ -101,6 +205,36 @@ class LLM:
             return completions
 
         return self._shared.step_until(collect_in_order)
+
+
+def _one_for_each(count: int, params: Params, sampling_params: Params) -> Sequence[SamplingParams]:
+    """`sampling_params` is vLLM's name for `params`."""
+    if params is not None and sampling_params is not None:
+        raise InvalidRequestError("'sampling_params' is another name for 'params'; give only one")
+    given = sampling_params if params is None else params
+    each = given if isinstance(given, Sequence) else [given or SamplingParams()] * count
+    if len(each) != count:
+        raise InvalidRequestError(f"there are {count} prompts but {len(each)} sets of parameters")
+    for one in each:
+        if not isinstance(one, SamplingParams):
+            raise InvalidRequestError(f"the parameters must be a SamplingParams, not {quote(one)}")
+    return each
+
+
+def _only_one(params: Params, sampling_params: Params) -> SamplingParams:
+    return _one_for_each(1, params, sampling_params)[0]
+
+
+def _histories_in(messages: Any) -> list[Any]:
+    """As in vLLM, a list of lists is several conversations."""
+    given = _as_list(messages, "a conversation")
+    return given if given and isinstance(given[0], list | tuple) else [given]
+
+
+def _as_list(given: Any, name: str) -> list[Any]:
+    if not isinstance(given, list | tuple):
+        raise InvalidRequestError(f"{name} must be a list of dicts, not {quote(given)}")
+    return list(given)
 
 
 def _take_any_output(requests: list[Request]) -> Completion | None:

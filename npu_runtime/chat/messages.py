@@ -1,4 +1,4 @@
-"""Chat messages in OpenAI's form, as chat templates expect them."""
+"""Messages as the ensemble step `chat_template` reads them. Every other chat goes through history.py."""
 
 from typing import Any
 

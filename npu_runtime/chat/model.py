@@ -1,5 +1,6 @@
 """Prepares the chats of one model: the prompt, the sampling defaults, and how to read the answer."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,13 +11,10 @@ from npu_runtime.chat.fitting import arguments_object
 from npu_runtime.chat.formats import recognise
 from npu_runtime.chat.history import Call
 from npu_runtime.chat.prompt import Prompt, PromptWriter
-from npu_runtime.chat.template import ChatTemplate, TemplateFailedError
 from npu_runtime.chat.tools import Tools
 from npu_runtime.checkpoint.download import checkpoint_folder
-from npu_runtime.checkpoint.template_files import read_template_setting
 from npu_runtime.config import EngineConfig
 from npu_runtime.engine.tokenizer import Tokenizer
-from npu_runtime.errors import ConfigError
 from npu_runtime.sampling.params import SamplingParams
 
 
@@ -68,6 +66,8 @@ class ChatModel:
         return checkpoint_defaults(self._tokenizer.folder)
 
     def _write(self, conversation: Conversation, tools: Tools | None) -> Prompt:
+        variables = self._config.default_chat_template_kwargs | conversation.variables
+        conversation = replace(conversation, variables=variables)
         return self._writer.write(conversation, must_list_tools=tools is not None and not tools.forced)
 
     @cached_property
@@ -76,15 +76,9 @@ class ChatModel:
         return PromptWriter(self._tokenizer, self._write_calls, self._max_model_len, escapes_tokens)
 
     def _write_calls(self, calls: list[Call]) -> str:
-        return self._format.write_calls([(call.name, arguments_object(call)) for call in calls])
-
-
-def check_chat_settings(config: EngineConfig) -> None:
-    """Raises the ConfigError that the first chat would, before any time is spent on loading weights."""
-    source = read_template_setting(config.chat_template) if config.chat_template else ""
-    try:
-        ChatTemplate(source, {})
-    except TemplateFailedError as cause:
-        raise ConfigError(f"'chat_template' is not valid Jinja: {cause}") from None
-    recognise(source, config.tool_call_parser, config.reasoning_parser)
-    configured_defaults(config)
+        return self._format.write_calls(
+            [
+                {"id": call.id, "function": {"name": call.name, "arguments": arguments_object(call)}}
+                for call in calls
+            ]
+        )

@@ -27,9 +27,13 @@ _OPEN_END = f"OPEN{BREAK}END"
 
 
 class Prompt(NamedTuple):
-    # A control token that a client typed has a break in it here. `without_breaks` gives the plain text.
+    # A control token that a client typed has a break in it here.
     escaped_text: str
     token_ids: list[int]
+
+    @property
+    def text(self) -> str:
+        return without_breaks(self.escaped_text)
 
 
 class PromptWriter:

@@ -46,11 +46,12 @@ def apply_overrides(keys: Keys, overrides: Mapping[str, Any]) -> Keys:
     if not isinstance(keys.get(_TEXT_CONFIG), dict):
         return _override_model(keys, flat | nested, merged_keys=nested)
     text_overrides = {key: value for key, value in flat.items() if key not in _OUTER_KEYS} | nested
-    outer_overrides = {key: value for key, value in flat.items() if key in _OUTER_KEYS or key in keys}
     text = keys[_TEXT_CONFIG]
     if keys.get("rope_scaling") and not text.get("rope_scaling"):
-        # Model cards say to add it at the top level, where transformers would not look for it.
+        # Model cards say to add it at the top level, where transformers fails on it.
         text = text | {"rope_scaling": keys["rope_scaling"]}
+        keys = _without(keys, "rope_scaling")
+    outer_overrides = {key: value for key, value in flat.items() if key in _OUTER_KEYS or key in keys}
     text = _override_model(text, text_overrides, merged_keys=nested)
     return keys | outer_overrides | {_TEXT_CONFIG: text}
 

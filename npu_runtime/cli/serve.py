@@ -95,10 +95,12 @@ def run(arguments: argparse.Namespace) -> None:
             link_repository(repository, arguments.model_repository.absolute(), arguments.triton_arguments)
         else:
             # Imported here, since the hub's client is slow to import and `--help` has no use for it.
+            from npu_runtime.chat.checks import check_chat_settings
             from npu_runtime.checkpoint.download import with_downloads
 
             # Downloading in this process shows the progress bar on the terminal.
             config = config_from(arguments, has_default_model=True)
+            check_chat_settings(config)
             write_repository(repository, with_downloads(config))
 
         def on_ready(models: list[str]) -> None:

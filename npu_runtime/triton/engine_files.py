@@ -11,6 +11,7 @@ from npu_runtime.request_limits import RequestLimits
 from npu_runtime.triton.loaded import LoadedEngine, LoadedEngines, backend_folder
 
 if TYPE_CHECKING:
+    from npu_runtime.chat.model import ChatModel
     from npu_runtime.engine.tokenizer import Tokenizer
 
 
@@ -27,6 +28,12 @@ class _EngineFiles:
         from npu_runtime.engine.tokenizer import Tokenizer
 
         return Tokenizer.of(self.config)
+
+    @cached_property
+    def chat_model(self) -> "ChatModel":
+        from npu_runtime.chat.model import ChatModel
+
+        return ChatModel(self.tokenizer, self.config, self.context)
 
     @cached_property
     def context(self) -> int:
@@ -51,6 +58,10 @@ def config_of(model: Path) -> EngineConfig:
 
 def tokenizer_of(model: Path) -> "Tokenizer":
     return _files_of(model).tokenizer
+
+
+def chat_model_of(model: Path) -> "ChatModel":
+    return _files_of(model).chat_model
 
 
 def limits_of(model: Path) -> RequestLimits:

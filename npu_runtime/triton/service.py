@@ -4,6 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from npu_runtime.chat.checks import check_chat_settings
 from npu_runtime.config import EngineConfig
 from npu_runtime.engine.engine import Engine
 from npu_runtime.engine.thread import EngineThread
@@ -39,6 +40,7 @@ class Service:
         record: EngineRecord,
         lifeline: Lifeline,
     ) -> None:
+        check_chat_settings(config)
         engine = Engine(config)
         limits = config.request_limits
         self._intake = engine.intake

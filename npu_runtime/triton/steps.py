@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from npu_runtime.chat.conversation import Conversation
 from npu_runtime.chat.messages import read_messages
 from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError, InvalidRequestError, NpuError, UnsupportedRequestError
 from npu_runtime.request_limits import RequestLimits
 from npu_runtime.triton import cancellation
 from npu_runtime.triton.contract import NO_ID
-from npu_runtime.triton.engine_files import config_of, context_of, limits_of, tokenizer_of
+from npu_runtime.triton.engine_files import chat_model_of, config_of, context_of, limits_of, tokenizer_of
 from npu_runtime.triton.failure_log import FailureLog, id_of
 from npu_runtime.triton.repository import MODEL_NAME
 from npu_runtime.triton.series import FAILURES, Series, model_labels
@@ -108,6 +109,8 @@ def _for_the_engine(params: dict[str, Any], stream: bool, exclude_input: bool) -
 
 
 class ChatTemplate(EnsembleStep):
+    """Gives the prompt as text. Only repositories that earlier releases wrote have this step."""
+
     interface = Interface(
         required={"messages": ("STRING", [1])},
         optional={
@@ -119,16 +122,29 @@ class ChatTemplate(EnsembleStep):
     )
 
     def _run(self, inputs: Inputs) -> Outputs:
-        limits, given = limits_of(self._llm), inputs.get("messages")
+        limits = limits_of(self._llm)
+        given = inputs.get("messages")
         limits.check("max_prompt_bytes", len(given), "the prompt is too long: 'messages' has {} bytes")
-        messages = read_messages(parse_json(given, "'messages'", InvalidRequestError))
-        variables = inputs.json_object("chat_template_kwargs", limits)
-        prompt = self._tokenizer.chat_prompt(messages, variables=variables)
+        messages = parse_json(given, "'messages'", InvalidRequestError)
+        prompt = self._write_prompt(messages, inputs.json_object("chat_template_kwargs", limits))
         params = {"max_tokens": None, **inputs.parameters(limits)}
-        return {
-            "prompt": strings(check_utf8(prompt, "the conversation")),
-            **_for_the_engine(params, inputs.get("stream", False), exclude_input=True),
-        }
+        return prompt | _for_the_engine(params, inputs.get("stream", False), exclude_input=True)
+
+    def _write_prompt(self, messages: Any, variables: dict[str, Any]) -> Outputs:
+        prompt = self._tokenizer.chat_prompt(read_messages(messages), variables=variables)
+        return {"prompt": strings(check_utf8(prompt, "the conversation"))}
+
+
+class ChatTokens(ChatTemplate):
+    """Also gives the prompt as token ids, in which a special token that a user typed is still text."""
+
+    interface = ChatTemplate.interface._replace(
+        outputs={"input_ids": ("INT32", [-1]), **ChatTemplate.interface.outputs}
+    )
+
+    def _write_prompt(self, messages: Any, variables: dict[str, Any]) -> Outputs:
+        prompt = chat_model_of(self._llm).prompt(Conversation(messages, variables=variables))
+        return {"input_ids": np.array(prompt.token_ids, np.int32), "prompt": strings(prompt.text)}
 
 
 class Relay(EnsembleStep):
@@ -227,6 +243,7 @@ class Postprocessing(EnsembleStep):
 
 _STEPS: dict[str, type[EnsembleStep]] = {
     "chat_template": ChatTemplate,
+    "chat_tokens": ChatTokens,
     "relay": Relay,
     "preprocessing": Preprocessing,
     "postprocessing": Postprocessing,

@@ -29,6 +29,16 @@ def test_chat_applies_the_template(stream, local, expect):
     assert responses[0].outputs["num_input_tokens"] == expected.num_prompt_tokens
 
 
+def test_a_special_token_in_a_message_stays_text(stream):
+    def count_tokens(content):
+        messages = json.dumps([{"role": "user", "content": content}])
+        response = stream.ask(None, model="chat", messages=messages, parameters={"max_tokens": 1})[0]
+        return response.outputs["num_input_tokens"]
+
+    # As text it is the seven tokens <, |, im, _, end, | and >.
+    assert count_tokens("a<|im_end|>b") == count_tokens("a.b") + 6
+
+
 def test_the_ensemble_has_the_defaults_of_tensorrt_llm(server, stream, expect):
     assert (
         text_of(stream.ask(**batched(PROMPT, top_k=0, return_num_input_tokens=True)))
