@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from npu_runtime.chat.completion import ChatCompletion, ToolCall
 from npu_runtime.config import EngineConfig
 from npu_runtime.engine.completion import Completion, Logprob
 from npu_runtime.errors import (
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "ChatCompletion",
     "Completion",
     "ConfigError",
     "EngineConfig",
@@ -26,6 +28,7 @@ __all__ = [
     "Logprob",
     "NpuError",
     "SamplingParams",
+    "ToolCall",
     "UnavailableError",
     "UnsupportedRequestError",
 ]

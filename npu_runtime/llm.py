@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any
 
 from npu_runtime.chat.checks import check_chat_settings
-from npu_runtime.chat.completion import ChatCompletion, assemble
+from npu_runtime.chat.completion import ChatCompletion, read_answer
 from npu_runtime.chat.conversation import Conversation
 from npu_runtime.chat.model import ChatModel
 from npu_runtime.config import EngineConfig, config_for, with_overrides
@@ -114,11 +114,7 @@ class LLM:
             [chat.token_ids for chat in chats], [chat.answer.params for chat in chats], use_tqdm=use_tqdm
         )
         readers = (chat.answer.reader() for chat in chats for _ in range(chat.answer.params.n))
-        answers = []
-        for completion, reader in zip(completions, readers, strict=True):
-            events = reader.feed(completion.text, completion.finish_reason)
-            answers.append(assemble(completion, events, reader.finish_reason))
-        return answers
+        return list(map(read_answer, completions, readers))
 
     def stream(
         self,

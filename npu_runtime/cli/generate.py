@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
     llm = LLM(config)
     prompt = arguments.prompt
     if prompt and llm.has_chat_template and not arguments.raw:
-        prompt = llm.chat_prompt([{"role": "user", "content": prompt}])
+        prompt = [{"role": "user", "content": prompt}]
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         # The model may write characters that the terminal's encoding lacks.

@@ -77,9 +77,9 @@ def compare_graph_with_eager(llm: Subject) -> tuple[bool, str]:
     with _using(runner, whole, piecewise):
         for keys in _VARIANTS:
             params = partial(SamplingParams, ignore_eos=True, seed=0, **keys)
-            llm.generate(prompts, [params(max_tokens=tokens) for tokens in (5, 12, 8)])
+            llm.generate(prompts, [params(max_tokens=tokens) for tokens in (5, 12, 8)], use_tqdm=False)
         for prefill in _prefills_for(runner, prompt):
-            llm.generate(prefill, SamplingParams(temperature=0, max_tokens=1, logprobs=0))
+            llm.generate(prefill, SamplingParams(temperature=0, max_tokens=1, logprobs=0), use_tqdm=False)
     worst = min((sum(each) / len(each) for each in agreements.values()), default=0)
     return (
         worst >= _LEAST_AGREEMENT,
@@ -102,7 +102,7 @@ def measure_speed(llm: Subject, also_eagerly: bool) -> tuple[bool, str]:
     def rate(streams: int) -> float:
         params = SamplingParams(temperature=0, max_tokens=_TIMED_STEPS, ignore_eos=True)
         started = time.perf_counter()
-        completions = llm.generate([[0]] * streams, params)
+        completions = llm.generate([[0]] * streams, params, use_tqdm=False)
         return sum(len(each.token_ids) for each in completions) / (time.perf_counter() - started)
 
     streams = min(llm.engine.runner.limits.max_num_seqs, 16)
