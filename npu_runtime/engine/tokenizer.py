@@ -193,7 +193,7 @@ class Tokenizer:
         text = self.token_text(token_id)
         if "\N{REPLACEMENT CHARACTER}" not in text:
             return None
-        return unspelt_bytes(self._backend.id_to_token(token_id), text)
+        return unspelt_bytes(self._backend.id_to_token(token_id) or "", text)
 
     def continuing(
         self, prompt_ids: list[int], skip_special_tokens: bool, markers: Markers | None = None

@@ -6,7 +6,7 @@ import pytest
 
 from tests.ascend.conftest import MODELS
 from tests.emulator import scenarios
-from tests.support import checkpoints, oracle, routers
+from tests.support import checkpoints, oracle, prompt_logprobs, routers
 from tests.support.ports import reserve_port
 from tests.support.ranks import layout, record_strategies, torchrun, workload
 
@@ -76,6 +76,8 @@ def test_ranks_agree_with_transformers(
         assert seen == strategies
         assert (memory.calls["npu_moe_distribute_combine_v2"] > 0) == ("MC2" in strategies)
         assert scenarios.count_steps(llm, memory, temperature=0)[1]["synchronisations"] == 1
+        (scored,) = llm.generate(prompts[3:4], prompt_logprobs.scoring(max_tokens=1))
     assert job.returncode == 0
+    prompt_logprobs.check_prompt(folder, prompts[3], scored.prompt_logprobs, 3, "float16")
     for prompt, completion in zip(prompts, completions, strict=True):
         oracle.check_greedy_completion(folder, "float16", oracle.TOLERANCES["float16"], prompt, completion)

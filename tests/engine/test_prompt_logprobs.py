@@ -7,6 +7,8 @@ import pytest
 
 from npu_runtime import InvalidRequestError, NpuError, SamplingParams
 from npu_runtime.platforms.capture_rules import OperatorInterceptor
+from npu_runtime.platforms.host import peak_tensor_bytes
+from npu_runtime.platforms.reference.platform import ReferencePlatform
 from tests.emulator import hazards
 from tests.emulator.memory import tensors_in
 from tests.support import checkpoints, heads, sliding
@@ -162,6 +164,22 @@ def test_logits_are_computed_a_few_rows_at_a_time(load):
         assert max(rows) == 1
         llm.generate(random_prompts(200), scoring())
         assert max(rows) == 16
+
+
+def test_scoring_takes_no_more_memory_than_the_profile_run_measured(load, tmp_path, monkeypatch):
+    measured = []
+    cache_budget = ReferencePlatform.cache_budget
+
+    def noting(platform, step):
+        measured.append(step.largest)
+        return cache_budget(platform, step)
+
+    monkeypatch.setattr(ReferencePlatform, "cache_budget", noting)
+    # With one seat and a large vocabulary, the logits of a slice outweigh all the rest of a step.
+    folder = checkpoints.write(tmp_path, "llama", vocab_size=20_000)
+    llm = load(folder, platform="reference", enforce_eager=True, max_num_seqs=1, max_num_batched_tokens=64)
+    peak = peak_tensor_bytes(lambda: llm.generate(random_prompts(130), scoring(20)))
+    assert peak <= measured[0]
 
 
 @pytest.mark.parametrize("count", [3, -1])

@@ -11,7 +11,7 @@ from npu_runtime.diagnostics.selftest import Selftest
 from npu_runtime.platforms.cuda.platform import CudaDevice, CudaPlatform
 from tests.emulator import scenarios
 from tests.emulator.runtime import EmulatedDevice
-from tests.support import checkpoints, heads, quantised
+from tests.support import checkpoints, heads, prompt_logprobs, quantised
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 ON_BOTH = pytest.mark.parametrize("platform", ["emulated_cuda", pytest.param("cuda", marks=needs_gpu)])
@@ -48,6 +48,12 @@ def test_a_crowded_batch_agrees_with_transformers(tiny, load, platform, variant,
     )
     scenarios.check_crowded_batch(llm, tiny(variant))
     assert (llm.stats.replayed_steps == 0) == eager
+
+
+@ON_BOTH
+def test_prompt_logprobs_agree_with_transformers(tiny, load, platform):
+    llm = load(platform=platform, dtype="float32", **scenarios.CROWDED, **scenarios.TWO_SIZES)
+    prompt_logprobs.check_crowded_batch(llm, tiny())
 
 
 @ON_BOTH

@@ -63,11 +63,27 @@ def test_a_stream_sends_them_in_pieces_before_its_tokens(server, stream):
 
 
 @pytest.mark.parametrize("streams", [False, True])
-def test_an_ensemble_still_takes_the_parameter(stream, expect, streams):
-    prompt = np.array([[PROMPT]], dtype=object)
-    flags = {"stream": np.array([[streams]]), "exclude_input_in_output": np.array([[True]])}
-    responses = stream.ask(prompt, model="ensemble", parameters=SCORING, **flags)
-    assert text_of(responses) == expect(**SCORING).text
+def test_an_ensemble_still_takes_the_parameter(stream, local, expect, streams):
+    messages = [{"role": "user", "content": "Hello"}]
+    inputs = {"model": "chat", "messages": json.dumps(messages), "stream": streams}
+    responses = stream.ask(None, **inputs, sampling_parameters=SCORING)
+    assert text_of(responses) == expect(local.chat_prompt(messages), **SCORING).text
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_echo_scores_each_prompt_of_a_batch(server, expect, max_tokens):
+    prompts = ["The sea is calm", "The"]
+    answer = server.openai().completions.create(
+        model="llm", prompt=prompts, echo=True, logprobs=1, max_tokens=max_tokens, temperature=0
+    )
+    for prompt, choice in zip(prompts, answer.choices, strict=True):
+        expected = expect(prompt, prompt_logprobs=1, logprobs=1, max_tokens=1)
+        scored = expected.prompt_logprobs[1:] + expected.logprobs[:max_tokens]
+        assert choice.logprobs.token_logprobs == [
+            None,
+            *(next(iter(each.values())).logprob for each in scored),
+        ]
+        assert "".join(choice.logprobs.tokens) == choice.text == prompt + expected.text * max_tokens
 
 
 def test_cached_tokens_are_those_that_an_earlier_request_left(stream):
