@@ -30,6 +30,8 @@ class ControlTokens:
         # Plain words are left alone, since templates compare them with words of their own, such as "object".
         self._heads = {head for head, _ in cuts if not _WORD.fullmatch(head)}
         self._tails = {tail for _, tail in cuts if not _WORD.fullmatch(tail)}
+        signs = "".join({each for spelling in spellings for each in spelling if not _WORD.match(each)})
+        self._sign = re.compile(f"[{re.escape(signs)}]" if signs else _NOTHING)
         self._joined = "\0".join(spellings)
         self._longest = max(map(len, spellings), default=0)
 
@@ -48,8 +50,10 @@ class ControlTokens:
         """Keeps the text from forming a token together with what the template writes next to it."""
         # A template may trim the text, so its edges are those inside the whitespace.
         core = text.strip()
+        if not self._sign.search(core[: self._longest] + core[-self._longest :]):
+            return text
         sizes = range(1, min(len(core), self._longest) + 1)
-        is_middle = 0 < len(core) < self._longest and core in self._joined and not _WORD.fullmatch(core)
+        is_middle = len(core) < self._longest and core in self._joined
         before = BREAK if is_middle or any(core[:size] in self._tails for size in sizes) else ""
         after = BREAK if any(core[-size:] in self._heads for size in sizes) else ""
         return text.replace(core, before + core + after, 1) if before or after else text

@@ -33,6 +33,7 @@ class Habits:
     drops_system_unless_user_is_last: bool = False
 
     drops_calls: bool = False
+    garbles_later_calls: bool = False
     drops_parallel_calls: bool = False
     drops_content_beside_calls: bool = False
     wants_null_beside_calls: bool = False
@@ -49,7 +50,11 @@ def fit_history(
     history: list[Message], habits: Habits, write_calls: CallWriter, add_generation_prompt: bool
 ) -> list[dict[str, Any]]:
     """`write_calls` gives the text in which the model would have made these calls."""
-    messages = [fitted for message in history for fitted in _fit_calls(message, habits, write_calls)]
+    messages: list[Message] = []
+    for message in history:
+        messages += _fit_calls(message, habits, write_calls)
+        if message.calls and habits.garbles_later_calls and not habits.drops_calls:
+            habits = replace(habits, drops_calls=True)
     messages = _fit_results(messages, habits)
     if habits.drops_names:
         messages = _name_speakers(messages)

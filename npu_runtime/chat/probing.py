@@ -153,6 +153,11 @@ class ProbedTemplate:
             [_QUESTION, replace(_CALLING, content="probe_preamble"), _ANSWER, _FOLLOW_UP],
             replace(self.habits, drops_content_beside_calls=True),
         )
+        # DeepSeek-R1's template opens only the first turn with calls, and adds later ones to the user's turn.
+        turns = self._try([_QUESTION, _CALLING, _ANSWER] * 2 + [_FOLLOW_UP]).split(_QUESTION.content)[1:]
+        openings = [turn.partition(_CALL.name)[0] for turn in turns]
+        if len(openings) == 2 and len(openings[1]) < len(openings[0]) and not self.habits.drops_calls:
+            self.habits = replace(self.habits, garbles_later_calls=True)
 
     def _probe_ends(self) -> None:
         self._adopt_unless_shown([_CALLING, _QUESTION], replace(self.habits, wants_user_first=True))

@@ -87,7 +87,7 @@ class PromptWriter:
         escaper = Escaper(self._tokens, self._turn_tokens, self._max_model_len)
         history = read_history(conversation.messages, escaper)
         tools = [without_nulls(escaper.value(tool)) for tool in conversation.tools]
-        variables = self._read_variables(escaper.value(conversation.variables), template)
+        variables = escaper.value(self._read_variables(conversation.variables, template))
         variables["add_generation_prompt"] = conversation.add_generation_prompt
         last = history[-1]
         if conversation.continue_final_message:
@@ -111,12 +111,8 @@ class PromptWriter:
         self._tokenizer.check_template_variables(variables)
         if documents := variables.get("documents"):
             _check_documents(documents, template)
-        switches = {name: _as_boolean(variables.pop(name, None)) for name in _THINKING_SWITCHES}
-        given = {name: value for name, value in switches.items() if value is not None}
-        implied = next((value for value in given.values() if isinstance(value, bool)), None)
-        if implied is not None:
-            variables |= dict.fromkeys(_THINKING_SWITCHES, implied)
-        return variables | given
+        others = {name: value for name, value in variables.items() if name not in _THINKING_SWITCHES}
+        return others | _read_thinking_switches(variables)
 
     def _encode(self, text: str) -> list[int]:
         plain = without_breaks(text)
@@ -147,6 +143,14 @@ def _probe_template(tokenizer: Tokenizer, names: tuple[str, ...], with_tools: bo
         return ProbedTemplate(ChatTemplate(sources[name], tokenizer.named_tokens), with_tools)
     except TemplateFailedError as cause:
         raise InvalidRequestError(f"this model's chat template is not valid Jinja: {cause}") from None
+
+
+def _read_thinking_switches(variables: dict[str, Any]) -> dict[str, Any]:
+    """One switch sets the other too, unless the request gives both."""
+    switches = {name: _as_boolean(variables.get(name)) for name in _THINKING_SWITCHES}
+    given = {name: value for name, value in switches.items() if value is not None}
+    implied = next((value for value in given.values() if isinstance(value, bool)), None)
+    return given if implied is None else dict.fromkeys(_THINKING_SWITCHES, implied) | given
 
 
 def _as_boolean(value: Any) -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
 from npu_runtime.checkpoint.damage import refuse_placeholder
@@ -44,19 +44,37 @@ def _is_byte_level(decoder: dict[str, Any]) -> bool:
     return any(step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder]))
 
 
-def _load_pretrained(folder: Path) -> Any:
+def _has_other_kind(pretrained: Any, described: Path) -> bool:
     """A class that tokenizer_config.json names builds its own pipeline around the file's vocabulary.
 
     That garbles the text if the file is of another kind. DeepSeek's files are byte-level, and name Llama's
     class, which is not.
     """
+    stored = read_json_object(described).get("decoder")
+    built = pretrained.backend_tokenizer.decoder
+    if not (stored and built):
+        return False
+    return _is_byte_level(stored) != _is_byte_level(json.loads(built.__getstate__()))
+
+
+def _loses_first_space(pretrained: Any, model: Path) -> bool:
+    """If no class is named, transformers 5.20 leaves out the space that SentencePiece puts before a text."""
+    if type(pretrained) is not PreTrainedTokenizerFast:
+        return False
+    # Imported here, since few checkpoints need it.
+    import sentencepiece
+
+    expected = sentencepiece.SentencePieceProcessor(model_proto=model.read_bytes()).encode("a")
+    return bool(pretrained.encode("a", add_special_tokens=False) != expected)
+
+
+def _load_pretrained(folder: Path, vocabulary: Path) -> Any:
     with _ascii_alias(folder) as alias:
         pretrained = AutoTokenizer.from_pretrained(alias, trust_remote_code=False)
-        path = folder / "tokenizer.json"
-        stored = read_json_object(path).get("decoder") if path.exists() else None
-        built = pretrained.backend_tokenizer.decoder
-        if stored and built and _is_byte_level(stored) != _is_byte_level(json.loads(built.__getstate__())):
+        if vocabulary.name == "tokenizer.json" and _has_other_kind(pretrained, vocabulary):
             return PreTrainedTokenizerFast.from_pretrained(alias)
+        if vocabulary.name == "tokenizer.model" and _loses_first_space(pretrained, vocabulary):
+            return LlamaTokenizer.from_pretrained(alias)
     return pretrained
 
 
@@ -69,7 +87,7 @@ def load_tokenizer(folder: Path) -> tuple[Any, tokenizers.Tokenizer]:
     for path in _existing(folder, "config.json", "tokenizer_config.json"):
         _check_class(path)
     try:
-        pretrained = _load_pretrained(folder)
+        pretrained = _load_pretrained(folder, vocabularies[0])
         return pretrained, pretrained.backend_tokenizer
     except Exception as cause:  # the tokenizers library raises plain Exception
         # Its message names no file.

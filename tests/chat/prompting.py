@@ -67,6 +67,12 @@ OWN_TEMPLATES = {
             "{% else %}{{ m.content | trim }}{% endif %}"
         )
     ),
+    "first-calls-only": "{% set state = namespace(has_called=false) %}"
+    + _turns(
+        "{% if not (m.tool_calls and state.has_called) %}<|im_start|>{{ m.role }}\n{% endif %}"
+        "{% if m.tool_calls %}{% set state.has_called = true %}{% endif %}"
+        "{{ m.content }}" + _CALLS + "<|im_end|>"
+    ),
     "parts-and-strict-tools": _turns(
         _turn("{% for part in m.content %}{{ part.text }}{% endfor %}" + _CALLS),
         before="{% for t in tools %}{{ t.function.name + t.function.description }}"

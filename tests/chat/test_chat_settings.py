@@ -76,6 +76,17 @@ def test_the_defaults_come_from_the_checkpoint_a_folder_or_nowhere(folder, tmp_p
     assert defaults(generation_config=other) == {"top_k": 3}
 
 
+def test_a_chat_takes_from_the_checkpoint_what_it_leaves_out(tiny, load, tmp_path):
+    llm = load(write_generation_config(shutil.copytree(tiny(), tmp_path / "greedy"), do_sample=True, top_k=1))
+
+    def count_different(**keys):
+        answers = llm.chat([user("Hi")], SamplingParams(n=4, max_tokens=8, seed=0, **keys))
+        return len({tuple(answer.token_ids) for answer in answers})
+
+    assert count_different() == 1
+    assert count_different(top_k=0) == 4
+
+
 def test_the_defaults_belong_to_the_model_and_not_to_a_separate_tokenizer(folder, tmp_path):
     write_generation_config(folder, top_k=1)
     separate = write_generation_config(shutil.copytree(folder, tmp_path / "separate"), top_k=2)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from itertools import pairwise
 
 import pytest
@@ -205,6 +206,13 @@ def test_calls_that_a_template_leaves_out_are_written_as_the_family_writes_them(
 def test_deepseek_gets_null_content_and_the_arguments_as_text(chat_with):
     chat = chat_with(published("deepseek-ai-DeepSeek-R1-Distill-Llama-8B"))
     assert 'weather\n```json\n{"city": "@2@"}\n```' in chat.text(CALLING)
+
+
+@pytest.mark.parametrize("name", ["first-calls-only", "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"])
+def test_a_later_call_is_not_added_to_the_turn_of_the_user(chat_with, name):
+    chat = chat_with(OWN_TEMPLATES.get(name) or published(name))
+    text = chat.text([*CALLING, assistant("Wet."), user("Again?"), *CALLING[1:]])
+    assert re.match(r"(<\|im_end\|><\|im_start\|>assistant|<.Assistant.>)", text.partition("Again?")[2])
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
