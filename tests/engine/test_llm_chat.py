@@ -18,7 +18,8 @@ TEMPLATE = (
     "{{ greeting }}{% for m in messages %}[{{ m.role }}] {{ m.content }}"
     "{% for call in m.tool_calls or [] %}"
     "<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}\n"
-    "{% endfor %}{% if add_generation_prompt %}[assistant]{{ ending }}{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+    "{% if thinks is defined %}<think>{% if not thinks %}</think>{% endif %}{% endif %}"
 )
 QUESTION = [{"role": "user", "content": "the quick fox"}]
 SCHEMA = {"type": "object", "properties": {"city": {"const": "Oslo"}}, "required": ["city"]}
@@ -98,7 +99,7 @@ def test_several_conversations_keep_their_order(llm):
 
 def test_a_call_is_set_apart_and_goes_back_into_the_history(llm):
     # A random model that began to reason would never end it.
-    no_reasoning = {"ending": "<think></think>"}
+    no_reasoning = {"thinks": False}
     (answer,) = llm.chat(
         QUESTION,
         tools=TOOLS,
@@ -117,7 +118,7 @@ def test_a_call_is_set_apart_and_goes_back_into_the_history(llm):
 
 
 def test_reasoning_is_set_apart(llm):
-    (answer,) = llm.chat(QUESTION, GREEDY, chat_template_kwargs={"ending": "<think>"})
+    (answer,) = llm.chat(QUESTION, GREEDY, chat_template_kwargs={"thinks": True})
     assert answer.reasoning == answer.text.strip() != ""
     assert answer.message == {"role": "assistant", "content": "", "reasoning_content": answer.reasoning}
 
