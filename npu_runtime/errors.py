@@ -69,48 +69,52 @@ def failure_reasons(kind: type[NpuError] = NpuError) -> list[str]:
 # The names of inputs, parameters and limits. Anything else in quotes may be a client's text.
 _OWN_NAMES = """
     add_generation_prompt allowed_token_ids arguments bad_words beam_width best_of cache_salt
-    chat_template_kwargs choice content continue_final_message detokenize echo embedding_request
-    frequency_penalty grammar guided_decoding ignore_eos image include_stop_str_in_output input input_ids
-    instructions json json_object logit_bias logprobs lora_name max_body_bytes max_completion_tokens
-    max_logprob_bytes max_logprobs max_model_len max_n max_open_bytes max_output_tokens max_parameter_bytes
-    max_parameter_depth max_prompt_bytes max_schema_bytes max_stop_length max_stop_strings max_tokens
-    max_waiting_requests messages min_p min_tokens modalities model n parameters presence_penalty
-    previous_response_id priority prompt prompt_logprobs regex repetition_penalty response_format role
-    sampling_parameters seed skip_special_tokens stop stop_sequences stop_token_ids stop_words stream
-    stream_options structural_tag structured_outputs suffix system temperature text_input timeout tool_calls
-    tool_choice tools top_k top_logprobs top_p
+    chat_template_kwargs choice content context_management continue_final_message detokenize documents echo
+    embedding_request frequency_penalty grammar guided_decoding ignore_eos image include_stop_str_in_output
+    input input_ids input_schema instructions json json_object logit_bias logprobs lora_name max_body_bytes
+    max_completion_tokens max_logprob_bytes max_logprobs max_model_len max_n max_open_bytes
+    max_output_tokens max_parameter_bytes max_parameter_depth max_prompt_bytes max_schema_bytes
+    max_stop_length max_stop_strings max_tokens max_unsent_bytes max_waiting_requests messages min_p
+    min_tokens modalities model n name parameters presence_penalty previous_response_id priority prompt
+    prompt_logprobs regex repetition_penalty response_format role sampling_parameters seed
+    skip_special_tokens stop stop_sequences stop_token_ids stop_words stream stream_options structural_tag
+    structured_outputs suffix system temperature text_input thinking timeout tokens tool_calls tool_choice
+    tools top_k top_logprobs top_p truncate_prompt_tokens verbosity
 """.split()  # noqa: SIM905
 # After any other colon may come the message of a template or a library, which need not quote what it repeats.
 _OWN_COLONS = ("parameters", "'structured_outputs'", "the request", "is too long")
-_OWN_WORDS = re.compile(
-    "(?:"
-    + "|".join(
-        [
-            *(f"{words}: " for words in _OWN_COLONS),
-            f"'(?:{'|'.join(_OWN_NAMES)})'",
-            r"(?<=[a-z]{2})'s\b",
-            r"[A-Za-z0-9 ,.;_=`/()+-]",
-        ]
-    )
-    + ")*"
+_OWN_TEXT = "|".join(
+    [
+        *(f"{words}: " for words in _OWN_COLONS),
+        f"'(?:{'|'.join(_OWN_NAMES)})'",
+        r"(?<=[a-z]{2})'s\b",
+        r"[A-Za-z0-9 ,.;_=`/()+-]",
+    ]
 )
+# Own text, or a quoted value whose end is certain: it has no escape, and was not shortened in its middle.
+_PIECE = re.compile(rf"({_OWN_TEXT})|'(?![^']*\.\.\.)[^'\\\n]*'")
 # What Triton and the backend put before a message.
 _PREFIXES = re.compile(r"(?:in ensemble '[\w.-]+', |\[[A-Z_]+\] |Error generating stream: )*")
 _LONGEST_CAUSE = 300
 
 
 def loggable_cause(error: BaseException) -> str:
-    """One line without any text of the request: the message up to where such text could begin.
+    """One line without any text of the request.
 
-    An exception from outside this package is given only by its type and the place that raised it.
+    Quoted values are hidden, and the line ends where other such text could begin. An exception from outside
+    this package is given only by its type and the place that raised it.
     """
     if not isinstance(error, NpuError):
         places = traceback.extract_tb(error.__traceback__, limit=-1)
         return type(error).__name__ + "".join(f" at {Path(at.filename).name}:{at.lineno}" for at in places)
     message = _PREFIXES.sub("", str(error)[: 2 * _LONGEST_CAUSE], count=1)
-    own_words = _OWN_WORDS.match(message[:_LONGEST_CAUSE])
-    assert own_words
-    cause = message if own_words[0] == message else f"{own_words[0].rstrip()} ...".lstrip()
+    cause = ""
+    position = 0
+    while piece := _PIECE.match(message, position, _LONGEST_CAUSE):
+        cause += piece[1] or "'...'"
+        position = piece.end()
+    if position < len(message):
+        cause = f"{cause.rstrip()} ...".lstrip()
     if error.__cause__ is not None and not isinstance(error.__cause__, NpuError):
         cause += f" ({loggable_cause(error.__cause__)})"
     return cause

@@ -22,6 +22,7 @@ DEFAULT_DRAIN_SECONDS = 5
 _SOCKET_VARIABLE = "TRITON_NPU_LIFELINE"
 _DRAIN_VARIABLE = "TRITON_NPU_DRAIN_SECONDS"
 _LONGEST_DETAIL = 4000
+_WAS_BUSY = "busy"
 _PEER_CREDENTIALS = struct.Struct("iII")
 
 # Only an engine reports "loaded", "broken" and "drained". "failed" and "unloaded" are last messages.
@@ -52,14 +53,13 @@ class Lifeline:
             with contextlib.suppress(ConnectionError):
                 self._socket.send(json.dumps([event, detail[:_LONGEST_DETAIL]]).encode())
 
-    def on_stop(self, drain: Callable[[], None]) -> None:
-        """Calls `drain`, on another thread, when `serve` asks for it or dies."""
+    def on_stop(self, drain: Callable[[], bool]) -> None:
+        """Calls `drain`, on another thread, when `serve` asks for it or dies. It says if it had requests."""
 
         def wait(connection: socket.socket) -> None:
             with contextlib.suppress(ConnectionError):
                 connection.recv(1)
-            drain()
-            self.report("drained")
+            self.report("drained", _WAS_BUSY if drain() else "")
 
         if self._socket:
             threading.Thread(target=wait, args=(self._socket,), name="npu-lifeline", daemon=True).start()
@@ -96,6 +96,8 @@ class LifelineListener:
     def __init__(self, name: str, drain_seconds: float) -> None:
         self.environment = {_SOCKET_VARIABLE: name, _DRAIN_VARIABLE: str(drain_seconds)}
         self.load_failures: list[str] = []
+        # Whether any engine had requests to finish when it was told to drain.
+        self.has_drained_requests = False
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind(_address_of(name))
         self._listener.listen()
@@ -127,6 +129,7 @@ class LifelineListener:
             backend.failure = detail
         elif event == "drained":
             backend.has_drained = True
+            self.has_drained_requests |= detail == _WAS_BUSY
         else:
             if event == "failed":
                 self.load_failures.append(detail)

@@ -86,12 +86,14 @@ class Service:
         self._metrics.close()
         self._replicas.close()
 
-    def _drain(self) -> None:
-        """Returns once no request is open."""
+    def _drain(self) -> bool:
+        """Returns once no request is open, with whether one was."""
+        was_busy = not self._admission.is_empty
         self._engine_thread.drain(self._lifeline.drain_seconds)
         self._deadline.stop_in(self._lifeline.drain_seconds)
         while not self._admission.is_empty:
             time.sleep(_DRAIN_POLL_SECONDS)
+        return was_busy
 
     def _report_break(self, error: UnavailableError) -> None:
         self._record.set_failure(str(error))

@@ -192,7 +192,8 @@ class Footprint:
 
     def __init__(self, server):
         self._server = server
-        self.processes = server.descendants()
+        # A zombie is an engine that `serve` has replaced, and that Triton has not reaped yet.
+        self.processes = [each for each in server.descendants() if each.status() != psutil.STATUS_ZOMBIE]
         paths = {region.path for process in self.processes for region in process.memory_maps()}
         self._shared_memory = [Path(path) for path in paths if path.startswith("/dev/shm/")]
         assert self._shared_memory
