@@ -33,11 +33,13 @@ _VLLM_OBJECTS = re.compile(r".*_(config|kwargs)|limit_mm_per_prompt")
 class SetKey(argparse.Action):
     """Notes its flag's text in `arguments.settings`. EngineConfig validates that, as it does a file's."""
 
+    # How many words follow the flag, as argparse's `nargs` says it.
+    words: int | str | None = None
+
     def __init__(
-        self, option_strings: Sequence[str], dest: str, key: str, nargs: int | str | None = None, **shown: Any
+        self, option_strings: Sequence[str], dest: str, key: str, help: str, metavar: str = "VALUE"
     ) -> None:
-        """argparse passes `help` and `metavar` as `shown`."""
-        super().__init__(option_strings, "settings", nargs, default={}, **shown)
+        super().__init__(option_strings, "settings", self.words, default={}, help=help, metavar=metavar)
         self.key = key
 
     def __call__(
@@ -54,11 +56,15 @@ class SetKey(argparse.Action):
 
 
 class _SetSwitch(SetKey):
+    words = 0
+
     def _read(self, values: Any, flag: str) -> bool:
         return not flag.startswith("--no-")
 
 
 class _SetList(SetKey):
+    words = "+"
+
     def _read(self, values: list[str], flag: str) -> Any:
         if len(values) == 1 and values[0].startswith("["):
             return parse_json(values[0], flag, ConfigError)
@@ -93,7 +99,7 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def add_setting_flags(parser: argparse.ArgumentParser) -> None:
-    """Call this last. A flag that the command already has keeps its meaning."""
+    """A flag that the command already has, such as `generate --seed`, keeps its meaning."""
     group = parser.add_argument_group(
         "settings",
         "Each key of model.json is a flag, which overrides the file. One key inside a JSON object is set "
@@ -106,8 +112,7 @@ def add_setting_flags(parser: argparse.ArgumentParser) -> None:
             return
         flags += [_SHORT_FLAGS[name]] if name in _SHORT_FLAGS else []
         flags += [flag_of(f"no_{name}")] if action is _SetSwitch else []
-        nargs = {_SetSwitch: 0, _SetList: "+"}.get(action)
-        group.add_argument(*flags, action=action, key=key, nargs=nargs, metavar=metavar, help=help_text)
+        group.add_argument(*flags, action=action, key=key, metavar=metavar, help=help_text)
 
     for key, field in EngineConfig.model_fields.items():
         action = _action_for(field)

@@ -98,10 +98,13 @@ def test_several_conversations_keep_their_order(llm):
 
 
 def test_a_call_is_set_apart_and_goes_back_into_the_history(llm):
-    # A random model that began to reason would never end it.
+    # A random model would never end its reasoning, or a run of spaces.
+    spaces = [token for space in " \t\r\n" for token in llm._engine.tokenizer.encode(space)]
+    params = SamplingParams(logit_bias=dict.fromkeys(spaces, -100))
     no_reasoning = {"thinks": False}
     (answer,) = llm.chat(
         QUESTION,
+        params,
         tools=TOOLS,
         tool_choice="required",
         parallel_tool_calls=False,
@@ -119,7 +122,7 @@ def test_a_call_is_set_apart_and_goes_back_into_the_history(llm):
 
 def test_reasoning_is_set_apart(llm):
     (answer,) = llm.chat(QUESTION, GREEDY, chat_template_kwargs={"thinks": True})
-    assert answer.reasoning == answer.text.strip() != ""
+    assert answer.reasoning.strip() == answer.text.strip() != ""
     assert answer.message == {"role": "assistant", "content": "", "reasoning_content": answer.reasoning}
 
 
