@@ -120,7 +120,7 @@ class LifelineListener:
         backend = self._backends[ready]
         # JSON takes up to 12 bytes for one character.
         message = ready.recv(13 * _LONGEST_DETAIL)
-        event, detail = json.loads(message) if message else ("died", "")
+        event, detail = json.loads(message or '["died", ""]')
         if event == "started":
             backend.model = detail
         elif event == "loaded":

@@ -1,5 +1,6 @@
 """The one thread that calls into Triton, so that a slow client never delays a step."""
 
+import contextlib
 import logging
 import queue
 import threading
@@ -216,10 +217,11 @@ class Responder:
         self._polling_seconds += time.monotonic() - started
 
     def _fail(self, exchange: Exchange, error: NpuError) -> None:
+        response = contract.error_response(error, exchange.names_error_code)
         if exchange.defers_errors and not isinstance(error, CancelledError):
-            response = exchange.take_response(error)
-        else:
-            response = contract.error_response(error, exchange.names_error_code)
+            # This response also holds what was unsent. If that does not fit, the plain error goes instead.
+            with contextlib.suppress(NpuError):
+                response = sending.send_ahead_if_large(exchange.sender, exchange.take_response(error))
         self._abort(exchange, response)
         self._record_failure(exchange.request_id, exchange.arrived_at, error)
 

@@ -33,7 +33,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _KILL_AFTER_DRAIN_SECONDS = 3
 # Or earlier, this long after the last request has ended. Slow clients are still reading until then.
 _LINGER_SECONDS = 8
-# After a backend's death Triton would only sit out its exit timeout. This holds if no engine was busy.
+# After a failure, if no engine had requests to finish. Triton would only sit out its exit timeout.
 _LINGER_AFTER_FAILURE_SECONDS = 1
 # Triton crashes if it reaches its own exit timeout, so that comes well after the kill.
 _EXIT_TIMEOUT_AFTER_DRAIN_SECONDS = 25
@@ -254,9 +254,8 @@ class Server:
         deadline = time.monotonic() + self._drain_seconds + _KILL_AFTER_DRAIN_SECONDS
         while triton.status is None and (now := time.monotonic()) < deadline:
             if not any(backend.may_have_requests for backend in lifelines.backends):
-                deadline = min(
-                    deadline, now + (_LINGER_SECONDS if lifelines.has_drained_requests else linger)
-                )
+                patience = _LINGER_SECONDS if lifelines.has_drained_requests else linger
+                deadline = min(deadline, now + patience)
             readable = _await_readable([signals, *lifelines.sockets], deadline - now)
             if signals in readable and self._take_stop_signal(signals):
                 return
