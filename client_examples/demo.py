@@ -21,10 +21,10 @@ def free_ports(*services: str) -> dict[str, int]:
 
 
 @contextmanager
-def running_server(model: str) -> Iterator[tuple["subprocess.Popen[str]", str]]:
+def running_server(model: str, *flags: str) -> Iterator[tuple["subprocess.Popen[str]", str]]:
     """Yields the `serve` process and its gRPC address."""
     ports = free_ports("http", "grpc", "metrics")
-    command = [str(Path(sys.executable).with_name("triton-npu")), "serve", model]
+    command = [str(Path(sys.executable).with_name("triton-npu")), "serve", model, *flags]
     command += [f"--{service}-port={port}" for service, port in ports.items()]
     # In its own session, the server gets one stop signal from here, and not a second one from Ctrl-C.
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as server:

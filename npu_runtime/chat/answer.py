@@ -1,5 +1,6 @@
 """Plans how a chat's answer is generated and how it is read."""
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -60,8 +61,14 @@ def plan_answer(
     marker_fields["special_tokens"] = tuple(sorted(filter(described.__contains__, tokenizer.special_tokens)))
     markers = Markers.model_validate({"place": place, **marker_fields})
 
-    # Without stop strings and special tokens, the engine has no use for the markers.
-    changes: dict[str, object] = {"markers": markers if params.stop or markers.special_tokens else None}
+    budget = params.thinking_token_budget
+    # A budget that cannot run out would only slow the answer down.
+    has_budget = budget is not None and may_reason and budget < (params.max_tokens or math.inf)
+    needs_markers = params.stop or markers.special_tokens or has_budget
+    changes: dict[str, object] = {
+        "markers": markers if needs_markers else None,
+        "thinking_token_budget": budget if has_budget else None,
+    }
     schemas = {}
     if tools or (content and may_reason):
         if not params.detokenize:

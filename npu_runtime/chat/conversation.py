@@ -16,5 +16,3 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    # The most tokens of reasoning.
-    reasoning_budget: int | None = None

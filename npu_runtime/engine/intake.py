@@ -105,7 +105,10 @@ class Intake:
     def _matcher(self, params: SamplingParams, stop_token_ids: frozenset[int]) -> GrammarMatcher | None:
         allowed_ids = params.allowed_token_ids
         structure = params.structured_outputs
-        if not (allowed_ids or params.bad_words or structure):
+        has_budget = params.thinking_token_budget is not None
+        if has_budget and not (params.markers and params.markers.reasoning_ends and params.detokenize):
+            raise InvalidRequestError("'thinking_token_budget' needs a chat whose answer is detokenized")
+        if not (allowed_ids or params.bad_words or structure or has_budget):
             return None
         bad_endings = defaultdict(list)
         for *prefix, last in self._tokenizer.spellings(params.bad_words):

@@ -1,6 +1,7 @@
 """One request's progress: turns its sampled tokens into text, and decides when it ends."""
 
 from npu_runtime.engine.completion import Completion, FinishReason, Logprob
+from npu_runtime.engine.reasoning_budget import ReasoningBudget
 from npu_runtime.engine.stop_strings import ContentStopStrings, StopStrings
 from npu_runtime.engine.tokenizer import Tokenizer
 from npu_runtime.errors import NpuError
@@ -34,7 +35,9 @@ class Request:
         # How many of the sequence's tokens are in the prompt or have been put into an output.
         self._num_released = sequence.prompt_len
         self._tokenizer = tokenizer
-        self._detokenizer = tokenizer.continuing(sequence.token_ids, params.skip_special_tokens, params.markers)
+        self._detokenizer = tokenizer.continuing(
+            sequence.token_ids, params.skip_special_tokens, params.markers
+        )
         self._stop_strings = (
             ContentStopStrings(params.stop, params.include_stop_str_in_output, params.markers)
             if params.markers and params.stop
@@ -45,6 +48,13 @@ class Request:
         # Whether an ordinary token needs nothing but its text.
         self._is_plain = params.detokenize and not (matcher or self._has_logprobs)
         self._has_stop_strings = bool(params.stop)
+        self._budget = None
+        if params.thinking_token_budget is not None:
+            assert params.markers
+            assert sequence.allowed
+            closing_ids = tokenizer.encode_as_written(params.markers.reasoning_ends[0])
+            self._budget = ReasoningBudget(params.markers, params.thinking_token_budget, closing_ids)
+            self.constrain(sequence.allowed)
         self._untaken = self._empty_output()
         if params.prompt_logprobs is not None and sequence.leader is None:
             # No logits predict the first token.
@@ -84,6 +94,8 @@ class Request:
         else:
             decoded = self._decode(token_id)
             self._record_token(token_id, scores)
+            if self._budget:
+                self._budget.advance(token_id, decoded)
         output.text += self._apply_stop_strings(decoded) if self._has_stop_strings else decoded
         if decoded or self.finish_reason or not self._whole_characters:
             output.token_ids += sequence.token_ids[self._num_released :]
@@ -101,7 +113,7 @@ class Request:
         )
 
     def constrain(self, allowed: int) -> None:
-        self.sequence.allowed = allowed
+        self.sequence.allowed = self._budget.narrow(allowed) if self._budget else allowed
         self._awaits_matcher = False
 
     def _record_token(self, token_id: int, scores: list[ScoredToken] | None) -> None:

@@ -9,12 +9,12 @@ import pickle
 import socket
 import struct
 import subprocess
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from npu_runtime.errors import NpuError
 from npu_runtime.gateway.job import Job
+from npu_runtime.gateway.process import python_command
 
 # A body of this size takes about 50 ms.
 _LARGE_BODY_BYTES = 256 << 10
@@ -71,7 +71,7 @@ class _Preparer:
         self.close()
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-m", "npu_runtime.gateway.preparation", str(theirs.fileno())]
+            command = python_command("npu_runtime.gateway.preparation", theirs)
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
         self._reader, self._writer = await asyncio.open_connection(sock=ours)
         self._writer.write(self._greeting)

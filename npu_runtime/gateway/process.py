@@ -9,6 +9,17 @@ import sys
 from npu_runtime.gateway.options import GatewayOptions
 
 _STOP_SECONDS = 3
+_RUN_MODULE = """
+import sys
+sys.path = [folder for folder in sys.path if folder]
+import runpy
+runpy.run_module(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+def python_command(module: str, connection: socket.socket) -> list[str]:
+    """`python -m` would import from the current folder first, where a user's `random.py` may lie."""
+    return [sys.executable, "-c", _RUN_MODULE, module, str(connection.fileno())]
 
 
 class GatewayProcess:
@@ -18,7 +29,7 @@ class GatewayProcess:
         self.url = url
         with listener:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "npu_runtime.gateway.host", str(listener.fileno())],
+                python_command("npu_runtime.gateway.host", listener),
                 # The API keys travel this way, since other users can read a command line.
                 stdin=subprocess.PIPE,
                 pass_fds=[listener.fileno()],

@@ -51,6 +51,7 @@ class SamplingParams(Settings):
         default=(), max_length=1024, fail_fast=True
     )
     structured_outputs: Structure | None = None
+    thinking_token_budget: int | None = Field(default=None, ge=0)
     # A chat sets this. Stop strings then apply only to its answer's content.
     markers: Markers | None = None
     # Requests share cached prefixes and suffix drafts only if their salts are equal. A salt is a secret.

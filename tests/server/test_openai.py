@@ -143,7 +143,9 @@ def test_a_tool_call_and_its_result(chat):
     ],
 )
 def test_a_forced_call_has_valid_arguments(chat, model, choice, names):
-    for answer in chat(model, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, n=2).choices:
+    # A random model would never end its reasoning by itself.
+    keys = {"n": 2, "seed": 0, "parallel_tool_calls": False, "extra_body": {"thinking_token_budget": 5}}
+    for answer in chat(model, tools=TOOLS, tool_choice=choice, **keys).choices:
         (call,) = answer.message.tool_calls
         assert (answer.finish_reason, call.function.name in names) == ("tool_calls", True)
         assert json.loads(call.function.arguments) in ({"a": 1}, {"a": 2})

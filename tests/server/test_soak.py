@@ -32,7 +32,15 @@ MALFORMED = {
     "the prompt is too long": ("word " * 4000, "{}"),
 }
 # Of each hundred requests.
-MIX = {"grpc": 50, "http": 20, "grpc_cancel": 10, "http_hang_up": 10, "malformed": 10}
+MIX = {
+    "grpc": 35,
+    "http": 15,
+    "gateway": 20,
+    "grpc_cancel": 8,
+    "http_hang_up": 6,
+    "gateway_hang_up": 6,
+    "malformed": 10,
+}
 ROUNDS = 5
 
 
@@ -63,6 +71,22 @@ class Client:
             answers = [json.loads(line.removeprefix(b"data: ")) for line in events if line.strip()]
         assert joined([answer["text_output"] for answer in answers]) == expected
 
+    def gateway(self, prompt, params, expected, streamed):
+        status, answer = self._server.ask_gateway(
+            "/v1/completions", {"model": "llm", "prompt": prompt, "stream": streamed, **params}
+        )
+        assert status == 200
+        objects = [answer]
+        if streamed:
+            *objects, done = (each.removeprefix(b"data: ") for each in answer.split(b"\n\n")[:-1])
+            assert done == b"[DONE]"
+        texts = [""] * len(expected)
+        reasons = []
+        for choice in (choice for each in objects for choice in json.loads(each)["choices"]):
+            texts[choice["index"]] += choice["text"]
+            reasons += filter(None, [choice["finish_reason"]])
+        assert (texts, len(reasons)) == (expected, len(expected))
+
     def malformed(self, prompt, params, expected, streamed):
         cause = self._random.choice(list(MALFORMED))
         (response,) = self._ask(*MALFORMED[cause], streamed)
@@ -75,9 +99,16 @@ class Client:
             assert not self._stream.receive().error
 
     def http_hang_up(self, prompt, params, expected, streamed):
-        content = json.dumps(body(prompt, params, streamed)).encode()
-        head = f"POST /v2/models/llm/generate_stream HTTP/1.1\r\nContent-Length: {len(content)}\r\n\r\n"
-        with socket.create_connection(("127.0.0.1", self._server.ports["http"]), PATIENCE) as connection:
+        self._hang_up("http", "/v2/models/llm/generate_stream", body(prompt, params, streamed))
+
+    def gateway_hang_up(self, prompt, params, expected, streamed):
+        keys = {"model": "llm", "prompt": prompt, "stream": streamed, **params}
+        self._hang_up("openai", "/v1/completions", keys)
+
+    def _hang_up(self, service, path, keys):
+        content = json.dumps(keys).encode()
+        head = f"POST {path} HTTP/1.1\r\nContent-Length: {len(content)}\r\n\r\n"
+        with socket.create_connection(("127.0.0.1", self._server.ports[service]), PATIENCE) as connection:
             connection.sendall(head.encode() + content)
             if self._random.random() < 0.5:
                 assert connection.recv(12) == b"HTTP/1.1 200"
@@ -133,7 +164,7 @@ def test_soak(tiny, load, tmp_path, requests, clients):
     kinds = [*Counter(MIX).elements()] * (requests // 100)
     random.Random(0).shuffle(kinds)
     memory = []
-    with Server("--model-repository", tmp_path).wait_until_ready() as server:
+    with Server("--model-repository", tmp_path, openai=True).wait_until_ready() as server:
         everyone = [Client(server, cases, seed) for seed in range(clients)]
         with ThreadPoolExecutor(clients) as threads:
             for number in range(ROUNDS):
@@ -141,7 +172,9 @@ def test_soak(tiny, load, tmp_path, requests, clients):
                 list(threads.map(Client.run, everyone, shares))
                 server.settled_steps()
                 memory.append([process.memory_info().rss for process in server.descendants()])
-        print("MB of Triton and the backend:", [[size >> 20 for size in each] for each in memory])
+        print(
+            "MB of Triton, the backend and the gateway:", [[size >> 20 for size in each] for each in memory]
+        )
         for name in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"):
             assert server.metric(f"vllm:{name}") == 0
         for name in ("vllm:num_preemptions", "vllm:prefix_cache_hits", "npu:accepted_tokens"):

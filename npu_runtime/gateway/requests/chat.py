@@ -24,7 +24,6 @@ class ConversationBody(GenerationBody):
 
     chat_template_kwargs: Json = Field(default_factory=dict)
     include_reasoning: bool = True
-    thinking_token_budget: int | None = Field(default=None, ge=0)
 
     @abstractmethod
     def conversation(self) -> Conversation: ...
@@ -44,10 +43,7 @@ class ConversationBody(GenerationBody):
             raise UnsupportedRequestError(
                 "'truncate_prompt_tokens' would cut into the chat template, so drop whole messages instead"
             )
-        conversation = _with_allowed_tools(self.conversation())
-        if self.thinking_token_budget is not None:
-            conversation = replace(conversation, reasoning_budget=self.thinking_token_budget)
-        return context.model.chat.prepare(conversation, params)
+        return context.model.chat.prepare(_with_allowed_tools(self.conversation()), params)
 
     def job(self, context: Context, chat: PreparedChat, writer: Writer) -> Job:
         return Job.of(context.model.engine, [chat.token_ids], chat.answer.params, self.queueing(), writer)

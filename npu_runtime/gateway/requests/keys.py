@@ -27,6 +27,7 @@ _NO_BEAMS = "there is no beam search"
 # pass.
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "audio": ((), "answers are text"),
+    "image": ((), "prompts are text"),
     "modalities": ((["text"],), "answers are text"),
     "functions": ((), "use 'tools'"),
     "function_call": (("none",), "use 'tool_choice'"),

@@ -41,7 +41,7 @@ class MessageBody(ConversationBody):
         last = turns.messages[-1] if turns.messages else {}
         # In this API, the answer continues a last message of the assistant.
         continues = last.get("role") == "assistant" and "tool_calls" not in last
-        thinks, budget = self._thinking()
+        thinks, _ = self._thinking()
         return Conversation(
             turns.messages,
             [_function_of(tool) for tool in self.tools],
@@ -50,12 +50,13 @@ class MessageBody(ConversationBody):
             variables=self.variables(self.output_config.get("effort"), thinks),
             add_generation_prompt=not continues,
             continue_final_message=continues,
-            reasoning_budget=budget,
         )
 
     def prepare(self, context: Context) -> Job | Json:
         output_format = self.output_config.get("format") or self.output_format
-        params = self.read_params(context, {"stop": self.stop_sequences}, output_format)
+        _, budget = self._thinking()
+        own = {"stop": self.stop_sequences, "thinking_token_budget": budget}
+        params = self.read_params(context, own, output_format)
         refuse_several_answers(params)
         if params.logprobs is not None:
             raise UnsupportedRequestError("'logprobs' needs one of OpenAI's routes")
