@@ -1,4 +1,4 @@
-"""What the guard costs: 64 streams through the public ports, and to Triton's own sockets on the same server."""
+"""What the guard costs: 64 streams through a server's public ports, and to its Triton's own sockets."""
 
 import argparse
 import asyncio

@@ -21,6 +21,7 @@ class Endpoints:
     flags: PortFlags
     # Only this user may enter it, so no other client can get around the guard.
     socket_folder: Path
+    host_flag: str = "--host"
 
     @classmethod
     def resolve(
@@ -34,7 +35,7 @@ class Endpoints:
         return cls(_resolve_host(host, "--host"), enabled, flags, socket_folder)
 
     def on_host(self, host: str, flag: str) -> "Endpoints":
-        return replace(self, host=_resolve_host(host, flag))
+        return replace(self, host=_resolve_host(host, flag), host_flag=flag)
 
     def check_free(self) -> None:
         """Most ports open only after the models have loaded."""
@@ -55,7 +56,7 @@ class Endpoints:
         except OSError as cause:
             raise ConfigError(
                 f"cannot listen on {_bracketed(self.host)}:{port}: {os.strerror(cause.errno or 0)}; "
-                f"choose another --host or --{service}-port"
+                f"choose another {self.host_flag} or --{service}-port"
             ) from None
 
     def address(self, service: str) -> str:

@@ -17,8 +17,8 @@ class PortFlags:
     # The services whose port other servers may listen on too.
     shared_ports: frozenset[str]
     grpc_tls: ssl.SSLContext | None
-    # What a gRPC call must carry to load or unload a model.
-    model_control_metadata: tuple[tuple[str, str], ...]
+    # The metadata that the calls of each restricted gRPC protocol must carry.
+    grpc_keys: dict[str, list[tuple[str, str]]]
     # The arguments that tritonserver still gets.
     for_triton: tuple[str, ...]
 
@@ -42,7 +42,7 @@ class PortFlags:
             services=frozenset(service for service in SERVICES if is_allowed[service]),
             shared_ports=frozenset(service for service in is_shared if is_shared[service]),
             grpc_tls=_grpc_tls(taken),
-            model_control_metadata=_model_control_metadata(shared.grpc_restricted_protocol),
+            grpc_keys=_grpc_keys(shared.grpc_restricted_protocol),
             for_triton=tuple(for_triton),
         )
 
@@ -96,11 +96,12 @@ def _grpc_tls(flags: argparse.Namespace) -> ssl.SSLContext | None:
     return context
 
 
-def _model_control_metadata(restrictions: list[str]) -> tuple[tuple[str, str], ...]:
+def _grpc_keys(restrictions: list[str]) -> dict[str, list[tuple[str, str]]]:
     """Each restriction has the form `protocol,protocol:key=value`."""
+    keys = {}
     for restriction in restrictions:
         protocols, _, header = restriction.partition(":")
-        if "model-repository" in protocols.split(","):
-            key, _, value = header.partition("=")
-            return ((f"triton-grpc-protocol-{key.lower()}", value),)
-    return ()
+        key, _, value = header.partition("=")
+        for protocol in protocols.split(","):
+            keys[protocol] = [(f"triton-grpc-protocol-{key.lower()}", value)]
+    return keys

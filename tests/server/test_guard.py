@@ -122,9 +122,23 @@ def test_a_body_past_a_limit_is_refused_with_its_cause(server, body, headers, st
 )
 def test_a_shape_that_the_body_cannot_fill_is_refused(server, shape):
     body = '{"inputs": [{"name": "text_input", "datatype": "FP32", ' + shape + ', "data": [1]}]}'
-    status, message = error_of(call(server, "/v2/models/preprocess/infer", body))
+    status, message = error_of(call(server, "/v2/models/preprocessing/infer", body))
     assert status == 400
-    assert "more elements than a request can hold" in message
+    assert "more elements than its 'data'" in message
+
+
+def test_an_accepted_encoding_with_an_impossible_weight_is_skipped(server, answer):
+    status, body = call(server, GENERATE, padded(200), {"Accept-Encoding": "gzip;q=1e9999, identity;q=0.5"})
+    assert (status, json.loads(body)) == (200, answer)
+
+
+@pytest.mark.parametrize(
+    "sent", [b"\x16\x03\x01", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"GET /v2 HTTP/1.1\n\n"]
+)
+def test_another_protocol_is_refused_at_once(server, sent):
+    with connect(server) as connection:
+        connection.sendall(sent)
+        assert read_response(connection.makefile("rb"))[0] == 400
 
 
 @pytest.mark.full
@@ -169,6 +183,22 @@ def test_a_message_past_the_limit_ends_only_its_own_call(server, stream, answer,
     # This stream shares the connection, and was open all the while.
     responses = stream.ask(PROMPT, model="reasoner", sampling_parameters=REQUEST["parameters"])
     assert text_of(responses) == answer["text_output"]
+
+
+def test_the_top_classes_of_a_text_are_refused(server, stream):
+    request = stream_request(PROMPT)
+    request.outputs.append(triton.InferRequestedOutput("text_output", class_count=1)._get_tensor())
+    with pytest.raises(grpc.RpcError, match="takes no 'classification'") as refusal:
+        list(stream.client._client_stub.ModelStreamInfer(iter([request])))
+    assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    body = json.dumps({"outputs": [{"name": "text_output", "parameters": {"classification": 1}}]})
+    assert "takes no 'classification'" in error_of(call(server, "/v2/models/reasoner/infer", body))[1]
+
+
+def test_a_message_with_countless_tensors_is_refused(stream):
+    request = service_pb2.ModelInferRequest(model_name="reasoner", inputs=[{}] * 5000)
+    with pytest.raises(grpc.RpcError, match="limit of 4096 tensors"):
+        stream.client._client_stub.ModelInfer(request)
 
 
 def test_a_message_is_refused_by_its_length_alone_and_padded_or_split_frames_pass(server):

@@ -44,7 +44,8 @@ class TritonPythonModel:
             time.sleep(0.1)
 
     def execute(self, requests):
-        return [utils.InferenceResponse([utils.Tensor("y", each.inputs()[0].as_numpy())]) for each in requests]
+        tensors = [utils.Tensor("y", each.inputs()[0].as_numpy()) for each in requests]
+        return [utils.InferenceResponse([tensor]) for tensor in tensors]
 """
 # Sends about 1 MB a second until it is cancelled, and then leaves a file named after its input.
 FLOOD = """
@@ -127,6 +128,13 @@ def test_binary_tensors_pass_up_to_the_limit_that_was_set(server, module, servic
         assert np.array_equal(echo(module, client, noise), noise)
 
 
+@pytest.mark.parametrize(("module", "service"), [(triton_http, "http"), (triton_grpc, "grpc")])
+def test_the_top_class_of_numbers_is_given(server, module, service):
+    with module.InferenceServerClient(server.address(service)) as client:
+        outputs = [module.InferRequestedOutput("y", class_count=1)]
+        assert echo(module, client, np.array([3, 9, 4], "uint8"), outputs=outputs).tolist() == [b"9:1"]
+
+
 def test_an_input_may_lie_in_shared_memory(server):
     tensor = np.arange(100, dtype="uint8")
     key = f"/guard-test-{server.process.pid}"
@@ -150,7 +158,7 @@ def test_unfinished_bodies_share_a_bounded_memory_and_leave_room_for_small_ones(
         assert status == 503
         assert b"try again later" in body
         assert server.generate({"text_input": PROMPT, "parameters": GREEDY})[0] == 200
-    wait_for(lambda: call(server, "/v2/models/echo/infer", b" " * (60 << 20))[0] == 400)
+    wait_for(lambda: b"failed to parse" in call(server, "/v2/models/echo/infer", b" " * (60 << 20))[1])
 
 
 def test_other_clients_go_on_during_a_load_over_http(server, repository):
@@ -229,7 +237,8 @@ def test_an_engine_that_failed_is_not_ready(server):
             models = [client.is_model_ready(name) for name in ("llm", "echo")]
             return over_http, [client.is_server_ready(), *models], check(b"")
 
-    assert readiness() == ([200, 200, 200], [True, True, True], b"\x08\x01")
+    # Triton itself is not ready while an earlier test's model is being unloaded.
+    wait_for(lambda: readiness() == ([200, 200, 200], [True, True, True], b"\x08\x01"))
     try:
         record.write_text(json.dumps(json.loads(healthy) | {"failure": "a rank was lost"}))
         assert readiness() == ([503, 503, 200], [False, False, True], b"\x08\x02")
@@ -244,6 +253,8 @@ def test_triton_has_no_port_of_its_own_and_an_idle_guard_never_wakes(server):
         return [
             [line for line in status.read_text().splitlines() if "ctxt_switches" in line]
             for status in Path(f"/proc/{server.process.pid}/task").glob("*/status")
+            # The main thread watches over Triton.
+            if status.parent.name != str(server.process.pid)
         ]
 
     def is_idle():
@@ -277,6 +288,7 @@ def test_the_answer_is_503_until_the_models_have_loaded(tmp_path):
             server.process.terminate()
             assert server.process.wait(20) == 0
         footprint.assert_gone()
+        assert "NODELAY" not in server.output
         assert "Traceback" not in server.output
 
 

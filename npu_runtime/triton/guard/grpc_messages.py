@@ -5,36 +5,31 @@ from collections.abc import Iterator
 
 from npu_runtime.triton.guard.inflater import Inflater
 from npu_runtime.triton.guard.limits import NO_LIMIT, Limits, Upload
+from npu_runtime.triton.guard.message_outline import MessageOutline
 
 # Whether the message is compressed, and its length.
 _PREFIX = struct.Struct(">BI")
-# Clients write a request's first field first. It is the model's name: a tag, a length, and the text.
-_MODEL_NAME_TAG = b"\x0a"
-_BEGINNING_BYTES = 2 + 127
 
 
 class MessageMeter:
-    def __init__(self, limits: Limits, is_inference: bool) -> None:
+    def __init__(self, limits: Limits, names_a_model: bool) -> None:
+        # Of the latest message. It stays empty unless the call's messages name a model.
+        self.outline = MessageOutline()
         self._limits = limits
-        self._is_inference = is_inference
+        self._names_a_model = names_a_model
         self._upload = Upload(limits)
         self._request_limit = NO_LIMIT
         self._prefix = b""
         self._declared_bytes = 0
         self._missing_bytes = 0
         self._decompressed_bytes = 0
-        self._beginning = b""
         self._inflater: Inflater | None = None
 
-    @property
-    def model(self) -> str:
-        """The model that the latest message names."""
-        if self._beginning[:1] != _MODEL_NAME_TAG or len(self._beginning) < 2:
-            return ""
-        return self._beginning[2 : 2 + self._beginning[1]].decode(errors="replace")
+    def feed(self, data: bytes) -> Iterator[bool]:
+        """Yields after each step of work, and says whether that step completed a message.
 
-    def feed(self, data: bytes) -> Iterator[None]:
-        """Yields after each step of work. Raises RefusedError once a message is known to pass a limit."""
+        Raises RefusedError once a message is known to pass a limit.
+        """
         offset = 0
         while offset < len(data):
             if not self._missing_bytes:
@@ -45,9 +40,10 @@ class MessageMeter:
                 self._missing_bytes -= len(part)
                 for piece in self._inflater.feed(part) if self._inflater else [part]:
                     self._count(piece)
-                    yield
+                    yield False
                 if not self._missing_bytes:
                     self._upload.release()
+                    yield True
             offset += len(part)
 
     def close(self) -> None:
@@ -61,17 +57,18 @@ class MessageMeter:
         self._prefix = b""
         self._missing_bytes = self._declared_bytes
         self._decompressed_bytes = 0
-        self._beginning = b""
         self._inflater = Inflater() if is_compressed else None
+        self.outline = MessageOutline()
         if self._declared_bytes:
             self._request_limit = self._limits.for_request()
             self._request_limit.check(self._declared_bytes)
 
     def _count(self, piece: bytes) -> None:
-        self._beginning += piece[: _BEGINNING_BYTES - len(self._beginning)]
         self._decompressed_bytes += len(piece)
         self._request_limit.check(self._decompressed_bytes)
-        if self._is_inference:
-            self._limits.check_message(self.model, max(self._declared_bytes, self._decompressed_bytes))
+        if self._names_a_model:
+            self.outline.feed(piece)
+            size = max(self._declared_bytes, self._decompressed_bytes)
+            self._limits.check_message(self.outline.model, size)
         # Triton holds what has arrived until the message is whole.
         self._upload.grow_to(self._declared_bytes - self._missing_bytes)

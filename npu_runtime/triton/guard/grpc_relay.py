@@ -20,6 +20,7 @@ from npu_runtime.triton.guard.grpc_messages import MessageMeter
 from npu_runtime.triton.guard.http2 import FRAME_HEADER, ProtocolError, ResponseWindow
 from npu_runtime.triton.guard.limits import STALL_SECONDS, Limits, RefusedError
 from npu_runtime.triton.guard.readiness import Readiness
+from npu_runtime.triton.guard.triton_calls import check_classification
 
 logger = logging.getLogger(__name__)
 
@@ -27,17 +28,20 @@ logger = logging.getLogger(__name__)
 _UNSAFE_HEADER = b"triton_grpc_error"
 
 _SERVICE = b"/inference.GRPCInferenceService/"
-_INFERENCE_PATHS = (_SERVICE + b"ModelInfer", _SERVICE + b"ModelStreamInfer")
 _MODEL_READY_PATH = _SERVICE + b"ModelReady"
+_PATHS_WITH_A_MODEL = (_SERVICE + b"ModelInfer", _SERVICE + b"ModelStreamInfer", _MODEL_READY_PATH)
 # Each of these calls says "ready" with this message. A different last byte says the opposite.
 _READY_MESSAGE = b"\0\0\0\0\x02\x08\x01"
 _NOT_READY_BYTES = {_SERVICE + b"ServerReady": 0, _MODEL_READY_PATH: 0, b"/grpc.health.v1.Health/Check": 2}
 
+_UNKNOWN = 2
 _INVALID_ARGUMENT = 3
+_NOT_FOUND = 5
 _RESOURCE_EXHAUSTED = 8
 _UNAVAILABLE = 14
 _CODES = {
     HTTPStatus.BAD_REQUEST: _INVALID_ARGUMENT,
+    HTTPStatus.NOT_FOUND: _NOT_FOUND,
     HTTPStatus.REQUEST_ENTITY_TOO_LARGE: _RESOURCE_EXHAUSTED,
     HTTPStatus.SERVICE_UNAVAILABLE: _UNAVAILABLE,
 }
@@ -120,7 +124,7 @@ class GrpcRelay:
 
     def _correct_readiness(self, call: _Call, end: int) -> None:
         if call.path in _NOT_READY_BYTES and self._unsent.endswith(_READY_MESSAGE, 0, end):
-            model = call.messages.model if call.path == _MODEL_READY_PATH else None
+            model = call.messages.outline.model if call.path == _MODEL_READY_PATH else None
             if self._readiness.has_failed(model):
                 self._unsent[end - 1] = _NOT_READY_BYTES[call.path]
 
@@ -185,8 +189,11 @@ class GrpcRelay:
     def _pass_headers(self, headers: list[tuple[bytes, bytes]], flags: int, stream: int) -> None:
         if stream > self._newest_stream:
             self._newest_stream = stream
-            path = dict(headers).get(b":path", b"")
-            messages = MessageMeter(self._limits, is_inference=path in _INFERENCE_PATHS)
+            paths = [value for name, value in headers if name == b":path"]
+            if len(paths) != 1:
+                raise ProtocolError
+            (path,) = paths
+            messages = MessageMeter(self._limits, names_a_model=path in _PATHS_WITH_A_MODEL)
             window = ResponseWindow(self._initial_window, functools.partial(self._end_stalled, stream))
             self._calls[stream] = _Call(path, messages, window)
         if stream in self._calls:
@@ -226,12 +233,15 @@ class GrpcRelay:
         if not call:
             return
         try:
-            for _ in call.messages.feed(piece):
+            for is_whole in call.messages.feed(piece):
+                if is_whole and call.messages.outline.asks_for_classes:
+                    await check_classification(self._endpoints, call.messages.outline.model)
                 await asyncio.sleep(0)
                 if stream not in self._calls:
                     return
         except RefusedError as refusal:
-            self._end(stream, _CODES[refusal.status], str(refusal))
+            if stream in self._calls:
+                self._end(stream, _CODES.get(refusal.status, _UNKNOWN), str(refusal))
 
     def _refund(self, stream: int, amount: int) -> None:
         """Triton grants the client no new window for bytes that it never saw. Stream 0 is the connection."""

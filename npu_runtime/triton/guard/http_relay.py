@@ -16,10 +16,12 @@ from npu_runtime.triton.guard.http_request import Body, Head, read_body, read_he
 from npu_runtime.triton.guard.json_outline import MOST_KEYS
 from npu_runtime.triton.guard.limits import STALL_SECONDS, Limits, RefusedError, Upload
 from npu_runtime.triton.guard.readiness import Readiness
+from npu_runtime.triton.guard.triton_calls import check_classification, control_model
 
 logger = logging.getLogger(__name__)
 
 _READY_ROUTE = re.compile(r"/v2/(?:health|models/([^/]+)(?:/versions/[0-9]+)?)/ready")
+_INFER_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/[0-9]+)?/infer")
 _CONTROL_ROUTE = re.compile(r"/v2/repository/models/([^/]+)/(load|unload)")
 _NOT_SERVING = "the server is not ready: it is loading its models, or stopping"
 
@@ -63,10 +65,12 @@ class HttpRelay:
         try:
             while await self._serve_request():
                 await self._client.drain()
+            return
         except RefusedError as refusal:
             logger.warning("Refused a request on the %s port: %s", self._service, refusal)
             self._reply(refusal.status, str(refusal), keeps_alive=False)
-            await self._discard_input()
+        # Outside the handler, since the exception keeps the refused body in memory.
+        await self._discard_input()
 
     async def _serve_request(self) -> bool:
         """Returns whether the connection can take another request. Refusing an unread request raises."""
@@ -91,6 +95,8 @@ class HttpRelay:
                 raise RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, "not ready: an engine has failed")
             if (control := _CONTROL_ROUTE.fullmatch(path)) and head.method == b"POST":
                 return await self._control_model(head, body, model=control[1], action=control[2])
+            if body.outline.asks_for_classes and (infer := _INFER_ROUTE.fullmatch(path)):
+                await check_classification(self._endpoints, infer[1])
         return await self._exchange(head, body, self._client.send)
 
     async def _exchange(self, head: Head, body: Body | None, deliver: Callable[[bytes], None]) -> bool:
@@ -128,7 +134,7 @@ class HttpRelay:
             return True
         if body.outline.values > MOST_KEYS:
             raise RefusedError(HTTPStatus.BAD_REQUEST, f"the body passes the limit of {MOST_KEYS} values")
-        await asyncio.to_thread(_control_model, self._endpoints, action, model, bytes(body.content))
+        await control_model(self._endpoints, action, model, bytes(body.content))
         self._reply(HTTPStatus.OK, None, head.keeps_alive)
         return True
 
@@ -152,10 +158,3 @@ class HttpRelay:
         if not self._client.transport.is_closing():
             self._client.transport.write_eof()
             await asyncio.wait_for(read_to_end(), STALL_SECONDS)
-
-
-def _control_model(endpoints: Endpoints, action: str, model: str, body: bytes) -> None:
-    # Imported here, on the worker thread, since gRPC is slow to import and most servers never load a model.
-    from npu_runtime.triton.guard.model_control import control_model
-
-    control_model(endpoints, action, model, body)

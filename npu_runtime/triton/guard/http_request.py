@@ -26,6 +26,13 @@ _JSON_LENGTH = b"inference-header-content-length"
 # These describe the client's connection, or how its body was sent.
 _NOT_PASSED_ON = {b"connection", b"content-length", b"expect", b"transfer-encoding", b"upgrade"}
 _CHUNKS_IN_A_TURN = 256
+# Triton hangs up at a longer line.
+_LONGEST_LINE = 8192
+_HEAD_TOO_LARGE = f"the request's headers pass the limit of {PIECE_BYTES} bytes, or {_LONGEST_LINE} a line"
+# Triton aborts at a weight that a double cannot hold. It skips a coding whose weight is no number.
+_MALFORMED_WEIGHT = re.compile(rb";q=(?![01](\.[0-9]{0,16})? *(,|$))[^,]*")
+# Up to this shortfall of data, Triton's own check of a shape is harmless.
+_MOST_MISSING_ELEMENTS = 1 << 20
 
 
 @dataclass
@@ -50,6 +57,8 @@ class Head:
         for name, value in self.headers:
             if name.lower() == b"content-type" and _FORM in value.lower():
                 lines.append(b"Content-Type: application/json")
+            elif name.lower() == b"accept-encoding":
+                lines.append(b"%s: %s" % (name, _MALFORMED_WEIGHT.sub(b";q=none", value)))
             elif name.lower() not in left_out:
                 lines.append(b"%s: %s" % (name, value))
         if not self.keeps_alive:
@@ -65,13 +74,23 @@ class Body:
 
 
 class _HeadCollector:
-    """The callbacks of httptools. They see only the head, which is fed to the parser in one piece."""
+    """The callbacks of httptools. The parser sees only the head, since `read_body` sets the body's pace."""
 
     def __init__(self) -> None:
         self.parser = httptools.HttpRequestParser(self)
         self.url = b""
         self.headers: list[tuple[bytes, bytes]] = []
         self.keeps_alive = False
+        self.is_complete = False
+        self._size = 0
+
+    def feed(self, line: bytes) -> None:
+        self._size += len(line)
+        if len(line) > _LONGEST_LINE or self._size > PIECE_BYTES:
+            raise RefusedError(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, _HEAD_TOO_LARGE)
+        # An offer to upgrade, as to HTTP/2, may be ignored.
+        with contextlib.suppress(httptools.HttpParserUpgrade):
+            self.parser.feed_data(line)
 
     def on_url(self, url: bytes) -> None:
         self.url += url
@@ -81,27 +100,26 @@ class _HeadCollector:
 
     def on_headers_complete(self) -> None:
         self.keeps_alive = self.parser.should_keep_alive()
+        self.is_complete = True
 
 
 async def read_head(client: Client) -> Head:
     collector = _HeadCollector()
     try:
-        # A client of another protocol gets its answer here, since it may never send an empty line.
-        collector.parser.feed_data(await client.reader.readexactly(1))
-        # An offer to upgrade, as to HTTP/2, may be ignored.
-        with contextlib.suppress(httptools.HttpParserUpgrade):
-            collector.parser.feed_data(await client.reader.readuntil(b"\r\n\r\n"))
+        # A client of another protocol gets its answer here, since it may never send a line break.
+        collector.feed(await client.reader.readexactly(1))
+        while not collector.is_complete:
+            collector.feed(await client.reader.readuntil(b"\n"))
         # No route of Triton reads a query.
         path = httptools.parse_url(collector.url).path or b"/"
     except asyncio.LimitOverrunError:
-        raise RefusedError(
-            HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE,
-            f"the request's headers pass the limit of {PIECE_BYTES} bytes",
-        ) from None
+        raise RefusedError(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, _HEAD_TOO_LARGE) from None
     except httptools.HttpParserError as cause:
         raise RefusedError(HTTPStatus.BAD_REQUEST, f"the request is not valid HTTP/1.1: {cause}") from None
     method = collector.parser.get_method()
     version = collector.parser.get_http_version().encode()
+    if version not in (b"1.0", b"1.1") or not path.startswith(b"/"):
+        raise RefusedError(HTTPStatus.BAD_REQUEST, "this port takes HTTP/1.1 requests for a path")
     # In the other cases only the end of the connection shows where Triton's response ends.
     keeps_alive = collector.keeps_alive and version == b"1.1" and method != b"HEAD"
     return Head(method, path, version, collector.headers, keeps_alive)
@@ -135,11 +153,8 @@ async def read_body(client: Client, head: Head, limits: Limits, upload: Upload) 
             await asyncio.sleep(0)
     if inflater and received:
         inflater.finish()
-    if route == b"infer" and body.outline.inline_elements > request_limit.most_bytes:
-        raise RefusedError(
-            HTTPStatus.BAD_REQUEST,
-            f"the inputs' shapes have more elements than a request can hold: {request_limit.description}",
-        )
+    if route == b"infer" and body.outline.inline_elements > body.outline.values + _MOST_MISSING_ELEMENTS:
+        raise RefusedError(HTTPStatus.BAD_REQUEST, "an input's 'shape' has more elements than its 'data'")
     return body
 
 

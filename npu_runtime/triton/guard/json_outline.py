@@ -17,13 +17,17 @@ MOST_DEPTH = 512
 MOST_KEYS = 4096
 MOST_KEY_BYTES = 256 << 10
 _MOST_SHAPE_BYTES = 2048
-# A key may spell each of the letters of "shape" as a six-byte escape.
-_LONGEST_KNOWN_KEY = 30
+# A key may spell each of the letters of "classification" as a six-byte escape.
+_LONGEST_KNOWN_KEY = 84
+# An input is an object within the request's own object.
+_INPUT_DEPTH = 2
 # As a token id counts against 'max_prompt_bytes'.
 _BYTES_PER_VALUE = 4
 
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+_ALL_BUT_BRACES = bytes(set(range(256)) - set(b"{}"))
+_KEY_OR_BRACE = re.compile(rb"[:{}]")
 _SPACES = b" \t\r\n"
 
 
@@ -32,9 +36,13 @@ class JsonOutline:
         # About how many bytes the strings and numbers hold once they are decoded.
         self.content_bytes = 0
         self.values = 0
-        self._has_inline_data = False
-        self._shape_elements = 0
+        # By their shapes, the elements of the inputs that have "data". Triton allocates them all.
+        self.inline_elements = 0
+        self.asks_for_classes = False
+        self._input_has_data = False
+        self._input_elements = 0
         self._depth = 0
+        self._object_depth = 0
         self._keys = 0
         self._key_bytes = 0
         self._open_escape = b""
@@ -45,11 +53,6 @@ class JsonOutline:
         # The text since the key "shape", until the next string.
         self._shape: bytes | None = None
 
-    @property
-    def inline_elements(self) -> int:
-        """The elements for which Triton may allocate memory, going by the shapes."""
-        return self._shape_elements if self._has_inline_data else 0
-
     def feed(self, piece: bytes) -> None:
         parts = self._without_escaped_quotes(piece).split(b'"')
         structure = b"".join(parts[self._is_in_string :: 2])
@@ -58,8 +61,8 @@ class JsonOutline:
         values = structure.count(b",")
         self.values += values
         self.content_bytes += _decoded_length(strings) + _BYTES_PER_VALUE * values
-        if len(parts) > 4 and b":" not in structure and self._shape is None:
-            # No key is here, so only the last string matters. An even number of parts is left out.
+        if len(parts) > 4 and not _KEY_OR_BRACE.search(structure) and self._shape is None:
+            # No object is here, so only the last string matters. An even number of parts is left out.
             parts = parts[(len(parts) - 3) // 2 * 2 :]
         self._follow_keys(parts)
 
@@ -70,8 +73,7 @@ class JsonOutline:
         return text.removesuffix(b"\\")
 
     def _follow_depth(self, structure: bytes) -> None:
-        steps = memoryview(structure.translate(_DEPTH_STEPS, _ALL_BUT_BRACKETS)).cast("b")
-        depths = list(accumulate(steps, initial=self._depth))
+        depths = _depths(structure.translate(None, _ALL_BUT_BRACKETS), self._depth)
         self._depth = depths[-1]
         if max(depths) > MOST_DEPTH:
             raise RefusedError(
@@ -96,6 +98,17 @@ class JsonOutline:
                 self._count_key()
             if self._shape is not None:
                 self._read_shape(self._shape + part.translate(None, _SPACES))
+            if braces := part.translate(None, _ALL_BUT_BRACES):
+                self._follow_objects(braces)
+
+    def _follow_objects(self, braces: bytes) -> None:
+        depths = _depths(braces, self._object_depth)
+        self._object_depth = depths[-1]
+        if min(depths) < _INPUT_DEPTH:
+            if self._input_has_data:
+                self.inline_elements += self._input_elements
+            self._input_has_data = False
+            self._input_elements = 0
 
     def _count_key(self) -> None:
         self._keys += 1
@@ -109,8 +122,10 @@ class JsonOutline:
             key = json.loads(b'"' + self._string + b'"')
         except ValueError:
             return
-        if key == "data":
-            self._has_inline_data = True
+        if self._object_depth > _INPUT_DEPTH:
+            self.asks_for_classes |= key == "classification"
+        elif key == "data":
+            self._input_has_data = True
         elif key == "shape":
             self._shape = b""
 
@@ -123,7 +138,12 @@ class JsonOutline:
         self._shape = None if bracket else shape
         if bracket:
             # A zero does not make the shape harmless: Triton's product may have gone wrong before it.
-            self._shape_elements += math.prod(max(int(size), 1) for size in re.findall(rb"\d+", shape))
+            self._input_elements += math.prod(max(int(size), 1) for size in re.findall(rb"\d+", shape))
+
+
+def _depths(brackets: bytes, start: int) -> list[int]:
+    steps = memoryview(brackets.translate(_DEPTH_STEPS)).cast("b")
+    return list(accumulate(steps, initial=start))
 
 
 def _decoded_length(strings: bytes) -> int:

@@ -1,9 +1,6 @@
-"""Carries out HTTP's load and unload calls over gRPC.
+"""The calls that the guard itself makes to Triton's gRPC service. Each runs on a worker thread."""
 
-Triton runs an HTTP call on the thread that also serves most other HTTP connections, and a load takes
-minutes. It gives each such gRPC call a thread of its own.
-"""
-
+import asyncio
 import base64
 from http import HTTPStatus
 from typing import Any
@@ -27,18 +24,43 @@ _STATUSES = {
 _CHANNEL_OPTIONS = [("grpc.max_metadata_size", 16 << 20)]
 
 
-def control_model(endpoints: Endpoints, action: str, model: str, body: bytes) -> None:
-    """Blocks until Triton has carried out the action, which is "load" or "unload"."""
+async def control_model(endpoints: Endpoints, action: str, model: str, body: bytes) -> None:
+    """Carries out HTTP's "load" or "unload".
+
+    Triton runs an HTTP call on the thread that also serves most other HTTP connections, and a load takes
+    minutes. It gives each such gRPC call a thread of its own.
+    """
+    await asyncio.to_thread(_control_model, endpoints, action, model, body)
+
+
+async def check_classification(endpoints: Endpoints, model: str) -> None:
+    """Triton divides by zero when it is asked for the top classes of an output of strings."""
+    if "BYTES" in await asyncio.to_thread(_output_datatypes, endpoints, model):
+        raise RefusedError(
+            HTTPStatus.BAD_REQUEST, f"model {model!r} has outputs of BYTES, so it takes no 'classification'"
+        )
+
+
+def _output_datatypes(endpoints: Endpoints, model: str) -> list[str]:
+    request = service_pb2.ModelMetadataRequest(name=model)
+    return [output.datatype for output in _call(endpoints, "ModelMetadata", request, "metadata").outputs]
+
+
+def _control_model(endpoints: Endpoints, action: str, model: str, body: bytes) -> None:
     try:
         parameters = _parameters_of(body)
         request = _load_request(model, parameters) if action == "load" else _unload_request(model, parameters)
     except (InvalidRequestError, ValueError) as cause:
         raise RefusedError(HTTPStatus.BAD_REQUEST, f"cannot {action} the model: {cause}") from None
+    method = "RepositoryModelLoad" if action == "load" else "RepositoryModelUnload"
+    _call(endpoints, method, request, "model-repository")
+
+
+def _call(endpoints: Endpoints, method: str, request: Any, protocol: str) -> Any:
     with grpc.insecure_channel(endpoints.triton_address("grpc"), _CHANNEL_OPTIONS) as channel:
-        triton = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-        call = triton.RepositoryModelLoad if action == "load" else triton.RepositoryModelUnload
+        call = getattr(service_pb2_grpc.GRPCInferenceServiceStub(channel), method)
         try:
-            call(request, metadata=endpoints.flags.model_control_metadata)
+            return call(request, metadata=endpoints.flags.grpc_keys.get(protocol))
         except grpc.RpcError as error:
             raise RefusedError(_STATUSES.get(error.code(), HTTPStatus.BAD_REQUEST), error.details()) from None
 
