@@ -9,15 +9,15 @@ import json
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import llguidance
 
 from npu_runtime.chat.formats import ArgumentTags
 from npu_runtime.chat.phrases import SPACE, escape, patterns_around
-from npu_runtime.chat.text_patterns import ANY_TEXT, any_of, literal, search_terminal, text_conditions
+from npu_runtime.chat.text_patterns import any_of, literal, search_terminal, text_conditions, text_without
 from npu_runtime.chat.variants import ToolSchema, Variant, schema_of_property
-from npu_runtime.sampling.grammar import NO_FORCING, bytes_as_tokens, compile_grammar
+from npu_runtime.sampling.grammar import NO_FORCING, bytes_as_tokens
 from npu_runtime.validation import quote
 
 # Without whitespace of its own, a `%json` shares our lexer, and so can be one of several options.
@@ -53,6 +53,15 @@ _STRING_KEYWORDS = ("pattern", "format", "minLength", "maxLength")
 _MARKED_PROPERTIES = 56
 _COMMAS = "[56:64]"
 _MOST_COUNTED = 255
+
+
+class _Members(NamedTuple):
+    """The rules for an object's properties."""
+
+    required: list[str]
+    optional: list[str]
+    # Those whose names the schema does not list.
+    unlisted: list[str]
 
 
 class Rules:
@@ -159,10 +168,7 @@ class ArgumentGrammar:
         least = int(max(min(variant.get("minItems", 0), most), 0))
         # The last of `items` repeats. The rule is built from there towards the first item.
         last = int(min(len(items), most)) - 1
-        further = "" if most - last > 1 << 30 else str(int(most) - last - 1)
-        body = str(items[last])
-        if further != "0":
-            body += f" (COMMA {body}){{{max(least - last - 1, 0)},{further}}}"
+        body = f"{items[last]} " + _repeat(f"COMMA {items[last]}", least - last - 1, most - last - 1)
         for place in reversed(range(last)):
             body = self._rules.rule(f"{items[place]} (COMMA {body}){'' if place + 1 < least else '?'}")
         return f"OPEN_ARRAY ({body}){'' if least else '?'} CLOSE_ARRAY"
@@ -178,19 +184,20 @@ class ArgumentGrammar:
             return f'''"\\"" (JSON_KEY{conditions}) "\\"" | "'" (PLAIN_KEY{conditions}) "'"'''
 
         members = self._members(variant, member, lambda name: _quoted([name]), other_keys)
-        return f"OPEN_OBJECT {self._in_any_order(variant, *members, separator='COMMA')} CLOSE_OBJECT"
+        return f"OPEN_OBJECT {self._in_any_order(variant, members, '', 'COMMA')} CLOSE_OBJECT"
 
     def _tagged(self, variant: Variant, tags: ArgumentTags) -> str:
         before_key = self._rules.terminal(f"/{patterns_around(tags.start, 'KEY')[0]}/")
 
         def member(key: str, schema: Any) -> str | None:
             value = self._tagged_value(schema, tags)
-            return value and f"{before_key} {key} {value}"
+            return value and f"{key} {value}"
 
         def other_keys(conditions: str, names: list[str]) -> str:
             return self._rules.terminal(f"TAGGED_KEY{conditions}" + (f" & ~{any_of(names)}" if names else ""))
 
-        return self._in_any_order(variant, *self._members(variant, member, literal, other_keys), separator="")
+        members = self._members(variant, member, literal, other_keys)
+        return self._in_any_order(variant, members, before_key, before_key)
 
     def _members(
         self,
@@ -198,8 +205,7 @@ class ArgumentGrammar:
         member: Callable[[str, Any], str | None],
         listed_key: Callable[[str], str],
         other_keys: Callable[[str, list[str]], str],
-    ) -> tuple[list[str], list[str], list[str]]:
-        """The rules for the required properties, for the optional ones, and for those that are not listed."""
+    ) -> _Members:
         required_names = dict.fromkeys(variant.get("required", ()))
         names = list(required_names | variant.get("properties", {}))
         required = []
@@ -220,19 +226,18 @@ class ArgumentGrammar:
                 unlisted.append(member(other_keys(f" & {condition}{excluded}", names), schema))
                 excluded += f" & ~{self._rules.terminal(condition)}"
         unlisted.append(member(other_keys(excluded, names), variant.get("additionalProperties", True)))
-        return required, optional, list(filter(None, unlisted))
+        return _Members(required, optional, list(filter(None, unlisted)))
 
-    def _in_any_order(
-        self, variant: Variant, required: list[str], optional: list[str], unlisted: list[str], separator: str
-    ) -> str:
+    def _in_any_order(self, variant: Variant, members: _Members, before_first: str, separator: str) -> str:
         """Each required member comes once, and each optional one at most once."""
+        required, optional, unlisted = members
         # Past the bits, required members come first in their order, and optional ones may repeat.
         in_order = "".join(f"{each} {separator} " for each in required[_MARKED_PROPERTIES:])
         listed = required[:_MARKED_PROPERTIES] + optional
         marked = listed[:_MARKED_PROPERTIES]
         repeatable = listed[_MARKED_PROPERTIES:] + unlisted
-        if not marked and not repeatable:
-            return '""'
+        if not marked:
+            return self._map(variant, repeatable, before_first, separator)
         to_end = [f"is_ones([0:{min(len(required), _MARKED_PROPERTIES)}])"] if required else []
         to_go_on = [] if repeatable else [f"not(is_ones([0:{len(marked)}]))"]
         least = int(min(variant.get("minProperties", 0), _MOST_COUNTED if repeatable else len(marked)))
@@ -251,7 +256,17 @@ class ArgumentGrammar:
             f"{member}::_: {' | '.join(options)}",
             f'{after}::_: ""{_if(to_end)} | {separator} {member}::incr({_COMMAS}){_if(to_go_on)}',
         ]
-        return f"{in_order}{member}::0" if required or least else f"({member}::0)?"
+        return f"({before_first} {in_order}{member}::0){'' if required or least else '?'}"
+
+    def _map(self, variant: Variant, members: list[str], before_first: str, separator: str) -> str:
+        """The members of a map. Unlike a rule with a parameter, this stays quick for thousands of them."""
+        most = variant.get("maxProperties", math.inf)
+        if not members or most < 1:
+            return '""'
+        member = self._rules.rule(" | ".join(members))
+        least = int(min(variant.get("minProperties", 0), most))
+        further = _repeat(f"{separator} {member}", least - 1, most - 1)
+        return f"({before_first} {member} {further}){'' if least > 0 else '?'}"
 
     def _tagged_value(self, schema: Any, tags: ArgumentTags) -> str | None:
         """The rule for what follows a key: the rest of its tag, the value, and the closing tag."""
@@ -260,16 +275,16 @@ class ArgumentGrammar:
         texts = [self._text_conditions(each) for each in variants if "string" in each["type"]]
         others = [_without_strings(each) for each in variants if each["type"] != {"string"}]
         end = literal(tags.end)
-        unclosed = rules.terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {end} {ANY_TEXT})")
+        unclosed = rules.terminal(text_without(tags.end))
         padding = literal(tags.padding) if tags.padding else ""
         options = []
         if not all(texts):
             options.append(("true", rules.terminal(f"{unclosed} {end}")))
         elif texts:
             bodies = [f"({' & '.join([*conditions, unclosed])})" for conditions in texts]
-            # As a lexeme of its own, a null would lose to any text that begins with its first letter.
-            if "IS_TEXT" not in tags.start and any("null" in each["type"] for each in others):
-                bodies.append("NULL")
+            # As a lexeme of its own, a scalar would lose to any text that begins as it does.
+            if "IS_TEXT" not in tags.start:
+                bodies += (scalar for variant in others for scalar in _plain_scalars(variant))
             options.append(("true", rules.terminal(f"{padding} ({' | '.join(bodies)}) {padding} {end}")))
         # Where any text is allowed and the tag does not say which is meant, the reader tells them apart.
         if others and (all(texts) or "IS_TEXT" in tags.start):
@@ -292,17 +307,6 @@ class ArgumentGrammar:
             if _can_begin(f'start: TEXT\nTEXT: ({" & ".join([*kept, condition])}) "."'):
                 kept.append(condition)
         return kept
-
-
-def fits(schema: ToolSchema, text: str, subschema: Any = None) -> bool:
-    """Whether the JSON is valid as a call's arguments, or else as a value of the subschema."""
-    rules = Rules()
-    arguments = ArgumentGrammar(rules, schema)
-    start = arguments.as_json() if subschema is None else arguments.value(subschema)
-    if start is None:
-        return False
-    matcher = compile_grammar(rules.grammar(start), bytes_as_tokens())
-    return matcher.consume_tokens(list(text.strip().encode())) and matcher.is_accepting()
 
 
 @lru_cache(maxsize=1024)
@@ -329,11 +333,27 @@ def _quoted(texts: list[str]) -> str:
     return " | ".join(map(literal, spellings))
 
 
+def _plain_scalars(variant: Variant) -> list[str]:
+    """Terminals for the variant's scalars, apart from numbers with bounds."""
+    if "enum" in variant:
+        return [literal(json.dumps(each)) for each in variant["enum"] if not isinstance(each, list | dict)]
+    has_bounds = not variant.keys().isdisjoint(_NUMBER_KEYWORDS)
+    names = ("null", "boolean") if has_bounds else ("null", "boolean", "integer", "number")
+    return [name.upper() for name in names if name in variant["type"]]
+
+
 def _without_strings(variant: Variant) -> Variant:
     others = variant | {"type": variant["type"] - {"string"}}
     if "enum" in variant:
         others["enum"] = [value for value in variant["enum"] if not isinstance(value, str)]
     return others
+
+
+def _repeat(rule: str, least: int, most: float) -> str:
+    if most < 1:
+        return ""
+    # llguidance counts in 32 bits, and no answer comes near that.
+    return f"({rule}){{{min(max(least, 0), 1 << 30)},{'' if most > 1 << 30 else int(most)}}}"
 
 
 def _if(conditions: list[str]) -> str:

@@ -4,20 +4,22 @@ import random
 import string
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import regex
 
-from npu_runtime.chat.argument_grammar import fits
+from npu_runtime.chat.argument_checks import arguments_fit, value_fits
 from npu_runtime.chat.events import Arguments, CallStart, Event
 from npu_runtime.chat.formats import CallFormat
 from npu_runtime.chat.phrases import SPACE, parts_of, pattern_of, patterns_around, slot_pattern, write_phrase
 from npu_runtime.chat.text_patterns import literal
 from npu_runtime.chat.values import JsonValue, TaggedJsonValue, TaggedText
-from npu_runtime.chat.variants import ToolSchema, schema_of_property
+from npu_runtime.chat.variants import ALL_TYPES, ToolSchema, schema_of_property
 from npu_runtime.engine.sections import WHITESPACE
 
+# A call in JSON begins with one of these if it has no marker.
+BARE_STARTS = ("{", "[")
 _ID_CHARACTERS = string.ascii_letters + string.digits
 _RANDOM = random.SystemRandom()
 # A key with one of these may be read as another key.
@@ -101,7 +103,7 @@ class CallReader:
         started = self._start_call(self._patterns.first)
         if started is None and is_last:
             # Without a marker, what has come so far may as well be content.
-            self.is_broken |= not self._text.startswith(("{", "["))
+            self.is_broken |= not self._text.startswith(BARE_STARTS)
             self._text = "" if self.is_broken else self._text
         if started is False or (started is None and is_last):
             self._step = None
@@ -174,13 +176,13 @@ class CallReader:
             value: TaggedJsonValue | TaggedText = TaggedJsonValue(tags)
         else:
             other_types = set() if is_text else types - {"string"}
-            value = TaggedText(tags, other_types, lambda text: fits(self._tool_schema(), text, schema))
+            value = TaggedText(tags, other_types, partial(value_fits, self._tool_schema(), schema))
         # In these rare cases the grammar may have read the text in another way than this reader does.
         self._needs_check |= (
             len(objects) > 1
             or "patternProperties" in objects[0]
             or any(map(_UNSAFE_KEY.search, objects[0].get("properties", ())))
-            or ("string" in types and len(types) < 7 and not types.isdisjoint(("array", "object")))
+            or ({"string"} < types < ALL_TYPES and not types.isdisjoint(("array", "object")))
         )
         return value
 
@@ -235,7 +237,7 @@ class CallReader:
         self._is_open = False
         if self._format.tags:
             self._write("}" if self._arguments else "{}")
-        if self._needs_check and not fits(self._tool_schema(), "".join(self._arguments)):
+        if self._needs_check and not arguments_fit(self._tool_schema(), "".join(self._arguments)):
             self.is_broken = True
 
     def _tool_schema(self) -> ToolSchema:

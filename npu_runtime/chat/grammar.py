@@ -6,6 +6,7 @@ which ends where the function's name begins.
 """
 
 import json
+import logging
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -21,6 +22,8 @@ from npu_runtime.sampling.grammar import grammar_of, grammar_problem, schema_of
 from npu_runtime.sampling.markers import Markers
 from npu_runtime.sampling.schemas import enforceable
 from npu_runtime.sampling.structure import GRAMMAR_BYTES_PER_SCHEMA_BYTE, Structure
+
+logger = logging.getLogger(__name__)
 
 _LARGEST_GRAMMAR = DEFAULT_LIMITS.max_schema_bytes * GRAMMAR_BYTES_PER_SCHEMA_BYTE
 
@@ -55,6 +58,9 @@ def _write_grammar(shape: AnswerShape, schemas_json: str) -> tuple[str, dict[str
     grammar = _AnswerGrammar(shape, schemas).write()
     if schemas and (len(json.dumps(grammar)) > _LARGEST_GRAMMAR - 100 or grammar_problem(grammar)):
         schemas = {name: _outline(schema) for name, schema in schemas.items()}
+        logger.warning(
+            "Tools are too large for a grammar, so only their arguments' names and types are enforced"
+        )
         grammar = _AnswerGrammar(shape, schemas).write()
     return grammar, schemas
 
@@ -139,11 +145,13 @@ class _AnswerGrammar:
         if shape.content and not shape.forced:
             before = pattern_of(shape.reasoning.before_content)
             options.append(f"{terminal(f'/{before}/') if before else ''} {self._content(shape.content)}")
+        # After a lexeme that might go on, llguidance misses a structural tag's trigger of one character.
+        after_thought = "" if shape.content and shape.content.structural_tag else f"/{SPACE}/"
         if self._markers.place == "reasoning":
-            lead = terminal(f"{self._thought()} /{SPACE}/")
+            lead = terminal(f"{self._thought()} {after_thought}")
         elif self._markers.reasoning_starts:
             starts = any_of(self._markers.reasoning_starts)
-            lead = terminal(f"/{SPACE}/ {starts} {self._thought()} /{SPACE}/") + "?"
+            lead = terminal(f"/{SPACE}/ {starts} {self._thought()} {after_thought}") + "?"
         else:
             lead = "WHITESPACE?" if self._markers.place == "opening" else ""
         return f"{lead} ({' | '.join(options)})"

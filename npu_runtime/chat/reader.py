@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from npu_runtime.chat.call_reader import CallReader
+from npu_runtime.chat.call_reader import BARE_STARTS, CallReader
 from npu_runtime.chat.events import Arguments, CallStart, Content, Event, Reasoning
 from npu_runtime.chat.formats import HERMES, CallFormat
 from npu_runtime.engine.sections import WHITESPACE, MarkerSearch, Sections
@@ -99,7 +99,10 @@ class AnswerReader:
         self._is_in_calls = False
         if self._calls.num_calls > self._earlier_calls:
             self._earlier_calls = self._calls.num_calls
-            self._sections = Sections(rules.markers.model_copy(update={"opening_call_starts": ()}), "opening")
+            # Only the first call may lack its marker.
+            marked = tuple(each for each in rules.markers.opening_call_starts if each not in BARE_STARTS)
+            markers = rules.markers.model_copy(update={"opening_call_starts": marked})
+            self._sections = Sections(markers, "opening")
             return rest
         # It was no call. Its first sign is content, so that the same text cannot start a call again.
         first_sign = len(rest) - len(rest.lstrip(WHITESPACE)) + 1

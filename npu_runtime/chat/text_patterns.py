@@ -4,6 +4,7 @@ import json
 
 import llguidance
 
+from npu_runtime.chat.phrases import escape
 from npu_runtime.chat.variants import Variant
 from npu_runtime.sampling.schemas import pattern_parts
 
@@ -36,6 +37,18 @@ def literal(text: str) -> str:
 
 def any_of(texts: list[str] | tuple[str, ...]) -> str:
     return f"({' | '.join(map(literal, texts))})"
+
+
+def text_without(tag: str) -> str:
+    """Any text that lacks the tag, whose first character comes only once in it.
+
+    A negation would be shorter. But beside a bound on the length, llguidance gives up on proving it empty.
+    """
+    first = escape(tag[0])
+    unfinished = f"(?:[^{first}{escape(tag[-1])}][^{first}]*)?"
+    for character in map(escape, reversed(tag[1:-1])):
+        unfinished = f"(?:[^{first}{character}][^{first}]*|{character}{unfinished})?"
+    return f"/[^{first}]*(?:{first}{unfinished})*/"
 
 
 def text_conditions(variant: Variant) -> list[str]:

@@ -22,7 +22,7 @@ _TYPE_NAMES = {
     list: "array",
     dict: "object",
 }
-_ALL_TYPES = frozenset(_TYPE_NAMES.values())
+ALL_TYPES = frozenset(_TYPE_NAMES.values())
 _LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 _UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
 _NUMBER = (int, float)
@@ -103,11 +103,11 @@ class ToolSchema:
             own["enum"] = [given["const"]]
         if "required" in own:
             own["required"] = [name for name in own["required"] if isinstance(name, str)]
-        named = own.get("type", _ALL_TYPES)
+        named = own.get("type", ALL_TYPES)
         types = {str(each).lower() for each in ([named] if isinstance(named, str) else named)}
-        if not types <= _ALL_TYPES:
+        if not types <= ALL_TYPES:
             self.report(f"'type' cannot be {quote(named)}")
-            types = set(_ALL_TYPES)
+            types = set(ALL_TYPES)
         own["type"] = types | {"integer"} if "number" in types else types
         return own
 
