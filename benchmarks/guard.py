@@ -6,10 +6,13 @@ import json
 import statistics
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from functools import partial
 from http.client import HTTPConnection
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import grpc
@@ -23,18 +26,25 @@ from client_examples.demo import running_server
 from client_examples.stream_chat import DEFAULT_MODEL
 
 PROMPT = "The capital of France is"
+# The first is just below the limit for a prompt with its parameters, so it reaches the engine.
+LARGE_MEGABYTES = (16, 60, 100)
 
 # Runs the streams, and returns how many responses they got.
 Round = Callable[[], Awaitable[int]]
 
 
-async def grpc_round(address: str, streams: int, parameters: str) -> int:
+def grpc_request(prompt: str, parameters: str) -> Any:
     request = service_pb2.ModelInferRequest(model_name="llm")
-    for name, text in (("text_input", PROMPT), ("sampling_parameters", parameters)):
+    for name, text in (("text_input", prompt), ("sampling_parameters", parameters)):
         request.inputs.add(name=name, datatype="BYTES", shape=[1])
         request.raw_input_contents.append(serialize_byte_tensor(np.array([text], dtype=object)).item())
     request.inputs.add(name="stream", datatype="BOOL", shape=[1])
     request.raw_input_contents.append(b"\x01")
+    return request
+
+
+async def grpc_round(address: str, streams: int, parameters: str) -> int:
+    request = grpc_request(PROMPT, parameters)
 
     async def stream() -> int:
         # Each stream is a client with a connection of its own, which is the costlier case for the guard.
@@ -88,6 +98,46 @@ async def compare(direct: Round, guarded: Round, rounds: int, serve_pid: int) ->
     return [*medians, paired_ratio(rates[guarded], rates[direct]), f"{statistics.median(microseconds):.0f}"]
 
 
+def send_over_http(address: str, body: bytes) -> None:
+    with closing(HTTPConnection(address)) as connection:
+        connection.request("POST", "/v2/models/llm/generate", body)
+        connection.getresponse().read()
+
+
+def send_over_grpc(address: str, message: bytes) -> None:
+    with grpc.insecure_channel(address) as channel, suppress(grpc.RpcError):
+        list(channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")(iter([message])))
+
+
+def longest_gap(http_address: str, disturb: Callable[[], None]) -> str:
+    """Of one HTTP stream, in milliseconds, while `disturb` runs."""
+    parameters = json.dumps({"max_tokens": 4000, "ignore_eos": True})
+    body = json.dumps({"text_input": PROMPT, "stream": True, "sampling_parameters": parameters})
+    with closing(HTTPConnection(http_address)) as connection, ThreadPoolExecutor(1) as pool:
+        connection.request("POST", "/v2/models/llm/generate_stream", body)
+        events = (time.perf_counter() for line in connection.getresponse() if line.startswith(b"data:"))
+        times = [next(events)]
+        disturbance = pool.submit(disturb)
+        while not disturbance.done():
+            times.append(next(events))
+        times.append(next(events))
+        disturbance.result()
+    return f"{max(later - earlier for earlier, later in pairwise(times)) * 1e3:.0f}"
+
+
+def gap_rows(http_address: str, grpc_address: str) -> list[list[str]]:
+    usual = longest_gap(http_address, partial(time.sleep, 1))
+    rows = [["Nothing", usual, usual]]
+    for megabytes in LARGE_MEGABYTES:
+        prompt = "a" * (megabytes * 10**6)
+        senders = [
+            partial(send_over_http, http_address, json.dumps({"text_input": prompt}).encode()),
+            partial(send_over_grpc, grpc_address, grpc_request(prompt, "{}").SerializeToString()),
+        ]
+        rows.append([f"{megabytes} MB", *(longest_gap(http_address, send) for send in senders)])
+    return rows
+
+
 def addresses_of(serve: psutil.Process, public_grpc: str) -> dict[str, tuple[str, str]]:
     """The direct and the guarded address of each service."""
     triton = next(child for child in serve.children() if child.name() == "tritonserver")
@@ -118,13 +168,16 @@ def main() -> None:
     run_rounds = {"gRPC": grpc_round, "HTTP": http_round}
     rows = []
     with running_server(arguments.model) as (server, url):
-        for service, addresses in addresses_of(psutil.Process(server.pid), url).items():
+        services = addresses_of(psutil.Process(server.pid), url)
+        for service, addresses in services.items():
             direct, guarded = (
                 partial(run_rounds[service], address, arguments.streams, parameters) for address in addresses
             )
             rows.append([service, *asyncio.run(compare(direct, guarded, arguments.rounds, server.pid))])
+        gaps = gap_rows(services["HTTP"][1], url)
     header = ["Service", "Direct, responses/s", "Guarded, responses/s", "Ratio", "Guard's CPU, µs a response"]
-    print(markdown_table(header, rows))
+    print(markdown_table(header, rows), end="\n\n")
+    print(markdown_table(["Another client sends", "Over HTTP: gap, ms", "Over gRPC: gap, ms"], gaps))
 
 
 if __name__ == "__main__":
