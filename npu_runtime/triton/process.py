@@ -22,6 +22,8 @@ _CUDA_NOISE = re.compile(
     rb"(pinned_memory_manager|cuda_memory_manager|server|metrics|cuda_utils|ensemble_scheduler)\.cc:\d+\] "
     rb".*(CUDA|Cuda|NVML|DCGM|[Pp]inned)"
 )
+# What its HTTP server says of a Unix socket.
+_SOCKET_NOISE = b"NODELAY NOT SUPPORTED"
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -92,6 +94,6 @@ def _relay_output(lines: IO[bytes]) -> None:
             last_cause = cause
             # Triton would block on a full pipe, so reading goes on even if the terminal is gone.
             with contextlib.suppress(OSError):
-                if not (is_repeat or _CUDA_NOISE.match(line)):
+                if not (is_repeat or _SOCKET_NOISE in line or _CUDA_NOISE.match(line)):
                     sys.stderr.buffer.write(line)
                     sys.stderr.buffer.flush()
