@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import pickle
+import resource
 import socket
 import ssl
 import sys
@@ -31,11 +32,13 @@ async def serve(listener: socket.socket, options: GatewayOptions) -> None:
     tls = options.tls
     config = uvicorn.Config(
         _with_cors(app, options.cors) if options.cors else app,
-        http="httptools",
+        # httptools has no limit on headers, and loses the body of a request that offers HTTP/2, as Java's do.
+        http="h11",
         ws="none",
         interface="asgi3",
         lifespan="off",
         log_config=None,
+        log_level="error",
         access_log=False,
         proxy_headers=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -75,4 +78,7 @@ def _with_cors(app: ASGIApp, cors: Cors) -> ASGIApp:
 
 if __name__ == "__main__":
     logging.basicConfig(format="[gateway] %(message)s")
+    # Each client takes a file, and the usual soft limit is 1,024.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     uvloop.run(serve(socket.socket(fileno=int(sys.argv[1])), pickle.load(sys.stdin.buffer)))

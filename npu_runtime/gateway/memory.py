@@ -4,7 +4,7 @@ from npu_runtime.errors import QueueFullError
 from npu_runtime.request_limits import RequestLimits
 
 # A request that holds less is never refused for what the others hold.
-_SMALL_BYTES = 1 << 20
+_SMALL_BYTES = 64 << 10
 
 
 class Memory:

@@ -3,11 +3,13 @@
 import json
 import math
 import re
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 from transformers import AutoTokenizer
 
-from tests.server.harness import GREEDY, PROMPT, wait_for
+from tests.server.harness import GREEDY, PATIENCE, PROMPT, wait_for
 from tests.server.test_openai import QUESTION
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -124,6 +126,15 @@ def test_a_special_token_in_a_message_stays_text(server, tokenizer):
 def test_health_and_other_routes(server):
     statuses = {path: server.ask_gateway(path)[0] for path in ("/health", "/health/live", "/v2", "/tokenize")}
     assert statuses == {"/health": 200, "/health/live": 200, "/v2": 404, "/tokenize": 405}
+
+
+def test_an_offer_of_http2_is_declined_and_endless_headers_are_refused(server):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAA"}
+    with closing(HTTPConnection(server.address("openai"), timeout=PATIENCE)) as connection:
+        connection.request("POST", "/tokenize", '{"model": "llm", "prompt": "a"}', offer)
+        assert json.load(connection.getresponse())["count"] == 1
+        connection.send(b"GET /health HTTP/1.1\r\nA: " + b"a" * 70_000)
+        assert connection.sock.recv(12) == b"HTTP/1.1 400"
 
 
 def test_a_failure_is_logged_and_counted_without_its_prompt(server):

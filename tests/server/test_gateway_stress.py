@@ -35,9 +35,7 @@ def send(server, keys, request_id="a"):
     connection.settimeout(PATIENCE)
     connection.connect(("127.0.0.1", server.ports["openai"]))
     body = json.dumps({"model": "llm", **keys})
-    head = (
-        f"POST /v1/completions HTTP/1.1\r\nX-Request-Id: {request_id}\r\nContent-Length: {len(body)}\r\n\r\n"
-    )
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nX-Request-Id: {request_id}\r\nContent-Length: {len(body)}\r\n\r\n"
     connection.sendall((head + body).encode())
     return connection
 
@@ -89,7 +87,7 @@ def test_a_client_that_reads_late_learns_why_its_stream_ended(server):
 
 
 def test_large_bodies_together_have_a_limit_that_spares_small_ones(server):
-    head = f"POST /tokenize HTTP/1.1\r\nContent-Length: {6 << 20}\r\n\r\n".encode()
+    head = f"POST /tokenize HTTP/1.1\r\nHost: a\r\nContent-Length: {6 << 20}\r\n\r\n".encode()
     large = b'{"prompt": "a"}' + b" " * (2 << 20)
     assert server.ask_gateway("/tokenize", large)[0] == 200
     with socket.create_connection(("127.0.0.1", server.ports["openai"])) as unfinished:

@@ -107,7 +107,7 @@ class Client:
 
     def _hang_up(self, service, path, keys):
         content = json.dumps(keys).encode()
-        head = f"POST {path} HTTP/1.1\r\nContent-Length: {len(content)}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(content)}\r\n\r\n"
         with socket.create_connection(("127.0.0.1", self._server.ports[service]), PATIENCE) as connection:
             connection.sendall(head.encode() + content)
             if self._random.random() < 0.5:
