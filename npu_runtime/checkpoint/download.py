@@ -65,7 +65,8 @@ def checkpoint_folder(config: EngineConfig, wanted_files: Sequence[str] | None =
 def tokenizer_folder(config: EngineConfig) -> Path:
     """Returns the folder of the tokenizer that the settings name. It downloads no weights."""
     if not _has_separate_tokenizer(config):
-        return checkpoint_folder(config, TOKENIZER_FILES)
+        # A chat's sampling defaults are read from the same folder.
+        return checkpoint_folder(config, ["generation_config.json", *TOKENIZER_FILES])
     name = config.tokenizer or config.model
     _warn_of_idle_revision(name, config.tokenizer_revision)
     revision = config.tokenizer_revision or config.revision
