@@ -47,16 +47,21 @@ def plan_answer(
         not is_bound or place == "reasoning" or (place == "start" and chat_format.reasoning is not None)
     )
 
+    if not may_reason and not tools:
+        # The structure alone says what the answer may begin with, so no whitespace is layout.
+        place = "start"
+    content_ends = () if is_bound or calls.marker_is_rare else reasoning.content_ends
+
     marker_fields: dict[str, tuple[str, ...]] = {}
     if may_reason:
         marker_fields |= {
             "reasoning_starts": (reasoning.start,),
             "reasoning_ends": (reasoning.end,),
-            "layout": (reasoning.end, *reasoning.layout),
-            "content_ends": () if is_bound else reasoning.content_ends,
+            "layout": (reasoning.end, *reasoning.layout, *(calls.stray if tools else ())),
+            "content_ends": content_ends,
         }
     if tools:
-        marker_fields |= _call_starts(calls, is_bound)
+        marker_fields |= _call_starts(calls, is_bound, has_content_ends=bool(content_ends))
     described = "\n".join([*(reasoning.texts if may_reason else ()), *(calls.texts if tools else ())])
     marker_fields["special_tokens"] = tuple(sorted(filter(described.__contains__, tokenizer.special_tokens)))
     markers = Markers.model_validate({"place": place, **marker_fields})
@@ -83,10 +88,7 @@ def plan_answer(
             forced=bool(tools and tools.forced),
             parallel=bool(tools and tools.parallel),
         )
-        try:
-            grammar, schemas = write_grammar(shape, tools)
-        except RecursionError:
-            raise InvalidRequestError("a tool's schema is nested too deeply") from None
+        grammar, schemas = write_grammar(shape, tools)
         # The engine checks its size, against the limit of its own settings.
         changes["structured_outputs"] = Structure.model_construct(grammar=grammar)
     rules = ReadingRules(
@@ -108,10 +110,10 @@ def _place_after(prompt_text: str, reasoning: ReasoningFormat) -> Place:
     return "opening" if prompt.endswith(reasoning.end) else "start"
 
 
-def _call_starts(calls: CallFormat, is_bound: bool) -> dict[str, tuple[str, ...]]:
+def _call_starts(calls: CallFormat, is_bound: bool, has_content_ends: bool) -> dict[str, tuple[str, ...]]:
     marked = openings_of(calls.marker) + (openings_of(calls.head) if calls.head_is_marked else ())
     # A model whose calls are JSON may leave out the marker before its first call.
-    may_be_bare = calls.head.startswith("{") and (calls.marker_is_rare or not is_bound)
+    may_be_bare = calls.head.startswith("{") and (calls.marker_is_rare or not (is_bound or has_content_ends))
     bare = openings_of(calls.begin) + openings_of(calls.head) if may_be_bare else ()
     # Content of a given structure may quote a marker. And without a marker, only an opening shows a call.
     if is_bound or not calls.marker:

@@ -4,13 +4,17 @@ import json
 from typing import Any
 
 from npu_runtime.chat.argument_grammar import ArgumentGrammar, Rules
-from npu_runtime.chat.variants import ToolSchema, type_of
+from npu_runtime.chat.variants import SchemaTooLargeError, ToolSchema, type_of
 from npu_runtime.sampling.grammar import bytes_as_tokens, compile_grammar
 
 
 def arguments_fit(tool: ToolSchema, text: str) -> bool:
     rules = Rules()
-    return _accepts(rules.grammar(ArgumentGrammar(rules, tool).as_json()), text)
+    try:
+        start = ArgumentGrammar(rules, tool).as_json()
+    except (SchemaTooLargeError, RecursionError):
+        return False
+    return _accepts(rules.grammar(start), text)
 
 
 def value_fits(tool: ToolSchema, schema: Any, text: str) -> bool:

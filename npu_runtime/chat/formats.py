@@ -62,6 +62,8 @@ class CallFormat:
     between_blocks: str | None = None
     # Whether a model that keeps to its template writes no marker.
     marker_is_rare: bool = False
+    # Markers that models add after a block, and that say nothing.
+    stray: tuple[str, ...] = ()
     # A call's id, where RANDOM stands for that many letters and digits.
     id_form: str = "call_RANDOM"
     id_length: int = 24
@@ -143,8 +145,15 @@ LLAMA = CallFormat(
     tail="}",
     separator="(; or , or )",
 )
+# Granite 3.1 often spells its marker with ordinary tokens, and without the bars.
 GRANITE = CallFormat(
-    "(<|tool_call|> or <tool_call>)", _JSON_HEAD, tail="}", begin="([ or )", separator=", ", end="]"
+    "(<|tool_call|> or <tool_call>)",
+    _JSON_HEAD,
+    tail="}",
+    begin="([ or )",
+    separator=", ",
+    end="]",
+    stray=("</tool_call>",),
 )
 DEEPSEEK_V3 = CallFormat(
     marker="<｜tool▁calls▁begin｜>",
@@ -164,7 +173,7 @@ DEEPSEEK_V32 = CallFormat(
     end="\n</｜DSML｜function_calls>",
 )
 MISTRAL_LIST = replace(
-    GRANITE, marker="[TOOL_CALLS]", tail='(, "id": "ID" or )}', id_form="RANDOM", id_length=9
+    GRANITE, marker="[TOOL_CALLS]", stray=(), tail='(, "id": "ID" or )}', id_form="RANDOM", id_length=9
 )
 MISTRAL = CallFormat(
     "[TOOL_CALLS]", "NAME([CALL_ID]ID or )([ARGS] or )", between_blocks="", id_form="RANDOM", id_length=9

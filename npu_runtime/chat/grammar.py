@@ -17,11 +17,13 @@ from npu_runtime.chat.phrases import SPACE, parts_of, pattern_of, patterns_aroun
 from npu_runtime.chat.text_patterns import ANY_TEXT, any_of, literal
 from npu_runtime.chat.tools import Tools
 from npu_runtime.chat.variants import SchemaTooLargeError, ToolSchema
+from npu_runtime.errors import InvalidRequestError
 from npu_runtime.request_limits import DEFAULT_LIMITS
 from npu_runtime.sampling.grammar import grammar_of, grammar_problem, schema_of
 from npu_runtime.sampling.markers import Markers
 from npu_runtime.sampling.schemas import enforceable
 from npu_runtime.sampling.structure import GRAMMAR_BYTES_PER_SCHEMA_BYTE, Structure
+from npu_runtime.validation import check_utf8
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +49,11 @@ class AnswerShape:
 
 def write_grammar(shape: AnswerShape, tools: Tools | None) -> tuple[str, dict[str, Any]]:
     """Also returns the schemas that the grammar enforces, which may say less than those of the tools."""
-    schemas = {name: enforceable(schema) for name, schema in tools.schemas.items()} if tools else {}
-    return _write_grammar(shape, json.dumps(schemas))
+    try:
+        schemas = {name: enforceable(schema) for name, schema in tools.schemas.items()} if tools else {}
+        return _write_grammar(shape, check_utf8(json.dumps(schemas, ensure_ascii=False), "a tool's schema"))
+    except (SchemaTooLargeError, RecursionError):
+        raise InvalidRequestError("a tool's schema is too large, or is nested too deeply") from None
 
 
 # An agent sends the same tools in every turn.
@@ -120,16 +125,24 @@ class _AnswerGrammar:
         """Any text, in which calls may begin."""
         terminal = self._rules.terminal
         opening, prose_and_opener, prose = self._prose(self._shape.has_bare_calls)
-        begun = self._thought() if self._markers.place == "reasoning" else ""
-        first_calls = [f"{terminal(f'{begun} {prose_and_opener}')} {self._call()}"]
+        before_calls = [prose_and_opener]
+        without_calls = [prose]
+        bare_calls = []
         if self._shape.has_bare_calls:
-            # Until its name has been written, a call without a marker may be content.
-            lead = terminal(f"{begun} {opening} /{self._bare_opener}/")
+            # Only the name tells a call without a marker from content that begins as one does.
+            lead = terminal(f"{opening} /{self._bare_opener}/")
             after_name = terminal(f"/{self._after_name}/")
             for name, arguments in self._arguments.items():
-                first_calls.append(f"{terminal(f'{lead} {literal(name)} {after_name}')} {arguments}")
-        without_calls = f"{begun} {prose} | {self._unclosed_thought()}" if begun else prose
-        return f"{terminal(without_calls)} | ({' | '.join(first_calls)}) {self._later_calls(with_prose=True)}"
+                bare_calls.append(f"{lead} {terminal(f'{literal(name)} {after_name}')} {arguments}")
+            named = f"{any_of(list(self._arguments))} {after_name} {ANY_TEXT}"
+            content = terminal(f"{self._text_without(self._markers.call_starts)} & ~({named})")
+            before_calls.append(f"{lead} {terminal(f'{content} {self._opener}')}")
+            without_calls.append(f"{lead} {content}")
+        first_call = " | ".join([f"({' | '.join(before_calls)}) {self._call()}", *bare_calls])
+        answer = " | ".join([*without_calls, f"({first_call}) {self._later_calls(with_prose=True)}"])
+        if self._markers.place == "reasoning":
+            return f"{self._unclosed_thought()} | {self._thought()} ({answer})"
+        return answer
 
     def _bound_answer(self) -> str:
         """Reasoning, and then either calls or content of the given structure."""
@@ -208,7 +221,7 @@ class _AnswerGrammar:
         opening = terminal(f"({skipped} | {starts} {self._thought()})*")
         not_content = [skipped, starts]
         if has_bare_calls:
-            not_content.append(f"/{self._bare_opener}/ {any_of(list(self._arguments))} /{self._after_name}/")
+            not_content.append(f"/{self._bare_opener}/")
         elif not markers.call_starts:
             not_content.append(any_of(markers.opening_call_starts))
         without_markers = self._text_without(markers.call_starts + markers.content_ends)
@@ -216,11 +229,8 @@ class _AnswerGrammar:
         if markers.content_ends:
             opening = terminal(f"({opening} {content} {any_of(markers.content_ends)})* {opening}")
         prose_and_opener = terminal(f"{opening} {content if markers.call_starts else ''} {self._opener}")
-        return (
-            opening,
-            prose_and_opener,
-            terminal(f"{opening} ({content} | {starts} {self._unclosed_thought()})"),
-        )
+        prose = terminal(f"{opening} ({content} | {starts} {self._unclosed_thought()})")
+        return opening, prose_and_opener, prose
 
     def _thought(self) -> str:
         return self._rules.terminal(f"{self._unclosed_thought()} {any_of(self._markers.reasoning_ends)}")

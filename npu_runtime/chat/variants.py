@@ -4,6 +4,7 @@ A value fits a schema if it fits one of its variants. A variant's `type` is a se
 resolved only when they are needed, so that a schema may refer to itself.
 """
 
+import math
 from itertools import product
 from typing import Any
 from urllib.parse import unquote
@@ -95,6 +96,9 @@ class ToolSchema:
         given = _in_latest_draft(schema) if isinstance(schema, dict) else {}
         own = {}
         for key in filter(_KEYWORDS.__contains__, given):
+            # Clients write null for a keyword that is not set, and Python writes an infinite bound.
+            if given[key] is None or (isinstance(given[key], float) and not math.isfinite(given[key])):
+                continue
             if type(given[key]) in _KEYWORDS[key]:
                 own[key] = given[key]
             else:

@@ -53,7 +53,10 @@ def _named_properties(names: dict[str, Any], values: Any) -> dict[str, Any]:
             pattern = "|".join(re.sub(r"([\\.+*?()|\[\]{}^$])", r"\\\1", name) for name in listed)
             return {"patternProperties": {f"^(?:{pattern})$": values}, "additionalProperties": False}
         case {"pattern": str(pattern)}:
-            return {"patternProperties": {pattern: values}, "additionalProperties": False}
+            return {
+                "patternProperties": {_enforceable_pattern(pattern): values},
+                "additionalProperties": False,
+            }
     return {}
 
 

@@ -1,4 +1,4 @@
-"""Runs a chat's answer through the engine's intake, grammar and text, with chosen tokens in place of a model."""
+"""Runs an answer through the engine's intake, grammar and text, with chosen tokens in place of a model."""
 
 import json
 import pickle
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 import numpy as np
+import pytest
 from transformers import AutoTokenizer
 
 from npu_runtime import SamplingParams
@@ -37,6 +38,16 @@ _MARKERS = set(re.findall(r"<[^<>\s=]+>|\[[A-Z_]+\]", _ALL_TEXT)) - {
 }
 MARKER_TOKENS = [*sorted(each for each in _MARKERS if DSML not in each), DSML, "<|im_end|>", "<|im_start|>"]
 WEATHER = {"weather": {"type": "object", "properties": {"city": {"type": "string"}}}}
+
+
+def in_full(value):
+    return pytest.param(value, marks=pytest.mark.full)
+
+
+# The default suite takes a format of each kind.
+EVERY_FORMAT = [
+    name if name in ("hermes", "llama", "qwen_xml", "gpt_oss") else in_full(name) for name in FORMATS
+]
 
 
 class RefusedError(AssertionError):

@@ -1,4 +1,4 @@
-"""An answer that ends with `tool_calls` fits its schemas, whatever the model chooses among the allowed tokens."""
+"""An answer that ends with `tool_calls` fits its schemas, whichever allowed tokens the model chooses."""
 
 import json
 import random
@@ -10,7 +10,7 @@ from npu_runtime import SamplingParams
 from npu_runtime.chat.answer import AnswerPlan
 from npu_runtime.chat.reader import ReadingRules
 from npu_runtime.sampling.markers import Markers
-from tests.chat.answering import FORMATS, MARKER_TOKENS, RefusedError, write_calls
+from tests.chat.answering import EVERY_FORMAT, FORMATS, MARKER_TOKENS, RefusedError, in_full, write_calls
 
 
 def closed(properties, *required, **keys):
@@ -75,7 +75,8 @@ VALID = {
 }
 
 
-def check_walks(speaker, name, seeds):
+def check_walks(speaker, name, count):
+    """Walks until `count` answers have ended with calls."""
     chat_format = FORMATS[name]
     own = " ".join(chat_format.calls.texts + chat_format.reasoning.texts)
     calls = [write_calls(chat_format, call) for call in VALID.items()]
@@ -83,7 +84,7 @@ def check_walks(speaker, name, seeds):
     # The endings of valid calls let a walk find its way out of a value.
     endings = [call[place:] for call in calls[:4] for place in range(1, len(call)) if call[place] in '<\n"}']
     whole = 0
-    for seed in seeds:
+    for seed in range(20 * count):
         source = random.Random(seed)
         choice = source.choice(["auto", "auto", "required"])
         plan = speaker.plan(name, SCHEMAS, source.choice(["", "", "<think>"]), choice, max_tokens=400)
@@ -98,29 +99,31 @@ def check_walks(speaker, name, seeds):
         elif answer.finish_reason == "length":
             # The reader also says so of a call that it finds wrong, which the grammar should have prevented.
             assert len(speaker.encode(answer.text)) > 150, answer.text
-    assert whole
+        if whole == count:
+            return
+    pytest.fail(f"only {whole} walks ended with calls")
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ["hermes", "llama", "qwen_xml", "gpt_oss"])
 def test_random_walks_end_in_valid_calls(speaker, name):
-    check_walks(speaker, name, range(8))
+    check_walks(speaker, name, 2)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("markers_are", ["special", "added", "ordinary"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_many_random_walks_end_in_valid_calls(speaker_with, name, markers_are):
-    check_walks(speaker_with(markers_are), name, range(8, 70))
+    check_walks(speaker_with(markers_are), name, 30)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", EVERY_FORMAT)
 def test_valid_arguments_may_come_in_any_order(speaker_with, name):
     speaker = speaker_with("added")
     text = write_calls(FORMATS[name], *VALID.items())
     assert speaker.recite(speaker.plan(name, SCHEMAS), text).calls == list(VALID.items())
 
 
-@pytest.mark.parametrize("name", ["hermes", "llama", "qwen_xml", "deepseek_v32"])
+@pytest.mark.parametrize("name", ["hermes", "qwen_xml", in_full("llama"), in_full("deepseek_v32")])
 @pytest.mark.parametrize(
     "call",
     [
@@ -158,6 +161,7 @@ def test_a_call_that_has_begun_is_held_to_its_schema(speaker, name, call):
         ({"type": "array", "items": [{"type": "integer"}], "additionalItems": False}, [1]),
         ({"type": "array", "minItems": 1, "maxItems": 2**53}, [1]),
         ({"allOf": [{"anyOf": [{"minimum": each} for each in range(9)]}] * 9}, 9),
+        ({"type": "number", "maximum": float("inf"), "enum": None}, 1),
         ("string", "a"),
     ],
 )
@@ -172,7 +176,7 @@ def test_what_cannot_be_compiled_leaves_the_rest_enforced(speaker, name, schema,
 @pytest.mark.parametrize("name", ["hermes", "glm_47"])
 def test_an_object_may_have_more_properties_than_a_rule_has_bits(speaker, name):
     names = [f"p{number}" for number in range(70)]
-    plan = speaker.plan(name, {"f": closed(dict.fromkeys(names, {"type": "integer"}), *names[:60])})
+    plan = speaker.plan(name, {"f": closed({name: {"type": "integer"} for name in names}, *names[:60])})
     arguments = dict.fromkeys(names[56:60] + names[69:] + names[:56], 1)
     assert speaker.recite(plan, write_calls(FORMATS[name], ("f", arguments))).calls == [("f", arguments)]
     del arguments["p3"]
@@ -181,7 +185,7 @@ def test_an_object_may_have_more_properties_than_a_rule_has_bits(speaker, name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["hermes", "qwen_xml"])
+@pytest.mark.parametrize("name", ["hermes", "llama", "qwen_xml"])
 def test_an_agent_may_have_a_hundred_large_tools(speaker, name):
     def tool(number):
         kinds = [
@@ -195,7 +199,7 @@ def test_an_agent_may_have_a_hundred_large_tools(speaker, name):
     assert len(json.dumps(schemas)) > 190_000
     plan = speaker.plan(name, schemas)
     call = ("tool_99", {"key_99_1": 99, "key_99_0": "text"})
-    assert speaker.recite(plan, write_calls(FORMATS[name], call)).calls == [call]
+    assert speaker.recite(plan, "<think>Hm, <b>.</think>" + write_calls(FORMATS[name], call)).calls == [call]
     with pytest.raises(RefusedError):
         speaker.recite(plan, write_calls(FORMATS[name], ("tool_99", {"key_99_1": 98})))
 

@@ -15,12 +15,21 @@ from npu_runtime import ConfigError, InvalidRequestError
 from npu_runtime.chat import formats
 from npu_runtime.chat.events import Arguments
 from npu_runtime.chat.formats import ChatFormat, recognise
-from tests.chat.answering import FORMATS, MARKER_TOKENS, WEATHER, RefusedError, read, write_calls
+from tests.chat.answering import (
+    EVERY_FORMAT,
+    FORMATS,
+    MARKER_TOKENS,
+    WEATHER,
+    RefusedError,
+    in_full,
+    read,
+    write_calls,
+)
 
 OSLO = ("weather", {"city": "Oslo"})
 BERN = ("weather", {"city": "Bern"})
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
-TAGGED_FORMATS = [name for name, each in FORMATS.items() if each.calls.tags]
+TAGGED_FORMATS = ["qwen_xml", *map(in_full, ["deepseek_v32", "glm_45", "glm_47", "minimax"])]
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 NUMBER = {"json": {"type": "object", "properties": {"v": {"type": "integer"}}, "required": ["v"]}}
 
@@ -33,7 +42,7 @@ def reasoning_in(name):
     return ANALYSIS if name == "gpt_oss" else "<think>\nHm.\n</think>\n\n"
 
 
-@pytest.mark.parametrize("markers_are", ["special", "added", "ordinary"])
+@pytest.mark.parametrize("markers_are", ["special", in_full("added"), in_full("ordinary")])
 @pytest.mark.parametrize("name", FORMATS)
 def test_reasoning_and_calls_are_read_back_whether_forced_or_not(speaker_with, name, markers_are):
     speaker = speaker_with(markers_are)
@@ -48,6 +57,7 @@ def test_reasoning_and_calls_are_read_back_whether_forced_or_not(speaker_with, n
     ("name", "text", "calls"),
     [
         ("granite", '<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo"}}]', [OSLO]),
+        ("granite", '<tool_call>[{"name":"weather","arguments":{"city":"Oslo"}}]</tool_call>', [OSLO]),
         ("granite", '<tool_call>{"name":"weather","arguments":{"city":"Oslo"}}', [OSLO]),
         ("granite", '[\n  {\n "name": "weather",\n "arguments": {\n "city": "Oslo"\n }\n }\n]', [OSLO]),
         ("llama", '{"name": "weather", "parameters": {"city": "Oslo"}}', [OSLO]),
@@ -58,8 +68,8 @@ def test_reasoning_and_calls_are_read_back_whether_forced_or_not(speaker_with, n
         ),
         (
             "deepseek_v3",
-            '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n```json\n{"city": "Oslo"}\n'
-            "```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+            "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n"
+            '```json\n{"city": "Oslo"}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>',
             [OSLO],
         ),
         ("deepseek_v31", '<｜tool▁call▁begin｜>weather<｜tool▁sep｜>{"city": "Oslo"}', [OSLO]),
@@ -199,7 +209,7 @@ def test_the_cuts_make_no_difference(speaker, name):
     own = " ".join(FORMATS[name].calls.texts + FORMATS[name].reasoning.texts)
     fragments = [*filter(own.__contains__, MARKER_TOKENS), *[call] * 4, *"<{[\n a", "END", reasoning_in(name)]
     plans = [speaker.plan(name, prompt=prompt, stop=["END"]) for prompt in ("", "<think>")]
-    for _ in range(60):
+    for _ in range(30):
         chosen = source.choices(fragments, k=source.randrange(6))
         text = "".join(
             each[: source.randrange(len(each))] if source.random() < 0.2 else each for each in chosen
@@ -210,7 +220,7 @@ def test_the_cuts_make_no_difference(speaker, name):
         assert read(plan, pieces) == read(plan, [text]), text
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", EVERY_FORMAT)
 def test_without_parallel_calls_there_is_one(speaker, name):
     plan = speaker.plan(name, parallel=False)
     assert speaker.recite(plan, write_calls(FORMATS[name], OSLO)).calls == [OSLO]
@@ -257,13 +267,13 @@ def test_stop_strings_end_only_the_content(speaker, name, stop, text, expected):
     assert answer.stop_reason == stop
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", EVERY_FORMAT)
 def test_no_stop_string_ends_a_call(speaker, name):
     plan = speaker.plan(name, stop=["\n", "Oslo", "<", "{", "to"])
     assert speaker.recite(plan, "\n\n" + write_calls(FORMATS[name], OSLO)).calls == [OSLO]
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", EVERY_FORMAT)
 def test_a_response_format_binds_the_content_and_not_the_calls(speaker, name):
     content = ("<|channel|>final<|message|>" if name == "gpt_oss" else "") + '{"v": 3}'
     auto, required = (
@@ -326,7 +336,7 @@ def test_a_parser_name_overrides_the_template():
     )
     assert recognise("[TOOL_CALLS] [ARGS]", "mistral").calls == formats.MISTRAL
     assert recognise(None, "openai") == FORMATS["gpt_oss"]
-    with pytest.raises(ConfigError, match="'tool_call_parser' cannot be 'hermez'.*'hermes'"):
+    with pytest.raises(ConfigError, match=r"'tool_call_parser' cannot be 'hermez'.*'hermes'"):
         recognise("", "hermez")
 
 

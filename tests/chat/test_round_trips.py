@@ -1,4 +1,4 @@
-"""What a published template writes for an answer is allowed by the grammar, and is read back as that answer."""
+"""What a published template writes for an answer is allowed by the grammar, and is read back as it was."""
 # ruff: noqa: RUF001
 
 import json
