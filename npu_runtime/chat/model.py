@@ -10,7 +10,7 @@ from npu_runtime.chat.defaults import FILE_NAME, checkpoint_defaults, configured
 from npu_runtime.chat.fitting import arguments_object
 from npu_runtime.chat.formats import recognise
 from npu_runtime.chat.history import Call
-from npu_runtime.chat.prompt import Prompt, PromptWriter
+from npu_runtime.chat.prompt import Prompt, PromptWriter, with_both_switches
 from npu_runtime.chat.tools import Tools
 from npu_runtime.checkpoint.download import checkpoint_folder
 from npu_runtime.config import EngineConfig
@@ -66,7 +66,8 @@ class ChatModel:
         return checkpoint_defaults(self._tokenizer.folder)
 
     def _write(self, conversation: Conversation, tools: Tools | None) -> Prompt:
-        variables = self._config.default_chat_template_kwargs | conversation.variables
+        defaults = with_both_switches(self._config.default_chat_template_kwargs)
+        variables = defaults | with_both_switches(conversation.variables)
         conversation = replace(conversation, variables=variables)
         return self._writer.write(conversation, must_list_tools=tools is not None and not tools.forced)
 

@@ -87,7 +87,8 @@ class PromptWriter:
         escaper = Escaper(self._tokens, self._turn_tokens, self._max_model_len)
         history = read_history(conversation.messages, escaper)
         tools = [without_nulls(escaper.value(tool)) for tool in conversation.tools]
-        variables = escaper.value(self._read_variables(conversation.variables, template))
+        self._check_variables(conversation.variables, template)
+        variables = escaper.value(conversation.variables)
         variables["add_generation_prompt"] = conversation.add_generation_prompt
         last = history[-1]
         if conversation.continue_final_message:
@@ -107,12 +108,10 @@ class PromptWriter:
             text = template.render(messages, fitted, variables)
         return _cut_at_open_end(text, last.content) if conversation.continue_final_message else text
 
-    def _read_variables(self, variables: dict[str, Any], template: ProbedTemplate) -> dict[str, Any]:
+    def _check_variables(self, variables: dict[str, Any], template: ProbedTemplate) -> None:
         self._tokenizer.check_template_variables(variables)
         if documents := variables.get("documents"):
             _check_documents(documents, template)
-        others = {name: value for name, value in variables.items() if name not in _THINKING_SWITCHES}
-        return others | _read_thinking_switches(variables)
 
     def _encode(self, text: str) -> list[int]:
         plain = without_breaks(text)
@@ -145,12 +144,13 @@ def _probe_template(tokenizer: Tokenizer, names: tuple[str, ...], with_tools: bo
         raise InvalidRequestError(f"this model's chat template is not valid Jinja: {cause}") from None
 
 
-def _read_thinking_switches(variables: dict[str, Any]) -> dict[str, Any]:
-    """One switch sets the other too, unless the request gives both."""
+def with_both_switches(variables: dict[str, Any]) -> dict[str, Any]:
+    """One switch for thinking sets the other too, unless both are given."""
+    others = {name: value for name, value in variables.items() if name not in _THINKING_SWITCHES}
     switches = {name: _as_boolean(variables.get(name)) for name in _THINKING_SWITCHES}
     given = {name: value for name, value in switches.items() if value is not None}
     implied = next((value for value in given.values() if isinstance(value, bool)), None)
-    return given if implied is None else dict.fromkeys(_THINKING_SWITCHES, implied) | given
+    return others | ({} if implied is None else dict.fromkeys(_THINKING_SWITCHES, implied)) | given
 
 
 def _as_boolean(value: Any) -> Any:

@@ -61,6 +61,12 @@ def test_a_checkpoint_without_a_usable_template_fails_only_its_chats(folder, tem
         chat.ids([user("Hi")])
 
 
+def test_a_request_overrides_the_default_for_thinking_under_either_name(folder):
+    chat = Chat(folder, "{{ enable_thinking }}", default_chat_template_kwargs={"enable_thinking": False})
+    assert chat.text([user("Hi")]) == "False"
+    assert chat.text([user("Hi")], variables={"thinking": True}) == "True"
+
+
 def test_the_defaults_come_from_the_checkpoint_a_folder_or_nowhere(folder, tmp_path):
     stored = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "min_p": 0.1, "repetition_penalty": 1.05}
     write_generation_config(folder, **stored, max_new_tokens=50, do_sample=True, max_length=20)
