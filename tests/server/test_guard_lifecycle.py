@@ -323,3 +323,13 @@ def test_grpc_with_mutual_tls_over_ipv6_and_without_http(tmp_path):
         assert server.ports["http"] not in [each.laddr.port for each in listening]
         socket.create_server(("::1", server.ports["grpc"]), family=socket.AF_INET6, reuse_port=True).close()
         assert "Traceback" not in server.output
+
+
+def test_a_model_loads_beside_more_connections_than_select_could_watch(server):
+    with ExitStack() as connections:
+        for _ in range(600):
+            connections.enter_context(connect(server, "grpc")).sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+        wait_for(lambda: psutil.Process(server.process.pid).num_fds() > 1024)
+        assert call(server, "/v2/repository/models/llm/unload", b"", KEY)[0] == 200
+        assert call(server, "/v2/repository/models/llm/load", b"", KEY)[0] == 200
+    assert server.generate({"text_input": PROMPT, "parameters": GREEDY})[0] == 200

@@ -72,6 +72,7 @@ class GrpcRelay:
         # The relay's own frames must not precede Triton's first frame, or interrupt one of its header blocks.
         self._own_frames = b""
         self._may_interject = False
+        self._has_data_since_ping = False
 
     async def run(self) -> None:
         if await self._client.reader.readexactly(len(http2.PREFACE)) != http2.PREFACE:
@@ -104,6 +105,7 @@ class GrpcRelay:
             offset = end
             call = self._calls.get(stream)
             if kind == http2.DATA:
+                self._has_data_since_ping = True
                 self._window.spend(length)
                 if call:
                     call.window.spend(length)
@@ -144,6 +146,11 @@ class GrpcRelay:
         payload = await self._client.reader.readexactly(length)
         if kind == http2.HEADERS:
             self._pass_headers(await self._read_headers(payload, flags, stream), flags, stream)
+            return
+        if kind == http2.PING and not flags & http2.ACK and self._has_data_since_ping:
+            # Clients follow responses with pings to measure the link. Triton has rules only for other pings.
+            self._has_data_since_ping = False
+            self._interject(http2.frame(kind, http2.ACK, stream, payload))
             return
         self._triton.send(http2.frame(kind, flags, stream, payload))
         if kind == http2.RST_STREAM:

@@ -1,6 +1,8 @@
 """Runs the relays on a thread of the `serve` process."""
 
 import asyncio
+import contextlib
+import os
 import resource
 import socket
 import threading
@@ -40,7 +42,7 @@ class Guard:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self._most_clients = (most_files - _SPARE_FILES) // 2
         self._loop = uvloop.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="npu-guard", daemon=True)
+        self._thread = threading.Thread(target=self._run_loop, name="npu-guard", daemon=True)
         self._thread.start()
         self._listen("http")
 
@@ -56,6 +58,13 @@ class Guard:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+
+    def _run_loop(self) -> None:
+        # A batch thread does not interrupt the engine for each token. While all cores are busy, it thus
+        # passes on many tokens in one turn. Some sandboxes forbid the call.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        self._loop.run_forever()
 
     def _run(self, work: Coroutine[Any, Any, None]) -> None:
         asyncio.run_coroutine_threadsafe(work, self._loop).result()
