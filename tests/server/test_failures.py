@@ -135,7 +135,7 @@ def test_outcomes_are_counted_by_reason(server):
         ("unknown key 'my_secret', the nearest is 'seed'", "unknown key '...', the nearest is 'seed'"),
         ("a prompt is a text, not [101, 102]", "a prompt is a text, not ..."),
         ('it cannot be "it\'s secret"', "it cannot be ..."),
-        ("it cannot be b's ecret'", "it cannot be b ..."),
+        ("it cannot be b's ecret'", "it cannot be b'...'"),
         ("first\nsecret", "first ..."),
         ("a" * 1000, "a" * 300 + " ..."),
     ],

@@ -33,7 +33,8 @@ class Relay:
     def _serve(self):
         with suppress(OSError):
             while True:
-                with self._listener.accept()[0] as backend:
+                # The backend asks from its load on, when Triton's port may still be closed.
+                with self._listener.accept()[0] as backend, suppress(ConnectionError):
                     self._answer(backend)
 
     def _answer(self, backend):

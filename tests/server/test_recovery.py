@@ -8,6 +8,7 @@ import time
 import psutil
 import pytest
 
+from npu_runtime.triton import deaths
 from npu_runtime.triton.loaded import LoadedEngines
 from npu_runtime.triton.reloading import Backoff
 from tests.server.harness import COMMAND, PATIENCE, Footprint, Server, wait_for, write_repository
@@ -50,6 +51,20 @@ def test_the_pause_doubles_up_to_a_minute():
         pauses.append(backoff.next_pause())
         backoff.note_recovery()
     assert pauses == [1, 2, 4, 8, 16, 32, 60, 60]
+
+
+def test_a_death_is_put_down_to_memory_only_right_after_a_kill_by_the_kernel(monkeypatch):
+    kills = [3]
+    monkeypatch.setattr(deaths, "_count_memory_kills", lambda: kills[0])
+    reporter = deaths.DeathReporter()
+    assert reporter.describe(-signal.SIGKILL) == "was killed by signal 9 (SIGKILL)"
+    kills[0] += 1
+    reporter.observe()
+    assert "out of memory" in reporter.describe(-signal.SIGKILL)
+    assert "out of memory" not in reporter.describe(-signal.SIGBUS)
+    monkeypatch.setattr(deaths, "_KILL_EXPLAINS_SECONDS", 0)
+    reporter.observe()
+    assert "out of memory" not in reporter.describe(-signal.SIGKILL)
 
 
 @pytest.mark.full
@@ -180,6 +195,21 @@ def test_requests_get_the_time_to_drain_and_no_less(smollm, tmp_path, seconds):
         server.process.terminate()
         assert "shutting down" in stream.until_final()[-1].error
         assert seconds <= time.monotonic() - stopped_at < seconds + 4
+        assert server.process.wait(PATIENCE) == 0
+
+
+@pytest.mark.full
+def test_a_stream_of_the_gateway_finishes_during_a_stop(tiny, tmp_path):
+    repository = write_repository(tmp_path, llm={"model": tiny(), "enforce_eager": True})
+    server = Server("--model-repository", repository, "--drain-seconds", PATIENCE, openai=True)
+    with server.wait_until_ready():
+        chunks = server.openai().completions.create(
+            model="llm", prompt="the", max_tokens=600, n=8, stream=True, extra_body={"ignore_eos": True}
+        )
+        next(chunks)
+        server.process.terminate()
+        reasons = [choice.finish_reason for chunk in chunks for choice in chunk.choices]
+        assert reasons.count("length") == 8
         assert server.process.wait(PATIENCE) == 0
 
 

@@ -63,4 +63,4 @@ def test_a_large_request_gets_an_error_and_the_server_goes_on(cramped, model, me
     status, answer = cramped.generate(body("a " * (mebibytes << 19)), model)
     assert status >= 400
     assert "shared memory" in answer["error"] or "too long" in answer["error"]
-    assert cramped.generate(body("a"), "ensemble" if model == "ensemble" else model)[0] == 200
+    assert cramped.generate(body("a"), model)[0] == 200
