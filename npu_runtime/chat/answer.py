@@ -74,7 +74,7 @@ def plan_answer(
         "markers": markers if needs_markers else None,
         "thinking_token_budget": budget if has_budget else None,
     }
-    schemas = {}
+    schemas: dict[str, object] = {}
     if tools or (content and may_reason):
         if not params.detokenize:
             raise InvalidRequestError(

@@ -12,7 +12,15 @@ import regex
 from npu_runtime.chat.argument_checks import arguments_fit, value_fits
 from npu_runtime.chat.events import Arguments, CallStart, Event
 from npu_runtime.chat.formats import CallFormat
-from npu_runtime.chat.phrases import SPACE, parts_of, pattern_of, patterns_around, slot_pattern, write_phrase
+from npu_runtime.chat.phrases import (
+    SPACE,
+    openings_of,
+    parts_of,
+    pattern_of,
+    patterns_around,
+    slot_pattern,
+    write_phrase,
+)
 from npu_runtime.chat.text_patterns import literal
 from npu_runtime.chat.values import JsonValue, TaggedJsonValue, TaggedText
 from npu_runtime.chat.variants import ALL_TYPES, ToolSchema, schema_of_property
@@ -74,8 +82,8 @@ class CallReader:
         self._ids: set[str] = set()
         self._events: list[Event] = []
         self._text = ""
-        # Each step reads from `_text`, and returns whether to go on. There is none between two blocks.
-        self._step: Callable[[bool], bool] | None = None
+        # Each step reads from `_text`, and returns whether to go on.
+        self._step: Callable[[bool], bool] = self._read_first_head
 
         # Of the current call:
         self._name = ""
@@ -87,14 +95,14 @@ class CallReader:
 
     def feed(self, text: str, is_last: bool) -> tuple[list[Event], str | None]:
         self._text += text
-        self._step = self._step or self._read_first_head
-        while self._step and self._step(is_last):
+        while self._step(is_last):
             pass
         self.is_broken |= is_last and self._is_open
         events = self._events
         self._events = []
-        if self._step:
+        if self._step != self._end_block:
             return events, None
+        self._step = self._read_first_head
         rest = self._text
         self._text = ""
         return events, rest
@@ -103,10 +111,11 @@ class CallReader:
         started = self._start_call(self._patterns.first)
         if started is None and is_last:
             # Without a marker, what has come so far may as well be content.
-            self.is_broken |= not self._text.startswith(BARE_STARTS)
+            has_marker = self._text.startswith(openings_of(self._format.marker))
+            self.is_broken |= has_marker or not self._text.startswith(BARE_STARTS)
             self._text = "" if self.is_broken else self._text
         if started is False or (started is None and is_last):
-            self._step = None
+            self._step = self._end_block
         return bool(started)
 
     def _start_call(self, before_name: regex.Pattern[str]) -> bool | None:
@@ -214,13 +223,16 @@ class CallReader:
                 self._text = self._text[found.end() :]
                 self._closers = self._closers[place + 1 :]
                 if self._format.end and not self._closers:
-                    self._step = None
+                    self._step = self._end_block
                 return True
             may_match |= bool(found)
         if is_last or not may_match:
             self.is_broken = True
             self._step = self._discard
         return self._step == self._discard
+
+    def _end_block(self, is_last: bool) -> bool:
+        return False
 
     def _discard(self, is_last: bool) -> bool:
         self._text = ""

@@ -27,9 +27,10 @@ class ReasoningFormat:
     layout: tuple[str, ...] = ()
     # Markers after which reasoning, content or a call may begin anew.
     content_ends: tuple[str, ...] = ()
-    # Phrases for the layout that a grammar allows before structured content, and before a forced call.
-    before_content: str = ""
-    before_call: str = ""
+    # The layout that a grammar allows before structured content, and before a forced call. Each entry lists
+    # the markers of which one comes next, and "" stands for none.
+    before_content: tuple[tuple[str, ...], ...] = ()
+    before_call: tuple[tuple[str, ...], ...] = ()
 
     @property
     def texts(self) -> tuple[str, ...]:
@@ -76,7 +77,7 @@ class CallFormat:
     @property
     def texts(self) -> tuple[str, ...]:
         tags = (self.tags.start, self.tags.end) if self.tags else ()
-        return self.marker, self.begin, self.head, *tags, self.tail, self.separator, self.end
+        return self.marker, self.begin, self.head, *tags, self.tail, self.separator, self.end, *self.stray
 
     def write(self, calls: Sequence[WrittenCall]) -> str:
         written = []
@@ -108,7 +109,7 @@ def _text_of(value: Any) -> str:
 
 THINK = ReasoningFormat("<think>", "</think>")
 THINK_AND_RESPOND = ReasoningFormat(
-    "<think>", "</think>", ("<response>",), ("</response>",), "( or <response>)"
+    "<think>", "</think>", ("<response>",), ("</response>",), before_content=(("<response>", ""),)
 )
 GRANITE_THOUGHTS = ReasoningFormat("Here is my thought process:", "Here is my response:")
 MISTRAL_THINK = ReasoningFormat("[THINK]", "[/THINK]")
@@ -124,8 +125,13 @@ CHANNELS = ReasoningFormat(
         "<|message|>",
     ),
     content_ends=("<|end|>", "<|return|>"),
-    before_content="( or <|start|>assistant)<|channel|>final( or <|constrain|>json)<|message|>",
-    before_call="( or <|start|>assistant)( or <|channel|>commentary)",
+    before_content=(
+        ("<|start|>assistant", ""),
+        ("<|channel|>final",),
+        ("<|constrain|>json", ""),
+        ("<|message|>",),
+    ),
+    before_call=(("<|start|>assistant", ""), ("<|channel|>commentary", "")),
 )
 
 _JSON_HEAD = '{"name": "NAME", ("arguments" or "parameters"): '

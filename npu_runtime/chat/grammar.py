@@ -99,6 +99,13 @@ def _arguments(rules: Rules, calls: CallFormat, schema: ToolSchema) -> str:
     return arguments.between_tags(calls.tags) if calls.tags else f"WHITESPACE? {arguments.as_json()}"
 
 
+def _layout(choices: tuple[tuple[str, ...], ...]) -> str:
+    return " ".join(
+        f"(/{SPACE}/ {any_of(list(filter(None, markers)))}){'?' if '' in markers else ''}"
+        for markers in choices
+    )
+
+
 class _AnswerGrammar:
     def __init__(self, shape: AnswerShape, schemas: dict[str, Any]) -> None:
         self._shape = shape
@@ -150,14 +157,14 @@ class _AnswerGrammar:
         terminal = self._rules.terminal
         options = []
         if self._arguments:
-            opener = terminal(f"/(?:{pattern_of(shape.reasoning.before_call)})/ {self._opener}")
+            opener = terminal(f"{_layout(shape.reasoning.before_call)} {self._opener}")
             first_calls = [f"{opener} {self._call()}"]
             if shape.has_bare_calls:
                 first_calls += self._bare_calls_beside_content()
             options.append(f"({' | '.join(first_calls)}) {self._later_calls(with_prose=False)}")
         if shape.content and not shape.forced:
-            before = pattern_of(shape.reasoning.before_content)
-            options.append(f"{terminal(f'/{before}/') if before else ''} {self._content(shape.content)}")
+            before = _layout(shape.reasoning.before_content)
+            options.append(f"{terminal(before) if before else ''} {self._content(shape.content)}")
         # After a lexeme that might go on, llguidance misses a structural tag's trigger of one character.
         after_thought = "" if shape.content and shape.content.structural_tag else f"/{SPACE}/"
         if self._markers.place == "reasoning":

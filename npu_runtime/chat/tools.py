@@ -38,11 +38,10 @@ class Tools:
                 return cls(schemas, forced=True, parallel=parallel)
             case {"function": {"name": str(name)}} if name in schemas:
                 return cls({name: schemas[name]}, forced=True, parallel=False)
-            case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required", "tools": [_, *_]}}:
-                allowed = conversation.tool_choice["allowed_tools"]
-                names = [_read_tool(tool)[0] for tool in allowed["tools"]]
+            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*allowed]}} if allowed:
+                names = [_read_tool(tool)[0] for tool in allowed]
                 if schemas.keys() >= set(names):
-                    return cls({name: schemas[name] for name in names}, allowed["mode"] != "auto", parallel)
+                    return cls({name: schemas[name] for name in names}, mode == "required", parallel)
         raise InvalidRequestError(
             f"'tool_choice' cannot be {quote(conversation.tool_choice)}: "
             "it is none or auto, or with 'tools' required or one of them"

@@ -128,8 +128,9 @@ class Sections:
         skipped = markers.reasoning_starts + (() if is_reasoning else markers.layout)
         call_starts = () if is_reasoning else markers.call_starts + markers.opening_call_starts
         marker = next(filter(body.startswith, skipped + call_starts), None)
-        may_become_marker = not body or any(each.startswith(body) for each in skipped + call_starts)
-        if marker is None and may_become_marker and not is_last:
+        # One marker may be the beginning of another, as "[" is of "[THINK]".
+        may_grow = not body or any(each.startswith(body) and each != body for each in skipped + call_starts)
+        if may_grow and not is_last:
             self._begun = body
             return None
         whitespace = "".join(self._whitespace)

@@ -110,7 +110,7 @@ def _with_options(schema: Any, options: dict[str, Any]) -> dict[str, Any]:
     schema = enforceable(schema)
     if not isinstance(schema, dict):
         schema = {"allOf": [schema]}
-    return schema | {"x-guidance": {"lenient": True} | options | schema.get("x-guidance", {})}
+    return {**schema, "x-guidance": {"lenient": True} | options | schema.get("x-guidance", {})}
 
 
 def _as_lark(grammar: str) -> str:

@@ -193,10 +193,10 @@ def test_an_agent_may_have_a_hundred_large_tools(speaker, name):
             {"type": "integer", "minimum": number},
             {"enum": ["a"]},
         ]
-        return closed({f"key_{number}_{place}": kinds[place % 3] for place in range(42)})
+        return closed({f"key_{number}_{place}": kinds[place % 3] for place in range(45)})
 
     schemas = {f"tool_{number}": tool(number) for number in range(100)}
-    assert len(json.dumps(schemas)) > 190_000
+    assert len(json.dumps(schemas)) > 200_000
     plan = speaker.plan(name, schemas)
     call = ("tool_99", {"key_99_1": 99, "key_99_0": "text"})
     assert speaker.recite(plan, "<think>Hm, <b>.</think>" + write_calls(FORMATS[name], call)).calls == [call]

@@ -197,6 +197,17 @@ def test_arguments_stream_and_a_cut_call_ends_with_length(speaker, name):
     assert read(plan, [text], "length").finish_reason == "length"
 
 
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "llama"])
+def test_a_call_that_is_cut_within_its_name_ends_with_length(speaker, name):
+    text = write_calls(FORMATS[name], OSLO).partition("ther")[0]
+    assert read(speaker.plan(name), [text]).parts == ("", "", [], "length")
+
+
+def test_a_marker_may_begin_as_a_call_without_one_does(speaker):
+    plan = speaker.plan(ChatFormat(formats.MISTRAL_LIST, formats.MISTRAL_THINK))
+    assert read(plan, list("[THINK]Hm.[/THINK][1]")).parts == ("Hm.", "[1]", [], "stop")
+
+
 def test_a_stop_token_within_a_call_cuts_it_short(speaker):
     plan = speaker.plan("hermes", stop_token_ids=speaker.encode("O"))
     assert speaker.recite(plan, CALL).finish_reason == "length"
@@ -283,6 +294,22 @@ def test_a_response_format_binds_the_content_and_not_the_calls(speaker, name):
     for plan in (auto, required):
         assert speaker.recite(plan, write_calls(FORMATS[name], OSLO)).parts == ("", "", [OSLO], "tool_calls")
     for plan, text in ((auto, "Hello"), (auto, content.replace("3", "true")), (required, content)):
+        with pytest.raises(RefusedError):
+            speaker.recite(plan, text)
+
+
+def test_granite_may_reason_before_a_response_format(speaker):
+    plan = speaker.plan(ChatFormat(formats.GRANITE, formats.THINK_AND_RESPOND), structured_outputs=NUMBER)
+    answer = speaker.recite(plan, '<think>Hm.</think><response>{"v": 3}')
+    assert answer.parts == ("Hm.", '{"v": 3}', [], "stop")
+
+
+def test_allowed_tools_narrow_the_choice(speaker):
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "weather"}}]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    plan = speaker.plan("hermes", WEATHER | {"rain": {}}, choice=choice)
+    assert speaker.recite(plan, CALL).calls == [OSLO]
+    for text in ("Hello", write_calls(FORMATS["hermes"], ("rain", {}))):
         with pytest.raises(RefusedError):
             speaker.recite(plan, text)
 
