@@ -74,7 +74,7 @@ _OWN_NAMES = """
     input input_ids input_schema instructions json json_object logit_bias logprobs lora_name max_body_bytes
     max_completion_tokens max_logprob_bytes max_logprobs max_model_len max_n max_open_bytes
     max_output_tokens max_parameter_bytes max_parameter_depth max_prompt_bytes max_schema_bytes
-    max_stop_length max_stop_strings max_tokens max_unsent_bytes max_waiting_requests messages min_p
+    max_stop_length max_stop_strings max_tokens max_unsent_bytes max_unsent_bytes max_waiting_requests messages min_p
     min_tokens modalities model n name parameters presence_penalty previous_response_id priority prompt
     prompt_logprobs regex repetition_penalty response_format role sampling_parameters seed
     skip_special_tokens stop stop_sequences stop_token_ids stop_words stream stream_options structural_tag

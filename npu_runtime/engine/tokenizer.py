@@ -208,7 +208,7 @@ class Tokenizer:
         """Decodes a whole text, with its special tokens."""
         return str(self._backend.decode_batch([token_ids], skip_special_tokens=False)[0])
 
-    def spell(self, token_ids: list[int]) -> list[str]:
+    def spell(self, token_ids: list[int]) -> list[str | None]:
         """The tokens as the vocabulary writes them."""
         return list(map(self._backend.id_to_token, token_ids))
 

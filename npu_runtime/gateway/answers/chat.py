@@ -95,7 +95,7 @@ class ChatWriter(ChoicesWriter):
         }
         if update.finish_reason:
             described["finish_reason"] = choice.reading.finish_reason
-            described["stop_reason"] = update.stop_reason
+            described["stop_reason"] = choice.reading.stop_reason
         if self._options.returns_token_ids:
             described["token_ids"] = choice.token_ids
         choice.has_begun = True
@@ -116,7 +116,7 @@ class ChatWriter(ChoicesWriter):
                 case Reasoning(text):
                     reasoning.append(text)
                 case CallStart(name, call_id):
-                    call = {"index": choice.num_calls, "id": call_id, "type": "function"}
+                    call: Json = {"index": choice.num_calls, "id": call_id, "type": "function"}
                     calls.append((call | {"function": {"name": name}}, []))
                     choice.num_calls += 1
                 case Arguments(text):

@@ -72,7 +72,7 @@ class CompletionWriter(ChoicesWriter):
             if options.returns_token_ids:
                 lists["prompt_token_ids"] = self._prompts[prompt].tolist()
         if options.returns_token_ids:
-            lists["token_ids"] = update.token_ids
+            lists["token_ids"] = list(update.token_ids)
         if options.returns_prompt_logprobs:
             lists["prompt_logprobs"] = [with_finite_values(scores) for scores in update.prompt_logprobs]
         if options.top_logprobs is not None:

@@ -1,7 +1,5 @@
 """The answer of Anthropic's /v1/messages."""
 
-import json
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -31,17 +29,21 @@ class _Block:
     start: Json
     texts: list[str] = field(default_factory=list)
 
-    def whole(self) -> Json:
+    def whole(self, is_cut: bool) -> Json:
         kind = self.start["type"]
         text = "".join(self.texts)
         if kind != "tool_use":
             return self.start | {kind: text}
-        # A call that was cut short keeps the arguments that are complete.
-        with suppress(ValueError):
-            arguments = pydantic_core.from_json(text, allow_partial=True)
-            # Unlike orjson, json writes integers of any size.
-            return self.start | {"input": orjson.Fragment(json.dumps(arguments))}
-        return self.start
+        return self.start | {"input": orjson.Fragment(_complete_part(text) if is_cut else text)}
+
+
+def _complete_part(arguments: str) -> bytes:
+    """A call that was cut short keeps the arguments that are complete."""
+    try:
+        parsed = pydantic_core.from_json(arguments, allow_partial=True)
+    except ValueError:
+        return b"{}"
+    return pydantic_core.to_json(parsed, inf_nan_mode="null")
 
 
 class MessageWriter(Writer):
@@ -57,7 +59,8 @@ class MessageWriter(Writer):
 
     def end(self) -> list[bytes]:
         if not self.streams:
-            return [orjson.dumps(self._describe([block.whole() for block in self._blocks]))]
+            is_cut = self._stop["stop_reason"] == "max_tokens"
+            return [orjson.dumps(self._describe([block.whole(is_cut) for block in self._blocks]))]
         events = [
             *self._close_block(),
             {"type": "message_delta", "delta": self._stop, "usage": self._describe_usage()},
@@ -77,8 +80,8 @@ class MessageWriter(Writer):
             events += self._add_event(each)
         if update.finish_reason:
             reason = _STOP_REASONS[self._reading.finish_reason]
-            if reason == "end_turn" and update.stop_reason:
-                self._stop = {"stop_reason": "stop_sequence", "stop_sequence": update.stop_reason}
+            if reason == "end_turn" and self._reading.stop_reason:
+                self._stop = {"stop_reason": "stop_sequence", "stop_sequence": self._reading.stop_reason}
             else:
                 self._stop = {"stop_reason": reason, "stop_sequence": None}
         return b"".join(map(named_event, events)) if self.streams else b""

@@ -17,6 +17,8 @@ class Reading:
         self._shows_reasoning = shows_reasoning
         # The tokens since the last text. They may be a tag, or part of a character.
         self._silent_tokens = 0
+        # The stop string that ended the content.
+        self.stop_reason: str | None = None
 
     @property
     def finish_reason(self) -> str:
@@ -25,6 +27,8 @@ class Reading:
 
     def feed(self, update: Update) -> list[Event]:
         events = self._reader.feed(update.text, update.finish_reason)
+        if update.finish_reason:
+            self.stop_reason = self._reader.stop_reason or update.stop_reason
         self._silent_tokens += len(update.token_ids)
         if not events:
             return events

@@ -74,4 +74,4 @@ def event(data: Json) -> bytes:
 
 
 def named_event(data: Json) -> bytes:
-    return b"event: " + data["type"].encode() + b"\n" + event(data)
+    return f"event: {data['type']}\n".encode() + event(data)

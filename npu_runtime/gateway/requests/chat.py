@@ -1,7 +1,6 @@
 """The bodies of /v1/chat/completions and /tokenize, and what all bodies with a conversation share."""
 
 from abc import abstractmethod
-from dataclasses import replace
 from typing import Any
 
 from pydantic import Field
@@ -16,7 +15,6 @@ from npu_runtime.gateway.job import Job
 from npu_runtime.gateway.requests.body import Context, GenerationBody, Json
 from npu_runtime.gateway.requests.tokens import encode_text
 from npu_runtime.sampling.params import SamplingParams
-from npu_runtime.validation import quote
 
 
 class ConversationBody(GenerationBody):
@@ -43,7 +41,7 @@ class ConversationBody(GenerationBody):
             raise UnsupportedRequestError(
                 "'truncate_prompt_tokens' would cut into the chat template, so drop whole messages instead"
             )
-        return context.model.chat.prepare(_with_allowed_tools(self.conversation()), params)
+        return context.model.chat.prepare(self.conversation(), params)
 
     def job(self, context: Context, chat: PreparedChat, writer: Writer) -> Job:
         return Job.of(context.model.engine, [chat.token_ids], chat.answer.params, self.queueing(), writer)
@@ -121,29 +119,10 @@ class TokenizeBody(ChatBody):
         elif "add_special_tokens" in given and self.add_special_tokens:
             raise UnsupportedRequestError("with 'messages', the chat template writes the special tokens")
         else:
-            token_ids = context.model.chat_for_counting.token_ids(_with_allowed_tools(self.conversation()))
+            token_ids = context.model.chat_for_counting.token_ids(self.conversation())
         return {
             "count": len(token_ids),
             "max_model_len": context.model.engine.max_model_len,
             "tokens": token_ids,
             "token_strs": context.model.tokenizer.spell(token_ids) if self.return_token_strs else None,
         }
-
-
-def _with_allowed_tools(conversation: Conversation) -> Conversation:
-    """Turns a `tool_choice` that lists the allowed tools into a shorter list of tools."""
-    match conversation.tool_choice:
-        case {"type": "allowed_tools", "allowed_tools": {"mode": str(mode), "tools": list(allowed)}}:
-            by_name = {_name_of(tool): tool for tool in conversation.tools}
-            names = dict.fromkeys(map(_name_of, allowed))
-            if unknown := [name for name in names if name not in by_name]:
-                raise InvalidRequestError(f"'tool_choice' allows {quote(unknown[0])}, which 'tools' lacks")
-            return replace(conversation, tools=[by_name[name] for name in names], tool_choice=mode)
-    return conversation
-
-
-def _name_of(tool: Any) -> str:
-    match tool:
-        case {"function": {"name": str(name)}}:
-            return name
-    raise InvalidRequestError(f"a tool is a function with a name, not {quote(tool)}")

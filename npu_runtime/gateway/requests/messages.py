@@ -116,7 +116,8 @@ def _add_message(turns: Turns, message: Any) -> None:
             raise InvalidRequestError(f"a message needs a 'role' and 'content', unlike {quote(message)}")
     # The chat's own check refuses those among them that are not text.
     others = []
-    for block in content if isinstance(content, list) else [content]:
+    blocks: list[Any] = content if isinstance(content, list) else [content]
+    for block in blocks:
         match block:
             case {"type": "tool_use", "id": str(call_id), "name": str(name)}:
                 turns.add_call(call_id, name, block.get("input") or {})

@@ -149,7 +149,7 @@ def _choice_of(choice: str | Json) -> str | Json:
     match choice:
         case {"type": "function", "name": name}:
             return {"type": "function", "function": {"name": name}}
-        case {"type": "allowed_tools", "tools": list(tools)}:
-            allowed = {"mode": choice.get("mode", "auto"), "tools": [_function_of(tool) for tool in tools]}
+        case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
+            allowed = {"mode": mode, "tools": [_function_of(tool) for tool in tools]}
             return {"type": "allowed_tools", "allowed_tools": allowed}
     return choice
