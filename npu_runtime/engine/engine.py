@@ -140,13 +140,17 @@ class Engine:
     def add(self, request: Request) -> None:
         sequence = request.sequence
         leader = sequence.leader
-        if leader is not None and leader in self._requests:
+        follows = leader is not None and leader in self._requests
+        if leader is not None and follows:
             # The `n` answers to one prompt stay together, so that it is computed once.
             scheduler = self._scheduler_of[leader]
-            self._arrivals.add(None if leader.num_generated else leader, is_first=False)
         else:
             scheduler = choose_replica(self._schedulers, sequence)
-            self._arrivals.add(None, is_first=not self._requests)
+        if request.is_bulk:
+            self._arrivals.add_bulk(sequence)
+        else:
+            awaited = leader if leader is not None and follows and not leader.num_generated else None
+            self._arrivals.add(awaited, is_first=not self._requests)
         self._requests[sequence] = request
         self._scheduler_of[sequence] = scheduler
         scheduler.add(sequence, request.priority)
@@ -157,7 +161,7 @@ class Engine:
         if self._requests.pop(sequence, None):
             self.speculator.finish(request)
             self._scheduler_of.pop(sequence).remove(sequence)
-            self._arrivals.end_prefill(sequence)
+            self._arrivals.remove(sequence)
             self._matchers.drop(sequence)
 
     def step(self) -> list[Request]:
@@ -200,7 +204,8 @@ class Engine:
         decoding = sum(map(Scheduler.count_ready_to_decode, self._schedulers))
         prefills = len(self._requests) - decoding - len(self._matchers.paused)
         is_overtaking = prefills > 1 and any(map(Scheduler.has_short_prefill_behind_long, self._schedulers))
-        return self._arrivals.load(decoding, prefills, self.is_offline, is_overtaking)
+        is_offline = self.is_offline or 0 < self._arrivals.num_bulk == len(self._requests)
+        return self._arrivals.load(decoding, prefills, is_offline, is_overtaking)
 
     def _schedule(self) -> tuple[list[Batch], Load]:
         load = self._load()

@@ -26,10 +26,15 @@ class Load(NamedTuple):
     is_one_batch: bool
     # Whether a short prompt is passing a long one. It does not wait for the decode steps between chunks.
     is_overtaking: bool = False
+    # Whether every prefill is one of many prompts that a client has sent together.
+    is_bulk: bool = False
 
 
 class Arrivals:
-    """Works the load out from how requests came. The `n` answers to one prompt count as one prefill."""
+    """Works the load out from how requests came. The `n` answers to one prompt count as one prefill.
+
+    Bulk prompts, of which a client has sent many together, never count as a backlog.
+    """
 
     def __init__(self) -> None:
         self._has_stepped = False
@@ -37,6 +42,12 @@ class Arrivals:
         # For each sequence in its prefill, how many others wait for the same prompt.
         self._followers: Counter[Sequence] = Counter()
         self._num_followers = 0
+        self._bulk: set[Sequence] = set()
+        self._bulk_prefills: set[Sequence] = set()
+
+    @property
+    def num_bulk(self) -> int:
+        return len(self._bulk)
 
     def add(self, leader: Sequence | None, is_first: bool) -> None:
         """`is_first` says that the engine was idle."""
@@ -47,15 +58,29 @@ class Arrivals:
             self._followers[leader] += 1
             self._num_followers += 1
 
+    def add_bulk(self, sequence: Sequence) -> None:
+        self._is_one_batch = False
+        self._bulk.add(sequence)
+        self._bulk_prefills.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self.end_prefill(sequence)
+        self._bulk.discard(sequence)
+
     def count_step(self) -> None:
         self._has_stepped = True
 
     def end_prefill(self, sequence: Sequence) -> None:
         self._num_followers -= self._followers.pop(sequence, 0)
+        self._bulk_prefills.discard(sequence)
 
     def load(self, decoding: int, prefills: int, is_offline: bool, is_overtaking: bool) -> Load:
-        distinct = max(prefills - self._num_followers, min(prefills, 1))
-        return Load(decoding, distinct, self._is_one_batch or is_offline, is_overtaking)
+        urgent = prefills - self._num_followers - len(self._bulk_prefills)
+        is_bulk = bool(self._bulk_prefills) and urgent <= 0
+        distinct = max(urgent, min(prefills, 1))
+        return Load(
+            decoding, distinct, self._is_one_batch or is_offline, is_overtaking and not is_bulk, is_bulk
+        )
 
 
 class Pacer:
@@ -79,6 +104,10 @@ class Pacer:
             return self._max_tokens
         if not self._knows_fixed_seconds:
             return _MIN_CHUNK_TOKENS
+        if load.is_bulk:
+            # The call's own answers make decode steps slower, so these are no measure of what others accept.
+            seconds = max(_UNNOTICEABLE_SECONDS, 2 * self._fixed_seconds)
+            return max(int(self._tokens_per_second * seconds), _MIN_CHUNK_TOKENS)
         # Small chunks cost throughput, so they grow as waiting prefills outnumber the decoding sequences.
         backlog = 1 + 2 * (load.prefills - 1) / load.decoding
         return max(int(self._tokens_per_second * self._gap() * backlog), _MIN_CHUNK_TOKENS)

@@ -25,6 +25,8 @@ class Request:
         self.matcher = matcher
         self.index = index
         self.priority = priority
+        # Whether it is one of many prompts that a client has sent together, and so is in no hurry.
+        self.is_bulk = False
         self.finish_reason: FinishReason | None = None
         self.error: NpuError | None = None
         self.ended = False

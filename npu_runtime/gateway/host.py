@@ -18,6 +18,7 @@ from npu_runtime.gateway.preparers import Preparers
 from npu_runtime.gateway.routes import Routes
 from npu_runtime.gateway.transport import STALL_SECONDS
 from npu_runtime.gateway.upstream import Upstream
+from npu_runtime.triton.updates import updates_socket
 
 _STOP_SECONDS = 1
 # Longer than load balancers keep an idle connection, so that they never reuse one that is just closing.
@@ -28,6 +29,7 @@ async def serve(listener: socket.socket, options: GatewayOptions) -> None:
     preparers = Preparers(options.engines)
     await preparers.start()
     upstream = Upstream(options.grpc_address)
+    await upstream.listen(updates_socket(options.engines))
     app: ASGIApp = Routes(options, preparers, upstream)
     tls = options.tls
     config = uvicorn.Config(

@@ -41,8 +41,8 @@ class Preparation:
         self._catalogue = catalogue
         self._models: dict[str, ServedModel] = {}
 
-    def prepare(self, task: Task) -> Prepared:
-        given = self._catalogue.body_limits().read_object(task.body, "the request")
+    def prepare(self, task: Task, data: bytes) -> Prepared:
+        given = self._catalogue.body_limits().read_object(data, "the request")
         body, sampling_keys, unknown_keys = read_body(task.route, given)
         name, engine = self._catalogue.find(body.model)
         result = body.prepare(Context(task.request_id, name, self._model_of(engine), sampling_keys))
@@ -90,8 +90,9 @@ def main() -> None:
         preparation = Preparation(Catalogue(pickle.load(messages)))
         while messages.peek(1):
             answer: Prepared | NpuError
+            task: Task = pickle.load(messages)
             try:
-                answer = preparation.prepare(pickle.load(messages))
+                answer = preparation.prepare(task, messages.read(task.size))
             except NpuError as error:
                 answer = error
             except Exception as cause:

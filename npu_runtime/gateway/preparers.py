@@ -26,7 +26,8 @@ _LENGTH = struct.Struct("Q")
 class Task(NamedTuple):
     route: str
     request_id: str
-    body: bytes
+    # The size of the body, which follows the task on the connection.
+    size: int
 
 
 class Prepared(NamedTuple):
@@ -50,9 +51,10 @@ class Preparers:
         """The imports take seconds, and so run while the model loads. Most servers never get a large body."""
         await self._for_small.start()
 
-    async def prepare(self, task: Task) -> Prepared:
-        preparer = self._for_large if len(task.body) > _LARGE_BODY_BYTES else self._for_small
-        return await preparer.run(task)
+    async def prepare(self, route: str, request_id: str, body: list[bytes]) -> Prepared:
+        task = Task(route, request_id, sum(map(len, body)))
+        preparer = self._for_large if task.size > _LARGE_BODY_BYTES else self._for_small
+        return await preparer.run(task, body)
 
     def close(self) -> None:
         self._for_small.close()
@@ -76,12 +78,12 @@ class _Preparer:
         self._reader, self._writer = await asyncio.open_connection(sock=ours)
         self._writer.write(self._greeting)
 
-    async def run(self, task: Task) -> Prepared:
+    async def run(self, task: Task, body: list[bytes]) -> Prepared:
         async with self._turn:
             if self._process is None or self._process.poll() is not None:
                 await self.start()
             try:
-                answer = await asyncio.wait_for(self._exchange(task), _LONGEST_TASK_SECONDS)
+                answer = await asyncio.wait_for(self._exchange(task, body), _LONGEST_TASK_SECONDS)
             except (asyncio.TimeoutError, asyncio.IncompleteReadError, ConnectionError):
                 self.close()
                 raise NpuError("the process that read the request has died, or took minutes") from None
@@ -96,8 +98,13 @@ class _Preparer:
             self._process.wait()
             self._process = None
 
-    async def _exchange(self, task: Task) -> Prepared | NpuError:
+    async def _exchange(self, task: Task, body: list[bytes]) -> Prepared | NpuError:
         self._writer.write(pickle.dumps(task))
+        # The pieces leave the list, which the caller still holds while the answer runs.
+        body.reverse()
+        while body:
+            self._writer.write(body.pop())
+            await self._writer.drain()
         (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
         answer: Prepared | NpuError = pickle.loads(await self._reader.readexactly(length))
         return answer

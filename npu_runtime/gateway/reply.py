@@ -1,18 +1,18 @@
 """Carries one job's answer from Triton to the client.
 
-Triton would buffer without a limit for a reader that waits. So the call's task takes each response at once
-and puts its bytes into an outbox, which has a limit. The request's own task sends them as fast as the client
-reads.
+An engine never waits for a client. So each update's bytes go at once into an outbox, which has a limit, and
+the request's task sends them as fast as the client reads.
 """
 
 import asyncio
 from collections import deque
 
 from npu_runtime.errors import CancelledError, InvalidRequestError
+from npu_runtime.gateway.call import Call
 from npu_runtime.gateway.failures import Failure, StalledError
 from npu_runtime.gateway.job import Job
 from npu_runtime.gateway.transport import EVENTS, JSON, HttpRequest
-from npu_runtime.gateway.upstream import Call, Upstream
+from npu_runtime.gateway.upstream import Upstream
 from npu_runtime.triton.updates import Update
 
 # Parts are joined up to this size, since each write is a system call.
@@ -85,10 +85,11 @@ class Reply:
         limits = self._limits
         if self._writer.held_bytes > limits.max_logprob_bytes:
             raise InvalidRequestError(f"stream this many logprobs; {limits.describe('max_logprob_bytes')}")
-        if self._outbox_bytes > limits.max_unsent_bytes:
+        unsent_bytes = self._outbox_bytes + self._call.unread_bytes
+        if unsent_bytes > limits.max_unsent_bytes:
             self._discard()
             raise StalledError(f"the client reads too slowly; {limits.describe('max_unsent_bytes')}")
-        self._request.holding.resize(self._job_bytes + self._writer.held_bytes + self._outbox_bytes, limits)
+        self._request.holding.resize(self._job_bytes + self._writer.held_bytes + unsent_bytes, limits)
 
     def _end(self, error: Exception | None) -> None:
         if error is None:

@@ -14,7 +14,7 @@ from npu_runtime.gateway.catalogue import Catalogue
 from npu_runtime.gateway.failures import Failure, NotFoundError, Outcomes, UnauthorizedError, WrongMethodError
 from npu_runtime.gateway.memory import Holding, Memory
 from npu_runtime.gateway.options import GatewayOptions
-from npu_runtime.gateway.preparers import Preparers, Task
+from npu_runtime.gateway.preparers import Preparers
 from npu_runtime.gateway.reply import Reply
 from npu_runtime.gateway.transport import HttpRequest
 from npu_runtime.gateway.upstream import Upstream, read_metrics
@@ -100,7 +100,7 @@ class Routes:
     async def _post(self, request: HttpRequest, route: str) -> None:
         self._catalogue.check_serving()
         limits = self._catalogue.body_limits()
-        prepared = await self._preparers.prepare(Task(route, request.id, await request.read_body(limits)))
+        prepared = await self._preparers.prepare(route, request.id, await request.read_body(limits))
         self._log_unknown(prepared.unknown_keys)
         if isinstance(prepared.result, bytes):
             await request.answer(prepared.result)

@@ -40,8 +40,10 @@ class HttpRequest:
         given = ((name, ",".join(self.headers.getlist(name))) for name in _TRACE_HEADERS)
         return [(name, value) for name, value in given if _PRINTABLE.fullmatch(value)]
 
-    async def read_body(self, limits: RequestLimits) -> bytes:
-        body = bytearray()
+    async def read_body(self, limits: RequestLimits) -> list[bytes]:
+        """Returns it in pieces, since copying many megabytes at once would hold up the streams."""
+        pieces = []
+        received = 0
         size = int(self.headers.get("content-length", 0))
         has_more = True
         while has_more and size <= limits.max_body_bytes:
@@ -51,13 +53,14 @@ class HttpRequest:
                 raise SlowBodyError(f"no more of the body has come for {STALL_SECONDS} s") from None
             if message["type"] == "http.disconnect":
                 raise CancelledError
-            body += message["body"]
-            size = max(size, len(body))
+            pieces.append(message["body"])
+            received += len(message["body"])
+            size = max(size, received)
             has_more = message["more_body"]
-            self.holding.resize(len(body), limits)
+            self.holding.resize(received, limits)
         if size > limits.max_body_bytes:
             raise TooLargeError(f"the request is too large; {limits.describe('max_body_bytes')}")
-        return bytes(body)
+        return pieces
 
     async def wait_for_hang_up(self) -> None:
         """Once the body is read, the next message says that the connection has closed."""

@@ -12,12 +12,11 @@ from npu_runtime.errors import CancelledError, InvalidRequestError, NpuError, Un
 from npu_runtime.request_limits import RequestLimits
 from npu_runtime.sampling.params import SamplingParams
 from npu_runtime.triton.tensors import QUEUEING_KEYS, Inputs, Interface, failure_of, response_of, strings
-from npu_runtime.triton.updates import CALL_INPUT, UPDATES_OUTPUT
+from npu_runtime.triton.updates import TAG_INPUT, Tag
 from npu_runtime.validation import Settings
 
 NO_ID = -1
 ID_BYTES = 4
-_LONGEST_SECRET = 32
 
 _ON_REQUEST = {
     "finish_reason": ("STRING", [-1]),
@@ -41,14 +40,13 @@ _INTERFACE = Interface(
         "exclude_input_in_output": ("BOOL", [1]),
         **{f"return_{name}": ("BOOL", [1]) for name in (*_ON_REQUEST, "error_code")},
         "embedding_request": ("STRING", [1]),
-        CALL_INPUT: ("STRING", [1]),
+        TAG_INPUT: ("STRING", [1]),
     },
     outputs={
         "text_output": ("STRING", [-1]),
         "output_ids": ("INT32", [-1, -1]),
         "includes_prompt": ("BOOL", [1]),
         "deferred_error": ("STRING", [1]),
-        UPDATES_OUTPUT: ("STRING", [1]),
         **_ON_REQUEST,
     },
 )
@@ -78,8 +76,8 @@ class Call:
     extra_outputs: frozenset[str]
     # The bytes of its parameters, and of its prompt for each answer.
     size: int
-    # The same secret for all prompts of one call to the gateway, and empty for any other client.
-    gateway_call: str
+    # None for any client but the gateway.
+    gateway_tag: Tag | None
 
     @property
     def in_tokens(self) -> bool:
@@ -98,8 +96,8 @@ def read_call(inputs: Inputs, limits: RequestLimits) -> Call:
     if ("text_input" in inputs) == ("input_ids" in inputs):
         raise InvalidRequestError("give the prompt as one of the inputs 'text_input' and 'input_ids'")
     prompt = _token_ids(inputs, limits) if "input_ids" in inputs else inputs.prompt("text_input", limits)
-    gateway_call = inputs.text(CALL_INPUT)[:_LONGEST_SECRET]
-    stream = inputs.get("stream", False) or bool(gateway_call)
+    gateway_tag = Tag.read(inputs.text(TAG_INPUT)) if TAG_INPUT in inputs else None
+    stream = inputs.get("stream", False)
     echo = not inputs.get("exclude_input_in_output", stream)
     if stream and echo:
         # Clients of the vLLM backend compare this text exactly.
@@ -114,7 +112,7 @@ def read_call(inputs: Inputs, limits: RequestLimits) -> Call:
     size = inputs.parameter_bytes() + (
         len(prompt) * ID_BYTES if isinstance(prompt, list) else len(prompt.encode())
     )
-    return Call(prompt, params, queueing, stream, echo, extra_outputs, size, gateway_call)
+    return Call(prompt, params, queueing, stream, echo, extra_outputs, size, gateway_tag)
 
 
 def _token_ids(inputs: Inputs, limits: RequestLimits) -> list[int]:

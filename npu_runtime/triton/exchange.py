@@ -48,13 +48,12 @@ class Exchange:
     _unfinished: int | None = field(default=None, init=False)
 
     @property
-    def defers_errors(self) -> bool:
-        """Whether an ensemble's last step is to raise an error, for the reason that cancellation.py gives."""
-        return bool(self.cancel_handle) and self.has_sent
+    def sends_deltas(self) -> bool:
+        """Whether Triton gets a response before the last."""
+        return self.call.stream
 
-    def acknowledge(self, is_alone: bool) -> bool:
-        """Returns whether the client gets a response as soon as its request is open."""
-        return False
+    def acknowledge(self, is_alone: bool) -> None:
+        """Tells a client that wants to know that its request is open."""
 
     def check_prompt_logprobs(self, request: Request, limits: RequestLimits) -> None:
         """Refuses a prompt before its prefill, if its logprobs are sure to be too many for one response."""

@@ -25,6 +25,7 @@ from npu_runtime.triton.cancellation import CancelInbox
 from npu_runtime.triton.deadline import Deadline
 from npu_runtime.triton.exchange import Exchange
 from npu_runtime.triton.failure_log import FailureLog
+from npu_runtime.triton.gateway_exchange import GatewayLink
 from npu_runtime.triton.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ class Responder:
     ) -> None:
         self._metrics, self._cancellations, self._cancel = metrics, cancellations, cancel
         self._limits, self._admission, self._deadline = limits, admission, deadline
+        self.gateway_link = GatewayLink()
         self._failure_log = FailureLog()
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._open: set[Exchange] = set()
@@ -94,6 +96,7 @@ class Responder:
         """Sends what was delivered so far, fails the rest, and waits for the thread."""
         self._inbox.put(None)
         self._thread.join()
+        self.gateway_link.close()
         self._failure_log.close()
 
     def _loop(self) -> None:
@@ -105,8 +108,7 @@ class Responder:
                     running = False
                 else:
                     _logging_errors(action)
-            while self._due:
-                _logging_errors(self._send_next)
+            self._send_due()
             if not self._open or time.monotonic() >= self._next_check:
                 _logging_errors(self._check)
             if self._unasked:
@@ -131,8 +133,7 @@ class Responder:
         handle = exchange.cancel_handle
         is_alone = bool(handle) and all(other.cancel_handle == handle for other in self._open)
         self._open.add(exchange)
-        if exchange.acknowledge(is_alone):
-            self._due[exchange] = None
+        exchange.acknowledge(is_alone)
 
     def _attach(self, exchange: Exchange, requests: list[Request]) -> None:
         if exchange.is_closed:
@@ -160,17 +161,28 @@ class Responder:
                 limit = self._limits.describe("max_logprob_bytes")
                 self._fail(exchange, InvalidRequestError(f"stream this many logprobs; {limit}"))
                 continue
-            if exchange.ended or (exchange.call.stream and update.token_ids):
+            if exchange.ended or (exchange.sends_deltas and update.token_ids):
                 self._due[exchange] = None
             self._metrics.generated_tokens += len(update.token_ids)
-            if exchange.call.stream and update.prompt_logprobs:
+            if exchange.sends_deltas and update.prompt_logprobs:
                 # Merged with the next chunks' logprobs, these could pass a client's limit on one message.
                 self._due[exchange] = None
-                while self._due:
-                    _logging_errors(self._send_next)
+                self._send_due()
             if is_first and exchange.answers[0].first_at:
                 self._metrics.prompt_tokens += update.num_prompt_tokens
                 _logging_errors(partial(self._metrics.observe_first_token, exchange))
+
+    def _send_due(self) -> None:
+        """The gateway's lines go first, so that a final flag proves to it that they are all on their way."""
+        try:
+            self.gateway_link.flush()
+        except OSError:
+            for exchange in [each for each in self._open if each.call.gateway_tag]:
+                _logging_errors(
+                    partial(self._fail, exchange, UnavailableError("the gateway takes no tokens"))
+                )
+        while self._due:
+            _logging_errors(self._send_next)
 
     def _send_next(self) -> None:
         exchange = next(iter(self._due))
@@ -218,7 +230,8 @@ class Responder:
 
     def _fail(self, exchange: Exchange, error: NpuError) -> None:
         response = contract.error_response(error, exchange.names_error_code)
-        if exchange.defers_errors and not isinstance(error, CancelledError):
+        if exchange.cancel_handle and exchange.has_sent and not isinstance(error, CancelledError):
+            # The ensemble's last step raises it, for the reason that cancellation.py gives.
             # This response also holds what was unsent. If that does not fit, the plain error goes instead.
             with contextlib.suppress(NpuError):
                 response = sending.send_ahead_if_large(exchange.sender, exchange.take_response(error))

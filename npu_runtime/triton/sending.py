@@ -34,7 +34,7 @@ def send_ahead_if_large(sender: Any, last_response: Any) -> Any:
     ever. So a response that may not fit goes first by itself. Otherwise the two stay together, since a gRPC
     client gets a flag without a response only if it has asked for that.
     """
-    size = _size_of(last_response)
+    size = _size_of(last_response) if last_response else 0
     if size <= _ALWAYS_FITS_BYTES or 2 * size + _SPARE_BYTES <= shutil.disk_usage("/dev/shm").free:
         return last_response
     send(sender, last_response)

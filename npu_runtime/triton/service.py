@@ -113,10 +113,14 @@ class Service:
         except Exception as cause:
             self._responder.refuse(sender, request_id, _explain(cause), names_code)
             return
-        has_handle = call.gateway_call or "cancel_handle" in call.extra_outputs
-        handle = self._cancellations.new_handle(call.gateway_call) if has_handle else ""
-        kind = GatewayExchange if call.gateway_call else Exchange
-        exchange = kind(sender, request_id, names_code, arrived_at, call, handle)
+        exchange: Exchange
+        if call.gateway_tag:
+            handle = self._cancellations.new_handle(call.gateway_tag.secret)
+            link = self._responder.gateway_link
+            exchange = GatewayExchange(sender, request_id, names_code, arrived_at, call, handle, link=link)
+        else:
+            handle = self._cancellations.new_handle() if "cancel_handle" in call.extra_outputs else ""
+            exchange = Exchange(sender, request_id, names_code, arrived_at, call, handle)
         self._responder.open(exchange)
         # Triton hands over no further request until `execute` returns.
         if call.params.structured_outputs:
@@ -141,12 +145,14 @@ class Service:
             return
         call = exchange.call
         try:
-            whole_characters = call.in_tokens and not call.gateway_call
+            whole_characters = call.in_tokens and not call.gateway_tag
             requests = self._intake.accept(call.prompt, params, whole_characters, call.queueing.priority)
             exchange.check_prompt_logprobs(requests[0], self._limits)
         except BaseException as cause:  # a panic in a tokenizer's Rust code is no Exception
             self._responder.fail(exchange, _explain(cause))
         else:
+            for request in requests:
+                request.is_bulk = call.gateway_tag is not None and call.gateway_tag.num_prompts > 1
             self._responder.attach(exchange, requests)
             self._engine_thread.submit(requests)
 

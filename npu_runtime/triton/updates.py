@@ -1,18 +1,41 @@
 """The private form in which the backend answers the gateway.
 
-Each tensor of a response costs time in three processes. So a request with the input `gateway_call` gets a
-single one, `gateway_updates`, which has a line of JSON for each update. The first response holds only an
-`Acceptance`.
+A response through Triton wakes three processes for each token. So the gateway sends its requests to Triton,
+and gets their errors and final flags from there, but their tokens come on a Unix socket, with one write for a
+whole step. Each line on it has a request's `Tag`, a space, and JSON: first an `Acceptance`, and then each
+`Update`.
 """
 
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-CALL_INPUT = "gateway_call"
-UPDATES_OUTPUT = "gateway_updates"
+from npu_runtime.errors import InvalidRequestError
+
+TAG_INPUT = "gateway_tag"
+SECRET_LENGTH = 32
+_TAG = re.compile(rf"([0-9a-f]{{{SECRET_LENGTH}}})/([0-9]{{1,6}})/([0-9]{{1,6}})")
 
 # One token's logprob and those of its alternatives, by token id, as in the output `logprobs`.
 Scores = dict[str, dict[str, Any]]
+
+
+class Tag(NamedTuple):
+    # The same for all prompts of one call to the gateway.
+    secret: str
+    prompt: int
+    num_prompts: int
+
+    @classmethod
+    def read(cls, text: str) -> "Tag":
+        found = _TAG.fullmatch(text)
+        if not found:
+            raise InvalidRequestError(f"the input {TAG_INPUT!r} is for the gateway alone")
+        return cls(found[1], int(found[2]), int(found[3]))
+
+    def __str__(self) -> str:
+        return f"{self.secret}/{self.prompt}/{self.num_prompts}"
 
 
 class Acceptance(NamedTuple):
@@ -34,3 +57,8 @@ class Update(NamedTuple):
     # Given once for each prompt.
     cached_tokens: int = 0
     prompt_logprobs: Sequence[Scores | None] = ()
+
+
+def updates_socket(engines_folder: Path) -> Path:
+    """It lies in the private folder of `serve`, beside that of the engines' records."""
+    return engines_folder.with_name("gateway")
