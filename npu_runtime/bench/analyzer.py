@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_runtime.errors import ConfigError, NpuError
-from npu_runtime.triton.installation import Host
+from npu_runtime.serving.installation import Host
 
 _HOW_TO_GET_IT = """perf_analyzer was not found. With glibc 2.38 or later: pip install perf-analyzer
 On older x86-64 systems that package is empty, and an earlier client wheel has one that runs:

@@ -13,7 +13,7 @@ from npu_runtime.cli.arguments import port_number, user_path
 from npu_runtime.errors import ConfigError
 from npu_runtime.gateway.options import Cors, GatewayOptions, Tls
 from npu_runtime.gateway.process import GatewayProcess
-from npu_runtime.triton.endpoints import Endpoints
+from npu_runtime.serving.endpoints import Endpoints
 
 logger = logging.getLogger(__name__)
 

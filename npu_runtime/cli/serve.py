@@ -11,11 +11,11 @@ from urllib.parse import quote
 from npu_runtime.cli.arguments import port_number, user_path
 from npu_runtime.cli.gateway import add_gateway_flags, start_gateway
 from npu_runtime.cli.setting_flags import add_setting_flags, config_from, refuse_with_repository
-from npu_runtime.triton import installation
-from npu_runtime.triton.endpoints import Endpoints
+from npu_runtime.serving import installation
+from npu_runtime.serving.endpoints import Endpoints
+from npu_runtime.serving.server import FailurePolicy, Server
 from npu_runtime.triton.lifeline import DEFAULT_DRAIN_SECONDS
 from npu_runtime.triton.repository import link_repository, write_repository
-from npu_runtime.triton.server import FailurePolicy, Server
 
 _DEFAULT_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
 _LONGEST_DRAIN_SECONDS = 86_400
@@ -83,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
         endpoints = Endpoints.resolve(arguments.host, ports, arguments.triton_arguments, run_folder)
         endpoints.check_free()
         # Imported here, since it needs the `server` extra, and `Installation` has now found that.
-        from npu_runtime.triton.guard.host import Guard
+        from npu_runtime.serving.guard.host import Guard
 
         guard = Guard(endpoints, run_folder / "engines", arguments.max_request_bytes)
         cleanup.callback(guard.close)

@@ -12,7 +12,7 @@ from npu_runtime.platforms.operators import OPERATOR_NAMES
 from npu_runtime.platforms.platform import Survey
 from npu_runtime.platforms.registry import create_platform, survey_software
 from npu_runtime.runner.operator_sizes import TYPICAL_MODEL
-from npu_runtime.triton.installation import Host
+from npu_runtime.serving.installation import Host
 from npu_runtime.version import VERSION
 
 

@@ -16,7 +16,7 @@ from npu_runtime.distributed.heartbeat import LONGEST_STEP
 from npu_runtime.distributed.rendezvous import LOOPBACK
 from npu_runtime.errors import NpuError
 from npu_runtime.platforms.platform import COLLECTIVE_TIMEOUT
-from npu_runtime.triton.installation import Host
+from npu_runtime.serving.installation import Host
 from npu_runtime.triton.repository import MODEL_NAME
 
 _SERVE = [sys.executable, "-m", "npu_runtime", "serve"]

@@ -20,7 +20,7 @@ import pytest
 from npu_runtime.cli.gateway import start_gateway
 from npu_runtime.cli.main import parse_command_line
 from npu_runtime.errors import ConfigError
-from npu_runtime.triton.endpoints import Endpoints
+from npu_runtime.serving.endpoints import Endpoints
 from tests.server.harness import PATIENCE, Server, wait_for, write_repository
 from tests.server.test_openai import QUESTION
 

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2
 
-from npu_runtime.triton.guard.json_outline import MOST_DEPTH, MOST_KEYS, JsonOutline
-from npu_runtime.triton.guard.limits import RefusedError
-from npu_runtime.triton.guard.message_outline import MessageOutline
+from npu_runtime.serving.guard.json_outline import MOST_DEPTH, MOST_KEYS, JsonOutline
+from npu_runtime.serving.guard.limits import RefusedError
+from npu_runtime.serving.guard.message_outline import MessageOutline
 
 TEXTS = st.text('"\\[]{}:,u0é中\n', max_size=8)
 VALUES = st.recursive(

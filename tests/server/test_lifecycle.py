@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from npu_runtime import ConfigError
-from npu_runtime.triton.installation import Host, Installation
+from npu_runtime.serving.installation import Host, Installation
 from tests.server.harness import COMMAND, PATIENCE, Footprint, Server, wait_for, write_repository
 
 LONG = {"max_tokens": 600, "ignore_eos": True}

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from npu_runtime.config import EngineConfig
-from npu_runtime.triton.installation import Host, Installation
+from npu_runtime.serving.installation import Host, Installation
 from npu_runtime.triton.loaded import FOLDER_VARIABLE, EngineRecord, LoadedEngines
 from tests.server.harness import COMMAND, Server, wait_for
 from tests.server.test_recovery import engines_of

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from npu_runtime.triton.installation import Host, Installation
+from npu_runtime.serving.installation import Host, Installation
 from tests.server.harness import COMMAND, PATIENCE, Server, wait_for
 
 SOURCE = Path(__file__).parents[2]

@@ -7,8 +7,8 @@ from contextlib import closing, suppress
 
 import pytest
 
+from npu_runtime.serving.installation import Host, Installation
 from npu_runtime.triton.deadline import ADDRESS_VARIABLE
-from npu_runtime.triton.installation import Host, Installation
 from tests.server.harness import Server, wait_for, write_repository
 
 UNLOAD_SECONDS = 1.5

@@ -8,9 +8,9 @@ import time
 import psutil
 import pytest
 
-from npu_runtime.triton import deaths
+from npu_runtime.serving import deaths
+from npu_runtime.serving.reloading import Backoff
 from npu_runtime.triton.loaded import LoadedEngines
-from npu_runtime.triton.reloading import Backoff
 from tests.server.harness import COMMAND, PATIENCE, Footprint, Server, wait_for, write_repository
 
 BODY = {"text_input": "the", "max_tokens": 4, "seed": 1}

@@ -9,7 +9,7 @@ import pytest
 from npu_runtime import EngineConfig, NpuError
 from npu_runtime.diagnostics import server_check
 from npu_runtime.diagnostics.selftest import Selftest
-from npu_runtime.triton.installation import Host
+from npu_runtime.serving.installation import Host
 
 
 def selftest(folder):

@@ -10,13 +10,13 @@ from http import HTTPStatus
 
 import httptools
 
-from npu_runtime.triton.endpoints import Endpoints
-from npu_runtime.triton.guard.connection import PIECE_BYTES, Client
-from npu_runtime.triton.guard.http_request import Body, Head, read_body, read_head
-from npu_runtime.triton.guard.json_outline import MOST_KEYS
-from npu_runtime.triton.guard.limits import STALL_SECONDS, Limits, RefusedError, Upload
-from npu_runtime.triton.guard.readiness import Readiness
-from npu_runtime.triton.guard.triton_calls import check_classification, control_model
+from npu_runtime.serving.endpoints import Endpoints
+from npu_runtime.serving.guard.connection import PIECE_BYTES, Client
+from npu_runtime.serving.guard.http_request import Body, Head, read_body, read_head
+from npu_runtime.serving.guard.json_outline import MOST_KEYS
+from npu_runtime.serving.guard.limits import STALL_SECONDS, Limits, RefusedError, Upload
+from npu_runtime.serving.guard.readiness import Readiness
+from npu_runtime.serving.guard.triton_calls import check_classification, control_model
 
 logger = logging.getLogger(__name__)
 

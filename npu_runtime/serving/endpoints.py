@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from npu_runtime.errors import ConfigError
-from npu_runtime.triton.port_flags import PortFlags
+from npu_runtime.serving.port_flags import PortFlags
 
 # Triton appends a port to any gRPC address, and so to the name of its socket.
 _GRPC_SOCKET_PORT = 8001

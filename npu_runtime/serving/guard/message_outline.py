@@ -2,7 +2,7 @@
 
 from http import HTTPStatus
 
-from npu_runtime.triton.guard.limits import RefusedError
+from npu_runtime.serving.guard.limits import RefusedError
 
 # Triton makes an object of each, on the one thread that serves all streams.
 MOST_FIELDS = 4096

@@ -12,12 +12,12 @@ from typing import Any
 
 import uvloop
 
-from npu_runtime.triton.endpoints import Endpoints
-from npu_runtime.triton.guard.connection import Client
-from npu_runtime.triton.guard.grpc_relay import GrpcRelay
-from npu_runtime.triton.guard.http_relay import HttpRelay
-from npu_runtime.triton.guard.limits import Limits
-from npu_runtime.triton.guard.readiness import Readiness
+from npu_runtime.serving.endpoints import Endpoints
+from npu_runtime.serving.guard.connection import Client
+from npu_runtime.serving.guard.grpc_relay import GrpcRelay
+from npu_runtime.serving.guard.http_relay import HttpRelay
+from npu_runtime.serving.guard.limits import Limits
+from npu_runtime.serving.guard.readiness import Readiness
 from npu_runtime.triton.loaded import LoadedEngines
 
 _BACKLOG = 1024

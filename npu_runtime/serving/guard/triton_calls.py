@@ -9,8 +9,8 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from npu_runtime.errors import InvalidRequestError
-from npu_runtime.triton.endpoints import Endpoints
-from npu_runtime.triton.guard.limits import RefusedError
+from npu_runtime.serving.endpoints import Endpoints
+from npu_runtime.serving.guard.limits import RefusedError
 from npu_runtime.validation import parse_json_object
 
 # As Triton's HTTP server gives them. Every other code is 400.

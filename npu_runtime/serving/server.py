@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import Literal
 
 from npu_runtime.errors import NpuError
+from npu_runtime.serving.deaths import DeathReporter, status_of_zombie
+from npu_runtime.serving.endpoints import Endpoints
+from npu_runtime.serving.installation import Installation
+from npu_runtime.serving.process import TritonProcess
+from npu_runtime.serving.reloading import Backoff, ModelControl, Reloader
 from npu_runtime.triton.deadline import ADDRESS_VARIABLE
-from npu_runtime.triton.deaths import DeathReporter, status_of_zombie
-from npu_runtime.triton.endpoints import Endpoints
-from npu_runtime.triton.installation import Installation
 from npu_runtime.triton.lifeline import DEFAULT_DRAIN_SECONDS, Backend, LifelineListener
 from npu_runtime.triton.loaded import LoadedEngines, RecordFolder
-from npu_runtime.triton.process import TritonProcess
-from npu_runtime.triton.reloading import Backoff, ModelControl, Reloader
 
 logger = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 import struct
 from collections.abc import Iterator
 
-from npu_runtime.triton.guard.inflater import Inflater
-from npu_runtime.triton.guard.limits import NO_LIMIT, Limits, Upload
-from npu_runtime.triton.guard.message_outline import MessageOutline
+from npu_runtime.serving.guard.inflater import Inflater
+from npu_runtime.serving.guard.limits import NO_LIMIT, Limits, Upload
+from npu_runtime.serving.guard.message_outline import MessageOutline
 
 # Whether the message is compressed, and its length.
 _PREFIX = struct.Struct(">BI")

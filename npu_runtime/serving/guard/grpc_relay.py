@@ -13,14 +13,14 @@ from urllib.parse import quote
 
 import hpack
 
-from npu_runtime.triton.endpoints import Endpoints
-from npu_runtime.triton.guard import http2
-from npu_runtime.triton.guard.connection import PIECE_BYTES, Client, Upstream
-from npu_runtime.triton.guard.grpc_messages import MessageMeter
-from npu_runtime.triton.guard.http2 import FRAME_HEADER, ProtocolError, ResponseWindow
-from npu_runtime.triton.guard.limits import STALL_SECONDS, Limits, RefusedError
-from npu_runtime.triton.guard.readiness import Readiness
-from npu_runtime.triton.guard.triton_calls import check_classification
+from npu_runtime.serving.endpoints import Endpoints
+from npu_runtime.serving.guard import http2
+from npu_runtime.serving.guard.connection import PIECE_BYTES, Client, Upstream
+from npu_runtime.serving.guard.grpc_messages import MessageMeter
+from npu_runtime.serving.guard.http2 import FRAME_HEADER, ProtocolError, ResponseWindow
+from npu_runtime.serving.guard.limits import STALL_SECONDS, Limits, RefusedError
+from npu_runtime.serving.guard.readiness import Readiness
+from npu_runtime.serving.guard.triton_calls import check_classification
 
 logger = logging.getLogger(__name__)
 

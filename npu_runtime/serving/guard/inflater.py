@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterator
 from http import HTTPStatus
 
-from npu_runtime.triton.guard.limits import RefusedError
+from npu_runtime.serving.guard.limits import RefusedError
 
 _GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS
 _STEP_BYTES = 64 << 10

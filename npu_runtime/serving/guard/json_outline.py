@@ -11,7 +11,7 @@ import re
 from http import HTTPStatus
 from itertools import accumulate
 
-from npu_runtime.triton.guard.limits import RefusedError
+from npu_runtime.serving.guard.limits import RefusedError
 
 MOST_DEPTH = 512
 MOST_KEYS = 4096

@@ -1,0 +1,1 @@
+"""Runs the embedded Triton for `serve`: installs it, supervises it, and guards its ports."""
