@@ -6,7 +6,9 @@ import json
 import statistics
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from functools import partial
+from http.client import HTTPConnection
 from itertools import islice, pairwise
 from typing import Any
 
@@ -95,16 +97,18 @@ def disturbances() -> dict[str, tuple[str, bytes]]:
     }
 
 
-async def longest_gap(session: aiohttp.ClientSession, route: str, body: bytes) -> float:
+async def longest_gap(session: aiohttp.ClientSession, port: int, route: str, body: bytes) -> float:
     """Of one stream, from before the other client's request until after its answer."""
 
-    async def disturb() -> None:
-        await asyncio.sleep(0.5)
-        async with session.post(route, data=body) as response:
-            await response.read()
-        await asyncio.sleep(1)
+    def disturb() -> None:
+        """On a thread, since sending many megabytes would hold up the loop that takes the times."""
+        time.sleep(0.5)
+        with closing(HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("POST", route, body)
+            connection.getresponse().read()
+        time.sleep(1)
 
-    other = asyncio.create_task(disturb())
+    other = asyncio.create_task(asyncio.to_thread(disturb))
     gaps = []
     while not other.done():
         gaps += [later - earlier for earlier, later in pairwise(await over_gateway(session, "The sea", 500))]
@@ -112,12 +116,12 @@ async def longest_gap(session: aiohttp.ClientSession, route: str, body: bytes) -
     return max(gaps)
 
 
-async def compare_gaps(session: aiohttp.ClientSession, rounds: int) -> str:
+async def compare_gaps(session: aiohttp.ClientSession, port: int, rounds: int) -> str:
     cases = disturbances()
     gaps: dict[str, list[float]] = {name: [] for name in cases}
     for _ in range(rounds):
         for name, (route, body) in cases.items():
-            gaps[name].append(1000 * await longest_gap(session, route, body))
+            gaps[name].append(1000 * await longest_gap(session, port, route, body))
     rows = [
         [name, f"{statistics.median(each):.0f} ({min(each):.0f} to {max(each):.0f})"]
         for name, each in gaps.items()
@@ -131,7 +135,7 @@ async def measure(port: int, address: str, arguments: argparse.Namespace) -> Non
         if arguments.rounds:
             print(await compare_rates(session, address, arguments), end="\n\n", flush=True)
         if arguments.gap_rounds:
-            print(await compare_gaps(session, arguments.gap_rounds))
+            print(await compare_gaps(session, port, arguments.gap_rounds))
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ every stream. Large bodies have a process of their own, so that they never delay
 """
 
 import asyncio
+import os
 import pickle
 import socket
 import struct
@@ -20,6 +21,7 @@ from npu_runtime.gateway.process import python_command
 _LARGE_BODY_BYTES = 256 << 10
 # The first task of a process includes its imports, and perhaps a download of the tokenizer.
 _LONGEST_TASK_SECONDS = 120
+_LARGE_BODY_NICENESS = 5
 _LENGTH = struct.Struct("Q")
 
 
@@ -44,8 +46,9 @@ def frame(answer: Prepared | NpuError) -> bytes:
 
 class Preparers:
     def __init__(self, engines: Path) -> None:
-        self._for_small = _Preparer(engines)
-        self._for_large = _Preparer(engines)
+        self._for_small = _Preparer(engines, niceness=0)
+        # On a CPU, this process would take a core from the engine for seconds.
+        self._for_large = _Preparer(engines, niceness=_LARGE_BODY_NICENESS)
 
     async def start(self) -> None:
         """The imports take seconds, and so run while the model loads. Most servers never get a large body."""
@@ -64,7 +67,8 @@ class Preparers:
 class _Preparer:
     """One process, which is started again if it dies."""
 
-    def __init__(self, engines: Path) -> None:
+    def __init__(self, engines: Path, niceness: int) -> None:
+        self._niceness = niceness
         self._greeting = pickle.dumps(engines)
         self._turn = asyncio.Lock()
         self._process: subprocess.Popen[bytes] | None = None
@@ -75,6 +79,7 @@ class _Preparer:
         with theirs:
             command = python_command("npu_runtime.gateway.preparation", theirs)
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+        os.setpriority(os.PRIO_PROCESS, self._process.pid, os.nice(0) + self._niceness)
         self._reader, self._writer = await asyncio.open_connection(sock=ours)
         self._writer.write(self._greeting)
 

@@ -83,6 +83,11 @@ class Call:
     def in_tokens(self) -> bool:
         return isinstance(self.prompt, list)
 
+    @property
+    def is_bulk(self) -> bool:
+        """Whether this is one of several prompts in a call to the gateway."""
+        return self.gateway_tag is not None and self.gateway_tag.num_prompts > 1
+
 
 def complete_config(config: Any) -> None:
     _INTERFACE.complete(config)

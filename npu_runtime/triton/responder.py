@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import queue
 import threading
 import time
@@ -36,6 +37,8 @@ _LONGEST_POLL_SECONDS = 2
 _POLLING_SHARE_OF_TIME = 0.02
 # Between two chances to send, so that a long queue puts no gaps into streams.
 _QUESTIONS_AT_ONCE = 32
+# A client whose request has just ended may well send another, so a bulk call is not yet alone.
+_QUIET_SECONDS = 5
 
 
 class Responder:
@@ -63,6 +66,7 @@ class Responder:
         self._exchange_of: dict[Request, Exchange] = {}
         self._due: dict[Exchange, None] = {}
         self._unasked: list[Exchange] = []
+        self._last_single_ended_at = -math.inf
         self._next_check = self._next_poll = self._polling_seconds = 0.0
         self._thread = threading.Thread(target=self._loop, name="npu-responder", daemon=True)
         self._thread.start()
@@ -131,7 +135,8 @@ class Responder:
         if not self._open:
             self._deadline.forget_unload()
         handle = exchange.cancel_handle
-        is_alone = bool(handle) and all(other.cancel_handle == handle for other in self._open)
+        is_quiet = time.monotonic() > self._last_single_ended_at + _QUIET_SECONDS
+        is_alone = is_quiet and bool(handle) and all(other.cancel_handle == handle for other in self._open)
         self._open.add(exchange)
         exchange.acknowledge(is_alone)
 
@@ -250,6 +255,8 @@ class Responder:
     def _close(self, exchange: Exchange, response: Any) -> None:
         exchange.is_closed = True
         self._open.remove(exchange)
+        if not exchange.call.is_bulk:
+            self._last_single_ended_at = time.monotonic()
         self._admission.leave(exchange.call)
         self._due.pop(exchange, None)
         for request in exchange.requests:

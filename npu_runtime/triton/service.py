@@ -152,7 +152,7 @@ class Service:
             self._responder.fail(exchange, _explain(cause))
         else:
             for request in requests:
-                request.is_bulk = call.gateway_tag is not None and call.gateway_tag.num_prompts > 1
+                request.is_bulk = call.is_bulk
             self._responder.attach(exchange, requests)
             self._engine_thread.submit(requests)
 

@@ -41,7 +41,7 @@ class Tag(NamedTuple):
 class Acceptance(NamedTuple):
     # Cancels those requests of the call that this engine has.
     cancel_handle: str
-    # Whether the engine had requests of no other client.
+    # Whether no other client has used the engine lately.
     is_alone: bool
 
 

@@ -119,6 +119,31 @@ def test_answers_that_share_a_prompt_are_no_backlog(load):
     assert engine._load() == Load(decoding=1, prefills=1, is_one_batch=False)
 
 
+def test_many_prompts_of_one_call_are_no_backlog_and_are_paced_only_beside_others(load):
+    engine = load()._engine
+    stream = start(engine, 3, 600)
+    engine.step()
+    for prompt in random_prompts(*[50] * 6):
+        (request,) = engine.intake.accept(prompt, SamplingParams())
+        request.is_bulk = True
+        engine.add(request)
+    assert engine._load() == Load(decoding=1, prefills=1, is_one_batch=False, is_bulk=True)
+    others = [start(engine, 50, 5) for _ in range(2)]
+    assert engine._load() == Load(decoding=1, prefills=2, is_one_batch=False)
+    for request in (stream, *others):
+        engine.remove(request)
+    assert engine._load().is_one_batch
+
+
+@ON_EACH
+def test_bulk_prompts_leave_shorter_gaps_and_still_get_on(hardware):
+    steps = prefill(hardware, Load(4, 1, False, is_bulk=True), 30_000)
+    shortest = hardware.seconds(16)
+    assert max(map(hardware.seconds, steps)) <= shortest + max(0.05, 2 * shortest)
+    alone = sum(map(hardware.seconds, prefill(hardware, Load(0, 1, False), 30_000)))
+    assert sum(map(hardware.seconds, steps)) < 3 * alone
+
+
 def test_most_steps_only_decode_when_a_request_arrives_before_each(load):
     engine, source = load(max_num_seqs=32, enable_prefix_caching=False)._engine, random.Random(0)
     requests = []
