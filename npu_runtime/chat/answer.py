@@ -11,7 +11,7 @@ from npu_runtime.chat.reader import AnswerReader, ReadingRules
 from npu_runtime.chat.tools import Tools
 from npu_runtime.engine.sections import WHITESPACE
 from npu_runtime.errors import InvalidRequestError
-from npu_runtime.sampling.markers import Markers, Place
+from npu_runtime.sampling.markers import IN_REASONING, Markers, Place
 from npu_runtime.sampling.params import SamplingParams
 from npu_runtime.sampling.structure import Structure
 
@@ -36,15 +36,17 @@ def plan_answer(
     prompt_text: str,
     params: SamplingParams,
     tokenizer: "Tokenizer",
+    continued: str = "",
 ) -> AnswerPlan:
+    """`continued` is the content of the last message, if the answer continues it."""
     content = params.structured_outputs
     reasoning = chat_format.reasoning or THINK
     calls = chat_format.calls_or_default
-    place = _place_after(prompt_text, reasoning)
+    place = _place_after(prompt_text, continued, reasoning)
     is_bound = content is not None or (tools is not None and tools.forced)
     # Free text may always begin with reasoning, and a bound answer only if the model is known to reason.
     may_reason = (
-        not is_bound or place == "reasoning" or (place == "start" and chat_format.reasoning is not None)
+        not is_bound or place in IN_REASONING or (place == "start" and chat_format.reasoning is not None)
     )
 
     if not may_reason and not tools:
@@ -103,17 +105,19 @@ def plan_answer(
     return AnswerPlan(params.model_copy(update=changes), rules)
 
 
-def _place_after(prompt_text: str, reasoning: ReasoningFormat) -> Place:
+def _place_after(prompt_text: str, continued: str, reasoning: ReasoningFormat) -> Place:
     prompt = prompt_text.rstrip(WHITESPACE)
     if prompt.endswith(reasoning.start):
         return "reasoning"
+    if continued.lstrip(WHITESPACE).startswith(reasoning.start) and reasoning.end not in continued:
+        return "begun_reasoning"
     return "opening" if prompt.endswith(reasoning.end) else "start"
 
 
 def _call_starts(calls: CallFormat, is_bound: bool, has_content_ends: bool) -> dict[str, tuple[str, ...]]:
     marked = openings_of(calls.marker) + (openings_of(calls.head) if calls.head_is_marked else ())
     # A model whose calls are JSON may leave out the marker before its first call.
-    may_be_bare = calls.head.startswith("{") and (calls.marker_is_rare or not (is_bound or has_content_ends))
+    may_be_bare = calls.is_json and (calls.marker_is_rare or not (is_bound or has_content_ends))
     bare = openings_of(calls.begin) + openings_of(calls.head) if may_be_bare else ()
     # Content of a given structure may quote a marker. And without a marker, only an opening shows a call.
     if is_bound or not calls.marker:

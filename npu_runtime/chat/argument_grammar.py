@@ -15,7 +15,14 @@ import llguidance
 
 from npu_runtime.chat.formats import ArgumentTags
 from npu_runtime.chat.phrases import SPACE, escape, patterns_around
-from npu_runtime.chat.text_patterns import any_of, literal, search_terminal, text_conditions, text_without
+from npu_runtime.chat.text_patterns import (
+    any_of,
+    literal,
+    search_terminal,
+    text_conditions,
+    text_without,
+    text_without_any,
+)
 from npu_runtime.chat.variants import ToolSchema, Variant, schema_of_property
 from npu_runtime.sampling.grammar import NO_FORCING, bytes_as_tokens
 from npu_runtime.validation import quote
@@ -40,6 +47,8 @@ NULL: "null" | "None"
 BOOLEAN: "true" | "false" | "True" | "False"
 INTEGER: /-?(?:0|[1-9][0-9]{{0,299}})/
 NUMBER: INTEGER /\.[0-9]{{1,300}}/? /[eE][+-]?[0-9]{{1,3}}/?
+BELOW_ONE: /[1-9](?:\.[0-9]{{1,14}})?[eE]-0?[1-9][0-9]?/
+FROM_ONE: /[1-9](?:\.[0-9]{{1,15}})?[eE]\+?[0-9]{{1,2}}/
 JSON_STRING: /"(?:[^"\\\x00-\x1f]|\\["\\\x2fbfnrt]|{_UNICODE_ESCAPE})*"/
 PYTHON_STRING: /'(?:[^'\\\x00-\x1f]|\\['"\\nrt])*'/
 JSON_KEY: /(?:[^"\\\x00-\x1f]|\\["\\nrt])*/
@@ -53,15 +62,37 @@ _STRING_KEYWORDS = ("pattern", "format", "minLength", "maxLength")
 _MARKED_PROPERTIES = 56
 _COMMAS = "[56:64]"
 _MOST_COUNTED = 255
+# The rules for all that follows a call's arguments, and for all that follows the closing marker of its block.
+AFTER_CALL = "after_call"
+AFTER_BLOCK = "after_block"
+
+
+class _Member(NamedTuple):
+    """The rule for one property of an object."""
+
+    whole: str
+    # For text whose closing tag may be missing: the rule for all before the text, and the text's terminal.
+    before_text: str = ""
+    text: str = ""
 
 
 class _Members(NamedTuple):
     """The rules for an object's properties."""
 
-    required: list[str]
-    optional: list[str]
+    required: list[_Member]
+    optional: list[_Member]
     # Those whose names the schema does not list.
-    unlisted: list[str]
+    unlisted: list[_Member]
+
+
+class _Layout(NamedTuple):
+    """What stands around an object's members."""
+
+    before_first: str
+    separator: str
+    after_last: str
+    # As in `ArgumentTags`.
+    implied_ends: tuple[str, ...] = ()
 
 
 class Rules:
@@ -102,6 +133,7 @@ class ArgumentGrammar:
         return self._rules.rule(" | ".join(map(self._object, self._schema.objects())))
 
     def between_tags(self, tags: ArgumentTags) -> str:
+        """The rule goes on with AFTER_CALL or AFTER_BLOCK, which the caller must write."""
         return self._rules.rule(" | ".join(self._tagged(each, tags) for each in self._schema.objects()))
 
     def value(self, schema: Any) -> str | None:
@@ -143,10 +175,14 @@ class ArgumentGrammar:
         keywords = _STRING_KEYWORDS if name == "string" else _NUMBER_KEYWORDS
         bounds = {key: variant[key] for key in keywords if key in variant}
         bounded = self._single_value({"type": name, **bounds}) if bounds else None
+        if bounded and name == "number":
+            return " | ".join([bounded, *_numbers_with_exponents(bounds)])
         return bounded or ("JSON_STRING | PYTHON_STRING" if name == "string" else name.upper())
 
     def _single_value(self, schema: dict[str, Any]) -> str | None:
         """Leaves out each keyword that llguidance cannot compile. Returns None if none is left."""
+        if not _problem_with(f"start: {_inline_json(schema)}"):
+            return self._rules.rule(_inline_json(schema))
         kept: dict[str, Any] = {}
         for key, value in schema.items():
             if problem := _problem_with(f"start: {_inline_json(kept | {key: value})}"):
@@ -174,9 +210,9 @@ class ArgumentGrammar:
         return f"OPEN_ARRAY ({body}){'' if least else '?'} CLOSE_ARRAY"
 
     def _object(self, variant: Variant) -> str:
-        def member(key: str, schema: Any) -> str | None:
+        def member(key: str, schema: Any) -> _Member | None:
             value = self.value(schema)
-            return value and f"{self._rules.terminal(key)} COLON {value}"
+            return _Member(f"{self._rules.terminal(key)} COLON {value}") if value else None
 
         def other_keys(conditions: str, names: list[str]) -> str:
             escaped = [json.dumps(name, ensure_ascii=False)[1:-1] for name in names]
@@ -184,25 +220,27 @@ class ArgumentGrammar:
             return f'''"\\"" (JSON_KEY{conditions}) "\\"" | "'" (PLAIN_KEY{conditions}) "'"'''
 
         members = self._members(variant, member, lambda name: _quoted([name]), other_keys)
-        return f"OPEN_OBJECT {self._in_any_order(variant, members, '', 'COMMA')} CLOSE_OBJECT"
+        return f"OPEN_OBJECT {self._in_any_order(variant, members, _Layout('', 'COMMA', 'CLOSE_OBJECT'))}"
 
     def _tagged(self, variant: Variant, tags: ArgumentTags) -> str:
         before_key = self._rules.terminal(f"/{patterns_around(tags.start, 'KEY')[0]}/")
 
-        def member(key: str, schema: Any) -> str | None:
+        def member(key: str, schema: Any) -> _Member | None:
             value = self._tagged_value(schema, tags)
-            return value and f"{key} {value}"
+            return value and _Member(f"{key} {value.whole}", f"{key} {value.before_text}", value.text)
 
         def other_keys(conditions: str, names: list[str]) -> str:
             return self._rules.terminal(f"TAGGED_KEY{conditions}" + (f" & ~{any_of(names)}" if names else ""))
 
         members = self._members(variant, member, literal, other_keys)
-        return self._in_any_order(variant, members, before_key, before_key)
+        return self._in_any_order(
+            variant, members, _Layout(before_key, before_key, AFTER_CALL, tags.implied_ends)
+        )
 
     def _members(
         self,
         variant: Variant,
-        member: Callable[[str, Any], str | None],
+        member: Callable[[str, Any], _Member | None],
         listed_key: Callable[[str], str],
         other_keys: Callable[[str, list[str]], str],
     ) -> _Members:
@@ -215,7 +253,7 @@ class ArgumentGrammar:
             if name in required_names:
                 if rule is None:
                     self._schema.report(f"the required property {quote(name)} can have no value")
-                required.append(rule or str(member(listed_key(name), True)))
+                required.append(rule or member(listed_key(name), True))
             elif rule:
                 optional.append(rule)
         unlisted = []
@@ -226,18 +264,18 @@ class ArgumentGrammar:
                 unlisted.append(member(other_keys(f" & {condition}{excluded}", names), schema))
                 excluded += f" & ~{self._rules.terminal(condition)}"
         unlisted.append(member(other_keys(excluded, names), variant.get("additionalProperties", True)))
-        return _Members(required, optional, list(filter(None, unlisted)))
+        return _Members(list(filter(None, required)), optional, list(filter(None, unlisted)))
 
-    def _in_any_order(self, variant: Variant, members: _Members, before_first: str, separator: str) -> str:
+    def _in_any_order(self, variant: Variant, members: _Members, layout: _Layout) -> str:
         """Each required member comes once, and each optional one at most once."""
         required, optional, unlisted = members
         # Past the bits, required members come first in their order, and optional ones may repeat.
-        in_order = "".join(f"{each} {separator} " for each in required[_MARKED_PROPERTIES:])
+        in_order = "".join(f"{each.whole} {layout.separator} " for each in required[_MARKED_PROPERTIES:])
         listed = required[:_MARKED_PROPERTIES] + optional
         marked = listed[:_MARKED_PROPERTIES]
         repeatable = listed[_MARKED_PROPERTIES:] + unlisted
         if not marked:
-            return self._map(variant, repeatable, before_first, separator)
+            return self._map(variant, repeatable, layout)
         to_end = [f"is_ones([0:{min(len(required), _MARKED_PROPERTIES)}])"] if required else []
         to_go_on = [] if repeatable else [f"not(is_ones([0:{len(marked)}]))"]
         least = int(min(variant.get("minProperties", 0), _MOST_COUNTED if repeatable else len(marked)))
@@ -250,53 +288,89 @@ class ArgumentGrammar:
 
         member = self._rules.new_name("m")
         after = self._rules.new_name("a")
-        options = [f"{each} {after}::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(marked)]
-        options += (f"{each} {after}::_" for each in repeatable)
+        # The rule for each kind of text that lacks its closing tag, and for what follows it.
+        unclosed = {each.text: "" for each in marked + repeatable if each.text}
+        go_on = f"{member}::incr({_COMMAS}){_if(to_go_on)}"
+        for text in unclosed:
+            to_next, to_last = (self._rules.terminal(f"{text} {literal(end)}") for end in layout.implied_ends)
+            unclosed[text] = self._rules.new_name("u")
+            body = f"{to_last} {AFTER_BLOCK}{_if(to_end)} | {to_next} {go_on}"
+            self._rules.lines.append(f"{unclosed[text]}::_: {body}")
+        options = []
+        for bit, each in enumerate(marked + repeatable):
+            parameter = f"set_bit({bit}) %if bit_clear({bit})" if bit < len(marked) else "_"
+            options.append(f"{each.whole} {after}::{parameter}")
+            if each.text:
+                options.append(f"{each.before_text} {unclosed[each.text]}::{parameter}")
         self._rules.lines += [
             f"{member}::_: {' | '.join(options)}",
-            f'{after}::_: ""{_if(to_end)} | {separator} {member}::incr({_COMMAS}){_if(to_go_on)}',
+            f"{after}::_: {layout.after_last}{_if(to_end)} | {layout.separator} {go_on}",
         ]
-        return f"({before_first} {in_order}{member}::0){'' if required or least else '?'}"
+        without_members = "" if required or least else f" | {layout.after_last}"
+        return f"({layout.before_first} {in_order}{member}::0{without_members})"
 
-    def _map(self, variant: Variant, members: list[str], before_first: str, separator: str) -> str:
+    def _map(self, variant: Variant, members: list[_Member], layout: _Layout) -> str:
         """The members of a map. Unlike a rule with a parameter, this stays quick for thousands of them."""
         most = variant.get("maxProperties", math.inf)
         if not members or most < 1:
-            return '""'
-        member = self._rules.rule(" | ".join(members))
+            return layout.after_last
+        member = self._rules.rule(" | ".join(each.whole for each in members))
         least = int(min(variant.get("minProperties", 0), most))
-        further = _repeat(f"{separator} {member}", least - 1, most - 1)
-        return f"({before_first} {member} {further}){'' if least > 0 else '?'}"
+        further = _repeat(f"{layout.separator} {member}", least - 1, most - 1)
+        return f"({layout.before_first} {member} {further}){'' if least > 0 else '?'} {layout.after_last}"
 
-    def _tagged_value(self, schema: Any, tags: ArgumentTags) -> str | None:
+    def _tagged_value(self, schema: Any, tags: ArgumentTags) -> _Member | None:
         """The rule for what follows a key: the rest of its tag, the value, and the closing tag."""
         rules = self._rules
         variants = self._schema.variants(schema)
         texts = [self._text_conditions(each) for each in variants if "string" in each["type"]]
         others = [_without_strings(each) for each in variants if each["type"] != {"string"}]
-        end = literal(tags.end)
-        unclosed = rules.terminal(text_without(tags.end))
-        padding = literal(tags.padding) if tags.padding else ""
+        says_type = "IS_TEXT" in tags.start
+        before_text, before_other = (
+            rules.terminal(f"/{patterns_around(tags.start, 'KEY', {'IS_TEXT': is_text})[1]}/")
+            for is_text in ("true", "false")
+        )
         options = []
-        if not all(texts):
-            options.append(("true", rules.terminal(f"{unclosed} {end}")))
-        elif texts:
-            bodies = [f"({' & '.join([*conditions, unclosed])})" for conditions in texts]
-            # As a lexeme of its own, a scalar would lose to any text that begins as it does.
-            if "IS_TEXT" not in tags.start:
-                bodies += (scalar for variant in others for scalar in _plain_scalars(variant))
-            options.append(("true", rules.terminal(f"{padding} ({' | '.join(bodies)}) {padding} {end}")))
+        unclosed = ""
+        if texts:
+            closed, unclosed = self._tagged_text(texts, [] if says_type else others, tags)
+            options.append(f"{before_text} {rules.terminal(f'{closed} {literal(tags.end)}')}")
         # Where any text is allowed and the tag does not say which is meant, the reader tells them apart.
-        if others and (all(texts) or "IS_TEXT" in tags.start):
+        if others and (all(texts) or says_type):
             text = json.dumps(schema)
             key = ("not text", self._schema.name if '"$ref"' in text else None, text)
             value = rules.named(key, lambda: self._options(others))
-            options.append(("false", f"WHITESPACE? {value} {rules.terminal(f'/{SPACE}{escape(tags.end)}/')}"))
-        tagged = []
-        for is_text, rest in options:
-            after_key = patterns_around(tags.start, "KEY", {"IS_TEXT": is_text})[1]
-            tagged.append(f"{rules.terminal(f'/{after_key}/')} {rest}")
-        return rules.rule(" | ".join(tagged)) if tagged else None
+            end = rules.terminal(f"/{SPACE}{escape(tags.end)}/")
+            if tags.implied_ends and not texts:
+                end += "?"
+            options.append(f"{before_other} WHITESPACE? {value} {end}")
+        if not options:
+            return None
+        return _Member(rules.rule(" | ".join(options)), before_text, unclosed if tags.implied_ends else "")
+
+    def _tagged_text(
+        self, texts: list[list[str]], others: list[Variant], tags: ArgumentTags
+    ) -> tuple[str, str]:
+        """Terminals for a text with its padding: before its closing tag, and where that tag is missing.
+
+        `texts` has the conditions of each variant that is text.
+        """
+        terminal = self._rules.terminal
+        without_end = terminal(text_without(tags.end))
+        if not all(texts):
+            if tags.implied_ends:
+                without_end = terminal(text_without_any((tags.end, *tags.implied_ends)))
+            return without_end, without_end
+        bodies = [f"({' & '.join([*conditions, without_end])})" for conditions in texts]
+        # As a lexeme of its own, a scalar would lose to any text that begins as it does.
+        bodies += (scalar for variant in others for scalar in _plain_scalars(variant))
+        body = terminal(" | ".join(bodies))
+        if not tags.padding:
+            return body, body
+        padding = literal(tags.padding)
+        # Only a text that holds no padding itself is read the same way without it.
+        line = terminal(f"{body} & /[^{escape(tags.padding)}]*/")
+        return f"({padding} {body} {padding} | {line})", terminal(f"{padding} {line}")
 
     def _text_conditions(self, variant: Variant) -> list[str]:
         """Leaves out each condition that cannot be compiled, or that the earlier ones rule out."""
@@ -309,7 +383,7 @@ class ArgumentGrammar:
         return kept
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def _problem_with(grammar: str) -> str:
     return llguidance.LLMatcher.validate_grammar(grammar).strip().partition("\n")[0]
 
@@ -331,6 +405,16 @@ def _quoted(texts: list[str]) -> str:
     spellings = [f'"{text}"' for text in escaped]
     spellings += (f"'{text}'" for text in escaped if "'" not in text and "\\" not in text)
     return " | ".join(map(literal, spellings))
+
+
+def _numbers_with_exponents(bounds: dict[str, Any]) -> list[str]:
+    """llguidance allows no exponent beside bounds, so that a model's 1e-5 would become 1."""
+    if "multipleOf" in bounds:
+        return []
+    least = max(bounds.get(key, -math.inf) for key in ("minimum", "exclusiveMinimum"))
+    most = min(bounds.get(key, math.inf) for key in ("maximum", "exclusiveMaximum"))
+    fits = {"BELOW_ONE": least <= 0 and most >= 1, "FROM_ONE": least < 1 and most == math.inf}
+    return [name for name in fits if fits[name]]
 
 
 def _plain_scalars(variant: Variant) -> list[str]:

@@ -5,13 +5,19 @@ import string
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import product
 from typing import Any
 
 import regex
 
 from npu_runtime.chat.argument_checks import arguments_fit, value_fits
 from npu_runtime.chat.events import Arguments, CallStart, Event
-from npu_runtime.chat.formats import CallFormat
+from npu_runtime.chat.formats import (
+    AFTER_EARLY_ARGUMENTS,
+    BEFORE_EARLY_ARGUMENTS,
+    WITHOUT_ARGUMENTS,
+    CallFormat,
+)
 from npu_runtime.chat.phrases import (
     SPACE,
     openings_of,
@@ -32,11 +38,14 @@ _ID_CHARACTERS = string.ascii_letters + string.digits
 _RANDOM = random.SystemRandom()
 # A key with one of these may be read as another key.
 _UNSAFE_KEY = regex.compile(r'[<>"\n]|^\s|\s$|^$')
+_LATE_NAME = regex.compile(pattern_of(AFTER_EARLY_ARGUMENTS, {"NAME": '(?P<NAME>[^"]{1,256})'}))
+_WITHOUT_ARGUMENTS = regex.compile(patterns_around(WITHOUT_ARGUMENTS, "NAME")[1])
 
 
 @dataclass(frozen=True)
 class _Patterns:
-    # What stands before the name of a block's first call, and before that of a later one.
+    # What stands before the name of a block's first call, and before that of a later one. Where the group
+    # EARLY has matched, it stands before arguments that precede their name.
     first: regex.Pattern[str]
     later: regex.Pattern[str]
     after_name: regex.Pattern[str]
@@ -51,10 +60,14 @@ def _patterns_of(calls: CallFormat) -> _Patterns:
     before_name, after_name = patterns_around(calls.head, "NAME", captures)
     marker = pattern_of(calls.marker)
     bare = pattern_of(calls.begin) + before_name
-    later = [marker + bare]
+    head = before_name
+    if calls.is_json:
+        head = f"(?:{head}|(?P<EARLY>{pattern_of('{' + BEFORE_EARLY_ARGUMENTS)}))"
+    marked = marker + pattern_of(calls.begin) + head
+    later = [marked]
     if calls.head_is_marked or calls.separator.strip():
-        later.append(pattern_of(calls.separator) + before_name)
-    first = f"(?:{marker})?{bare}" if before_name.replace(SPACE, "") else marker + bare
+        later.append(pattern_of(calls.separator) + head)
+    first = f"{marked}|{bare}" if before_name.replace(SPACE, "") else marked
     closers = [*parts_of(calls.tail), *filter(None, [pattern_of(calls.end)])]
     key = calls.tags and pattern_of(calls.tags.start, captures | {"KEY": r"(?P<KEY>[^\n]{1,1024}?)"})
     return _Patterns(
@@ -108,37 +121,74 @@ class CallReader:
         return events, rest
 
     def _read_first_head(self, is_last: bool) -> bool:
-        started = self._start_call(self._patterns.first)
+        has_marker = self._text.lstrip(WHITESPACE).startswith(openings_of(self._format.marker))
+        started = self._start_call(self._patterns.first, is_bare=not has_marker)
         if started is None and is_last:
             # Without a marker, what has come so far may as well be content.
-            has_marker = self._text.startswith(openings_of(self._format.marker))
             self.is_broken |= has_marker or not self._text.startswith(BARE_STARTS)
             self._text = "" if self.is_broken else self._text
         if started is False or (started is None and is_last):
             self._step = self._end_block
         return bool(started)
 
-    def _start_call(self, before_name: regex.Pattern[str]) -> bool | None:
+    def _start_call(self, before_name: regex.Pattern[str], is_bare: bool = False) -> bool | None:
         """Returns whether the text begins with a call's head, or None if it is too early to say."""
         before = before_name.match(self._text.lstrip(WHITESPACE), partial=True)
         if before is None or before.partial:
             return None if before else False
         rest = before.string[before.end() :]
+        if before.groupdict().get("EARLY"):
+            self._end_call()
+            self._open_call()
+            self._text = rest
+            self._step = self._read_early_arguments
+            return True
+        heads = [self._patterns.after_name]
+        if self._format.is_json and not is_bare:
+            heads.append(_WITHOUT_ARGUMENTS)
         may_match = False
-        for name in self._schemas:
-            after = rest.startswith(name) and self._patterns.after_name.match(rest, len(name), partial=True)
+        for name, head in product(self._schemas, heads):
+            after = rest.startswith(name) and head.match(rest, len(name), partial=True)
             if after and not after.partial:
                 self._end_call()
-                self._begin_call(name, after.groupdict())
+                self._open_call()
+                self._name_call(name, after.groupdict())
                 self._text = rest[after.end() :]
+                if head is _WITHOUT_ARGUMENTS:
+                    self._write("{}")
+                    self._end_arguments()
                 return True
             may_match |= bool(after) or name.startswith(rest)
         return None if may_match else False
 
-    def _begin_call(self, name: str, slots: dict[str, str | None]) -> None:
+    def _read_early_arguments(self, is_last: bool) -> bool:
+        """They are held back, since a call's first event has its name."""
+        written, rest = self._value.feed(self._text)
+        self._arguments.append(written)
+        self._text = rest or ""
+        if rest is not None:
+            self._step = self._read_late_name
+        return rest is not None
+
+    def _read_late_name(self, is_last: bool) -> bool:
+        found = _LATE_NAME.match(self._text, partial=True)
+        if found and found.partial:
+            return False
+        if not found or found["NAME"] not in self._schemas:
+            self._step = self._discard
+            return True
+        self._text = self._text[found.end() :]
+        self._name_call(found["NAME"], {})
+        self._events.append(Arguments("".join(self._arguments)))
+        self._end_arguments()
+        return True
+
+    def _name_call(self, name: str, slots: dict[str, str | None]) -> None:
         self._events.append(CallStart(name, self._new_id(name, slots)))
         self.num_calls += 1
         self._name = name
+
+    def _open_call(self) -> None:
         self._arguments = []
         self._needs_check = self._checks_all
         self._is_open = True
@@ -202,11 +252,16 @@ class CallReader:
         if rest is None:
             return False
         if self._format.tags:
+            # In text with a pattern or a length, the grammar knows no other end than the closing tag.
+            self._needs_check |= isinstance(self._value, TaggedText) and self._value.lacks_closing_tag
             self._step = self._read_key
         else:
-            self._end_call()
-            self._step = self._read_closers
+            self._end_arguments()
         return True
+
+    def _end_arguments(self) -> None:
+        self._end_call()
+        self._step = self._read_closers
 
     def _read_closers(self, is_last: bool) -> bool:
         self._text = self._text.lstrip(WHITESPACE)
@@ -215,6 +270,9 @@ class CallReader:
         started = self._start_call(self._patterns.later)
         if started or (started is None and not is_last):
             return bool(started)
+        if started is False and not self._closers:
+            self._step = self._end_block
+            return False
         may_match = False
         for place, closer in enumerate(self._closers):
             found = closer.match(self._text, partial=True)

@@ -45,6 +45,9 @@ class ArgumentTags:
     end: str
     # Layout on each side of a value.
     padding: str = ""
+    # For a family that forgets `end`: the texts that show that the next argument begins, and that the block
+    # of calls has ended. Text cannot contain them.
+    implied_ends: tuple[str, str] | tuple[()] = ()
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,11 @@ class CallFormat:
     def head_is_marked(self) -> bool:
         """Whether a call's head shows by itself that a call begins, so that the marker may be missing."""
         return self.head.lstrip().startswith("<") or not self.marker
+
+    @property
+    def is_json(self) -> bool:
+        """Whether a call is one JSON object, which holds the name and the arguments."""
+        return self.head.startswith("{")
 
     @property
     def texts(self) -> tuple[str, ...]:
@@ -120,6 +128,8 @@ CHANNELS = ReasoningFormat(
         "<|start|>assistant",
         "<|channel|>final",
         "<|channel|>commentary",
+        # The model sometimes makes a call in this channel, whose recipient then follows the space.
+        "<|channel|>analysis ",
         "<|constrain|>json",
         "<|constrain|>JSON",
         "<|message|>",
@@ -131,15 +141,24 @@ CHANNELS = ReasoningFormat(
         ("<|constrain|>json", ""),
         ("<|message|>",),
     ),
-    before_call=(("<|start|>assistant", ""), ("<|channel|>commentary", "")),
+    before_call=(("<|start|>assistant", ""), ("<|channel|>commentary", "<|channel|>analysis ", "")),
 )
 
 _JSON_HEAD = '{"name": "NAME", ("arguments" or "parameters"): '
+# After a marker, a call in JSON may have its keys in the other order, or have no arguments.
+BEFORE_EARLY_ARGUMENTS = '("arguments" or "parameters"): '
+AFTER_EARLY_ARGUMENTS = ', "name": "NAME"'
+WITHOUT_ARGUMENTS = '"NAME"}'
 HERMES = CallFormat("<tool_call>\n", _JSON_HEAD, tail="}", end="\n</tool_call>", between_blocks="\n")
 QWEN_XML = CallFormat(
     marker="<tool_call>\n",
     head="<function=NAME>",
-    tags=ArgumentTags("\n<parameter=KEY>", "</parameter>", padding="\n"),
+    tags=ArgumentTags(
+        "\n<parameter=KEY>",
+        "</parameter>",
+        padding="\n",
+        implied_ends=("\n<parameter=", "\n</function>\n</tool_call>"),
+    ),
     tail="\n</function>",
     end="\n</tool_call>",
     between_blocks="\n",

@@ -2,25 +2,31 @@
 
 It must see a call wherever the reader does, so its free text follows the steps of `engine/sections.py`.
 llguidance's lexer is greedy and never goes back. So all that lies between two calls' arguments is one lexeme,
-which ends where the function's name begins.
+which ends where the function's name begins, or at the brace of a call in JSON.
 """
 
 import json
 import logging
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
-from npu_runtime.chat.argument_grammar import JSON_OPTIONS, ArgumentGrammar, Rules
-from npu_runtime.chat.formats import CallFormat, ReasoningFormat
+from npu_runtime.chat.argument_grammar import AFTER_BLOCK, AFTER_CALL, JSON_OPTIONS, ArgumentGrammar, Rules
+from npu_runtime.chat.formats import (
+    AFTER_EARLY_ARGUMENTS,
+    BEFORE_EARLY_ARGUMENTS,
+    WITHOUT_ARGUMENTS,
+    CallFormat,
+    ReasoningFormat,
+)
 from npu_runtime.chat.phrases import SPACE, parts_of, pattern_of, patterns_around
-from npu_runtime.chat.text_patterns import ANY_TEXT, any_of, literal
+from npu_runtime.chat.text_patterns import ANY_TEXT, any_of, literal, text_without_any
 from npu_runtime.chat.tools import Tools
 from npu_runtime.chat.variants import SchemaTooLargeError, ToolSchema
 from npu_runtime.errors import InvalidRequestError
 from npu_runtime.request_limits import DEFAULT_LIMITS
 from npu_runtime.sampling.grammar import grammar_of, grammar_problem, schema_of
-from npu_runtime.sampling.markers import Markers
+from npu_runtime.sampling.markers import IN_REASONING, Markers
 from npu_runtime.sampling.schemas import enforceable
 from npu_runtime.sampling.structure import GRAMMAR_BYTES_PER_SCHEMA_BYTE, Structure
 from npu_runtime.validation import check_utf8
@@ -28,6 +34,7 @@ from npu_runtime.validation import check_utf8
 logger = logging.getLogger(__name__)
 
 _LARGEST_GRAMMAR = DEFAULT_LIMITS.max_schema_bytes * GRAMMAR_BYTES_PER_SCHEMA_BYTE
+_NOT_A_CALL = r"[^ \t\r\n;,<\[\{]"
 
 
 @dataclass(frozen=True)
@@ -95,6 +102,7 @@ def _outline(schema: Any) -> dict[str, Any]:
 
 
 def _arguments(rules: Rules, calls: CallFormat, schema: ToolSchema) -> str:
+    """Between tags, the rule includes all that follows the call. In JSON it does not."""
     arguments = ArgumentGrammar(rules, schema)
     return arguments.between_tags(calls.tags) if calls.tags else f"WHITESPACE? {arguments.as_json()}"
 
@@ -111,21 +119,24 @@ class _AnswerGrammar:
         self._shape = shape
         self._markers = shape.markers
         self._rules = Rules()
-        self._arguments = {
-            name: _arguments(self._rules, shape.calls, ToolSchema(name, schema))
-            for name, schema in schemas.items()
-        }
+        self._tools = {name: ToolSchema(name, schema) for name, schema in schemas.items()}
         calls = shape.calls
-        self._before_name, self._after_name = patterns_around(calls.head, "NAME")
-        self._bare_opener = pattern_of(calls.begin) + self._before_name
-        openers = [pattern_of(calls.marker) + self._bare_opener]
+        self._arguments = {name: _arguments(self._rules, calls, tool) for name, tool in self._tools.items()}
+        before_name, self._after_name = patterns_around(calls.head, "NAME")
+        self._bare_opener = pattern_of(calls.begin) + before_name
+        # The part of a head that belongs to the lexeme before the call.
+        self._head_start = pattern_of("{") if calls.is_json else before_name
+        self._head_rest = before_name.removeprefix(self._head_start)
+        openers = [pattern_of(calls.marker) + pattern_of(calls.begin) + self._head_start]
         if calls.head_is_marked:
-            openers.append(self._before_name)
-        # All that stands before the name of a block's first call.
+            openers.append(self._head_start)
+        # All that stands before a block's first call.
         self._opener = self._rules.terminal(f"/{'|'.join(openers)}/")
 
     def write(self) -> str:
         is_free = self._shape.content is None and not self._shape.forced
+        if self._arguments:
+            self._write_what_follows_calls(with_prose=is_free)
         return self._rules.grammar(self._free_answer() if is_free else self._bound_answer())
 
     def _free_answer(self) -> str:
@@ -140,14 +151,15 @@ class _AnswerGrammar:
             lead = terminal(f"{opening} /{self._bare_opener}/")
             after_name = terminal(f"/{self._after_name}/")
             for name, arguments in self._arguments.items():
-                bare_calls.append(f"{lead} {terminal(f'{literal(name)} {after_name}')} {arguments}")
+                bare_calls.append(
+                    f"{lead} {terminal(f'{literal(name)} {after_name}')} {arguments} {AFTER_CALL}"
+                )
             named = f"{any_of(list(self._arguments))} {after_name} {ANY_TEXT}"
             content = terminal(f"{self._text_without(self._markers.call_starts)} & ~({named})")
             before_calls.append(f"{lead} {terminal(f'{content} {self._opener}')}")
             without_calls.append(f"{lead} {content}")
-        first_call = " | ".join([f"({' | '.join(before_calls)}) {self._call()}", *bare_calls])
-        answer = " | ".join([*without_calls, f"({first_call}) {self._later_calls(with_prose=True)}"])
-        if self._markers.place == "reasoning":
+        answer = " | ".join([*without_calls, f"({' | '.join(before_calls)}) {self._call}", *bare_calls])
+        if self._markers.place in IN_REASONING:
             return f"{self._unclosed_thought()} | {self._thought()} ({answer})"
         return answer
 
@@ -158,16 +170,15 @@ class _AnswerGrammar:
         options = []
         if self._arguments:
             opener = terminal(f"{_layout(shape.reasoning.before_call)} {self._opener}")
-            first_calls = [f"{opener} {self._call()}"]
+            options.append(f"{opener} {self._call}")
             if shape.has_bare_calls:
-                first_calls += self._bare_calls_beside_content()
-            options.append(f"({' | '.join(first_calls)}) {self._later_calls(with_prose=False)}")
+                options += (f"{each} {AFTER_CALL}" for each in self._bare_calls_beside_content())
         if shape.content and not shape.forced:
             before = _layout(shape.reasoning.before_content)
             options.append(f"{terminal(before) if before else ''} {self._content(shape.content)}")
         # After a lexeme that might go on, llguidance misses a structural tag's trigger of one character.
         after_thought = "" if shape.content and shape.content.structural_tag else f"/{SPACE}/"
-        if self._markers.place == "reasoning":
+        if self._markers.place in IN_REASONING:
             lead = terminal(f"{self._thought()} {after_thought}")
         elif self._markers.reasoning_starts:
             starts = any_of(self._markers.reasoning_starts)
@@ -192,32 +203,63 @@ class _AnswerGrammar:
             for name, arguments in self._arguments.items()
         ]
 
+    @cached_property
     def _call(self) -> str:
-        """A call, from its name to the end of its arguments."""
+        """A call from the end of `_head_start` on, and all that follows it."""
         rules = self._rules
-        after_name = rules.terminal(f"/{self._after_name}/") if self._after_name else ""
-        options = (f"{literal(name)} {after_name} {each}" for name, each in self._arguments.items())
-        return rules.rule(" | ".join(options))
-
-    def _later_calls(self, with_prose: bool) -> str:
-        """All that follows the first call's arguments. A model may leave out closing markers."""
         calls = self._shape.calls
+        after_name = rules.terminal(f"/{self._after_name}/") if self._after_name else ""
+        named = " | ".join(f"{literal(name)} {after_name} {each}" for name, each in self._arguments.items())
+        if calls.tags:
+            return rules.rule(named)
+        return rules.rule(f"({self._json_call(named) if calls.is_json else named}) {AFTER_CALL}")
+
+    def _json_call(self, named: str) -> str:
+        """`named` has each name with its arguments. A call may also lack them, or have them first."""
         terminal = self._rules.terminal
+        if without_arguments := [name for name, tool in self._tools.items() if tool.may_be_empty()]:
+            closing = terminal(f"/{patterns_around(WITHOUT_ARGUMENTS, 'NAME')[1]}/")
+            named += f" | {any_of(without_arguments)} {closing}"
+        before_name, after_name = patterns_around(AFTER_EARLY_ARGUMENTS, "NAME")
+        late_key = terminal(f"/{before_name}/")
+        quote = terminal(f"/{after_name}/")
+        early = " | ".join(f"{each} {late_key} {literal(name)}" for name, each in self._arguments.items())
+        early_key = terminal(f"/{pattern_of(BEFORE_EARLY_ARGUMENTS)}/")
+        return f"{terminal(f'/{self._head_rest}/')} ({named}) | {early_key} ({early}) {quote}"
+
+    def _write_what_follows_calls(self, with_prose: bool) -> None:
+        """Writes the rules AFTER_CALL and AFTER_BLOCK. A model may leave out closing markers."""
+        calls = self._shape.calls
         tail = "".join(f"(?:{part})?" for part in parts_of(calls.tail))
         end = pattern_of(calls.end)
         closers = f"/{tail}(?:{end})?/"
         # Between tags, only a closing marker shows that no argument is to follow.
-        endings = [f"({closers} & /(?s:.+)/)" if calls.tags else closers]
+        last_closers = f"({closers} & /(?s:.+)/)" if calls.tags else closers
         if not self._shape.parallel:
-            return terminal(endings[0])
+            self._rules.lines += [f"{AFTER_CALL}: {self._rules.terminal(last_closers)}", f'{AFTER_BLOCK}: ""']
+            return
+        # Whitespace may lead to another call, and must not force one.
+        endings = [f"{last_closers} /{SPACE}/"]
         joints = [f"{closers} {self._opener}"]
         if separator := pattern_of(calls.separator):
-            joints.append(f"/{tail}{separator}{self._before_name}/")
-        if with_prose and end:
-            _, prose_and_opener, prose = self._prose(has_bare_calls=False)
-            joints.append(f"/{tail}{end}/ {prose_and_opener}")
-            endings.append(f"/{tail}{end}/ {prose}")
-        return f"({terminal(' | '.join(joints))} {self._call()})* {terminal(' | '.join(endings))}"
+            joints.append(f"/{tail}{separator}{self._head_start}/")
+        joint_after_block = self._opener
+        ending_after_block = f"/{SPACE}/"
+        if with_prose and calls.marker:
+            _, joint_after_block, ending_after_block = self._prose(has_bare_calls=False)
+            # If no marker ends the block, its first sign must show that the text is not another call.
+            closed = f"/{tail}{end}/" if end else f"/{pattern_of(calls.tail)}/" if calls.tail else ""
+            condition = "" if end else f" & /{SPACE}{_NOT_A_CALL}(?s:.*)/"
+            joints.append(f"{closed} ({joint_after_block}{condition})")
+            endings.append(f"{closed} ({ending_after_block}{condition})")
+        self._write_sequel(AFTER_CALL, " | ".join(joints), " | ".join(endings))
+        self._write_sequel(AFTER_BLOCK, joint_after_block, ending_after_block)
+
+    def _write_sequel(self, name: str, joint: str, ending: str) -> None:
+        """The rule for text that leads to another call, or else ends the answer."""
+        terminal = self._rules.terminal
+        body = f"{terminal(joint)} {self._call} | {terminal(ending)}"
+        self._rules.lines.append(f"{name}: {body}")
 
     def _prose(self, has_bare_calls: bool) -> tuple[str, str, str]:
         """Terminals for text up to an opening, for text up to a call's name, and for text without a call."""
@@ -246,4 +288,4 @@ class _AnswerGrammar:
         return self._text_without(self._markers.reasoning_ends)
 
     def _text_without(self, markers: tuple[str, ...]) -> str:
-        return self._rules.terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {any_of(markers)} {ANY_TEXT})")
+        return self._rules.terminal(text_without_any(markers))

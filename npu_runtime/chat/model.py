@@ -41,7 +41,10 @@ class ChatModel:
     def prepare(self, conversation: Conversation, params: SamplingParams) -> PreparedChat:
         tools = Tools.read(conversation)
         prompt = self._write(conversation, tools)
-        plan = plan_answer(self._format, tools, prompt.escaped_text, self.capped(params), self._tokenizer)
+        params = self.capped(params)
+        plan = plan_answer(
+            self._format, tools, prompt.escaped_text, params, self._tokenizer, prompt.continued
+        )
         return PreparedChat(prompt.token_ids, plan)
 
     def prompt(self, conversation: Conversation) -> Prompt:

@@ -30,6 +30,8 @@ class Prompt(NamedTuple):
     # A control token that a client typed has a break in it here.
     escaped_text: str
     token_ids: list[int]
+    # The content of the message that the answer continues, with the same breaks.
+    continued: str = ""
 
     @property
     def text(self) -> str:
@@ -63,13 +65,13 @@ class PromptWriter:
                 "'tool_choice', or set 'chat_template' to a template that lists them"
             )
         try:
-            text = check_utf8(self._render(conversation, template), "the conversation")
+            text, continued = self._render(conversation, template)
         except TemplateFailedError as cause:
             reason = without_breaks(str(cause))
             raise InvalidRequestError(f"the chat template refused the messages: {reason}") from None
         except RecursionError:
             raise InvalidRequestError("the conversation is nested too deeply") from None
-        return Prompt(text, self._encode(text))
+        return Prompt(text, self._encode(check_utf8(text, "the conversation")), continued)
 
     def _find_control_tokens(self, written_call: str) -> set[str]:
         """The special tokens, and the other added tokens that give a prompt or an answer its structure."""
@@ -81,7 +83,8 @@ class PromptWriter:
             if len(text) > 1 and (is_special or (_TAG.fullmatch(text) and text in structure))
         }
 
-    def _render(self, conversation: Conversation, template: ProbedTemplate) -> str:
+    def _render(self, conversation: Conversation, template: ProbedTemplate) -> tuple[str, str]:
+        """Returns the prompt, and the content that it leaves open."""
         if isinstance(conversation.messages, list) and len(conversation.messages) >= self._max_model_len:
             raise too_long(f"{len(conversation.messages)} messages", self._max_model_len)
         escaper = Escaper(self._tokens, self._turn_tokens, self._max_model_len)
@@ -106,7 +109,9 @@ class PromptWriter:
             if fitted == tools:
                 raise
             text = template.render(messages, fitted, variables)
-        return _cut_at_open_end(text, last.content) if conversation.continue_final_message else text
+        if conversation.continue_final_message:
+            return _cut_at_open_end(text, last.content), last.content
+        return text, ""
 
     def _check_variables(self, variables: dict[str, Any], template: ProbedTemplate) -> None:
         self._tokenizer.check_template_variables(variables)

@@ -39,6 +39,10 @@ def any_of(texts: list[str] | tuple[str, ...]) -> str:
     return f"({' | '.join(map(literal, texts))})"
 
 
+def text_without_any(markers: tuple[str, ...]) -> str:
+    return f"{ANY_TEXT} & ~({ANY_TEXT} {any_of(markers)} {ANY_TEXT})"
+
+
 def text_without(tag: str) -> str:
     """Any text that lacks the tag, whose first character comes only once in it.
 

@@ -29,7 +29,8 @@ class Tools:
             raise InvalidRequestError(f"'tools' must be a list, not {quote(conversation.tools)}")
         schemas = dict(map(_read_tool, conversation.tools))
         parallel = conversation.parallel_tool_calls
-        match conversation.tool_choice:
+        choice = conversation.tool_choice
+        match choice.lower() if isinstance(choice, str) else choice:
             case "none":
                 return None
             case "auto":
@@ -43,7 +44,7 @@ class Tools:
                 if schemas.keys() >= set(names):
                     return cls({name: schemas[name] for name in names}, mode == "required", parallel)
         raise InvalidRequestError(
-            f"'tool_choice' cannot be {quote(conversation.tool_choice)}: "
+            f"'tool_choice' cannot be {quote(choice)}: "
             "it is none or auto, or with 'tools' required or one of them"
         )
 

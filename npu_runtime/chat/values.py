@@ -78,7 +78,8 @@ class TaggedJsonValue:
 
     def __init__(self, tags: ArgumentTags) -> None:
         self._value: JsonValue | None = JsonValue()
-        self._end = MarkerSearch((tags.end,), holds_whitespace=False)
+        self._end = tags.end
+        self._after_value = ""
 
     def feed(self, text: str) -> tuple[str, str | None]:
         written = ""
@@ -88,9 +89,11 @@ class TaggedJsonValue:
                 return written, None
             self._value = None
             text = after_value
-        # What the grammar would not have allowed before the tag spoils the JSON, so the check finds it.
-        before, found, rest = self._end.split(text, is_last=False)
-        return written + "".join(before.split()), rest if found else None
+        rest = (self._after_value + text).lstrip(WHITESPACE)
+        if self._end.startswith(rest) and rest != self._end:
+            self._after_value = rest
+            return written, None
+        return written, rest.removeprefix(self._end)
 
 
 class TaggedText:
@@ -98,7 +101,10 @@ class TaggedText:
 
     def __init__(self, tags: ArgumentTags, other_types: set[str], is_valid: Callable[[str], bool]) -> None:
         self._padding = tags.padding
-        self._end = MarkerSearch((tags.padding + tags.end, tags.end), holds_whitespace=False)
+        self._implied_ends = tags.implied_ends
+        ends = (tags.padding + tags.end, tags.end, *tags.implied_ends)
+        self._end = MarkerSearch(ends, holds_whitespace=False)
+        self.lacks_closing_tag = False
         self._brackets = tuple(bracket for name, bracket in _BRACKETS.items() if name in other_types)
         self._may_be_other = bool(other_types)
         self._is_valid = is_valid
@@ -107,10 +113,13 @@ class TaggedText:
         self._is_bracketed = False
 
     def feed(self, text: str) -> tuple[str, str | None]:
+        text, found, rest = self._end.split(text, is_last=False)
         if text and self._padding:
             text = text.removeprefix(self._padding)
             self._padding = ""
-        text, found, rest = self._end.split(text, is_last=False)
+        if found in self._implied_ends:
+            self.lacks_closing_tag = True
+            rest = found + rest
         opening_quote = ""
         if self._held is not None:
             self._held.append(text)

@@ -65,6 +65,9 @@ class ToolSchema:
             self.report("it allows no object")
         return variants or [{"type": {"object"}}]
 
+    def may_be_empty(self) -> bool:
+        return any(not each.get("required") and not each.get("minProperties") for each in self.objects())
+
     def variants(self, schema: Any, followed: tuple[str, ...] = ()) -> list[Variant]:
         """`followed` has the references that led here. One that leads back to itself adds nothing."""
         self._spend(1)

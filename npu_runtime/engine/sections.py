@@ -72,8 +72,6 @@ class Sections:
         self.place: Place | Literal["calls"] = place or markers.place
         self._in_reasoning = MarkerSearch(markers.reasoning_ends)
         self._in_content = MarkerSearch(markers.call_starts + markers.content_ends)
-        # Whether the reasoning has no text yet. Models repeat a start that the prompt has written.
-        self._reasoning_is_new = True
         # At an opening: the whitespace so far, and the text that may become a marker.
         self._whitespace: list[str] = []
         self._begun = ""
@@ -88,7 +86,7 @@ class Sections:
             elif self.place == "calls":
                 pieces.append(("calls", rest))
                 rest = None
-            elif self.place == "reasoning" and not self._reasoning_is_new:
+            elif self.place == "begun_reasoning":
                 rest = self._read_reasoning(rest, is_last, pieces)
             else:
                 rest = self._read_opening(rest, is_last, pieces)
@@ -115,11 +113,10 @@ class Sections:
             return None
         pieces.append(("layout", found))
         self.place = "opening"
-        self._reasoning_is_new = True
         return rest
 
     def _read_opening(self, text: str, is_last: bool, pieces: list[Piece]) -> str | None:
-        """Reads an opening, or the very beginning of the reasoning."""
+        """Reads an opening, or the beginning of the reasoning, where models repeat the prompt's marker."""
         markers = self._markers
         text = self._begun + text
         body = text.lstrip(WHITESPACE)
@@ -145,7 +142,7 @@ class Sections:
             return body[len(marker) :]
         pieces.append(("layout", whitespace))
         if is_reasoning:
-            self._reasoning_is_new = False
+            self.place = "begun_reasoning"
         else:
             self.place = "calls" if marker else "content"
         return body

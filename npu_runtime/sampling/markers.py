@@ -11,8 +11,10 @@ _Marker = Annotated[str, Field(min_length=1, max_length=64)]
 _Markers = Annotated[tuple[_Marker, ...], Field(max_length=32, fail_fast=True)]
 
 # "opening" is any place where reasoning, content or a call may begin. At the "start" of an answer the same
-# may begin, but whitespace is content unless a marker follows it.
-Place = Literal["start", "opening", "reasoning", "content"]
+# may begin, but whitespace is content unless a marker follows it. "reasoning" becomes "begun_reasoning"
+# with its first text, after which whitespace is part of it.
+Place = Literal["start", "opening", "reasoning", "begun_reasoning", "content"]
+IN_REASONING = ("reasoning", "begun_reasoning")
 
 
 class Markers(Settings):

@@ -13,6 +13,9 @@ _ANNOTATIONS = {"title", "description", "default", "examples", "$comment", "depr
 # An escape, a character class, the start of a look-around, or any other character.
 _PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
 _LONGEST_CHECKED_PATTERN = 4096
+_BOUND_SIGNS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+# Libraries give the limits of a 64-bit type as bounds, and llguidance's arithmetic ends before them.
+_FARTHEST_BOUND = 10**18
 
 
 def enforceable(schema: Any) -> Any:
@@ -26,6 +29,11 @@ def enforceable(schema: Any) -> Any:
         kept["pattern"] = _enforceable_pattern(kept["pattern"])
         if not kept["pattern"]:
             del kept["pattern"]
+    if isinstance(patterns := kept.get("patternProperties"), dict):
+        kept["patternProperties"] = {_enforceable_pattern(key): each for key, each in patterns.items()}
+    for key, sign in _BOUND_SIGNS.items():
+        if isinstance(kept.get(key), int | float) and sign * kept[key] >= _FARTHEST_BOUND:
+            del kept[key]
     if isinstance(kept.get("propertyNames"), dict) and not {"properties", "patternProperties"} & kept.keys():
         kept |= _named_properties(kept["propertyNames"], kept.get("additionalProperties", True))
     return kept

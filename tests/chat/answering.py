@@ -120,11 +120,14 @@ class Speaker:
         limits = Limits(1 << 20, 1, 1, max_logprobs=0, block_size=16, vocab_size=self.size)
         self._intake = Intake(self.tokenizer, limits, {EOS}, seed=0)
 
-    def plan(self, chat_format, schemas=WEATHER, prompt="", choice="auto", parallel=True, **sampling):
+    def plan(
+        self, chat_format, schemas=WEATHER, prompt="", choice="auto", parallel=True, continued="", **sampling
+    ):
         listed = [{"function": {"name": name, "parameters": each}} for name, each in schemas.items()]
         tools = Tools.read(Conversation([], listed, choice, parallel))
         params = SamplingParams(**{"max_tokens": None} | sampling)
-        plan = plan_answer(FORMATS.get(chat_format, chat_format), tools, prompt, params, self.tokenizer)
+        chat_format = FORMATS.get(chat_format, chat_format)
+        plan = plan_answer(chat_format, tools, prompt, params, self.tokenizer, continued)
         return pickle.loads(pickle.dumps(plan))
 
     def recite(self, plan, text):

@@ -81,6 +81,10 @@ def check_walks(speaker, name, count):
     own = " ".join(chat_format.calls.texts + chat_format.reasoning.texts)
     calls = [write_calls(chat_format, call) for call in VALID.items()]
     signs = [*filter(own.__contains__, MARKER_TOKENS), *"\"'}],x7\n", "None", "null"]
+    if chat_format.calls.is_json:
+        signs += ['{"arguments": {"code": "AB1"}', ', "name": "get"', '{"name": "nothing"}']
+    if chat_format.calls.tags:
+        signs += chat_format.calls.tags.implied_ends
     # The endings of valid calls let a walk find its way out of a value.
     endings = [call[place:] for call in calls[:4] for place in range(1, len(call)) if call[place] in '<\n"}']
     whole = 0
@@ -173,6 +177,19 @@ def test_what_cannot_be_compiled_leaves_the_rest_enforced(speaker, name, schema,
         speaker.recite(plan, write_calls(FORMATS[name], ("f", {"v": value, "n": "one"})))
 
 
+@pytest.mark.parametrize("name", ["hermes", "qwen_xml"])
+@pytest.mark.parametrize(
+    ("bounds", "valid", "wrong"),
+    [({"exclusiveMinimum": 0, "maximum": 1}, 2.5e-05, 1e20), ({"minimum": 0.5}, 1e20, 1e-05)],
+)
+def test_a_number_with_bounds_may_have_an_exponent(speaker, name, bounds, valid, wrong):
+    plan = speaker.plan(name, {"f": closed({"v": {"type": "number", **bounds}})})
+    call = ("f", {"v": valid})
+    assert speaker.recite(plan, write_calls(FORMATS[name], call)).calls == [call]
+    with pytest.raises(RefusedError):
+        speaker.recite(plan, write_calls(FORMATS[name], ("f", {"v": wrong})))
+
+
 @pytest.mark.parametrize("name", ["hermes", "glm_47"])
 def test_an_object_may_have_more_properties_than_a_rule_has_bits(speaker, name):
     names = [f"p{number}" for number in range(70)]
@@ -226,6 +243,9 @@ def structured(**structure):
         ({"anyOf": [{"not": {}}, {"type": "string"}]}, "a", 1),
         ({"type": "string", "pattern": "^(?!\\.)(?!.*(\\.)\\.)[a-z.]+$"}, "a.b", "A"),
         ({"type": "string", "pattern": "^(a)\\1$", "maxLength": 2}, "aa", "aaa"),
+        ({"patternProperties": {"^(?!x)[a-z]+$": {}}, "additionalProperties": False}, {"a": 1}, {"A": 1}),
+        ({"type": "integer", "minimum": 0, "maximum": 2**63 - 1}, 2**62, -1),
+        ({"type": "number", "minimum": -1.7976931348623157e308}, 2.5, "a"),
         ({"oneOf": [{"type": "integer"}, {"type": "number", "maximum": 0}]}, 1, 0.5),
         (
             {"type": "object", "properties": {"title": {"const": {"title": 1}}}},

@@ -29,6 +29,7 @@ from tests.chat.answering import (
 OSLO = ("weather", {"city": "Oslo"})
 BERN = ("weather", {"city": "Bern"})
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+NAME_LAST = '{"arguments": {"city": "Bern"}, "name": "weather"}'
 TAGGED_FORMATS = ["qwen_xml", *map(in_full, ["deepseek_v32", "glm_45", "glm_47", "minimax"])]
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 NUMBER = {"json": {"type": "object", "properties": {"v": {"type": "integer"}}, "required": ["v"]}}
@@ -76,6 +77,15 @@ def test_reasoning_and_calls_are_read_back_whether_forced_or_not(speaker_with, n
         ("hermes", CALL.removesuffix("\n</tool_call>"), [OSLO]),
         ("hermes", CALL.removeprefix("<tool_call>\n"), [OSLO]),
         ("hermes", CALL.removesuffix("</tool_call>") + CALL, [OSLO, OSLO]),
+        ("hermes", f"<tool_call>{NAME_LAST}</tool_call>{CALL}", [BERN, OSLO]),
+        ("hermes", '<tool_call>\n{"name": "weather"}\n</tool_call>', [("weather", {})]),
+        ("granite", f'<|tool_call|>[{{"name": "weather"}}, {NAME_LAST}]', [("weather", {}), BERN]),
+        ("mistral_list", f"[TOOL_CALLS][{NAME_LAST}, {NAME_LAST}]", [BERN, BERN]),
+        (
+            "gpt_oss",
+            '<|channel|>analysis to=functions.weather <|constrain|>json<|message|>{"city":"Oslo"}',
+            [OSLO],
+        ),
         ("qwen_xml", f"<tool_call>\n{function('Bern')}</tool_call>", [BERN]),
         ("qwen_xml", f"{function('Bern')}</function>\n</tool_call>", [BERN]),
         (
@@ -183,6 +193,81 @@ def test_the_schema_gives_a_value_between_tags_its_type(speaker, name, schema, t
     if not isinstance(value, str):
         written = written.replace('string="true"', 'string="false"')
     assert speaker.recite(speaker.plan(name, schemas), written).calls == [("f", {"a": value})]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "a <parameter=b>\n</function>\n", "a <parameter=b>\n</function>\n"),
+        ({"type": "string"}, "", ""),
+        ({"type": "string", "format": "date"}, "2024-01-31", "2024-01-31"),
+        ({"enum": [1, "open"]}, "open", "open"),
+        ({"type": "integer"}, "3", 3),
+        ({"type": "array"}, "['a']", ["a"]),
+    ],
+)
+@pytest.mark.parametrize("layout", ["\n@\n", "@</parameter>"], ids=["no closing tag", "no padding"])
+def test_qwen_may_leave_out_what_surrounds_a_value(speaker, layout, schema, text, value):
+    schemas = {"f": {"properties": {"a": schema, "b": schema}, "required": ["a", "b"]}}
+    if "</parameter>" in layout:
+        text, value = (each.strip() if isinstance(each, str) else each for each in (text, value))
+    written = layout.replace("@", text)
+    call = f"<tool_call>\n<function=f>\n<parameter=b>{written}<parameter=a>{written}</function>\n</tool_call>"
+    answer = speaker.recite(speaker.plan("qwen_xml", schemas), f"{call}\n{call}\nDone.")
+    assert answer.parts == ("", "Done.", [("f", {"a": value, "b": value})] * 2, "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("hermes", '<tool_call>{"name": "weather"}'),
+        ("hermes", '<tool_call>{"arguments": {"city": "Oslo"}, "name": "now"}'),
+        ("qwen_xml", "<tool_call><function=weather><parameter=note>\nHi\n</function>\n</tool_call>"),
+    ],
+)
+def test_a_call_that_strays_from_the_format_is_still_held_to_its_schema(speaker, name, text):
+    schemas = {"weather": WEATHER["weather"] | {"required": ["city"]}, "now": {"additionalProperties": False}}
+    with pytest.raises(RefusedError):
+        speaker.recite(speaker.plan(name, schemas), text)
+
+
+@pytest.mark.parametrize("name", EVERY_FORMAT)
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_whitespace_after_a_call_does_not_force_another(speaker, name, choice):
+    answer = speaker.recite(speaker.plan(name, choice=choice), write_calls(FORMATS[name], OSLO) + "\n")
+    assert answer.parts == ("", "", [OSLO], "tool_calls")
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_content_may_follow_a_call_that_no_marker_ends(speaker, name):
+    answer = speaker.recite(speaker.plan(name), write_calls(FORMATS[name], OSLO) + "\n\nI have asked.")
+    assert answer.parts == ("", "I have asked.", [OSLO], "tool_calls")
+
+
+@pytest.mark.parametrize("name", EVERY_FORMAT)
+def test_a_model_that_prefers_whitespace_completes_a_forced_call(speaker, name):
+    schema = {"properties": {"a": {"const": [1]}}, "required": ["a"], "additionalProperties": False}
+    plan = speaker.plan(ChatFormat(FORMATS[name].calls, None), {"f": schema}, "", "Required", False)
+    space, *_ = speaker.encode(" ")
+    answer, length = speaker.run(
+        plan,
+        lambda allowed, place: space if allowed >> space & 1 and place < 2000 else allowed.bit_length() - 1,
+    )
+    assert (answer.calls, answer.finish_reason) == ([("f", {"a": [1]})], "tool_calls")
+    assert length < 2000
+
+
+@pytest.mark.parametrize(
+    ("continued", "expected"),
+    [
+        ("<think>\nLet me", (" see.", "Four.")),
+        ("<think>Hm.</think>Let me", ("", " see.</think>Four.")),
+        ("The tag <think> lets me", ("", " see.</think>Four.")),
+    ],
+)
+def test_a_continued_message_may_be_inside_its_reasoning(speaker, continued, expected):
+    plan = speaker.plan("hermes", prompt=continued, continued=continued)
+    assert speaker.recite(plan, " see.</think>Four.").parts == (*expected, [], "stop")
 
 
 @pytest.mark.parametrize("name", FORMATS)
