@@ -54,9 +54,11 @@ class Training:
         if self.config.world_size > 1:
             raise ConfigError("a head is trained on one device; remove the parallel sizes from model.json")
         folder = checkpoint_folder(self.config)
-        workspace = Workspace(
-            self.folder, str(folder.resolve()) if Path(self.config.model).is_dir() else self.config.model
-        )
+        # A revision has no effect on a folder.
+        is_folder = Path(self.config.model).is_dir()
+        model = str(folder.resolve()) if is_folder else self.config.model
+        revision = None if is_folder else self.config.revision
+        workspace = Workspace(self.folder, model, revision, self.config.hf_overrides)
         checkpoint = Checkpoint(folder, self.config.hf_overrides)
         engine = Engine(self._engine_config(checkpoint.architecture.spec), checkpoint)
         workspace.add_time()

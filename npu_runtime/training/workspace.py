@@ -2,8 +2,10 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
+from pydantic import Field
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
@@ -19,27 +21,41 @@ class Spent(Settings):
     error = ConfigError
 
     model: str
+    revision: str | None = None
+    hf_overrides: dict[str, Any] = Field(default_factory=dict)
     writing_seconds: float = 0
     learning_seconds: float = 0
 
 
 class Workspace:
-    def __init__(self, folder: Path, model: str) -> None:
-        self._folder, self._work = folder, folder / "training"
-        self.spent = Spent(model=model)
+    def __init__(
+        self,
+        folder: Path,
+        model: str,
+        revision: str | None = None,
+        hf_overrides: dict[str, Any] | None = None,
+    ) -> None:
+        """The texts hold hidden states, so a run resumes only with the model that wrote them."""
+        self._folder = folder
+        self._work = folder / "training"
+        fresh = Spent(model=model, revision=revision, hf_overrides=hf_overrides or {})
+        self.spent = fresh
         if (self._work / "progress.json").exists():
             self.spent = Spent.model_validate(read_json_object(self._work / "progress.json"))
         elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise ConfigError(f"{folder} is neither empty nor a training run that can be resumed")
         if self.spent.model != model:
             raise ConfigError(f"{folder} holds a run for the model {quote(self.spent.model)}")
+        for key in ("revision", "hf_overrides"):
+            if (saved := getattr(self.spent, key)) != getattr(fresh, key):
+                raise ConfigError(f"{folder} holds a run with another {key!r}, which was {quote(saved)}")
 
     def add_time(self, writing: float = 0, learning: float = 0) -> None:
-        spent = self.spent
-        self.spent = Spent(
-            model=spent.model,
-            writing_seconds=spent.writing_seconds + writing,
-            learning_seconds=spent.learning_seconds + learning,
+        self.spent = self.spent.model_copy(
+            update={
+                "writing_seconds": self.spent.writing_seconds + writing,
+                "learning_seconds": self.spent.learning_seconds + learning,
+            }
         )
         _write(self._work / "progress.json", json.dumps(self.spent.model_dump()).encode())
 

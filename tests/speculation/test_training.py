@@ -148,6 +148,21 @@ def test_a_damaged_file_of_texts_is_named_and_can_be_deleted(tmp_path):
     assert [len(text.token_ids) for text in workspace.texts()] == [3, 4]
 
 
+def test_a_run_resumes_only_with_the_same_revision_and_overrides(tiny, tmp_path):
+    same = ("org/model", "v1", {"rope_theta": 5.0})
+    Workspace(tmp_path / "hub", *same).add_time(writing=3)
+    assert Workspace(tmp_path / "hub", *same).spent.writing_seconds == 3
+    with pytest.raises(ConfigError, match="another 'revision', which was 'v1'"):
+        Workspace(tmp_path / "hub", "org/model", "v2", {"rope_theta": 5.0})
+
+    # Earlier releases wrote neither key.
+    (tmp_path / "old/training").mkdir(parents=True)
+    (tmp_path / "old/training/progress.json").write_text(json.dumps({"model": str(tiny().resolve())}))
+    config = EngineConfig(model=tiny(), revision="idle", hf_overrides={"rms_norm_eps": 0.1})
+    with pytest.raises(ConfigError, match="another 'hf_overrides'"):
+        Training(config, tmp_path / "old", 1, 100, [], lambda seconds, activity: None).run()
+
+
 def test_other_folders_and_later_formats_are_refused(tiny, load, trained, tmp_path):
     with pytest.raises(ConfigError, match="neither empty nor a training run"):
         Workspace(tiny(), "m")
