@@ -68,21 +68,31 @@ def failure_reasons(kind: type[NpuError] = NpuError) -> list[str]:
 
 # The names of inputs, parameters and limits. Anything else in quotes may be a client's text.
 _OWN_NAMES = """
-    add_generation_prompt allowed_token_ids arguments bad_words beam_width best_of cache_salt
-    chat_template_kwargs choice content context_management continue_final_message detokenize documents echo
-    embedding_request frequency_penalty grammar guided_decoding ignore_eos image include_stop_str_in_output
-    input input_ids input_schema instructions json json_object logit_bias logprobs lora_name max_body_bytes
-    max_completion_tokens max_logprob_bytes max_logprobs max_model_len max_n max_open_bytes
-    max_output_tokens max_parameter_bytes max_parameter_depth max_prompt_bytes max_schema_bytes
-    max_stop_length max_stop_strings max_tokens max_unsent_bytes max_unsent_bytes max_waiting_requests messages min_p
-    min_tokens modalities model n name parameters presence_penalty previous_response_id priority prompt
-    prompt_logprobs regex repetition_penalty response_format role sampling_parameters seed
-    skip_special_tokens stop stop_sequences stop_token_ids stop_words stream stream_options structural_tag
-    structured_outputs suffix system temperature text_input thinking timeout tokens tool_calls tool_choice
-    tools top_k top_logprobs top_p truncate_prompt_tokens verbosity
+    add_generation_prompt add_special_tokens allowed_token_ids arguments audio background bad_words
+    beam_width best_of budget_tokens cache_salt chat_template chat_template_kwargs choice compaction
+    container content context_management continue_final_message continuous_usage_stats conversation
+    detokenize disable_parallel_tool_use documents ec_transfer_params echo effort embedding_request
+    enable_response_messages fallbacks format frequency_penalty function_call functions grammar
+    guided_choice guided_decoding guided_grammar guided_json guided_regex guided_whitespace_pattern
+    ignore_eos image include include_reasoning include_stop_str_in_output include_usage input input_ids
+    input_schema instructions json json_object kv_transfer_params length_penalty logit_bias
+    logits_processors logprob_token_ids logprobs lora_name markers max_body_bytes max_completion_tokens
+    max_logprob_bytes max_logprobs max_model_len max_n max_open_bytes max_output_tokens max_parameter_bytes
+    max_parameter_depth max_prompt_bytes max_schema_bytes max_stop_length max_stop_strings max_tokens
+    max_unsent_bytes max_waiting_requests mcp_servers messages metadata min_p min_tokens modalities mode
+    model moderation n name output_config output_format parallel_tool_calls parameters presence_penalty
+    previous_input_messages previous_response_id priority prompt prompt_embeds prompt_logprobs reasoning
+    reasoning_effort regex repetition_detection repetition_penalty response_format resumption
+    return_prompt_text return_token_ids return_token_offsets return_token_strs return_tokens_as_token_ids
+    return_weight_versions role routed_experts_prompt_start sampling_parameters seed skip_special_tokens
+    spaces_between_special_tokens stop stop_sequences stop_token_ids stop_words stream stream_options
+    structural_tag structured_outputs suffix system task_budget temperature text text_input thinking
+    thinking_token_budget thread timeout tokens tool_calls tool_choice tools top_k top_logprobs top_p
+    truncate_prompt_tokens truncation truncation_side type use_beam_search verbosity vllm_xargs watermarking
+    web_search_options
 """.split()  # noqa: SIM905
 # After any other colon may come the message of a template or a library, which need not quote what it repeats.
-_OWN_COLONS = ("parameters", "'structured_outputs'", "the request", "is too long")
+_OWN_COLONS = ("parameters", "'structured_outputs'", "the request(?:, in '[a-z_]+')?", "is too long")
 _OWN_TEXT = "|".join(
     [
         *(f"{words}: " for words in _OWN_COLONS),

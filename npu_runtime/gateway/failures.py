@@ -1,16 +1,24 @@
 """What a client, the log and the metrics learn of a request that fails."""
 
 import logging
+import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from npu_runtime.errors import InvalidRequestError, NpuError, UnavailableError, loggable_cause
+from npu_runtime.errors import (
+    InvalidRequestError,
+    NpuError,
+    UnavailableError,
+    UnsupportedRequestError,
+    loggable_cause,
+)
 
 logger = logging.getLogger(__name__)
 
 _STATUS_OF_CODE = {"INVALID_ARG": 400, "UNSUPPORTED": 400, "UNAVAILABLE": 503, "CANCELLED": 499}
 _ANTHROPIC_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
+_PAST_THE_CONTEXT = re.compile(r"the prompt is too long: .* 'max_model_len' is (\d+) tokens")
 
 
 class RefusedError(InvalidRequestError):
@@ -47,11 +55,16 @@ class StalledError(UnavailableError):
     reason = "stalled"
 
 
+class NoThreadsError(UnsupportedRequestError):
+    """Anthropic's tool runner asks the server to store its history. On this refusal it sends all of it."""
+
+
 @dataclass(frozen=True)
 class Failure:
     status: int
     message: str
     code: str | None
+    refuses_thread: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
@@ -60,16 +73,21 @@ class Failure:
         if isinstance(error, RefusedError):
             return cls(error.status, message, None)
         code = error.code if isinstance(error, NpuError) else NpuError.code
-        return cls(_STATUS_OF_CODE.get(code, 500), message, code.lower())
+        return cls(_STATUS_OF_CODE.get(code, 500), message, code.lower(), isinstance(error, NoThreadsError))
 
     def for_openai(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
-        return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
+        message = self.message
+        if found := _PAST_THE_CONTEXT.match(message):
+            # Agent libraries look for these words of OpenAI's and vLLM's, and then shorten the history.
+            message += f". This model's maximum context length is {found[1]} tokens."
+        return {"error": {"message": message, "type": kind, "param": None, "code": self.code}}
 
     def for_anthropic(self) -> dict[str, Any]:
         usual = "invalid_request_error" if self.status < 500 else "api_error"
         kind = _ANTHROPIC_TYPES.get(self.status, usual)
-        return {"type": "error", "error": {"type": kind, "message": self.message}}
+        details = {"details": {"error_code": "thread_unsupported_request"}} if self.refuses_thread else {}
+        return {"type": "error", "error": {"type": kind, "message": self.message, **details}}
 
 
 class Outcomes:

@@ -11,14 +11,15 @@ from npu_runtime.errors import InvalidRequestError, NpuError, loggable_cause
 from npu_runtime.gateway.catalogue import Catalogue, check_alive
 from npu_runtime.gateway.job import Job
 from npu_runtime.gateway.preparers import Prepared, Task, frame
-from npu_runtime.gateway.requests.body import SAMPLING_KEYS, Body, Context
+from npu_runtime.gateway.requests.body import SAMPLING_KEYS, Body, Context, GenerationBody
 from npu_runtime.gateway.requests.chat import ChatBody, TokenizeBody
 from npu_runtime.gateway.requests.completions import CompletionBody
-from npu_runtime.gateway.requests.keys import refuse_or_ignore
+from npu_runtime.gateway.requests.keys import MOST_KEYS, refuse_or_ignore
 from npu_runtime.gateway.requests.messages import CountTokensBody, MessageBody
 from npu_runtime.gateway.requests.responses import ResponseBody
 from npu_runtime.gateway.requests.tokens import DetokenizeBody
 from npu_runtime.gateway.served_model import ServedModel
+from npu_runtime.gateway.time_limit import seconds_for, time_limit
 from npu_runtime.triton.loaded import LoadedEngine
 from npu_runtime.validation import quote
 
@@ -33,7 +34,6 @@ _BODIES: dict[str, type[Body]] = {
 }
 _KEYS_OF_ROUTE = {route: SAMPLING_KEYS.union(body.model_fields) for route, body in _BODIES.items()}
 _ALL_KEYS = frozenset().union(*_KEYS_OF_ROUTE.values())
-_MOST_KEYS = 200
 
 
 class Preparation:
@@ -45,7 +45,9 @@ class Preparation:
         given = self._catalogue.body_limits().read_object(data, "the request")
         body, sampling_keys, unknown_keys = read_body(task.route, given)
         name, engine = self._catalogue.find(body.model)
-        result = body.prepare(Context(task.request_id, name, self._model_of(engine), sampling_keys))
+        context = Context(task.request_id, name, self._model_of(engine), sampling_keys)
+        with time_limit(seconds_for(len(data))):
+            result = body.prepare(context)
         if isinstance(result, Job):
             check_alive(engine)
             return Prepared(result, unknown_keys)
@@ -63,8 +65,8 @@ class Preparation:
 
 def read_body(route: str, given: dict[str, Any]) -> tuple[Body, dict[str, Any], list[str]]:
     """Returns the body, its sampling parameters, and the keys that nothing here knows."""
-    if len(given) > _MOST_KEYS:
-        raise InvalidRequestError(f"the request has {len(given)} keys, but the limit is {_MOST_KEYS}")
+    if len(given) > MOST_KEYS:
+        raise InvalidRequestError(f"the request has {len(given)} keys, but the limit is {MOST_KEYS}")
     kind = _BODIES[route]
     # Once a required key is there, a name like it is no mistake.
     present = {key for key, field in kind.model_fields.items() if field.is_required()} | {"model"}
@@ -77,7 +79,7 @@ def read_body(route: str, given: dict[str, Any]) -> tuple[Body, dict[str, Any], 
             continue
         if key in kind.model_fields:
             fields[key] = value
-        elif key in SAMPLING_KEYS:
+        elif key in SAMPLING_KEYS and issubclass(kind, GenerationBody):
             sampling_keys[key] = value
         elif refuse_or_ignore(key, value, misspellable, _ALL_KEYS):
             unknown_keys.append(quote(key))

@@ -6,7 +6,7 @@ from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 
-from npu_runtime.errors import InvalidRequestError, NpuError, UnsupportedRequestError
+from npu_runtime.errors import InvalidRequestError, NpuError, UnsupportedRequestError, loggable_cause
 from npu_runtime.gateway.preparation import read_body
 
 CHAT = "/v1/chat/completions"
@@ -15,6 +15,7 @@ LEAST = {
     CHAT: {"messages": []},
     "/v1/responses": {"input": "a"},
     "/v1/messages": {"messages": []},
+    "/detokenize": {"tokens": []},
 }
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 
@@ -58,6 +59,8 @@ def test_no_key_of_the_vendors_clients_is_unknown(route, declared):
         ("tool_choise", "tool_choice"),
         ("responseFormat", "response_format"),
         ("frequence_penality", "frequency_penalty"),
+        ("stop_sequence", "stop_sequences"),
+        ("maxOutputTokens", "max_output_tokens"),
     ],
 )
 def test_a_near_miss_is_refused(key, meant):
@@ -87,12 +90,50 @@ def test_any_other_unknown_key_is_ignored(key):
         ("/v1/responses", "previous_response_id", None, "resp_1"),
         ("/v1/responses", "background", False, True),
         ("/v1/messages", "mcp_servers", [], [{}]),
+        ("/v1/messages", "parallel_tool_calls", True, False),
+        ("/v1/responses", "add_generation_prompt", True, False),
+        ("/detokenize", "skip_special_tokens", False, True),
     ],
 )
 def test_a_key_that_cannot_be_honoured_passes_only_if_it_asks_for_nothing(route, key, neutral, active):
     assert read(route, **{key: neutral})[1:] == ({}, [])
-    with pytest.raises(UnsupportedRequestError, match=key):
+    with pytest.raises(UnsupportedRequestError) as refusal:
         read(route, **{key: active})
+    assert key in loggable_cause(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("route", "keys", "cause"),
+    [
+        (CHAT, {"stream_options": {"includeUsage": True}}, "nearest valid key is 'include_usage'"),
+        (CHAT, {"tools": [{"function": {"name": "f", "paramters": SCHEMA}}]}, "key is 'parameters'"),
+        ("/v1/responses", {"tools": [{"type": "function", "name": "f", "parameter": {}}]}, "key is 'param"),
+        ("/v1/responses", {"text": {"fromat": {"type": "json_object"}}}, "nearest valid key is 'format'"),
+        ("/v1/responses", {"text": "json"}, "in 'text': it must be an object"),
+        ("/v1/responses", {"reasoning": {"effort": {}}}, "'effort' cannot be"),
+        ("/v1/responses", {"reasoning": {"mode": "pro"}}, "'mode' cannot be"),
+        ("/v1/messages", {"thinking": {"type": "enabled", "budgetTokens": 9}}, "key is 'budget_tokens'"),
+        ("/v1/messages", {"thinking": {"budget_tokens": True}}, "'budget_tokens' cannot be"),
+        ("/v1/messages", {"tool_choice": {"disable_parallel_tool_use": []}}, "_tool_use' cannot be"),
+    ],
+)
+def test_keys_inside_an_object_are_checked_too_and_named_in_the_log(route, keys, cause):
+    with pytest.raises(InvalidRequestError) as refusal:
+        read(route, **keys)[0].conversation()
+    assert cause in loggable_cause(refusal.value)
+
+
+def test_keys_inside_an_object_may_be_unknown_or_null_or_written_as_text():
+    options = {"include_usage": "true", "continuous_usage_stats": None, "include_obfuscation": False}
+    assert read(CHAT, stream_options=options)[0].stream_options.include_usage
+    thinking = {"type": "adaptive", "budget_tokens": "9", "display": None}
+    assert read("/v1/messages", thinking=thinking)[0].thinking.budget_tokens == 9
+    reasoning = {"effort": None, "summary": "auto"}
+    assert read("/v1/responses", reasoning=reasoning)[0].conversation().variables == {}
+
+
+def test_an_empty_effort_leaves_the_templates_default():
+    assert read(CHAT, reasoning_effort="")[0].conversation().variables == {}
 
 
 def text(words):
@@ -154,6 +195,26 @@ def test_the_blocks_of_messages_become_a_history():
     assert conversation.tools == [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
     assert (conversation.tool_choice, conversation.parallel_tool_calls) == ("required", False)
     assert conversation.variables == {"enable_thinking": True}
+
+
+def test_an_empty_message_of_the_user_still_asks_for_a_new_answer():
+    messages = [{"role": "assistant", "content": "Hi"}, {"role": "user", "content": []}]
+    assert not read("/v1/messages", messages=messages)[0].conversation().continue_final_message
+
+
+def test_the_examples_of_a_tool_reach_its_description():
+    tool = {"name": "f", "description": "Rain?", "input_schema": SCHEMA, "input_examples": [{"city": "Å"}]}
+    body = read("/v1/messages", messages=[{"role": "user", "content": "a"}], tools=[tool])[0]
+    description = body.conversation().tools[0]["function"]["description"]
+    assert description == 'Rain?\nExamples of its input: [{"city": "Å"}]'
+
+
+def test_a_namespace_is_part_of_the_name_in_tools_and_in_earlier_calls():
+    tools = [{"type": "namespace", "name": "maps", "tools": [{"type": "function", "name": "find"}]}]
+    call = {"type": "function_call", "call_id": "c1", "namespace": "maps", "name": "find", "arguments": "{}"}
+    conversation = read("/v1/responses", input=[call], tools=tools)[0].conversation()
+    assert conversation.tools[0]["function"]["name"] == "maps__find"
+    assert conversation.messages[0]["tool_calls"][0]["function"]["name"] == "maps__find"
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,7 @@ def test_tokenize_and_detokenize(server, tokenizer):
     expected = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
     assert post(server, "/tokenize", messages=QUESTION)[1]["tokens"] == expected
     assert post(server, "/detokenize", tokens=[len(tokenizer)])[0] == 400
+    assert post(server, "/tokenize", prompt=text, truncate_prompt_tokens=1)[0] == 400
 
 
 def test_a_special_token_in_a_message_stays_text(server, tokenizer):

@@ -74,19 +74,25 @@ def test_the_highest_version_gives_the_settings_and_any_version_a_failure(engine
     assert (engines.current()["llm"].config.model, engines.current()["llm"].failure) == ("ten", "stuck")
 
 
-def test_ensembles_keep_the_loaded_settings_while_model_json_is_edited(server):
+def test_ensembles_and_the_gateway_keep_the_loaded_settings_while_model_json_is_edited(server):
+    def ask_all():
+        chat = {"model": "llm", "messages": json.loads(CHAT["messages"]), "max_tokens": 2, "temperature": 0}
+        status, answer = server.ask_gateway("/v1/chat/completions", chat)
+        at_gateway = (status, json.loads(answer).get("choices"))
+        return [server.generate(CHAT, "chat"), server.generate(TEXT, "ensemble"), at_gateway]
+
     [run_folder] = server.temporary_folder.glob("triton-npu-*")
     settings = run_folder / "models/llm/1/model.json"
     loaded = settings.read_text()
-    before = [server.generate(CHAT, "chat"), server.generate(TEXT, "ensemble")]
-    assert [status for status, _ in before] == [200, 200]
+    before = ask_all()
+    assert [status for status, _ in before] == [200, 200, 200]
     try:
         for edit in (
             '{"modle": 1',
             json.dumps(json.loads(loaded) | {"request_limits": {"max_prompt_bytes": 1}}),
         ):
             settings.write_text(edit)
-            assert [server.generate(CHAT, "chat"), server.generate(TEXT, "ensemble")] == before
+            assert ask_all() == before
     finally:
         settings.write_text(loaded)
 

@@ -85,6 +85,13 @@ def test_a_response_calls_a_tool_and_takes_its_result(respond):
     assert later.usage.input_tokens > respond(input=QUESTION, max_output_tokens=1).usage.input_tokens + 20
 
 
+def test_a_call_names_the_namespace_of_its_function(respond):
+    tools = [{"type": "namespace", "name": "sums", "description": "Sums", "tools": [ADD_FOR_OPENAI]}]
+    keys = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    (call,) = respond(input=QUESTION, temperature=0, **keys).output
+    assert (call.namespace, call.name) == ("sums", "add")
+
+
 def test_a_message(message, expected):
     answer = message(**GREEDY)
     assert ([block.text for block in answer.content], answer.stop_reason) == ([expected.text], "end_turn")
@@ -131,6 +138,25 @@ def test_a_message_uses_a_tool(message):
     assert call.input in ({"a": 1}, {"a": 2})
     cut = message(max_tokens=answer.usage.output_tokens - 8, **keys, **GREEDY)
     assert cut.stop_reason == "max_tokens"
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_anthropics_tool_runner_goes_on_without_a_stored_thread(server, streams):
+    numbers = []
+
+    @anthropic.beta_tool(input_schema=PARAMETERS)
+    def add(a: int) -> str:
+        """Adds a number."""
+        numbers.append(a)
+        return "added"
+
+    with server.anthropic() as client:
+        keys = {"tools": [add], "tool_choice": {"type": "tool", "name": "add"}, "max_tokens": 99, **GREEDY}
+        runner = client.beta.messages.tool_runner(
+            model="llm", messages=QUESTION, max_iterations=2, stream=streams, **keys
+        )
+        assert runner.until_done().stop_reason == "tool_use"
+    assert len(numbers) == 2
 
 
 def test_both_parse_a_schema(server):
@@ -183,8 +209,25 @@ def test_errors_have_each_apis_shape(server, respond, message):
         message(messages=[{"role": "user", "content": [image]}])
 
 
+def test_a_response_never_repeats_a_number_that_json_lacks(server):
+    body = b'{"model": "llm", "input": "a", "max_output_tokens": 1, "metadata": {"a": 1e999}}'
+    status, answer = server.ask_gateway("/v1/responses", body)
+    assert (status, b"not finite" in answer) == (400, True)
+
+
+def test_a_history_that_does_not_fit_is_refused_in_the_words_that_agents_look_for(respond, message):
+    for size in (2100, 50_000):
+        history = [{"role": "user", "content": "word " * size}]
+        with pytest.raises(openai.BadRequestError, match="maximum context length is 2048 tokens"):
+            respond(input=history)
+        with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+            message(messages=history)
+
+
 def test_an_error_inside_each_stream(server):
-    stuck = {"structured_outputs": {"regex": "y{200}z"}, "bad_words": ["z"]}
+    (letter,) = json.loads(server.ask_gateway("/tokenize", {"model": "reasoner", "prompt": "y"})[1])["tokens"]
+    # Without the bias, the random model may begin to reason, and never reach the structure.
+    stuck = {"structured_outputs": {"regex": "y{200}z"}, "bad_words": ["z"], "logit_bias": {letter: 100}}
     stuck["chat_template_kwargs"] = {"enable_thinking": False}
     *_, last = server.openai().responses.create(model="reasoner", input="a", stream=True, extra_body=stuck)
     assert last.type == "response.failed"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import orjson
 
 from npu_runtime.chat.events import CallStart, Content, Event, Reasoning
+from npu_runtime.errors import InvalidRequestError
 from npu_runtime.gateway.answers.logprobs import chat_entry
 from npu_runtime.gateway.answers.reading import Reading
 from npu_runtime.gateway.answers.writer import Json, Writer, joined, named_event
@@ -50,6 +51,14 @@ class _Item:
         return self.head | {"status": self.status, "content": [self.part()] if has_ended else []}
 
 
+def _encode(key: str, value: object) -> bytes:
+    """Unlike orjson, this takes any integer, and half of a surrogate pair."""
+    try:
+        return json.dumps(value, allow_nan=False).encode()
+    except ValueError:
+        raise InvalidRequestError(f"{key!r} holds a number that is not finite, which JSON lacks") from None
+
+
 class ResponseWriter(Writer):
     def __init__(
         self,
@@ -59,14 +68,17 @@ class ResponseWriter(Writer):
         plan: "AnswerPlan",
         shows_reasoning: bool,
         settings: Json,
+        namespaced: dict[str, Json],
     ) -> None:
+        """`namespaced` has the namespace and own name of such functions, by the name that the model sees."""
         super().__init__(f"resp_{request_id}", model, streams)
         self._request_id = request_id
         self._plan = plan
+        self._namespaced = namespaced
         self._shows_reasoning = shows_reasoning
         self._top_logprobs = settings["top_logprobs"]
         # The tools may be large, so they become JSON once, away from the event loop.
-        self._settings = {key: json.dumps(value).encode() for key, value in settings.items()}
+        self._settings = {key: _encode(key, value) for key, value in settings.items()}
         self._reading: Reading | None = None
         self._items: list[_Item] = []
         # The logprobs of tokens whose text the reader still holds back.
@@ -105,7 +117,8 @@ class ResponseWriter(Writer):
     def _add_event(self, each: Event) -> None:
         last_kind = self._items[-1].kind if self._items else None
         if isinstance(each, CallStart):
-            self._open_item("fc", {"type": "function_call", "call_id": each.id, "name": each.name})
+            names = self._namespaced.get(each.name, {"name": each.name})
+            self._open_item("fc", {"type": "function_call", "call_id": each.id, **names})
             return
         if isinstance(each, Content) and last_kind != "message":
             self._open_item("msg", {"type": "message", "role": "assistant"})

@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import Field, field_validator
+from pydantic import Field, model_validator
 
 from npu_runtime.errors import InvalidRequestError
 from npu_runtime.gateway.job import Job
+from npu_runtime.gateway.requests.keys import refuse_near_misses
 from npu_runtime.gateway.served_model import ServedModel
 from npu_runtime.sampling.params import SamplingParams
 from npu_runtime.validation import Settings, quote
@@ -52,19 +53,34 @@ class Body(Settings, ABC):
         """The work for the engine, or the whole answer if the engine has no part in it."""
 
 
+class Section(Settings):
+    """An object inside a body. As in the body, an unknown key is ignored unless it is a near miss."""
+
+    error = InvalidRequestError
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unknown_keys(cls, given: Any) -> Json:
+        if not isinstance(given, dict):
+            raise InvalidRequestError(f"{cls.subject}: it must be an object, not {quote(given)}")
+        refuse_near_misses(cls.subject, given, frozenset(cls.model_fields))
+        return {key: given[key] for key in cls.model_fields if key in given}
+
+
+class _StreamOptions(Section):
+    subject = "the request, in 'stream_options'"
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
 class GenerationBody(Body):
     stream: bool = False
-    stream_options: Json = Field(default_factory=dict)
+    stream_options: _StreamOptions = _StreamOptions()
     priority: int = Field(default=0, ge=0, lt=1 << 64)
     timeout: int = Field(default=0, ge=0, lt=1 << 64)
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
     truncation_side: Literal["left", "right"] = "left"
-
-    @field_validator("stream_options")
-    @classmethod
-    def _read_stream_options(cls, options: Json) -> Json:
-        known = {key: value for key, value in options.items() if key in _StreamOptions.model_fields}
-        return _StreamOptions.model_validate(known).model_dump()
 
     def read_params(self, context: Context, own: Json, response_format: Json) -> SamplingParams:
         """`own` has the parameters that this route's fields stand for, and None for those left out."""
@@ -102,14 +118,6 @@ class GenerationBody(Body):
 
     def queueing(self) -> dict[str, int]:
         return {"priority": self.priority, "timeout": self.timeout}
-
-
-class _StreamOptions(Settings):
-    subject = "the request, in 'stream_options'"
-    error = InvalidRequestError
-
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
 
 
 def _structure_of(response_format: Json) -> Json | None:

@@ -13,8 +13,11 @@ from npu_runtime.gateway.answers.openai import Options
 from npu_runtime.gateway.answers.writer import Writer
 from npu_runtime.gateway.job import Job
 from npu_runtime.gateway.requests.body import Context, GenerationBody, Json
+from npu_runtime.gateway.requests.keys import refuse_near_misses
 from npu_runtime.gateway.requests.tokens import encode_text
 from npu_runtime.sampling.params import SamplingParams
+
+FUNCTION_KEYS = frozenset({"name", "description", "parameters"})
 
 
 class ConversationBody(GenerationBody):
@@ -26,11 +29,11 @@ class ConversationBody(GenerationBody):
     @abstractmethod
     def conversation(self) -> Conversation: ...
 
-    def variables(self, effort: Any = None, thinks: bool | None = None) -> Json:
+    def variables(self, effort: str | None, thinks: bool | None = None) -> Json:
         """The variables for the chat template. Those that the client names come first."""
         implied: Json = {}
-        if effort is not None:
-            implied["reasoning_effort"] = str(effort).lower()
+        if effort:
+            implied["reasoning_effort"] = effort.lower()
             implied["enable_thinking"] = implied["reasoning_effort"] != "none"
         if thinks is not None:
             implied["enable_thinking"] = thinks
@@ -65,6 +68,10 @@ class ChatBody(ConversationBody):
     return_tokens_as_token_ids: bool = False
 
     def conversation(self) -> Conversation:
+        for tool in self.tools:
+            match tool:
+                case {"function": dict(function)} if "parameters" not in function:
+                    refuse_near_misses("the request, in 'tools'", function, FUNCTION_KEYS)
         variables = self.variables(self.reasoning_effort)
         if self.documents:
             variables = {"documents": self.documents} | variables
@@ -90,8 +97,8 @@ class ChatBody(ConversationBody):
         chat = self.prepare_chat(context, params)
         options = Options(
             top_logprobs=params.logprobs,
-            include_usage=self.stream_options.get("include_usage", False),
-            continuous_usage=self.stream_options.get("continuous_usage_stats", False),
+            include_usage=self.stream_options.include_usage,
+            continuous_usage=self.stream_options.continuous_usage_stats,
             returns_prompt_logprobs=params.prompt_logprobs is not None,
             returns_token_ids=self.return_token_ids,
             names_tokens_by_id=self.return_tokens_as_token_ids,
@@ -114,6 +121,8 @@ class TokenizeBody(ChatBody):
         given = self.model_fields_set
         if ("prompt" in given) == ("messages" in given):
             raise InvalidRequestError("give one of 'prompt' and 'messages'")
+        if self.truncate_prompt_tokens is not None:
+            raise UnsupportedRequestError("/tokenize gives all tokens, and takes no 'truncate_prompt_tokens'")
         if self.prompt is not None:
             token_ids = encode_text(self.prompt, context, self.add_special_tokens, must_fit=False)
         elif "add_special_tokens" in given and self.add_special_tokens:

@@ -36,8 +36,8 @@ class CompletionBody(GenerationBody):
         prompts = [self._token_ids(prompt, context, params) for prompt in given]
         options = Options(
             top_logprobs=params.logprobs,
-            include_usage=self.stream_options.get("include_usage", False),
-            continuous_usage=self.stream_options.get("continuous_usage_stats", False),
+            include_usage=self.stream_options.include_usage,
+            continuous_usage=self.stream_options.continuous_usage_stats,
             returns_prompt_logprobs="prompt_logprobs" in context.sampling_keys,
             returns_token_ids=self.return_token_ids,
             names_tokens_by_id=self.return_tokens_as_token_ids,

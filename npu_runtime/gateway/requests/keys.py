@@ -2,12 +2,16 @@
 
 import difflib
 import re
-from collections.abc import Collection
+from collections.abc import Iterable
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError
+from npu_runtime.gateway.failures import NoThreadsError
 from npu_runtime.validation import quote
+
+MOST_KEYS = 200
 
 # These concern the vendors' accounts, storage and speed, or features that are refused in any case.
 _WITHOUT_EFFECT = frozenset(
@@ -75,13 +79,15 @@ _OTHER_NAMES = {
     "stop_words": "stop",
     "temp": "temperature",
 }
+# Other routes take these, and there false is not the default.
+_TRUE_BY_DEFAULT = ("add_generation_prompt", "parallel_tool_calls")
 _LONGEST_NAME = 64
 # From this length on, a name may have two wrong characters and still count as misspelt.
 _LONG_NAME = 10
 
 
 def refuse_or_ignore(
-    key: str, value: Any, taken_here: frozenset[str], taken_elsewhere: Collection[str]
+    key: str, value: Any, taken_here: frozenset[str], taken_elsewhere: frozenset[str]
 ) -> bool:
     """Raises unless the key can be left out. Returns whether it is unknown, and so worth a log line."""
     if key in _WITHOUT_EFFECT:
@@ -91,23 +97,40 @@ def refuse_or_ignore(
         # An empty object still turns the search on.
         is_empty = value in ("", [], {}) and key != "web_search_options"
         if not (is_empty or value in neutral or str(value).lower() in map(str.lower, map(str, neutral))):
-            raise UnsupportedRequestError(f"{key!r} is not supported: {reason}")
+            kind = NoThreadsError if key == "thread" else UnsupportedRequestError
+            raise kind(f"{key!r} is not supported: {reason}")
         return False
     if key in taken_elsewhere:
-        if value is False or value in ("", [], {}):
+        default = key in _TRUE_BY_DEFAULT
+        if value is default or value in ("", [], {}):
             return False
         raise UnsupportedRequestError(f"{key!r} is a key of another route, and this one does not take it")
-    if meant := _OTHER_NAMES.get(key) or _near_miss(key[:_LONGEST_NAME], taken_here):
-        raise InvalidRequestError(
-            f"the request: unknown key {quote(key)}, the nearest valid key is {meant!r}"
-        )
+    if key in _OTHER_NAMES:
+        raise _misspelt("the request", key, _OTHER_NAMES[key])
+    refuse_near_misses("the request", [key], _misspellable(taken_here, taken_elsewhere))
     return True
+
+
+def refuse_near_misses(subject: str, given: Iterable[str], known: frozenset[str]) -> None:
+    for key in islice(given, MOST_KEYS):
+        if key not in known and (meant := _near_miss(key[:_LONGEST_NAME], known)):
+            raise _misspelt(subject, key, meant)
+
+
+def _misspelt(subject: str, key: str, meant: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{subject}: unknown key {quote(key)}, the nearest valid key is {meant!r}")
+
+
+@lru_cache
+def _misspellable(taken_here: frozenset[str], taken_elsewhere: frozenset[str]) -> frozenset[str]:
+    """The short keys of other routes, such as `text` or `input`, are too close to other clients' own keys."""
+    return taken_here.union(_REFUSED, (key for key in taken_elsewhere if len(key) >= _LONG_NAME))
 
 
 @lru_cache(maxsize=1024)
 def _near_miss(key: str, known: frozenset[str]) -> str | None:
     """The known key from which this one differs only in its case, its separators or a slip of the finger."""
-    by_letters = {_letters(name): name for name in known.union(_REFUSED)}
+    by_letters = {_letters(name): name for name in known}
     typed = _letters(key)
     for letters in difflib.get_close_matches(typed, by_letters, cutoff=0.7):
         edits = difflib.SequenceMatcher(None, typed, letters).get_opcodes()

@@ -1,6 +1,7 @@
 """The bodies of Anthropic's /v1/messages and /v1/messages/count_tokens."""
 
-from typing import Any
+import json
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -8,7 +9,7 @@ from npu_runtime.chat.conversation import Conversation
 from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError
 from npu_runtime.gateway.answers.messages import MessageWriter
 from npu_runtime.gateway.job import Job
-from npu_runtime.gateway.requests.body import Context, Json, List
+from npu_runtime.gateway.requests.body import Context, Json, List, Section
 from npu_runtime.gateway.requests.chat import ConversationBody
 from npu_runtime.gateway.requests.turns import Turns, refuse_several_answers
 from npu_runtime.validation import quote
@@ -17,14 +18,46 @@ from npu_runtime.validation import quote
 _BILLING_BLOCK = "x-anthropic-billing-header:"
 
 
+class _Thinking(Section):
+    subject = "the request, in 'thinking'"
+
+    # None leaves it to the chat template.
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    budget_tokens: int | None = Field(default=None, ge=0)
+    display: str = ""
+
+
+class _ToolChoice(Section):
+    subject = "the request, in 'tool_choice'"
+
+    type: Literal["auto", "any", "none", "tool"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def for_chat(self) -> str | Json:
+        if self.type == "tool":
+            return {"type": "function", "function": {"name": self.name}}
+        if self.name:
+            raise InvalidRequestError("a 'tool_choice' with a 'name' needs the type tool")
+        return "required" if self.type == "any" else self.type
+
+
+class _OutputConfig(Section):
+    subject = "the request, in 'output_config'"
+
+    effort: str | None = None
+    format: Json = Field(default_factory=dict)
+    task_budget: Json = Field(default_factory=dict)
+
+
 class MessageBody(ConversationBody):
     messages: list[Any]
     system: str | list[Any] = ""
     stop_sequences: List[str] | None = None
     tools: list[Any] = Field(default_factory=list)
-    tool_choice: Json = Field(default_factory=dict)
-    thinking: Json = Field(default_factory=dict)
-    output_config: Json = Field(default_factory=dict)
+    tool_choice: _ToolChoice = _ToolChoice()
+    thinking: _Thinking = _Thinking()
+    output_config: _OutputConfig = _OutputConfig()
     # The older name of `output_config.format`.
     output_format: Json = Field(default_factory=dict)
     context_management: Json = Field(default_factory=dict)
@@ -41,47 +74,32 @@ class MessageBody(ConversationBody):
         last = turns.messages[-1] if turns.messages else {}
         # In this API, the answer continues a last message of the assistant.
         continues = last.get("role") == "assistant" and "tool_calls" not in last
-        thinks, _ = self._thinking()
+        thinks = None if self.thinking.type is None else self.thinking.type != "disabled"
         return Conversation(
             turns.messages,
             [_function_of(tool) for tool in self.tools],
-            _choice_of(self.tool_choice),
-            parallel_tool_calls=str(self.tool_choice.get("disable_parallel_tool_use")).lower() != "true",
-            variables=self.variables(self.output_config.get("effort"), thinks),
+            self.tool_choice.for_chat(),
+            parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
+            variables=self.variables(self.output_config.effort, thinks),
             add_generation_prompt=not continues,
             continue_final_message=continues,
         )
 
     def prepare(self, context: Context) -> Job | Json:
-        output_format = self.output_config.get("format") or self.output_format
-        _, budget = self._thinking()
-        own = {"stop": self.stop_sequences, "thinking_token_budget": budget}
+        if self.output_config.task_budget:
+            raise UnsupportedRequestError("'task_budget' is not supported: use 'max_tokens'")
+        output_format = self.output_config.format or self.output_format
+        own = {"stop": self.stop_sequences, "thinking_token_budget": self.thinking.budget_tokens}
         params = self.read_params(context, own, output_format)
         refuse_several_answers(params)
         if params.logprobs is not None:
             raise UnsupportedRequestError("'logprobs' needs one of OpenAI's routes")
         chat = self.prepare_chat(context, params)
-        shows_reasoning = self.include_reasoning and self.thinking.get("display") != "omitted"
+        shows_reasoning = self.include_reasoning and self.thinking.display != "omitted"
         writer = MessageWriter(
             context.request_id, context.model_name, self.stream, chat.answer, shows_reasoning
         )
         return self.job(context, chat, writer)
-
-    def _thinking(self) -> tuple[bool | None, int | None]:
-        """Whether the model is to reason, and for how many tokens. None leaves that to the model."""
-        match self.thinking:
-            case {"type": "enabled", "budget_tokens": int(budget)} if budget >= 0:
-                return True, budget
-            case {"type": "enabled" | "adaptive"} if self.thinking.get("budget_tokens") is None:
-                return True, None
-            case {"type": "disabled"}:
-                return False, None
-        if self.thinking:
-            raise InvalidRequestError(
-                f"'thinking' cannot be {quote(self.thinking)}: its type is adaptive, disabled, "
-                "or enabled with a number as 'budget_tokens'"
-            )
-        return None, None
 
     def _check_context_management(self) -> None:
         """The chat template decides which earlier reasoning stays, so only that edit needs no work."""
@@ -131,7 +149,8 @@ def _add_message(turns: Turns, message: Any) -> None:
                 raise InvalidRequestError(f"a block lacks a key that its type needs: {quote(block)}")
             case _:
                 others.append(block)
-    if others:
+    # Without an empty message of the user, the answer would continue the assistant's message before it.
+    if others or not blocks:
         turns.add(role, others)
 
 
@@ -150,19 +169,16 @@ def _function_of(tool: Any) -> Json:
                 f"only tools with a 'name' and an 'input_schema' are supported, not the type {quote(kind)}"
             )
         case {"name": str(name), "input_schema": schema}:
-            described = {"description": tool["description"]} if tool.get("description") else {}
+            description = _description_of(tool)
+            described = {"description": description} if description else {}
             return {"type": "function", "function": {"name": name, **described, "parameters": schema}}
     raise InvalidRequestError(f"a tool needs a 'name' and an 'input_schema', unlike {quote(tool)}")
 
 
-def _choice_of(choice: Json) -> str | Json:
-    match choice or {"type": "auto"}:
-        case {"type": "auto" | "none" as kind}:
-            return str(kind)
-        case {"type": "any"}:
-            return "required"
-        case {"type": "tool", "name": name}:
-            return {"type": "function", "function": {"name": name}}
-    raise InvalidRequestError(
-        f"'tool_choice' cannot be {quote(choice)}: its type is auto, any, none, or tool with a name"
-    )
+def _description_of(tool: Json) -> Any:
+    """No chat template has another place for a tool's examples."""
+    description = tool.get("description")
+    if not tool.get("input_examples"):
+        return description
+    examples = json.dumps(tool["input_examples"], ensure_ascii=False)
+    return f"{description or ''}\nExamples of its input: {examples}".lstrip()

@@ -1,5 +1,6 @@
 """The body of OpenAI's /v1/responses, without the features that need stored state."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import Field
@@ -8,13 +9,28 @@ from npu_runtime.chat.conversation import Conversation
 from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError
 from npu_runtime.gateway.answers.responses import ResponseWriter
 from npu_runtime.gateway.job import Job
-from npu_runtime.gateway.requests.body import Context, Json, List
-from npu_runtime.gateway.requests.chat import ConversationBody
+from npu_runtime.gateway.requests.body import Context, Json, List, Section
+from npu_runtime.gateway.requests.chat import FUNCTION_KEYS, ConversationBody
+from npu_runtime.gateway.requests.keys import refuse_near_misses
 from npu_runtime.gateway.requests.turns import Turns, refuse_several_answers
 from npu_runtime.sampling.params import SamplingParams
 from npu_runtime.validation import quote
 
 _LOGPROBS = "message.output_text.logprobs"
+
+
+class _Text(Section):
+    subject = "the request, in 'text'"
+
+    format: Json = Field(default_factory=dict)
+    verbosity: str = "medium"
+
+
+class _Reasoning(Section):
+    subject = "the request, in 'reasoning'"
+
+    effort: str | None = None
+    mode: Literal["standard"] = "standard"
 
 
 class ResponseBody(ConversationBody):
@@ -24,8 +40,8 @@ class ResponseBody(ConversationBody):
     tools: list[Any] = Field(default_factory=list)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
-    text: Json = Field(default_factory=dict)
-    reasoning: Json = Field(default_factory=dict)
+    text: _Text = _Text()
+    reasoning: _Reasoning = _Reasoning()
     include: List[str] = Field(default_factory=list)
     top_logprobs: int = Field(default=0, ge=0)
     # A conversation that does not fit is refused with either value.
@@ -41,16 +57,16 @@ class ResponseBody(ConversationBody):
             _add_item(turns, item)
         return Conversation(
             turns.messages,
-            [_function_of(tool) for tool in self.tools],
+            [_function_of(tool, namespace) for namespace, tool in self._tools()],
             _choice_of(self.tool_choice),
             self.parallel_tool_calls,
-            self.variables(self.reasoning.get("effort")),
+            self.variables(self.reasoning.effort),
         )
 
     def prepare(self, context: Context) -> Job:
-        if self.text.get("verbosity") not in (None, "medium"):
+        if self.text.verbosity != "medium":
             raise UnsupportedRequestError("'verbosity' is not supported: the model has no such setting")
-        text_format = self.text.get("format") or {"type": "text"}
+        text_format = self.text.format or {"type": "text"}
         wants_logprobs = _LOGPROBS in self.include or self.top_logprobs > 0
         own = {
             "max_tokens": self.max_output_tokens,
@@ -66,8 +82,24 @@ class ResponseBody(ConversationBody):
             chat.answer,
             self.include_reasoning,
             self._settings(params, text_format),
+            {
+                _full_name(namespace, tool["name"]): {"namespace": namespace, "name": tool["name"]}
+                for namespace, tool in self._tools()
+                if namespace
+            },
         )
         return self.job(context, chat, writer)
+
+    def _tools(self) -> Iterator[tuple[str, Any]]:
+        """Each tool with its namespace, which is empty for most."""
+        for tool in self.tools:
+            match tool:
+                case {"type": "namespace", "name": str(namespace), "tools": list(members)}:
+                    yield from ((namespace, member) for member in members)
+                case {"type": "namespace"}:
+                    raise InvalidRequestError(f"a namespace needs a 'name' and 'tools', unlike {quote(tool)}")
+                case _:
+                    yield "", tool
 
     def _settings(self, params: SamplingParams, text_format: Json) -> Json:
         """What a response repeats of its request."""
@@ -77,7 +109,7 @@ class ResponseBody(ConversationBody):
             "metadata": self.metadata,
             "parallel_tool_calls": self.parallel_tool_calls,
             "previous_response_id": None,
-            "reasoning": {"effort": self.reasoning.get("effort"), "summary": None},
+            "reasoning": {"effort": self.reasoning.effort, "summary": None},
             "store": False,
             "temperature": params.temperature,
             "text": {"format": text_format},
@@ -92,7 +124,7 @@ class ResponseBody(ConversationBody):
 def _add_item(turns: Turns, item: Any) -> None:
     match item:
         case {"type": "function_call", "name": str(name), "call_id": str(call_id)}:
-            turns.add_call(call_id, name, item.get("arguments") or "{}")
+            turns.add_call(call_id, _full_name(item.get("namespace"), name), item.get("arguments") or "{}")
         case {"type": "function_call_output", "call_id": str(call_id)}:
             turns.add_result(call_id, _parts_of(item.get("output") or ""))
         case {"type": "reasoning"}:
@@ -133,23 +165,38 @@ def _reasoning_of(parts: Any) -> str:
     return "\n".join(texts)
 
 
-def _function_of(tool: Any) -> Json:
+def _full_name(namespace: Any, name: Any) -> Any:
+    """Chat templates know no namespaces, so the model sees one as a part of its functions' names."""
+    return f"{namespace}__{name}" if namespace else name
+
+
+def _function_of(tool: Any, namespace: str) -> Json:
     match tool:
-        case {"type": "function", "name": str()}:
-            function = {key: tool[key] for key in ("name", "description", "parameters") if tool.get(key)}
-            return {"type": "function", "function": function}
+        case {"type": "function", "name": str(name)}:
+            if "parameters" not in tool:
+                refuse_near_misses("the request, in 'tools'", tool, FUNCTION_KEYS)
+            described = {key: tool[key] for key in ("description", "parameters") if tool.get(key)}
+            return {"type": "function", "function": {"name": _full_name(namespace, name), **described}}
         case {"type": str(kind)} if kind != "function":
-            raise UnsupportedRequestError(f"only tools of the type function are supported, not {quote(kind)}")
+            raise UnsupportedRequestError(
+                f"only tools of the types function and namespace are supported, not {quote(kind)}"
+            )
     raise InvalidRequestError(
         f"on this route a tool has its 'type' and 'name' at the top, unlike {quote(tool)}"
     )
 
 
-def _choice_of(choice: str | Json) -> str | Json:
+def _choice_of(choice: str | Json) -> Any:
     match choice:
-        case {"type": "function", "name": name}:
-            return {"type": "function", "function": {"name": name}}
         case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
-            allowed = {"mode": mode, "tools": [_function_of(tool) for tool in tools]}
+            allowed = {"mode": mode, "tools": [_named_function(tool) for tool in tools]}
             return {"type": "allowed_tools", "allowed_tools": allowed}
-    return choice
+    return _named_function(choice)
+
+
+def _named_function(given: Any) -> Any:
+    """The chat's own check refuses anything else that is no choice."""
+    match given:
+        case {"type": "function", "name": name}:
+            return {"type": "function", "function": {"name": _full_name(given.get("namespace"), name)}}
+    return given
