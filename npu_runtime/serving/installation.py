@@ -1,5 +1,6 @@
 """Sets up the Triton server from NVIDIA's `nvidia-pytriton` wheel to run with this Python."""
 
+import fcntl
 import importlib.metadata
 import importlib.util
 import os
@@ -10,7 +11,7 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -114,7 +115,16 @@ def run_folder() -> Iterator[Path]:
     """A private temporary folder for the backends, the repository and Triton's sockets."""
     parent = tempfile.gettempdir()
     is_usable = _ADDRESS_SAFE.fullmatch(parent) and len(os.fsencode(parent)) <= _LONGEST_TEMPORARY_PATH
-    with tempfile.TemporaryDirectory(prefix="triton-npu-", dir=parent if is_usable else "/tmp") as folder:
+    with ExitStack() as cleanup:
+        folder = cleanup.enter_context(
+            tempfile.TemporaryDirectory(prefix="triton-npu-", dir=parent if is_usable else "/tmp")
+        )
+        descriptor = os.open(folder, os.O_RDONLY)
+        cleanup.callback(os.close, descriptor)
+        # systemd-tmpfiles deletes files that are ten days old, unless their folder is locked. Without the
+        # engines' records, the server would no longer be ready. NFS refuses this lock.
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield Path(folder)
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import socket
 import subprocess
+import tempfile
 from dataclasses import replace
 
 import grpc
@@ -11,7 +12,7 @@ import psutil
 import pytest
 
 from npu_runtime import ConfigError
-from npu_runtime.serving.installation import Host, Installation
+from npu_runtime.serving.installation import Host, Installation, run_folder
 from tests.server.harness import COMMAND, PATIENCE, Footprint, Server, wait_for, write_repository
 
 LONG = {"max_tokens": 600, "ignore_eos": True}
@@ -239,6 +240,28 @@ def test_wrong_arguments_are_named(arguments, message):
 def test_what_the_server_lacks_is_named(lack, message):
     with pytest.raises(ConfigError, match=message):
         Installation(replace(Host.inspect(), **lack))
+
+
+@pytest.mark.parametrize("name", ["long" * 15, "my 临时", "50%,a#b"])
+def test_the_run_folder_avoids_a_tmpdir_that_cannot_hold_tritons_sockets(monkeypatch, name):
+    with tempfile.TemporaryDirectory(prefix=name * 2, dir="/tmp") as parent:
+        monkeypatch.setattr(tempfile, "tempdir", parent)
+        with run_folder() as folder, socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(str(folder / "grpc:8001"))
+            assert name not in str(folder)
+
+
+@pytest.mark.skipif(not shutil.which("systemd-tmpfiles"), reason="needs systemd-tmpfiles")
+def test_the_cleaner_of_old_temporary_files_spares_the_run_folder(monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/tmp") as parent:
+        monkeypatch.setattr(tempfile, "tempdir", parent)
+        with run_folder() as folder:
+            files = [folder / "record", folder.with_name("forgotten")]
+            for file in files:
+                file.touch()
+            rule = f"e {parent} - - - 0"
+            subprocess.run(["systemd-tmpfiles", "--clean", "-"], input=rule, text=True, check=True)
+            assert [file.exists() for file in files] == [True, False]
 
 
 def test_generate_needs_no_server(smollm, tmp_path):
