@@ -165,6 +165,7 @@ def test_the_header_triton_grpc_error_is_removed(server, stream, rounds):
     stub = stream.client._client_stub
     metadata = [("triton_grpc_error", "true")]
     for _ in range(rounds):
+        # If Triton saw the header, it would end this stream at the first bad request, and `list` would raise.
         responses = list(stub.ModelStreamInfer(iter([bad, stream_request(PROMPT), bad]), metadata=metadata))
         assert sorted(bool(each.error_message) for each in responses) == [False, True, True]
         cancelled = stub.ModelStreamInfer(iter([bad, *[stream_request(PROMPT)] * 3]), metadata=metadata)

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import grpc
@@ -47,6 +47,22 @@ class TritonPythonModel:
         tensors = [utils.Tensor("y", each.inputs()[0].as_numpy()) for each in requests]
         return [utils.InferenceResponse([tensor]) for tensor in tensors]
 """
+# Takes a request for as long as the file `wait` exists, and then writes whether it was cancelled.
+PATIENT = """
+import pathlib, time
+import numpy, triton_python_backend_utils as utils
+
+class TritonPythonModel:
+    def initialize(self, arguments):
+        self.folder = pathlib.Path(arguments["model_repository"])
+
+    def execute(self, requests):
+        (self.folder / "wait").touch()
+        while (self.folder / "wait").exists():
+            time.sleep(0.05)
+        (self.folder / "outcome").write_text("cancelled" if requests[0].is_cancelled() else "finished")
+        return [utils.InferenceResponse([utils.Tensor("y", numpy.zeros(8 << 20, "uint8"))])]
+"""
 # Sends about 1 MB a second until it is cancelled, and then leaves a file named after its input.
 FLOOD = """
 import pathlib, threading, time
@@ -86,6 +102,7 @@ def write_python_model(repository, name, code, settings=""):
 def repository(tiny, tmp_path_factory):
     folder = write_repository(tmp_path_factory.mktemp("guarded"), llm={"model": tiny(), "max_num_seqs": 2})
     write_python_model(folder, "echo", ECHO)
+    write_python_model(folder, "patient", PATIENT)
     return write_python_model(folder, "flood", FLOOD, "model_transaction_policy { decoupled: true }")
 
 
@@ -133,6 +150,45 @@ def test_the_top_class_of_numbers_is_given(server, module, service):
     with module.InferenceServerClient(server.address(service)) as client:
         outputs = [module.InferRequestedOutput("y", class_count=1)]
         assert echo(module, client, np.array([3, 9, 4], "uint8"), outputs=outputs).tolist() == [b"9:1"]
+
+
+@pytest.mark.parametrize("ending", ["deadline", "cancellation", "hang-up"])
+def test_triton_never_hears_that_a_client_gave_up_a_unary_call(server, repository, ending):
+    wait = repository / "patient" / "wait"
+    outcome = repository / "patient" / "outcome"
+    outcome.write_text("")
+    tensor = np.zeros(1, "uint8")
+    inputs = [triton_grpc.InferInput("x", [1], "UINT8").set_data_from_numpy(tensor)]
+    errors = []
+    open_files = psutil.Process(server.process.pid).num_fds()
+    with triton_grpc.InferenceServerClient(server.address("grpc")) as client:
+        timeout = 3 if ending == "deadline" else None
+        running = client.async_infer(
+            "patient", inputs, lambda result, error: errors.append(error), client_timeout=timeout
+        )
+        wait_for(wait.exists)
+        if ending == "cancellation":
+            running.cancel()
+        elif ending == "hang-up":
+            client.close()
+        wait_for(lambda: errors)
+        # Time for a cancellation to reach Triton, if it were passed on.
+        time.sleep(1)
+        wait.unlink()
+        wait_for(outcome.read_text)
+        assert outcome.read_text() == "finished"
+        if ending != "hang-up":
+            assert np.array_equal(echo(triton_grpc, client, tensor), tensor)
+    wait_for(lambda: psutil.Process(server.process.pid).num_fds() <= open_files)
+
+
+def test_triton_survives_deadlines_that_pass_just_as_unary_calls_end(server):
+    tensor = np.zeros(1, "uint8")
+    with triton_grpc.InferenceServerClient(server.address("grpc")) as client:
+        for seconds in np.random.default_rng(0).uniform(0.0002, 0.006, 2000):
+            with suppress(InferenceServerException):
+                echo(triton_grpc, client, tensor, client_timeout=seconds)
+        assert np.array_equal(echo(triton_grpc, client, tensor), tensor)
 
 
 def test_an_input_may_lie_in_shared_memory(server):

@@ -2,6 +2,9 @@
 
 The client and Triton agree on settings and flow control between themselves. The relay rewrites a call's
 headers, measures its messages, and can end a call in Triton's name.
+
+Triton 24.10 crashes if a call of ModelInfer is cancelled just as it ends. So once Triton has such a request,
+it hears of no deadline, cancellation or hang-up, and the call runs to its end.
 """
 
 import asyncio
@@ -27,9 +30,14 @@ logger = logging.getLogger(__name__)
 # Under this header, Triton 24.10 uses freed memory once a request of the stream fails or is cancelled.
 _UNSAFE_HEADER = b"triton_grpc_error"
 
+_DEADLINE_HEADER = b"grpc-timeout"
+# What Triton may send of a response that nobody will read.
+_DISCARDING_WINDOW = 1 << 30
+
 _SERVICE = b"/inference.GRPCInferenceService/"
+_INFER_PATH = _SERVICE + b"ModelInfer"
 _MODEL_READY_PATH = _SERVICE + b"ModelReady"
-_PATHS_WITH_A_MODEL = (_SERVICE + b"ModelInfer", _SERVICE + b"ModelStreamInfer", _MODEL_READY_PATH)
+_PATHS_WITH_A_MODEL = (_INFER_PATH, _SERVICE + b"ModelStreamInfer", _MODEL_READY_PATH)
 # Each of these calls says "ready" with this message. A different last byte says the opposite.
 _READY_MESSAGE = b"\0\0\0\0\x02\x08\x01"
 _NOT_READY_BYTES = {_SERVICE + b"ServerReady": 0, _MODEL_READY_PATH: 0, b"/grpc.health.v1.Health/Check": 2}
@@ -53,6 +61,10 @@ class _Call:
     messages: MessageMeter
     window: ResponseWindow
     has_response_headers: bool = False
+    # It asks for readiness, and the answer is no whatever Triton says.
+    is_unready: bool = False
+    # Triton has its request, and might crash at a cancellation.
+    must_finish: bool = False
 
 
 class GrpcRelay:
@@ -73,12 +85,13 @@ class GrpcRelay:
         self._own_frames = b""
         self._may_interject = False
         self._has_data_since_ping = False
+        self._has_lost_client = False
 
     async def run(self) -> None:
         if await self._client.reader.readexactly(len(http2.PREFACE)) != http2.PREFACE:
             return
         path = self._endpoints.triton_socket("grpc")
-        self._triton = await self._client.connect(path, self._pass_responses, self._client.close)
+        self._triton = await self._client.connect(path, self._pass_responses, self._lose_triton)
         self._triton.send(http2.PREFACE)
         try:
             while True:
@@ -86,9 +99,36 @@ class GrpcRelay:
                 await self._triton.drain()
                 await self._client.drain()
         finally:
-            self._window.close()
-            for stream in list(self._calls):
-                self._forget(stream)
+            self._lose_client()
+
+    def _lose_triton(self) -> None:
+        self._client.close()
+        self._window.close()
+        for stream in list(self._calls):
+            self._forget(stream)
+
+    def _lose_client(self) -> None:
+        """Closing the connection to Triton would cancel its calls, so it stays for those that must finish."""
+        for stream in list(self._calls):
+            self._cancel(stream)
+        if self._calls and not self._triton.transport.is_closing():
+            self._has_lost_client = True
+            self._client.upstream = None
+            self._open_window(0, self._window)
+            self._triton.transport.resume_reading()
+
+    def _cancel(self, stream: int) -> None:
+        call = self._calls[stream]
+        if call.must_finish:
+            self._open_window(stream, call.window)
+        else:
+            self._triton.send(http2.reset_frame(stream, http2.CANCEL))
+            self._forget(stream)
+
+    def _open_window(self, stream: int, window: ResponseWindow) -> None:
+        if (increment := _DISCARDING_WINDOW - max(window.size, 0)) > 0:
+            window.grant(increment)
+            self._triton.send(http2.window_frame(stream, increment))
 
     def _pass_responses(self, data: bytes) -> None:
         """Sends on the frames that are whole. This runs for every token."""
@@ -109,8 +149,8 @@ class GrpcRelay:
                 self._window.spend(length)
                 if call:
                     call.window.spend(length)
-                    if length == len(_READY_MESSAGE):
-                        self._correct_readiness(call, end)
+                    if call.is_unready and unsent.endswith(_READY_MESSAGE, 0, end):
+                        unsent[end - 1] = _NOT_READY_BYTES[call.path]
                 continue
             is_header_block = kind in (http2.HEADERS, http2.CONTINUATION)
             self._may_interject = not is_header_block or bool(flags & http2.END_HEADERS)
@@ -123,12 +163,6 @@ class GrpcRelay:
             del unsent[:offset]
         if self._own_frames:
             self._interject(b"")
-
-    def _correct_readiness(self, call: _Call, end: int) -> None:
-        if call.path in _NOT_READY_BYTES and self._unsent.endswith(_READY_MESSAGE, 0, end):
-            model = call.messages.outline.model if call.path == _MODEL_READY_PATH else None
-            if self._readiness.has_failed(model):
-                self._unsent[end - 1] = _NOT_READY_BYTES[call.path]
 
     def _interject(self, frames: bytes) -> None:
         self._own_frames += frames
@@ -152,10 +186,11 @@ class GrpcRelay:
             self._has_data_since_ping = False
             self._interject(http2.frame(kind, http2.ACK, stream, payload))
             return
+        if kind == http2.RST_STREAM and stream in self._calls:
+            self._cancel(stream)
+            return
         self._triton.send(http2.frame(kind, flags, stream, payload))
-        if kind == http2.RST_STREAM:
-            self._forget(stream)
-        elif kind == http2.SETTINGS:
+        if kind == http2.SETTINGS:
             self._follow_settings(payload)
         elif kind == http2.WINDOW_UPDATE:
             increment = int.from_bytes(payload, "big") & http2.STREAM_BITS
@@ -203,10 +238,14 @@ class GrpcRelay:
             messages = MessageMeter(self._limits, names_a_model=path in _PATHS_WITH_A_MODEL)
             window = ResponseWindow(self._initial_window, functools.partial(self._end_stalled, stream))
             self._calls[stream] = _Call(path, messages, window)
+            if path in _NOT_READY_BYTES and path != _MODEL_READY_PATH:
+                self._calls[stream].is_unready = bool(self._readiness.server_problem())
         if stream in self._calls:
             safe_headers = [header for header in headers if header[0].lower() != _UNSAFE_HEADER]
             if len(safe_headers) < len(headers):
                 _warn_of_unsafe_header()
+            if self._calls[stream].path == _INFER_PATH:
+                safe_headers = [header for header in safe_headers if header[0] != _DEADLINE_HEADER]
             self._triton.send(http2.header_frames(stream, safe_headers, flags & http2.END_STREAM))
 
     async def _pass_data(self, length: int, flags: int, stream: int) -> None:
@@ -241,14 +280,23 @@ class GrpcRelay:
             return
         try:
             for is_whole in call.messages.feed(piece):
-                if is_whole and call.messages.outline.asks_for_classes:
-                    await check_classification(self._endpoints, call.messages.outline.model)
+                if is_whole:
+                    await self._inspect_message(call)
                 await asyncio.sleep(0)
                 if stream not in self._calls:
                     return
         except RefusedError as refusal:
             if stream in self._calls:
                 self._end(stream, _CODES.get(refusal.status, _UNKNOWN), str(refusal))
+
+    async def _inspect_message(self, call: _Call) -> None:
+        """Runs before Triton gets the message's last piece."""
+        outline = call.messages.outline
+        if call.path == _MODEL_READY_PATH:
+            call.is_unready = bool(await self._readiness.model_problem(outline.model))
+        elif outline.asks_for_classes:
+            await check_classification(self._endpoints, outline.model)
+        call.must_finish = call.path == _INFER_PATH
 
     def _refund(self, stream: int, amount: int) -> None:
         """Triton grants the client no new window for bytes that it never saw. Stream 0 is the connection."""
@@ -275,6 +323,8 @@ class GrpcRelay:
         if call := self._calls.pop(stream, None):
             call.messages.close()
             call.window.close()
+            if self._has_lost_client and not self._calls:
+                self._triton.transport.abort()
 
 
 @functools.cache

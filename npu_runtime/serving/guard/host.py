@@ -34,7 +34,7 @@ class Guard:
         engines = LoadedEngines(engines_folder)
         self._endpoints = endpoints
         self._limits = Limits(engines, max_request_bytes)
-        self._readiness = Readiness(engines)
+        self._readiness = Readiness(engines, endpoints)
         self._servers: list[asyncio.AbstractServer] = []
         self._clients: set[Client] = set()
         # A client takes two files here, so the usual soft limit of 1,024 would halve what Triton could serve.

@@ -76,7 +76,7 @@ class ResponseWindow:
     """Follows how much the client lets Triton send. Triton buffers without a limit while that is nothing."""
 
     def __init__(self, size: int, on_stall: Callable[[], None]) -> None:
-        self._size = 0
+        self.size = 0
         self._spent = 0
         self._on_stall = on_stall
         self._timer: asyncio.TimerHandle | None = None
@@ -84,15 +84,15 @@ class ResponseWindow:
 
     def grant(self, amount: int) -> None:
         """A new setting can make the amount negative."""
-        self._size += amount
+        self.size += amount
         if amount >= _LEAST_PROGRESS_BYTES:
             self.close()
         self._watch()
 
     def spend(self, amount: int) -> None:
-        self._size -= amount
+        self.size -= amount
         self._spent += amount
-        if self._size <= 0:
+        if self.size <= 0:
             self._watch()
 
     def close(self) -> None:
@@ -101,12 +101,12 @@ class ResponseWindow:
             self._timer = None
 
     def _watch(self) -> None:
-        if self._size <= 0 and not self._timer:
+        if self.size <= 0 and not self._timer:
             self._timer = asyncio.get_running_loop().call_later(STALL_SECONDS, self._judge, self._spent)
 
     def _judge(self, spent_before: int) -> None:
         self._timer = None
-        if self._size <= 0 and self._spent - spent_before < _LEAST_PROGRESS_BYTES:
+        if self.size <= 0 and self._spent - spent_before < _LEAST_PROGRESS_BYTES:
             self._on_stall()
         else:
             self._watch()

@@ -15,15 +15,14 @@ from npu_runtime.serving.guard.connection import PIECE_BYTES, Client
 from npu_runtime.serving.guard.http_request import Body, Head, read_body, read_head
 from npu_runtime.serving.guard.json_outline import MOST_KEYS
 from npu_runtime.serving.guard.limits import STALL_SECONDS, Limits, RefusedError, Upload
-from npu_runtime.serving.guard.readiness import Readiness
+from npu_runtime.serving.guard.readiness import NOT_SERVING, Readiness
 from npu_runtime.serving.guard.triton_calls import check_classification, control_model
 
 logger = logging.getLogger(__name__)
 
 _READY_ROUTE = re.compile(r"/v2/(?:health|models/([^/]+)(?:/versions/[0-9]+)?)/ready")
-_INFER_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/[0-9]+)?/infer")
+_INFERENCE_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/[0-9]+)?/(infer|generate|generate_stream)")
 _CONTROL_ROUTE = re.compile(r"/v2/repository/models/([^/]+)/(load|unload)")
-_NOT_SERVING = "the server is not ready: it is loading its models, or stopping"
 
 
 class _Response:
@@ -87,17 +86,28 @@ class HttpRelay:
 
     async def _answer(self, head: Head, body: Body) -> bool:
         """Returns whether the client got a whole response."""
-        if not self._readiness.has_started:
-            raise RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, _NOT_SERVING)
         if self._service == "http":
+            if not self._readiness.is_serving():
+                raise RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, NOT_SERVING)
             path = head.path.decode(errors="replace")
-            if (ready := _READY_ROUTE.fullmatch(path)) and self._readiness.has_failed(ready[1]):
-                raise RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, "not ready: an engine has failed")
+            if ready := _READY_ROUTE.fullmatch(path):
+                await self._check_readiness(model=ready[1])
             if (control := _CONTROL_ROUTE.fullmatch(path)) and head.method == b"POST":
                 return await self._control_model(head, body, model=control[1], action=control[2])
-            if body.outline.asks_for_classes and (infer := _INFER_ROUTE.fullmatch(path)):
-                await check_classification(self._endpoints, infer[1])
+            if inference := _INFERENCE_ROUTE.fullmatch(path):
+                await self._check_inference(body, model=inference[1], action=inference[2])
         return await self._exchange(head, body, self._client.send)
+
+    async def _check_readiness(self, model: str | None) -> None:
+        problem = await self._readiness.model_problem(model) if model else self._readiness.server_problem()
+        if problem:
+            raise RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, problem)
+
+    async def _check_inference(self, body: Body, model: str, action: str) -> None:
+        if await self._readiness.awaits_a_load(model):
+            raise RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, "a model is loading, so try again later")
+        if action == "infer" and body.outline.asks_for_classes:
+            await check_classification(self._endpoints, model)
 
     async def _exchange(self, head: Head, body: Body | None, deliver: Callable[[bytes], None]) -> bool:
         """Each request gets a new connection, which Triton gives to one of its threads that is not busy."""
@@ -106,7 +116,7 @@ class HttpRelay:
         try:
             upstream = await self._client.connect(path, response.feed, response.is_over.set)
         except OSError:
-            raise RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, _NOT_SERVING) from None
+            raise RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, NOT_SERVING) from None
         upstream.send(head.for_triton(len(body.content) if body else 0))
         if body:
             upstream.send(body.content)

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 from http import HTTPStatus
 from typing import Any
 
@@ -39,6 +40,26 @@ async def check_classification(endpoints: Endpoints, model: str) -> None:
         raise RefusedError(
             HTTPStatus.BAD_REQUEST, f"model {model!r} has outputs of BYTES, so it takes no 'classification'"
         )
+
+
+async def is_loaded(endpoints: Endpoints, model: str) -> bool:
+    request = service_pb2.ModelReadyRequest(name=model)
+    return bool((await asyncio.to_thread(_call, endpoints, "ModelReady", request, "health")).ready)
+
+
+async def steps_of(endpoints: Endpoints, model: str) -> set[str]:
+    """The models that an ensemble calls, also through other ensembles."""
+    return await asyncio.to_thread(_steps_of, endpoints, model)
+
+
+def _steps_of(endpoints: Endpoints, model: str) -> set[str]:
+    steps: set[str] = set()
+    # Triton knows nothing of a model that is not loaded, and itself calls that one not ready.
+    with contextlib.suppress(RefusedError):
+        request = service_pb2.ModelConfigRequest(name=model)
+        config = _call(endpoints, "ModelConfig", request, "model-config").config
+        steps = {step.model_name for step in config.ensemble_scheduling.step}
+    return steps.union(*(_steps_of(endpoints, step) for step in steps))
 
 
 def _output_datatypes(endpoints: Endpoints, model: str) -> list[str]:
