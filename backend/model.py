@@ -46,11 +46,11 @@ class TritonPythonModel:
         config = json.loads(args["model_config"])
         step, folder = step_of(config), Path(pb_utils.get_model_dir())
         try:
-            self._model = (
-                step(config, folder.parents[1], args["model_version"])
-                if step
-                else self._start_engine(args, config, folder.resolve())
-            )
+            if step:
+                self._model = step(config, folder.parents[1], args["model_version"])
+                self._lifeline.on_stop(self._model.drain)
+            else:
+                self._model = self._start_engine(args, config, folder.resolve())
             self._cleanup.callback(self._model.close)
         except Exception as cause:
             self._cleanup.close()

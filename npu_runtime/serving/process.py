@@ -24,6 +24,8 @@ _CUDA_NOISE = re.compile(
 )
 # What its HTTP server says of a Unix socket.
 _SOCKET_NOISE = b"NODELAY NOT SUPPORTED"
+# Triton may crash while it stops, as just after a client's hang-up. The engines have drained by then.
+_STOP_NOISE = re.compile(rb"Signal \(\d+\) received\.|\s*\d+# |\s*$|I\d{4} .* Non-graceful termination")
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -36,6 +38,7 @@ class TritonProcess:
         # Such as the gateway, which outlives a restart of Triton.
         self._other_children = set(psutil.Process().children())
         self._dead_since: dict[int, float] = {}
+        self._is_stopping = threading.Event()
         prctl = ctypes.CDLL(None).prctl
         # The backend processes of a crashed Triton become this process's children, where `close` finds them.
         prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -49,7 +52,9 @@ class TritonProcess:
             start_new_session=True,
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
         )
-        self._relay = threading.Thread(target=_relay_output, args=(self._process.stdout,), daemon=True)
+        self._relay = threading.Thread(
+            target=_relay_output, args=(self._process.stdout, self._is_stopping), daemon=True
+        )
         self._relay.start()
 
     @property
@@ -68,7 +73,9 @@ class TritonProcess:
         return next(overdue, None)
 
     def terminate(self) -> None:
-        self._process.terminate()
+        if self.status is None:
+            self._is_stopping.set()
+            self._process.terminate()
 
     def close(self) -> None:
         """Kills what still runs."""
@@ -84,7 +91,7 @@ class TritonProcess:
         self._relay.join(_LAST_OUTPUT_SECONDS)
 
 
-def _relay_output(lines: IO[bytes]) -> None:
+def _relay_output(lines: IO[bytes], is_stopping: threading.Event) -> None:
     last_cause = b""
     with lines:
         for line in lines:
@@ -92,6 +99,8 @@ def _relay_output(lines: IO[bytes]) -> None:
             cause = line.partition(b"TritonModelException: ")[2].rstrip(b'";\n')
             is_repeat = bool(cause) and cause == last_cause
             last_cause = cause
+            if is_stopping.is_set() and _STOP_NOISE.match(line):
+                continue
             # Triton would block on a full pipe, so reading goes on even if the terminal is gone.
             with contextlib.suppress(OSError):
                 if not (is_repeat or _SOCKET_NOISE in line or _CUDA_NOISE.match(line)):

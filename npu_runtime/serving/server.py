@@ -247,22 +247,38 @@ class Server:
     def _drain(
         self, triton: TritonProcess, signals: socket.socket, lifelines: LifelineListener, linger: float
     ) -> None:
-        """Lets running requests finish, and Triton end by itself, unless a further stop signal comes."""
-        for backend in lifelines.backends:
-            backend.drain()
-        triton.terminate()
+        """Lets running requests finish, and Triton end by itself, unless a further stop signal comes.
+
+        Triton is told last, since a stopping Triton no longer runs the steps of ensembles.
+        """
         deadline = time.monotonic() + self._drain_seconds + _KILL_AFTER_DRAIN_SECONDS
-        while triton.status is None and (now := time.monotonic()) < deadline:
-            if not any(backend.may_have_requests for backend in lifelines.backends):
-                patience = _LINGER_SECONDS if lifelines.has_drained_requests else linger
-                deadline = min(deadline, now + patience)
-            readable = _await_readable([signals, *lifelines.sockets], deadline - now)
-            if signals in readable and self._take_stop_signal(signals):
-                return
-            for connection in set(readable) - {signals}:
-                if news := lifelines.read(connection):
-                    # It may have started to load only now.
-                    news[1].drain()
+
+        def wait_until(is_done: Callable[[], bool], seconds: float = math.inf) -> None:
+            nonlocal deadline
+            end = time.monotonic() + seconds
+            while triton.status is None and not is_done():
+                if (left := min(end, deadline) - time.monotonic()) <= 0:
+                    return
+                readable = _await_readable([signals, *lifelines.sockets], left)
+                if signals in readable and self._take_stop_signal(signals):
+                    deadline = -math.inf
+                for connection in set(readable) - {signals}:
+                    # An engine may finish loading only now.
+                    if (news := lifelines.read(connection)) and news[1].is_engine:
+                        news[1].drain()
+
+        for backend in lifelines.backends:
+            if backend.is_engine:
+                backend.drain()
+        wait_until(lambda: not any(each.may_have_requests for each in lifelines.backends))
+        if lifelines.has_drained_requests:
+            linger = _LINGER_SECONDS
+            # The engines' last responses are still on their way through the steps.
+            for backend in lifelines.backends:
+                backend.drain()
+            wait_until(lambda: all(each.has_drained for each in lifelines.backends), linger)
+        triton.terminate()
+        wait_until(lambda: False, linger)
 
     def _pause_before_restart(self, failure: NpuError, signals: socket.socket) -> None:
         if self._was_signalled:

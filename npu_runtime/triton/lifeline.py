@@ -3,7 +3,7 @@
 The backend holds a connection for as long as its model is loaded. Its last message says that the model was
 unloaded, or why it failed to load. A connection that ends without one belonged to a dead process.
 
-`serve` shuts its direction down to make an engine drain. Triton itself tells a backend nothing until all
+`serve` shuts its direction down to make a backend drain. Triton itself tells a backend nothing until all
 requests have ended.
 """
 
@@ -25,7 +25,7 @@ _LONGEST_DETAIL = 4000
 _WAS_BUSY = "busy"
 _PEER_CREDENTIALS = struct.Struct("iII")
 
-# Only an engine reports "loaded", "broken" and "drained". "failed" and "unloaded" are last messages.
+# Only an engine reports "loaded" and "broken". "failed" and "unloaded" are last messages.
 Event = Literal["started", "loaded", "broken", "drained", "failed", "unloaded"]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from npu_runtime.engine.tokenizer import Tokenizer
 
 Outputs = dict[str, NDArray[Any]]
+_IDLE_SECONDS = 0.5
 _FOR_THE_ENGINE = {
     "sampling_parameters": ("STRING", [1]),
     "stream": ("BOOL", [1]),
@@ -50,10 +52,22 @@ class EnsembleStep(ABC):
         self._failure_log = FailureLog()
         self._failures: Counter[str] = Counter()
         self._series: Series | None = None
+        self._busy_until = 0.0
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        self._register_metrics()
-        return [self._answer(request) for request in requests]
+        self._busy_until = math.inf
+        try:
+            self._register_metrics()
+            return [self._answer(request) for request in requests]
+        finally:
+            self._busy_until = time.monotonic()
+
+    def drain(self) -> bool:
+        """Returns once the step has been idle for a moment, with whether it had any work meanwhile."""
+        asked_at = time.monotonic()
+        while time.monotonic() < max(asked_at, self._busy_until) + _IDLE_SECONDS:
+            time.sleep(_IDLE_SECONDS / 10)
+        return self._busy_until > asked_at
 
     def close(self) -> None:
         self._failure_log.close()
@@ -94,6 +108,16 @@ class EnsembleStep(ABC):
                 self._series = Series(labels, wants_metrics(self._model_config, engine))
                 self._series.add(FAILURES)
 
+    def _parameters(self, inputs: Inputs, limits: RequestLimits) -> dict[str, Any]:
+        """No ensemble has an output for `prompt_logprobs`. Those of earlier releases take the key anyway."""
+        params = inputs.parameters(limits)
+        is_asked = params.pop("prompt_logprobs", None) is not None
+        if is_asked and parameter(self._model_config, "prompt_logprobs").lower() == "refuse":
+            raise UnsupportedRequestError(
+                f"an ensemble cannot return 'prompt_logprobs'; ask the model {self._llm.name} or the gateway"
+            )
+        return params
+
     @property
     def _tokenizer(self) -> "Tokenizer":
         return tokenizer_of(self._llm)
@@ -127,7 +151,7 @@ class ChatTemplate(EnsembleStep):
         limits.check("max_prompt_bytes", len(given), "the prompt is too long: 'messages' has {} bytes")
         messages = parse_json(given, "'messages'", InvalidRequestError)
         prompt = self._write_prompt(messages, inputs.json_object("chat_template_kwargs", limits))
-        params = {"max_tokens": None, **inputs.parameters(limits)}
+        params = {"max_tokens": None, **self._parameters(inputs, limits)}
         return prompt | _for_the_engine(params, inputs.get("stream", False), exclude_input=True)
 
     def _write_prompt(self, messages: Any, variables: dict[str, Any]) -> Outputs:
@@ -208,7 +232,7 @@ class Preprocessing(EnsembleStep):
         }
 
     def _params(self, inputs: Inputs, limits: RequestLimits) -> dict[str, Any]:
-        params = inputs.parameters(limits) | {"max_tokens": inputs.get("max_tokens")}
+        params = self._parameters(inputs, limits) | {"max_tokens": inputs.get("max_tokens")}
         params |= {
             name: inputs.get(tensor) for tensor, (_, name) in _SAMPLING_TENSORS.items() if tensor in inputs
         }

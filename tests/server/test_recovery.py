@@ -7,13 +7,16 @@ import time
 
 import psutil
 import pytest
+import tritonclient.grpc as triton
 
 from npu_runtime.serving import deaths
 from npu_runtime.serving.reloading import Backoff
 from npu_runtime.triton.loaded import LoadedEngines
 from tests.server.harness import COMMAND, PATIENCE, Footprint, Server, wait_for, write_repository
+from tests.server.wire import call
 
 BODY = {"text_input": "the", "max_tokens": 4, "seed": 1}
+ONLY_CHAT = ["--", "--model-control-mode=explicit", "--load-model=chat"]
 ENDLESS = {"max_tokens": 600, "ignore_eos": True, "n": 128}
 
 
@@ -37,6 +40,11 @@ def lose_a_rank(server, model="llm"):
     for worker in engine.children(recursive=True):
         worker.kill()
     return engine
+
+
+def readiness_of(server, model):
+    with triton.InferenceServerClient(server.address("grpc")) as client:
+        return call(server, f"/v2/models/{model}/ready")[0], client.is_model_ready(model)
 
 
 @pytest.fixture
@@ -69,13 +77,22 @@ def test_a_death_is_put_down_to_memory_only_right_after_a_kill_by_the_kernel(mon
 
 @pytest.mark.full
 def test_an_idle_engine_that_loses_a_rank_stays_and_says_why(two_ranks, tmp_path):
-    with Server("--model-repository", write_repository(tmp_path, llm=two_ranks)).wait_until_ready() as server:
+    (tmp_path / "model.json").write_text(json.dumps(two_ranks))
+    with Server(tmp_path / "model.json", *ONLY_CHAT, openai=True).wait_until_ready() as server:
         engines = engines_of(server)
+        assert readiness_of(server, "chat") == (200, True)
         assert engines.is_serving()
         assert engines.current()["llm"].failure is None
+        assert server.ask_gateway("/health")[0] == 200
         lose_a_rank(server)
         wait_for(lambda: engines.current()["llm"].failure)
+        for path, body in (("/health", None), ("/v1/completions", {"prompt": "the"})):
+            status, answer = server.ask_gateway(path, body)
+            assert (status, b"rank 1" in answer) == (503, True)
+        assert server.ask_gateway("/health/live")[0] == 200
         assert "rank 1" in engines.current()["llm"].failure
+        assert readiness_of(server, "llm") == readiness_of(server, "chat") == (503, False)
+        assert readiness_of(server, "relay") == (200, True)
         assert "rank 1" in server.generate(BODY)[1]["error"]
         wait_for(lambda: "failed (unavailable): the engine has stopped" in server.output)
         assert server.process.poll() is None
@@ -119,6 +136,7 @@ def test_reload_replaces_only_the_broken_engine_and_outlasts_a_failed_load(two_r
 
         wait_for(lambda: "failed to load; loading it again in 2 s" in server.output)
         assert engines.current()["llm"].failure
+        assert server.generate(BODY)[0] == 503
         assert not broken.is_running() or broken.status() == psutil.STATUS_ZOMBIE
         assert not stream.ask("the", model="healthy")[-1].error
         settings.write_text(json.dumps(two_ranks))
@@ -211,6 +229,45 @@ def test_a_stream_of_the_gateway_finishes_during_a_stop(tiny, tmp_path):
         reasons = [choice.finish_reason for chunk in chunks for choice in chunk.choices]
         assert reasons.count("length") == 8
         assert server.process.wait(PATIENCE) == 0
+
+
+@pytest.mark.full
+def test_a_stream_of_an_ensemble_finishes_during_a_stop_that_refuses_new_requests(tiny):
+    server = Server(tiny(), "--enforce-eager", "--max-num-seqs=1", "--drain-seconds", PATIENCE, *ONLY_CHAT)
+    with server.wait_until_ready(), server.grpc() as stream:
+        messages = json.dumps([{"role": "user", "content": "the"}])
+        params = {"max_tokens": 500, "ignore_eos": True, "n": 4}
+        stream.send(None, model="chat", messages=messages, stream=True, sampling_parameters=params)
+        stream.receive()
+        server.process.terminate()
+        wait_for(lambda: not engines_of(server).is_serving())
+        assert readiness_of(server, "llm") == (503, False)
+        assert not stream.client.is_server_ready()
+        assert server.generate(BODY)[0] == 503
+        assert not any(response.error for response in stream.until_final())
+        stream.close()
+        assert server.process.wait(PATIENCE) == 0
+
+
+@pytest.mark.full
+def test_a_crash_of_triton_after_the_requests_have_ended_does_not_spoil_a_stop(tiny, tmp_path):
+    server = Server("--model-repository", write_repository(tmp_path, llm={"model": tiny()}))
+    # The open stream keeps Triton from ending by itself.
+    with server.wait_until_ready(), server.grpc() as stream:
+        stream.ask("the")
+        tritonserver = server.descendants()[0]
+        server.process.terminate()
+
+        def is_exiting():
+            try:
+                stream.client.is_server_live()
+            except triton.InferenceServerException:
+                return True
+
+        wait_for(is_exiting)
+        tritonserver.send_signal(signal.SIGSEGV)
+        assert server.process.wait(PATIENCE) == 0
+        assert server.output.splitlines()[-1].startswith("Stopping.")
 
 
 @pytest.mark.full
