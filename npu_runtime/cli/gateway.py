@@ -83,6 +83,8 @@ def start_gateway(
 
 def _api_keys(arguments: argparse.Namespace) -> list[str]:
     given = arguments.api_key or ([os.environ[_KEY_VARIABLE]] if _KEY_VARIABLE in os.environ else [])
+    if not given and os.environ.get("VLLM_API_KEY"):
+        logger.warning("the gateway needs no key, since it reads %s and not VLLM_API_KEY", _KEY_VARIABLE)
     # A key from a file usually ends in a line break.
     keys = [key.strip().removeprefix("\N{BYTE ORDER MARK}") for key in given]
     if not all(map(_KEY.fullmatch, keys)):

@@ -1,11 +1,13 @@
 """The real Granite 3.1 holds a conversation with tools on each chat route, through the official clients."""
 
 import json
+import sys
 
 import jsonschema
 import pytest
 
 from tests.server.harness import Server
+from tests.server.test_clients import EXAMPLES, run
 
 pytestmark = pytest.mark.full
 
@@ -99,3 +101,11 @@ def test_three_turns_with_a_call_in_each(server, step, streams):
         num_calls, text = step(server, history, streams)
         assert num_calls == 0
         assert str(temperature) in text
+
+
+def test_the_client_example(server):
+    call, answer = run(sys.executable, EXAMPLES / "openai_tools.py", "--url", server.address("openai")).split(
+        "\n", 1
+    )
+    assert call == "get_temperature(Cairo) = 31"
+    assert "31" in answer

@@ -23,6 +23,7 @@ from npu_runtime.errors import ConfigError
 from npu_runtime.serving.endpoints import Endpoints
 from tests.server.harness import PATIENCE, Server, wait_for, write_repository
 from tests.server.test_openai import QUESTION
+from tests.support.ports import reserve_port
 
 HOST = "127.0.0.2"
 KEY = "s3cret"
@@ -30,13 +31,17 @@ ORIGIN = "https://app.example"
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
 
 
-@pytest.fixture(scope="module")
-def certificate(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tls")
+def write_certificate(folder):
+    """It is its own authority, and its key lies beside it."""
     command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
     command += ["-subj", "/CN=test", "-addext", f"subjectAltName=IP:{HOST}"]
     subprocess.run([*command, "-keyout", "key.pem", "-out", "cert.pem"], cwd=folder, check=True)
     return folder / "cert.pem"
+
+
+@pytest.fixture(scope="module")
+def certificate(tmp_path_factory):
+    return write_certificate(tmp_path_factory.mktemp("tls"))
 
 
 @pytest.fixture(scope="module")
@@ -182,6 +187,32 @@ class TestRunning:
         wait_for(lambda: not any(each.is_running() for each in others))
 
 
+@pytest.mark.full
+def test_only_a_client_with_a_certificate_of_the_authority_gets_in(certificate, tmp_path):
+    key = certificate.with_name("key.pem")
+    stranger = write_certificate(tmp_path)
+    flags = [f"--openai-host={HOST}", f"--ssl-certfile={certificate}", f"--ssl-keyfile={key}"]
+    port = reserve_port()
+    arguments = parse_command_line(
+        ["serve", f"--openai-port={port}", *flags, f"--ssl-ca-certs={certificate}"]
+    )
+    endpoints = Endpoints.resolve("127.0.0.1", {"grpc": reserve_port()}, [], tmp_path)
+
+    def probe(own_certificate):
+        context = ssl.create_default_context(cafile=certificate)
+        if own_certificate:
+            context.load_cert_chain(own_certificate, own_certificate.with_name("key.pem"))
+        with closing(HTTPSConnection(HOST, port, timeout=PATIENCE, context=context)) as client:
+            client.request("GET", "/health/live")
+            return client.getresponse().status
+
+    with closing(start_gateway(arguments, endpoints, tmp_path / "engines")):
+        assert probe(certificate) == 200
+        for refused in (None, stranger):
+            with pytest.raises((ssl.SSLError, ConnectionError)):
+                probe(refused)
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -209,3 +240,14 @@ def test_a_key_without_the_gateway_is_refused(tmp_path):
     endpoints = Endpoints.resolve("127.0.0.1", {}, [], tmp_path)
     with pytest.raises(ConfigError, match="needs --openai-port"):
         start_gateway(parse_command_line(["serve", "--api-key=a"]), endpoints, tmp_path)
+
+
+@pytest.mark.full
+def test_vllms_variable_for_the_key_is_not_silently_ignored(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    monkeypatch.delenv("TRITON_NPU_API_KEY", raising=False)
+    arguments = parse_command_line(["serve", f"--openai-port={reserve_port()}"])
+    endpoints = Endpoints.resolve("127.0.0.1", {"grpc": reserve_port()}, [], tmp_path)
+    start_gateway(arguments, endpoints, tmp_path).close()
+    assert "the gateway needs no key, since it reads TRITON_NPU_API_KEY" in caplog.text
+    assert KEY not in caplog.text
