@@ -99,6 +99,8 @@ def plan_answer(
         schemas,
         parallel=bool(tools and tools.parallel),
         checks_calls=content is not None and (calls.marker_is_rare or content.json_schema is None),
+        call_starts_in_reasoning=_marked_starts(calls) if tools and calls.marker else (),
+        is_bound=is_bound,
         stop=params.stop,
         include_stop=params.include_stop_str_in_output,
     )
@@ -114,8 +116,12 @@ def _place_after(prompt_text: str, continued: str, reasoning: ReasoningFormat) -
     return "opening" if prompt.endswith(reasoning.end) else "start"
 
 
+def _marked_starts(calls: CallFormat) -> tuple[str, ...]:
+    return openings_of(calls.marker) + (openings_of(calls.head) if calls.head_is_marked else ())
+
+
 def _call_starts(calls: CallFormat, is_bound: bool, has_content_ends: bool) -> dict[str, tuple[str, ...]]:
-    marked = openings_of(calls.marker) + (openings_of(calls.head) if calls.head_is_marked else ())
+    marked = _marked_starts(calls)
     # A model whose calls are JSON may leave out the marker before its first call.
     may_be_bare = calls.is_json and (calls.marker_is_rare or not (is_bound or has_content_ends))
     bare = openings_of(calls.begin) + openings_of(calls.head) if may_be_bare else ()

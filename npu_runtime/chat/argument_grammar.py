@@ -62,6 +62,9 @@ _STRING_KEYWORDS = ("pattern", "format", "minLength", "maxLength")
 _MARKED_PROPERTIES = 56
 _COMMAS = "[56:64]"
 _MOST_COUNTED = 255
+# llguidance fails an answer at a place with 2,000 ways to go on. So rare spellings are offered only where
+# there are fewer ways than this.
+MOST_ALTERNATIVES = 800
 # The rules for all that follows a call's arguments, and for all that follows the closing marker of its block.
 AFTER_CALL = "after_call"
 AFTER_BLOCK = "after_block"
@@ -289,7 +292,8 @@ class ArgumentGrammar:
         member = self._rules.new_name("m")
         after = self._rules.new_name("a")
         # The rule for each kind of text that lacks its closing tag, and for what follows it.
-        unclosed = {each.text: "" for each in marked + repeatable if each.text}
+        has_room = len(marked + repeatable) < MOST_ALTERNATIVES
+        unclosed = {each.text: "" for each in marked + repeatable if each.text and has_room}
         go_on = f"{member}::incr({_COMMAS}){_if(to_go_on)}"
         for text in unclosed:
             to_next, to_last = (self._rules.terminal(f"{text} {literal(end)}") for end in layout.implied_ends)
@@ -300,7 +304,7 @@ class ArgumentGrammar:
         for bit, each in enumerate(marked + repeatable):
             parameter = f"set_bit({bit}) %if bit_clear({bit})" if bit < len(marked) else "_"
             options.append(f"{each.whole} {after}::{parameter}")
-            if each.text:
+            if each.text in unclosed:
                 options.append(f"{each.before_text} {unclosed[each.text]}::{parameter}")
         self._rules.lines += [
             f"{member}::_: {' | '.join(options)}",

@@ -11,7 +11,14 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from npu_runtime.chat.argument_grammar import AFTER_BLOCK, AFTER_CALL, JSON_OPTIONS, ArgumentGrammar, Rules
+from npu_runtime.chat.argument_grammar import (
+    AFTER_BLOCK,
+    AFTER_CALL,
+    JSON_OPTIONS,
+    MOST_ALTERNATIVES,
+    ArgumentGrammar,
+    Rules,
+)
 from npu_runtime.chat.formats import (
     AFTER_EARLY_ARGUMENTS,
     BEFORE_EARLY_ARGUMENTS,
@@ -178,14 +185,17 @@ class _AnswerGrammar:
             options.append(f"{terminal(before) if before else ''} {self._content(shape.content)}")
         # After a lexeme that might go on, llguidance misses a structural tag's trigger of one character.
         after_thought = "" if shape.content and shape.content.structural_tag else f"/{SPACE}/"
-        if self._markers.place in IN_REASONING:
-            lead = terminal(f"{self._thought()} {after_thought}")
-        elif self._markers.reasoning_starts:
-            starts = any_of(self._markers.reasoning_starts)
-            lead = terminal(f"/{SPACE}/ {starts} {self._thought()} {after_thought}") + "?"
-        else:
-            lead = "WHITESPACE?" if self._markers.place == "opening" else ""
-        return f"{lead} ({' | '.join(options)})"
+        if not self._markers.reasoning_starts:
+            return f"{'WHITESPACE?' if self._markers.place == 'opening' else ''} ({' | '.join(options)})"
+        is_open = self._markers.place in IN_REASONING
+        start = "" if is_open else f"/{SPACE}/ {any_of(self._markers.reasoning_starts)}"
+        lead = terminal(f"{start} {self._thought()} {after_thought}")
+        answer = f"{lead}{'' if is_open else '?'} ({' | '.join(options)})"
+        if not (self._arguments and shape.calls.end):
+            return answer
+        # Reasoning that ends in a call need not be closed. It is the reader that checks such a call.
+        ends_in_call = f"{ANY_TEXT} {self._opener} {ANY_TEXT} /{pattern_of(shape.calls.end)}{SPACE}/"
+        return f"{answer} | {terminal(f'{start} ({self._unclosed_thought()} & ({ends_in_call}))')}"
 
     def _content(self, structure: Structure) -> str:
         if self._shape.has_bare_calls and (structure.json_schema or structure.json_object):
@@ -219,13 +229,19 @@ class _AnswerGrammar:
         terminal = self._rules.terminal
         if without_arguments := [name for name, tool in self._tools.items() if tool.may_be_empty()]:
             closing = terminal(f"/{patterns_around(WITHOUT_ARGUMENTS, 'NAME')[1]}/")
-            named += f" | {any_of(without_arguments)} {closing}"
+            named += f" | {terminal(any_of(without_arguments))} {closing}"
+        name_first = f"{terminal(f'/{self._head_rest}/')} ({named})"
+        # Arguments that precede their name follow the rules of all tools at once, and each object's
+        # rule for unlisted keys costs the lexer as much as many properties.
+        objects = [each for tool in self._tools.values() for each in tool.objects()]
+        if sum(len(each.get("properties", ())) + 10 for each in objects) > MOST_ALTERNATIVES:
+            return name_first
         before_name, after_name = patterns_around(AFTER_EARLY_ARGUMENTS, "NAME")
         late_key = terminal(f"/{before_name}/")
         quote = terminal(f"/{after_name}/")
         early = " | ".join(f"{each} {late_key} {literal(name)}" for name, each in self._arguments.items())
         early_key = terminal(f"/{pattern_of(BEFORE_EARLY_ARGUMENTS)}/")
-        return f"{terminal(f'/{self._head_rest}/')} ({named}) | {early_key} ({early}) {quote}"
+        return f"{name_first} | {early_key} ({early}) {quote}"
 
     def _write_what_follows_calls(self, with_prose: bool) -> None:
         """Writes the rules AFTER_CALL and AFTER_BLOCK. A model may leave out closing markers."""

@@ -10,7 +10,7 @@ from npu_runtime.chat.events import Arguments, CallStart, Content, Event, Reason
 from npu_runtime.chat.formats import HERMES, CallFormat
 from npu_runtime.engine.sections import WHITESPACE, MarkerSearch, Sections
 from npu_runtime.engine.stop_strings import StopStrings
-from npu_runtime.sampling.markers import Markers
+from npu_runtime.sampling.markers import IN_REASONING, Markers
 
 # Each step copies the rest of its piece, so a long text is read in pieces of this many characters.
 _LONGEST_PIECE = 2048
@@ -27,6 +27,10 @@ class ReadingRules:
     parallel: bool = True
     # Whether the grammar may have taken for content what the reader takes for a call.
     checks_calls: bool = False
+    # These begin a call that ends the answer while its reasoning is still open.
+    call_starts_in_reasoning: tuple[str, ...] = ()
+    # Whether reasoning alone is no answer, since a call or content of some structure was asked for.
+    is_bound: bool = False
     stop: tuple[str, ...] = ()
     include_stop: bool = False
 
@@ -43,7 +47,7 @@ class AnswerReader:
         self._earlier_calls = 0
         # The engine looks for stop strings only up to where a call seems to start. This looks from there on.
         self._late_stops: StopStrings | None = None
-        self._starts_in_reasoning = MarkerSearch(rules.markers.call_starts)
+        self._starts_in_reasoning = MarkerSearch(rules.call_starts_in_reasoning)
         # The reasoning from a call's marker on. It is a call if the answer ends with it.
         self._possible_call: list[str] = []
 
@@ -142,7 +146,8 @@ class AnswerReader:
         self._end_content(events)
         if self.stop_reason is not None:
             finish_reason = "stop"
-        if finish_reason != "stop" or (self._calls and self._calls.is_broken):
+        lacks_answer = self._rules.is_bound and self._sections.place in IN_REASONING and not has_calls
+        if finish_reason != "stop" or lacks_answer or (self._calls and self._calls.is_broken):
             self.finish_reason = "length"
         else:
             self.finish_reason = (
@@ -154,7 +159,7 @@ class AnswerReader:
         if not self._possible_call:
             return False
         text = "".join(self._possible_call)
-        starts = re.finditer("|".join(map(re.escape, self._rules.markers.call_starts)), text)
+        starts = re.finditer("|".join(map(re.escape, self._rules.call_starts_in_reasoning)), text)
         for start in islice(starts, _MOST_TRIED_STARTS):
             if calls := self._only_calls(text[start.start() :]):
                 self._possible_call = [text[: start.start()].rstrip(WHITESPACE)]
@@ -165,7 +170,7 @@ class AnswerReader:
 
     def _only_calls(self, text: str) -> list[Event]:
         rules = self._rules
-        markers = Markers(place="opening", call_starts=rules.markers.call_starts)
+        markers = Markers(place="opening", call_starts=rules.call_starts_in_reasoning)
         reader = AnswerReader(ReadingRules(markers, rules.calls, rules.schemas, checks_calls=True))
         events = reader.feed(text, "stop")
         if reader.finish_reason != "tool_calls" or not all(

@@ -9,6 +9,8 @@ from npu_runtime.errors import InvalidRequestError
 from npu_runtime.validation import quote
 
 LONGEST_NAME = 256
+# llguidance fails an answer at a place with 2,000 ways to go on.
+_MOST_TOOLS = 1500
 # The formats end a name with one of these characters, or with whitespace.
 _NAME = re.compile(r'[^\x00-\x1f\ud800-\udfff"\\<>\[\]{}]+')
 
@@ -27,6 +29,10 @@ class Tools:
         """Checks the tools and the choice among them. Returns None if the answer is to call nothing."""
         if not isinstance(conversation.tools, list | tuple):
             raise InvalidRequestError(f"'tools' must be a list, not {quote(conversation.tools)}")
+        if len(conversation.tools) > _MOST_TOOLS:
+            raise InvalidRequestError(
+                f"there are {len(conversation.tools)} tools, but the limit is {_MOST_TOOLS}"
+            )
         schemas = dict(map(_read_tool, conversation.tools))
         parallel = conversation.parallel_tool_calls
         choice = conversation.tool_choice

@@ -102,7 +102,9 @@ def check_walks(speaker, name, count):
                 )
         elif answer.finish_reason == "length":
             # The reader also says so of a call that it finds wrong, which the grammar should have prevented.
-            assert len(speaker.encode(answer.text)) > 150, answer.text
+            # Only a call within open reasoning is beyond the grammar.
+            is_unchecked = choice == "required" and answer.reasoning and not answer.raw_calls
+            assert is_unchecked or len(speaker.encode(answer.text)) > 150, answer.text
         if whole == count:
             return
     pytest.fail(f"only {whole} walks ended with calls")
@@ -219,6 +221,22 @@ def test_an_agent_may_have_a_hundred_large_tools(speaker, name):
     assert speaker.recite(plan, "<think>Hm, <b>.</think>" + write_calls(FORMATS[name], call)).calls == [call]
     with pytest.raises(RefusedError):
         speaker.recite(plan, write_calls(FORMATS[name], ("tool_99", {"key_99_1": 98})))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["hermes", "qwen_xml"])
+@pytest.mark.parametrize(("tools", "properties"), [(1500, 1), (1, 1500), (72, 1)])
+def test_many_alternatives_do_not_fail_an_answer(speaker, name, tools, properties):
+    schemas = {
+        f"t{tool}": {"properties": {f"k{tool}_{place}": {"type": "string"} for place in range(properties)}}
+        for tool in range(tools)
+    }
+    plan = speaker.plan(name, schemas)
+    call = ("t0", {"k0_0": "a", "other": "b"})
+    assert speaker.recite(plan, write_calls(FORMATS[name], call, call)).calls == [call, call]
+    if (name, tools) == ("hermes", 72):
+        name_last = json.dumps({"arguments": call[1], "name": "t0"})
+        assert speaker.recite(plan, f"<tool_call>{name_last}").calls == [call]
 
 
 def structured(**structure):

@@ -159,6 +159,16 @@ def test_an_answer_is_split(speaker, name, prompt, text, expected):
     assert speaker.recite(speaker.plan(name, prompt=prompt), text).parts == expected
 
 
+@pytest.mark.parametrize("keys", [{"choice": "required"}, {"structured_outputs": NUMBER}])
+@pytest.mark.parametrize(("prompt", "start"), [("<think>", ""), ("", "<think>")])
+def test_a_bound_answer_may_end_with_a_call_in_unclosed_reasoning(speaker, keys, prompt, start):
+    plan = speaker.plan("hermes", prompt=prompt, **keys)
+    assert speaker.recite(plan, f"{start}Hm.\n{CALL}").parts == ("Hm.", "", [OSLO], "tool_calls")
+    assert speaker.recite(plan, start + CALL.replace('"Oslo"', "7")).finish_reason == "length"
+    with pytest.raises(RefusedError):
+        speaker.recite(plan, f"{start}Hm.")
+
+
 @pytest.mark.parametrize("wrong", [CALL.replace('"Oslo"', "7"), CALL.replace("weather", "rain"), CALL[:-20]])
 def test_a_wrong_call_in_unclosed_reasoning_stays_reasoning(speaker, wrong):
     assert speaker.recite(speaker.plan("hermes", prompt="<think>"), wrong).parts == (wrong, "", [], "stop")
@@ -463,6 +473,7 @@ def test_a_parser_name_overrides_the_template():
             {"schemas": {"f": {"properties": {"a": {"type": "text"}}}}, "choice": "required"},
             "tool 'f'.*'text'",
         ),
+        ({"schemas": {f"f{number}": {} for number in range(1501)}}, "1501 tools, but the limit is 1500"),
         ({"detokenize": False}, "'detokenize' must be true"),
     ],
 )

@@ -127,6 +127,12 @@ CASES = [
         calling(OSLO, reasoning="I will ask."),
     ),
     ("qwen-xml", f"</think><tool_call>\n{function(city='Bern')}</tool_call>", {}, calling(BERN)),
+    (
+        "qwen-xml",
+        f"Hm.\n<tool_call>\n{function(city='Oslo')}{CLOSERS}",
+        REQUIRED,
+        calling(OSLO, reasoning="Hm."),
+    ),
     ("qwen-xml", f"</think>{function(city='Bern')}{CLOSERS}", {}, calling(BERN)),
     (
         "qwen-xml",
