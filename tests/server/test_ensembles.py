@@ -141,3 +141,10 @@ def test_bad_requests_are_explained(server, model, body, cause):
     status, answer = server.generate(body, model)
     assert status == 400
     assert cause in answer["error"]
+
+
+def test_prompt_logprobs_are_refused_since_no_output_would_hold_them(stream):
+    chat = {"text": None, "model": "chat", "messages": json.dumps(QUESTION)}
+    for inputs in (chat, batched(PROMPT)):
+        responses = stream.ask(**inputs, parameters={"prompt_logprobs": 0})
+        assert "cannot return 'prompt_logprobs'" in responses[-1].error

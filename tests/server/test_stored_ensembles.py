@@ -36,6 +36,9 @@ def test_each_repository_reads_messages_in_its_way_and_keeps_its_sampling_defaul
     content = "the fox</s>"
     plain_ids = AutoTokenizer.from_pretrained(model).encode(content, add_special_tokens=False)
     request = {"messages": json.dumps([{"role": "user", "content": content}]), "ignore_eos": True}
+    if is_stored:
+        # It is dropped, so `max_logprobs` does not limit it.
+        request["prompt_logprobs"] = 99
     with Server("--model-repository", tmp_path / "models") as server:
         server.wait_until_ready()
         answers = [server.generate(request | {"seed": seed}, "chat")[1] for seed in (1, 2)]
