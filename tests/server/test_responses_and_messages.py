@@ -228,7 +228,7 @@ def test_an_error_inside_each_stream(server):
     (letter,) = json.loads(server.ask_gateway("/tokenize", {"model": "reasoner", "prompt": "y"})[1])["tokens"]
     # Without the bias, the random model may begin to reason, and never reach the structure.
     stuck = {"structured_outputs": {"regex": "y{200}z"}, "bad_words": ["z"], "logit_bias": {letter: 100}}
-    stuck["chat_template_kwargs"] = {"enable_thinking": False}
+    stuck["thinking_token_budget"] = 0
     *_, last = server.openai().responses.create(model="reasoner", input="a", stream=True, extra_body=stuck)
     assert last.type == "response.failed"
     assert "leave no token" in last.response.error.message
