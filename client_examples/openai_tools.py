@@ -2,11 +2,12 @@
 
 import argparse
 import json
+from typing import Any
 
 from openai import OpenAI
 
 TEMPERATURES = {"Oslo": 7, "Cairo": 31, "Lima": 19}
-TEMPERATURE_TOOL = {
+TEMPERATURE_TOOL: Any = {
     "type": "function",
     "function": {
         "name": "get_temperature",
@@ -28,7 +29,7 @@ def main() -> None:
     parser.add_argument("--url", default="127.0.0.1:9000")
     arguments = parser.parse_args()
     client = OpenAI(base_url=f"http://{arguments.url}/v1", api_key="unused")
-    messages = [{"role": "user", "content": arguments.question}]
+    messages: list[Any] = [{"role": "user", "content": arguments.question}]
     for _ in range(MOST_TURNS):
         (choice,) = client.chat.completions.create(
             model="llm", messages=messages, tools=[TEMPERATURE_TOOL], temperature=0, max_tokens=200
@@ -37,7 +38,7 @@ def main() -> None:
             print(choice.message.content)
             return
         messages.append(choice.message)
-        for call in choice.message.tool_calls:
+        for call in messages[-1].tool_calls:
             # The server holds the arguments to the schema, so this city is one of the three.
             city = json.loads(call.function.arguments)["city"]
             print(f"{call.function.name}({city}) = {TEMPERATURES[city]}")
