@@ -131,7 +131,8 @@ class LoadedEngines:
 
 def _engine_of(instances: list[_Record]) -> LoadedEngine | None:
     """None until every instance has loaded."""
-    newest_first = sorted(instances, key=lambda record: record.loaded_at, reverse=True)
+    # The failure that `serve` holds for a dead process is a copy of its record, and must outrank that.
+    newest_first = sorted(instances, key=lambda each: (each.loaded_at, bool(each.failure)), reverse=True)
     num_instances = newest_first[0].num_instances
     # Any others were replaced by a reload, and Triton has not freed them yet.
     serving = newest_first[:num_instances]

@@ -9,7 +9,7 @@ import pytest
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.serving.installation import Host, Installation
-from npu_runtime.triton.loaded import FOLDER_VARIABLE, EngineRecord, LoadedEngines
+from npu_runtime.triton.loaded import FOLDER_VARIABLE, EngineRecord, LoadedEngines, RecordFolder
 from tests.server.harness import COMMAND, Server, wait_for
 from tests.server.test_recovery import engines_of
 
@@ -138,3 +138,15 @@ def test_under_a_triton_of_ones_own_settings_change_only_with_a_reload_that_work
         server.open("repository/models/llm/load", {}).close()
         assert "'max_prompt_bytes' is 16" in server.generate(TEXT, "ensemble")[1]["error"]
     assert not records.exists()
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_dead_process_shows_as_failed_in_whichever_order_the_folder_is_listed(
+    tmp_path, monkeypatch, reverse
+):
+    EngineRecord(tmp_path, "llm", 1, 1).set_loaded(EngineConfig(model="a/b"), 100)
+    RecordFolder(tmp_path).hold_failure(os.getpid(), "it was killed")
+    entries = sorted(os.scandir(tmp_path), key=lambda entry: entry.name, reverse=reverse)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", lambda folder: entries)
+        assert LoadedEngines(tmp_path).current()["llm"].failure == "it was killed"
