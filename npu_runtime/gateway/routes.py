@@ -144,6 +144,5 @@ class Routes:
         await request.answer(b'{"status":"live"}')
 
     async def _metrics(self, request: HttpRequest, route: str) -> None:
-        self._catalogue.check_serving()
         of_triton = await read_metrics(self._metrics_socket) if self._metrics_socket else b""
         await request.answer(of_triton + self._outcomes.exposition().encode(), _PROMETHEUS_TEXT)
