@@ -35,7 +35,8 @@ def send(server, keys, request_id="a"):
     connection.settimeout(PATIENCE)
     connection.connect(("127.0.0.1", server.ports["openai"]))
     body = json.dumps({"model": "llm", **keys})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nX-Request-Id: {request_id}\r\nContent-Length: {len(body)}\r\n\r\n"
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nX-Request-Id: {request_id}\r\n"
+    head += f"Content-Length: {len(body)}\r\n\r\n"
     connection.sendall((head + body).encode())
     return connection
 

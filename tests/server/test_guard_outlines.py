@@ -84,7 +84,9 @@ def test_escapes_never_count_for_more_than_their_text(text, ensure_ascii):
 @given(TEXTS, st.booleans(), st.booleans(), PIECE_SIZES)
 def test_a_message_is_understood_in_any_order_and_however_it_is_cut(model, classes, name_first, piece_size):
     request = service_pb2.ModelInferRequest(id="1", raw_input_contents=[b"\x0eclassification" * 20, b""])
-    request.outputs.add(name="a_classification").parameters["classification" if classes else "a"].int64_param = 1
+    request.outputs.add(name="a_classification").parameters[
+        "classification" if classes else "a"
+    ].int64_param = 1
     parts = [request.SerializeToString(), service_pb2.ModelInferRequest(model_name=model).SerializeToString()]
     message = b"".join(parts[::-1] if name_first else parts)
     outline = MessageOutline()

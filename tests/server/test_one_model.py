@@ -37,8 +37,9 @@ def test_a_quiet_start_and_a_curl_line_that_works(server):
     assert json.loads(answer)["text_output"].startswith("The capital of France is")
 
 
-def test_triton_listens_only_on_loopback(server):
-    connections = server.descendants()[0].net_connections()
+def test_the_server_listens_only_on_loopback(server):
+    processes = [psutil.Process(server.process.pid), *server.descendants()]
+    connections = [each for process in processes for each in process.net_connections()]
     listening = [each for each in connections if each.status == psutil.CONN_LISTEN]
     assert {each.laddr.ip.removeprefix("::ffff:") for each in listening} == {"127.0.0.1"}
 

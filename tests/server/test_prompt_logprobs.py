@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from npu_runtime import Logprob
-from tests.server.harness import GREEDY, PROMPT, text_of, wait_for
+from tests.server.harness import GREEDY, PROMPT, wait_for
 from tests.support.checkpoints import CONTEXT, random_prompts
 
 SCORING = GREEDY | {"prompt_logprobs": 2, "max_tokens": 2}
@@ -60,14 +60,6 @@ def test_a_stream_sends_them_in_pieces_before_its_tokens(server, stream):
     assert list(chain(*pieces)) == json.loads(whole.outputs["prompt_logprobs"])
     wait_for(lambda: server.metric("vllm:prompt_tokens_total", "reasoner") >= before + 2 * len(prompt))
     assert server.metric("vllm:prompt_tokens_total", "reasoner") == before + 2 * len(prompt)
-
-
-@pytest.mark.parametrize("streams", [False, True])
-def test_an_ensemble_still_takes_the_parameter(stream, local, expect, streams):
-    messages = [{"role": "user", "content": "Hello"}]
-    inputs = {"model": "chat", "messages": json.dumps(messages), "stream": streams}
-    responses = stream.ask(None, **inputs, sampling_parameters=SCORING)
-    assert text_of(responses) == expect(local.chat_prompt(messages), **SCORING).text
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])

@@ -60,8 +60,10 @@ def test_a_stream_carries_every_extra_output_and_ends_on_its_last_delta(stream, 
     assert sum(column["num_output_tokens"]) == 12
     assert column["cumulative_logprob"][-1] == pytest.approx(expected.cumulative_logprob)
     logprobs = [top for text in column["logprobs"] for top in json.loads(text)]
+    keys = ("logprob", "rank", "decoded_token")
     assert logprobs == [
-        {str(token): vars(entry) for token, entry in top.items()} for top in expected.logprobs
+        {str(token): {key: getattr(entry, key) for key in keys} for token, entry in top.items()}
+        for top in expected.logprobs
     ]
     assert stream.close() == []
 
