@@ -140,16 +140,16 @@ class Engine:
     def add(self, request: Request) -> None:
         sequence = request.sequence
         leader = sequence.leader
-        follows = leader is not None and leader in self._requests
-        if leader is not None and follows:
+        if leader is not None and leader in self._requests:
             # The `n` answers to one prompt stay together, so that it is computed once.
             scheduler = self._scheduler_of[leader]
+            awaited = None if leader.num_generated else leader
         else:
             scheduler = choose_replica(self._schedulers, sequence)
+            awaited = None
         if request.is_bulk:
             self._arrivals.add_bulk(sequence)
         else:
-            awaited = leader if leader is not None and follows and not leader.num_generated else None
             self._arrivals.add(awaited, is_first=not self._requests)
         self._requests[sequence] = request
         self._scheduler_of[sequence] = scheduler

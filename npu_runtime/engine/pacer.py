@@ -105,7 +105,7 @@ class Pacer:
         if not self._knows_fixed_seconds:
             return _MIN_CHUNK_TOKENS
         if load.is_bulk:
-            # The call's own answers make decode steps slower, so these are no measure of what others accept.
+            # Bulk answers slow the decode steps down, so a gap counted in decode steps would grow with them.
             seconds = max(_UNNOTICEABLE_SECONDS, 2 * self._fixed_seconds)
             return max(int(self._tokens_per_second * seconds), _MIN_CHUNK_TOKENS)
         # Small chunks cost throughput, so they grow as waiting prefills outnumber the decoding sequences.

@@ -30,7 +30,7 @@ _STRING_LENGTH = struct.Struct("<I")
 # engine.
 _WINDOW_ALONE = 256
 _WINDOW_SHARED = 16
-# A datagram is lost if the backend's inbox is full.
+# A cancellation is repeated this often, since its datagram is lost if the backend's inbox is full.
 _CANCEL_AGAIN_SECONDS = 0.2
 # Lines with logprobs take long to convert, so other streams get a turn this often.
 _TURN_SECONDS = 0.002
@@ -56,7 +56,7 @@ class Call:
         self._on_update = on_update
         self._on_end = on_end
         self._unread: deque[bytes] = deque()
-        self._has_turn = False
+        self._is_read_scheduled = False
         self._cancel_handles: set[str] = set()
         self._unfinished = len(job.prompts) * job.answers_per_prompt
         self._open_answers = 0
@@ -88,8 +88,8 @@ class Call:
     def take(self, line: bytes) -> None:
         self._unread.append(line)
         self.unread_bytes += len(line)
-        if not self._has_turn:
-            self._has_turn = True
+        if not self._is_read_scheduled:
+            self._is_read_scheduled = True
             asyncio.get_running_loop().call_soon(self._read_lines)
 
     def cancel(self) -> None:
@@ -120,7 +120,7 @@ class Call:
             ("input_ids", "INT32", len(prompt), prompt.tobytes()),
             ("sampling_parameters", "BYTES", 1, _string_tensor(job.sampling_parameters)),
             (TAG_INPUT, "BYTES", 1, _string_tensor(str(tag).encode())),
-            # Without it, the backend refuses at once a prompt whose logprobs are sure to be too many.
+            # If this is false, the backend refuses a prompt with too many logprobs before its prefill.
             ("stream", "BOOL", 1, bytes([job.writer.streams])),
             ("return_error_code", "BOOL", 1, bytes([True])),
         ):
@@ -140,7 +140,7 @@ class Call:
                 self._read_line(line)
             except Exception as error:
                 self._fail(error)
-        self._has_turn = False
+        self._is_read_scheduled = False
 
     def _read_line(self, line: bytes) -> None:
         tag, _, message = line.decode().partition(" ")

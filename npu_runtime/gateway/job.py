@@ -31,7 +31,7 @@ class Job:
         queueing: dict[str, int],
         writer: Writer,
     ) -> "Job":
-        """Checks every prompt's length, so that no stream begins that a later prompt would end."""
+        """Checks all prompts first, so that a bad prompt is refused before the stream begins."""
         for prompt in prompts:
             if not prompt:
                 raise InvalidRequestError("the prompt is empty")

@@ -3,7 +3,7 @@
 from npu_runtime.errors import QueueFullError
 from npu_runtime.request_limits import RequestLimits
 
-# A request that holds less is never refused for what the others hold.
+# A request that holds fewer bytes than this is never refused, however full the gateway is.
 _SMALL_BYTES = 64 << 10
 
 

@@ -1,13 +1,10 @@
 """OpenAI's shapes for logprobs. The engine gives a dict for each token, by id, with that token first."""
 
-from typing import Any
-
+from npu_runtime.gateway.answers.writer import Json
 from npu_runtime.triton.updates import Scores
 
 # JSON has no minus infinity. OpenAI sends this.
 _LOWEST_LOGPROB = -9999.0
-
-Json = dict[str, Any]
 
 
 def logprob_of(entry: Json) -> float:

@@ -1,6 +1,6 @@
 """The body of /v1/completions."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import Field, StrictInt
 
@@ -13,11 +13,10 @@ from npu_runtime.gateway.requests.tokens import check_token_ids, encode_text
 from npu_runtime.sampling.params import SamplingParams
 
 _MOST_ANSWERS = 1024
+_DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionBody(GenerationBody):
-    _DEFAULT_MAX_TOKENS: ClassVar[int] = 16
-
     prompt: str | List[str] | List[StrictInt] | List[List[StrictInt]]
     max_tokens: int | None = Field(default=None, ge=0)
     echo: bool = False
@@ -49,7 +48,7 @@ class CompletionBody(GenerationBody):
         return Job.of(context.model.engine, prompts, params, self.queueing(), writer)
 
     def default_max_tokens(self) -> int:
-        return self._DEFAULT_MAX_TOKENS
+        return _DEFAULT_MAX_TOKENS
 
     def _params(self, context: Context) -> SamplingParams:
         if self.max_tokens == 0 and not self.echo:
