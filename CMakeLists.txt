@@ -12,6 +12,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 include(CheckCXXCompilerFlag)
+include(CheckCXXSourceCompiles)
 
 # A wheel holds the package at its root. By hand, it goes beside the backend, where Triton's Python finds it.
 if(SKBUILD)
@@ -27,8 +28,9 @@ set(NPU_BUILT_KERNELS "" CACHE PATH "A folder of kernel libraries to install, in
 
 set(kernel_dir ${PROJECT_SOURCE_DIR}/npu_runtime/platforms/cpu/csrc)
 set(kernel_sources
-  attention.cpp library.cpp linear.cpp mixture.cpp product.cpp recurrence.cpp rowwise.cpp sampling.cpp
-  speculation.cpp thread_pool.cpp write_kv.cpp)
+  attention.cpp convolution.cpp delta_rule.cpp indexer.cpp instruction_sets.cpp library.cpp linear.cpp
+  lora.cpp mixture.cpp packed_attention.cpp packing.cpp product.cpp quantise.cpp rowwise.cpp sampling.cpp speculation.cpp
+  thread_pool.cpp write_kv.cpp)
 list(TRANSFORM kernel_sources PREPEND ${kernel_dir}/)
 
 # One library per instruction set, so that the linker cannot mix their inline functions.
@@ -58,16 +60,28 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512 -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mtune=skylake-avx512 -mprefer-vector-width=512)
   add_kernels(avx512 avx512 ${avx512})
   add_kernels(avx512_vnni avx512 ${avx512} -mavx512vnni)
-  check_cxx_compiler_flag(-mavx512bf16 NPU_HAS_ZEN4)
-  if(NPU_HAS_ZEN4)
-    add_kernels(zen4 zen4 ${avx512} -mavx512vnni -mavx512bf16)
-    if(TARGET kernels_portable)
-      target_compile_definitions(kernels_portable PRIVATE NPU_HAS_ZEN4)
+  check_cxx_compiler_flag(-mavx512bf16 NPU_BUILDS_AVX512_BF16)
+  check_cxx_source_compiles("int main() { asm(\"tilerelease\"); }" NPU_BUILDS_AMX)
+  if(NPU_BUILDS_AVX512_BF16)
+    add_kernels(avx512_bf16 avx512_bf16 ${avx512} -mavx512vnni -mavx512bf16)
+    if(NPU_BUILDS_AMX)
+      add_kernels(amx amx ${avx512} -mavx512vnni -mavx512bf16)
     endif()
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon neon)
   add_kernels(neon_dot neon -march=armv8.2-a+dotprod)
+  check_cxx_compiler_flag(-march=armv8.2-a+i8mm+bf16 NPU_BUILDS_NEON_I8MM)
+  if(NPU_BUILDS_NEON_I8MM)
+    add_kernels(neon_i8mm neon_i8mm -march=armv8.2-a+dotprod+i8mm+bf16)
+  endif()
 endif()
+
+# An older compiler leaves some builds out, and the portable one must not choose those.
+foreach(build NPU_BUILDS_AVX512_BF16 NPU_BUILDS_AMX NPU_BUILDS_NEON_I8MM)
+  if(${build} AND TARGET kernels_portable)
+    target_compile_definitions(kernels_portable PRIVATE ${build})
+  endif()
+endforeach()
 
 install(DIRECTORY backend model_repository DESTINATION ${package_dir}/share PATTERN __pycache__ EXCLUDE)

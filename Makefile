@@ -17,6 +17,13 @@ ASCEND_PYTHON := . $(ASCEND_VENV)/placeholders.sh && $(ASCEND_VENV)/bin/python
 LM_EVAL_VENV := $(VENV)-lm-eval
 LM_EVAL_INSTALLED := $(LM_EVAL_VENV)/.installed
 
+# So are the libraries of the 4-bit formats. Their packing code needs only a few of their dependencies.
+PACKERS_VENV := $(VENV)-packers
+PACKERS_INSTALLED := $(PACKERS_VENV)/.installed
+PACKERS := autoawq compressed-tensors gptqmodel msmodelslim
+PACKERS_DEPENDENCIES := accelerate defuser device-smi easydict einops logbar loguru pillow pygtrie pypcre \
+	requests scipy threadpoolctl tokenicer torchao wcmatch
+
 # How many processes run each suite.
 WORKERS ?= 2
 ASCEND_WORKERS ?= $(WORKERS)
@@ -75,6 +82,12 @@ $(LM_EVAL_INSTALLED): constraints.txt | $(INSTALLED)
 	$(BIN)/pip --python $(LM_EVAL_VENV) $(PIP_INSTALL) 'lm_eval[api]' accelerate
 	touch $@
 
+$(PACKERS_INSTALLED): constraints.txt | $(INSTALLED)
+	$(call extend_main_environment,$(PACKERS_VENV))
+	$(BIN)/pip --python $(PACKERS_VENV) $(PIP_INSTALL) $(PACKERS_DEPENDENCIES)
+	$(BIN)/pip --python $(PACKERS_VENV) $(PIP_INSTALL) --no-deps $(PACKERS)
+	touch $@
+
 $(PERF_ANALYZER): | $(VENV)/.pip
 	$(BIN)/pip install --no-deps --only-binary :all: --platform manylinux1_x86_64 --target $(VENV)/sdk \
 		tritonclient==2.51.0
@@ -95,7 +108,7 @@ test-ascend: $(ASCEND_INSTALLED)
 	$(ASCEND_PYTEST)
 
 # Also needs cmake, qemu-user and g++-aarch64-linux-gnu.
-test-full: install-all $(LM_EVAL_INSTALLED)
+test-full: install-all $(LM_EVAL_INSTALLED) $(PACKERS_INSTALLED)
 	$(PYTEST) -m 'full or not full'
 	$(ASCEND_PYTEST) -m 'full or not full'
 

@@ -11,6 +11,7 @@ import triton_python_backend_utils as pb_utils
 
 from npu_runtime.config import read_config
 from npu_runtime.errors import ConfigError
+from npu_runtime.garbage import collector_paused
 from npu_runtime.platforms import postpone_device_imports
 from npu_runtime.triton import contract
 from npu_runtime.triton.lifeline import Lifeline
@@ -81,10 +82,14 @@ class TritonPythonModel:
         record = EngineRecord(backend_folder(), name, int(version), count_instances(config))
         self._cleanup.callback(record.close)
         # Imported here: the other steps, and the process that completes the config, have no use for torch.
-        from npu_runtime.triton.service import Service
+        with collector_paused():
+            from npu_runtime.triton.service import Service
 
         settings = place_instance(read_config(folder / "model.json"), args)
-        return Service(settings, name, version, wants_metrics(config, settings), record, self._lifeline)
+        has_metrics = wants_metrics(config, settings)
+        return Service(
+            settings, name, version, has_metrics, record, self._lifeline, contract.is_decoupled(config)
+        )
 
 
 def _log_to_stderr(model_name: str) -> None:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from benchmarks.workloads import Case, Rows
 
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from npu_runtime.engine.request import Request
 
 OURS = "triton-npu"
-OURS_ROUNDING = f"{OURS} with allow_bf16_products"
 
 
 class Contender(Protocol):
@@ -34,6 +33,11 @@ class Contender(Protocol):
     def close(self) -> None: ...
 
 
+class ModelFacts(NamedTuple):
+    token_bytes: int  # of the weights that one token reads
+    prefill_operations: int
+
+
 def peak_resident_bytes(pid: int) -> int:
     # ru_maxrss would start from the size of the parent process.
     return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
@@ -44,7 +48,11 @@ class Ours:
 
     def __init__(self, model: str, **settings: Any) -> None:
         from npu_runtime import EngineConfig
-        from npu_runtime.engine.engine import Engine
+        from npu_runtime.garbage import collector_paused
+
+        # The Python API, the commands and the backend import it in the same way.
+        with collector_paused():
+            from npu_runtime.engine.engine import Engine
 
         self._engine = Engine(EngineConfig(model=model, enable_prefix_caching=False, **settings))
         self._requests: list[Request] = []
@@ -85,9 +93,11 @@ class Ours:
             self._step()
         return time.perf_counter() - started
 
-    def cache_bytes_per_token(self) -> int:
-        caches = self._engine.runner.caches
-        return sum(cache.nbytes // cache.shape.blocks for cache in caches.kv) // caches.layout.block_size
+    def model_facts(self, prompt_tokens: int) -> ModelFacts:
+        from benchmarks.model_work import ModelWork
+
+        work = ModelWork(self._engine.runner.model)
+        return ModelFacts(work.token_bytes(), work.prefill_operations(prompt_tokens))
 
     def describe(self) -> str:
         import torch

@@ -3,12 +3,13 @@
 import argparse
 import asyncio
 import json
+import multiprocessing
 import statistics
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import closing, suppress
-from functools import partial
+from functools import cache, partial
 from http.client import HTTPConnection
 from itertools import pairwise
 from pathlib import Path
@@ -27,6 +28,7 @@ from client_examples.stream_chat import DEFAULT_MODEL
 
 PROMPT = "The capital of France is"
 # The first is just below the limit for a prompt with its parameters, so it reaches the engine.
+GAP_ROUNDS = 5
 LARGE_MEGABYTES = (16, 60, 100)
 
 # Runs the streams, and returns how many responses they got.
@@ -98,43 +100,59 @@ async def compare(direct: Round, guarded: Round, rounds: int, serve_pid: int) ->
     return [*medians, paired_ratio(rates[guarded], rates[direct]), f"{statistics.median(microseconds):.0f}"]
 
 
-def send_over_http(address: str, body: bytes) -> None:
+@cache
+def large_requests(megabytes: int) -> tuple[bytes, bytes]:
+    prompt = "a" * (megabytes * 10**6)
+    return json.dumps({"text_input": prompt}).encode(), grpc_request(prompt, "{}").SerializeToString()
+
+
+def send_over_http(address: str, megabytes: int) -> None:
+    body, _ = large_requests(megabytes)
     with closing(HTTPConnection(address)) as connection:
         connection.request("POST", "/v2/models/llm/generate", body)
         connection.getresponse().read()
 
 
-def send_over_grpc(address: str, message: bytes) -> None:
+def send_over_grpc(address: str, megabytes: int) -> None:
+    _, message = large_requests(megabytes)
     with grpc.insecure_channel(address) as channel, suppress(grpc.RpcError):
         list(channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")(iter([message])))
 
 
-def longest_gap(http_address: str, disturb: Callable[[], None]) -> str:
+def longest_gap(http_address: str, pool: Executor, disturb: Callable[[], None]) -> float:
     """Of one HTTP stream, in milliseconds, while `disturb` runs."""
     parameters = json.dumps({"max_tokens": 4000, "ignore_eos": True})
     body = json.dumps({"text_input": PROMPT, "stream": True, "sampling_parameters": parameters})
-    with closing(HTTPConnection(http_address)) as connection, ThreadPoolExecutor(1) as pool:
+    with closing(HTTPConnection(http_address)) as connection:
         connection.request("POST", "/v2/models/llm/generate_stream", body)
-        events = (time.perf_counter() for line in connection.getresponse() if line.startswith(b"data:"))
+        response = connection.getresponse()
+        if response.status != 200:
+            raise RuntimeError(f"the stream was refused with {response.status}: {response.read()!r}")
+        events = (time.perf_counter() for line in response if line.startswith(b"data:"))
         times = [next(events)]
         disturbance = pool.submit(disturb)
         while not disturbance.done():
             times.append(next(events))
         times.append(next(events))
         disturbance.result()
-    return f"{max(later - earlier for earlier, later in pairwise(times)) * 1e3:.0f}"
+    return max(later - earlier for earlier, later in pairwise(times)) * 1e3
 
 
 def gap_rows(http_address: str, grpc_address: str) -> list[list[str]]:
-    usual = longest_gap(http_address, partial(time.sleep, 1))
-    rows = [["Nothing", usual, usual]]
-    for megabytes in LARGE_MEGABYTES:
-        prompt = "a" * (megabytes * 10**6)
-        senders = [
-            partial(send_over_http, http_address, json.dumps({"text_input": prompt}).encode()),
-            partial(send_over_grpc, grpc_address, grpc_request(prompt, "{}").SerializeToString()),
-        ]
-        rows.append([f"{megabytes} MB", *(longest_gap(http_address, send) for send in senders)])
+    # Copying a large message holds the GIL, so a sender in this process would itself make gaps.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+
+        def cell(disturb: Callable[[], None]) -> str:
+            pool.submit(disturb).result()
+            gaps = [longest_gap(http_address, pool, disturb) for _ in range(GAP_ROUNDS)]
+            return f"{statistics.median(gaps):.0f} ({min(gaps):.0f} to {max(gaps):.0f})"
+
+        usual = cell(partial(time.sleep, 1))
+        rows = [["Nothing", usual, usual]]
+        for megabytes in LARGE_MEGABYTES:
+            over_http = cell(partial(send_over_http, http_address, megabytes))
+            over_grpc = cell(partial(send_over_grpc, grpc_address, megabytes))
+            rows.append([f"{megabytes} MB", over_http, over_grpc])
     return rows
 
 
@@ -151,8 +169,9 @@ def addresses_of(serve: psutil.Process, public_grpc: str) -> dict[str, tuple[str
 
 
 def serves_inference(address: str) -> bool:
+    """The port for metrics also answers a readiness probe, so this asks for something else."""
     with closing(HTTPConnection(address)) as connection:
-        connection.request("GET", "/v2/models/llm/ready")
+        connection.request("POST", "/v2/repository/index", "{}")
         return connection.getresponse().status == 200
 
 

@@ -26,7 +26,8 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from benchmarks.drivers import Driver
 from benchmarks.workloads import markdown_table
 from npu_runtime import EngineConfig, NpuError, SamplingParams
-from npu_runtime.checkpoint.download import TOKENIZER_FILES, model_folder
+from npu_runtime.checkpoint.download import model_folder
+from npu_runtime.checkpoint.file_names import TOKENIZER_FILES
 from npu_runtime.engine.engine import Engine
 from npu_runtime.engine.thread import EngineThread, Update
 from npu_runtime.platforms.cpu.platform import CpuPlatform

@@ -1,17 +1,20 @@
-"""The hardware, and the limit that its memory sets to a model's single-stream decode."""
+"""The hardware, and the limits that its memory and its arithmetic set."""
 
-import math
 import os
 import platform
 import re
 import subprocess
+import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
-from safetensors import safe_open
 
 _VECTOR_FLAGS = re.compile(r"avx.*|amx.*|fma|f16c|asimd.*|i8mm|bf16|sve.*")
+# Rows, inputs and outputs. Which size and layout suit torch best depends on the CPU.
+_MATMUL_SHAPES = [(512, 1024, 1024), (512, 2560, 2560)]
+_MATMUL_REPEATS = 4
 
 
 def describe_hardware(threads: int) -> str:
@@ -35,33 +38,46 @@ class BandwidthProbe:
         return float(subprocess.check_output([self._binary], env=self._environment))
 
 
-class ModelSize(NamedTuple):
-    vocab_size: int
-    weights: int
-    weights_per_step: int  # without the experts and the embeddings that one token does not use
+class MatmulProbe:
+    """Times torch's matmul. It lives in a `Worker`, so that torch's threads disturb nobody else."""
 
-    @classmethod
-    def of(cls, folder: Path) -> "ModelSize":
-        from npu_runtime.checkpoint.architecture import Architecture
-        from npu_runtime.moe.spec import MoeSpec
+    def __init__(self) -> None:
+        import torch
 
-        spec = Architecture(folder).spec
-        moe = spec.find(MoeSpec)
-        weights, per_step = 0, 0.0
-        for name, shape in _tensor_shapes(folder).items():
-            if spec.tied_head and name == "lm_head.weight":
-                continue
-            weights += (size := math.prod(shape))
-            if moe and (".experts." in name or (len(shape) == 3 and shape[0] == moe.routing.experts)):
-                per_step += size * moe.routing.top_k / moe.routing.experts
-            elif spec.tied_head or "embed_tokens" not in name:
-                per_step += size
-        return cls(spec.vocab_size, weights, round(per_step))
+        multiplications: dict[torch.dtype, Callable[..., object]] = {
+            torch.float32: torch.mm,
+            torch.bfloat16: torch.mm,
+            torch.int8: torch._int_mm,
+        }
+        # For each dtype, its calls with their operations.
+        self._calls: dict[torch.dtype, list[tuple[Callable[[], object], int]]] = {}
+        for dtype, multiply in multiplications.items():
+            calls = self._calls[dtype] = []
+            for rows, inputs, outputs in _MATMUL_SHAPES:
+                x = torch.randint(-100, 100, (rows, inputs)).to(dtype)
+                weight = torch.randint(-100, 100, (inputs, outputs)).to(dtype)
+                for layout in (weight, weight.T.contiguous().T):
+                    calls.append((partial(multiply, x, layout), 2 * rows * inputs * outputs))
+
+    def operations_per_second(self, bits: int) -> float:
+        """The best rate in bfloat16 for 16-bit weights, and in int8 for narrower ones.
+
+        The rate in float32 counts if it is higher, as it is on a CPU without instructions for that dtype.
+        """
+        import torch
+
+        best = 0.0
+        for dtype in (torch.bfloat16 if bits == 16 else torch.int8, torch.float32):
+            for call, operations in self._calls[dtype]:
+                rate = operations / _seconds(call)
+                # A call that is far behind would not catch up, and only costs time.
+                if rate > best / 2:
+                    rate = operations / min(_seconds(call) for _ in range(_MATMUL_REPEATS))
+                best = max(best, rate)
+        return best
 
 
-def _tensor_shapes(folder: Path) -> dict[str, list[int]]:
-    shapes: dict[str, list[int]] = {}
-    for path in folder.glob("model*.safetensors"):
-        with safe_open(path, "numpy") as file:
-            shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-    return shapes
+def _seconds(call: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started

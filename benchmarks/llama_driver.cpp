@@ -61,6 +61,7 @@ class Peer {
     params.n_seq_max = streams;
     params.n_batch = kBatchTokens;
     params.n_threads = params.n_threads_batch = threads_;
+    if (options_.count("bf16-kv")) params.type_k = params.type_v = GGML_TYPE_BF16;
 #ifdef IK
     params.flash_attn = flash_attention;
     params.fused_moe_up_gate = !options_.count("no-fmoe");
@@ -96,21 +97,23 @@ class Peer {
     return (ggml_time_us() - started) / 1e6;
   }
 
-  // The summed negative log-likelihood of the window's tokens from `first` on.
-  double surprise(const Rows& window, size_t first) {
+  // The logprob of each token but the first.
+  std::vector<double> score(const Rows& window) {
     require(window[0].size() <= kBatchTokens, "the window is longer than a batch");
-    prefill(window, first - 1);
+    prefill(window, 0);
     const int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model_));
-    double total = 0;
-    for (size_t at = first; at < length_; at++) {
+    std::vector<double> logprobs;
+    for (size_t at = 1; at < length_; at++) {
       const float* logits = llama_get_logits_ith(context_, at - 1);
       const float largest = *std::max_element(logits, logits + vocabulary);
       double sum = 0;
       for (int token = 0; token < vocabulary; token++) sum += std::exp(logits[token] - largest);
-      total += std::log(sum) + largest - logits[window[0][at]];
+      logprobs.push_back(logits[window[0][at]] - largest - std::log(sum));
     }
-    return total;
+    return logprobs;
   }
+
+  unsigned long long weight_bytes() const { return llama_model_size(model_); }
 
  private:
   void add(llama_token token, int stream, int position, bool is_output) {
@@ -156,11 +159,12 @@ int main(int count, char** arguments) {
       std::fprintf(answers, "%f\n", peer.prefill(prompts, prompts[0].size() - 1));
     } else if (command == "decode") {
       std::fprintf(answers, "%f\n", peer.decode(read_rows()));
+    } else if (command == "weight_bytes") {
+      std::fprintf(answers, "%llu\n", peer.weight_bytes());
     } else {
-      require(command == "surprise", "unknown command");
-      size_t first;
-      std::cin >> first;
-      std::fprintf(answers, "%f\n", peer.surprise(read_rows(), first));
+      require(command == "score", "unknown command");
+      for (double logprob : peer.score(read_rows())) std::fprintf(answers, "%f ", logprob);
+      std::fputs("\n", answers);
     }
   }
 }

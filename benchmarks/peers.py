@@ -5,47 +5,147 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.contenders import OURS, OURS_ROUNDING, Contender, Ours, Worker
-from benchmarks.drivers import LlamaBuild, LlamaCpp, Vllm, gguf_file
-from benchmarks.limit import BandwidthProbe, ModelSize, describe_hardware
+from benchmarks.contenders import OURS, Contender, Ours, Worker
+from benchmarks.drivers import (
+    DEFAULT_TIMEOUT_SECONDS,
+    LlamaBuild,
+    LlamaCpp,
+    PeerError,
+    Vllm,
+    gguf_file,
+    gguf_format,
+)
+from benchmarks.limit import BandwidthProbe, MatmulProbe, describe_hardware
 from benchmarks.report import VLLM, Entry, Group, Results, publish
-from benchmarks.workloads import BF16_PRODUCTS, CASES, MODELS, QUANTIZATIONS, WARM_UP_STEPS, Case
+from benchmarks.workloads import CASES, MODELS, QUANTIZATIONS, WARM_UP_STEPS, Case
 
 # Whatever the cases and rounds are, since another length would miss vLLM's compile cache.
 _VLLM_LONGEST = 1024
 # Idle threads spin for a while before they sleep.
 _PAUSE_SECONDS = 0.1
+# The fastest on Zen 5.
+_LLAMA_CPP_OPTIONS = ["no-mmap", "huge-pages", "f16-single", "f16-long"]
+_IK_LLAMA_CPP_OPTIONS = ["rtr", "muge", "huge-pages"]
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--models", nargs="+", default=MODELS)
+    add("--models", nargs="+", default=MODELS, help="hub ids or folders")
     add("--bits", type=int, nargs="+", choices=QUANTIZATIONS, default=list(QUANTIZATIONS))
-    add("--cases", nargs="+", choices=CASES, default=list(CASES))
+    add("--cases", nargs="+", choices=CASES, default=["single", "batch", "prefill"])
     add("--rounds", type=int, default=5)
     add("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    add("--bf16-products", action="store_true", help="also our 16-bit weights with allow_bf16_products")
     add("--llama-cpp", type=Path, metavar="TREE", help="its sources, with a native build under build/")
-    add("--llama-cpp-options", nargs="*", default=["no-mmap", "huge-pages"], metavar="OPTION")
+    add("--llama-cpp-options", nargs="*", default=_LLAMA_CPP_OPTIONS, metavar="OPTION")
     add("--ik-llama-cpp", type=Path, metavar="TREE")
-    add("--ik-llama-cpp-options", nargs="*", default=["rtr", "muge", "huge-pages"], metavar="OPTION")
-    add("--gguf", type=Path, default=Path(), metavar="FOLDER", help="has MODEL-F16.gguf and MODEL-Q8_0.gguf")
+    add("--ik-llama-cpp-options", nargs="*", default=_IK_LLAMA_CPP_OPTIONS, metavar="OPTION")
+    add("--gguf", type=Path, default=Path(), metavar="FOLDER", help="has each PEER/MODEL-FORMAT.gguf")
     add("--vllm-python", type=Path, metavar="INTERPRETER")
-    add("--vllm-dtype", default="float32")
+    add("--vllm-dtype", default="bfloat16")
+    add("--timeout", type=float, default=DEFAULT_TIMEOUT_SECONDS, help="seconds for one answer of a peer")
     add("--output", type=Path, default=Path("peers"), metavar="FOLDER", help="for peers.json, .md and .svg")
     return parser.parse_args()
 
 
+class Setup(NamedTuple):
+    """How to start a contender."""
+
+    launch: Callable[[], Contender]
+    files: list[Path]  # of its weights
+
+
+class Entrant:
+    """A contender and its results. If a peer fails, it leaves that case and starts anew for the next."""
+
+    def __init__(self, title: str, setups: dict[Case, Setup], vocab_size: int) -> None:
+        self.entry = Entry()
+        self.contender: Contender | None = None
+        self._title = title
+        self._setups = setups
+        self._vocab_size = vocab_size
+        self._loaded_files: list[Path] | None = None
+        self._start_failure = ""
+
+    def start(self, case: Case) -> None:
+        """Loads the case's weights, unless it has them or has already failed to load them."""
+        setup = self._setups[case]
+        if setup.files == self._loaded_files and (self.contender or self._start_failure):
+            return
+        self.close()
+        self._loaded_files = setup.files
+        self._start_failure = ""
+        _read_into_page_cache(setup.files)
+        single = CASES["single"]
+        started = time.perf_counter()
+        try:
+            self.contender = setup.launch()
+            self.contender.reserve(single, single.longest(1))
+            self.contender.prefill(single.tokens(single.prompt_tokens, self._vocab_size, "start"))
+            seconds = time.perf_counter() - started
+            self.entry.description = self.contender.describe()
+        except PeerError as error:
+            self._start_failure = f"did not start: {error.reason}"
+            self._give_up(error)
+        else:
+            self.entry.start_seconds = self.entry.start_seconds or seconds
+            _note(f"{self._title}: started in {seconds:.1f} s")
+
+    def warm_up(self, case: Case, rounds: int) -> None:
+        """The rounds of a decode case go on from these prompts."""
+        self.start(case)
+        if not self.contender:
+            self.entry.failures[case.name] = self._start_failure
+            return
+        with self._noting_failure(case):
+            self.contender.reserve(case, case.longest(rounds))
+            self.contender.prefill(case.tokens(case.prompt_tokens, self._vocab_size, "warm-up prompts"))
+            if case.decode_steps:
+                self.contender.decode(case.tokens(WARM_UP_STEPS, self._vocab_size, "warm-up steps"))
+
+    def run_round(self, case: Case, number: int) -> None:
+        if not self.contender:
+            return
+        time.sleep(_PAUSE_SECONDS)
+        length = case.decode_steps or case.prompt_tokens
+        rows = case.tokens(length, self._vocab_size, f"round {number}")
+        with self._noting_failure(case):
+            seconds = self.contender.decode(rows) if case.decode_steps else self.contender.prefill(rows)
+            rate = case.streams * length / seconds
+            self.entry.rates.setdefault(case.name, []).append(rate)
+            self.entry.peak_bytes = max(self.entry.peak_bytes, self.contender.peak_bytes())
+            _note(f"{self._title}, {case.name}, round {number + 1}: {rate:.1f} tokens/s")
+
+    def close(self) -> None:
+        if self.contender:
+            self.contender.close()
+            self.contender = None
+
+    @contextmanager
+    def _noting_failure(self, case: Case) -> Iterator[None]:
+        try:
+            yield
+        except PeerError as error:
+            self.entry.failures[case.name] = error.reason
+            self.entry.rates.pop(case.name, None)
+            self._give_up(error)
+
+    def _give_up(self, error: PeerError) -> None:
+        _note(f"{self._title}: {error}")
+        self.close()
+
+
 class Bench:
-    def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
+    def __init__(self, arguments: argparse.Namespace, scratch: Path, matmul_probe: Worker) -> None:
         self._arguments = arguments
-        self._probe = BandwidthProbe(scratch, arguments.threads)
+        self._bandwidth_probe = BandwidthProbe(scratch, arguments.threads)
+        self._matmul_probe = matmul_probe
         trees = [
             (arguments.llama_cpp, arguments.llama_cpp_options),
             (arguments.ik_llama_cpp, arguments.ik_llama_cpp_options),
@@ -55,94 +155,76 @@ class Bench:
 
     def measure(self, model: str, bits: int) -> None:
         """One model at one precision, with all its contenders loaded at once."""
+        from npu_runtime.checkpoint.architecture import Architecture
         from npu_runtime.checkpoint.download import model_folder
 
         folder = model_folder(model)
-        size = ModelSize.of(folder)
-        group = Group(
-            model=Path(model).name,
-            bits=bits,
-            weight_bytes=size.weights * bits // 8,
-            step_bytes=size.weights_per_step * bits // 8,
-        )
-        self.results.groups.append(group)
+        vocab_size = Architecture(folder).spec.vocab_size
+        group = Group(Path(model).name, bits)
         with ExitStack() as stack:
-            contenders = {}
-            for name, (launch, files) in self._launchers(model, folder, bits).items():
-                _read_into_page_cache(files)
-                started = time.perf_counter()
-                contenders[name] = contender = stack.enter_context(closing(launch()))
-                contender.reserve(CASES["single"], CASES["single"].longest(1))
-                contender.prefill(CASES["single"].tokens(16, size.vocab_size, "start"))
-                seconds = time.perf_counter() - started
-                group.entries[name] = Entry(description=contender.describe(), start_seconds=seconds)
-                _note(f"{group.title}, {name}: started in {seconds:.1f} s")
-            ours = contenders[OURS]
+            entrants = {}
+            for name, setups in self._contenders(model, folder, bits):
+                entrant = Entrant(f"{group.title}, {name}", setups, vocab_size)
+                entrants[name] = stack.enter_context(closing(entrant))
+                group.entries[name] = entrant.entry
+                entrant.start(CASES[self._arguments.cases[0]])
+            ours = entrants[OURS].contender
             assert isinstance(ours, Worker)
-            for case in (CASES[key] for key in self._arguments.cases):
-                tokens = case.streams * case.longest(self._arguments.rounds)
-                group.cache_bytes = max(group.cache_bytes, tokens * ours.call("cache_bytes_per_token"))
-                entrants = {name: each for name, each in contenders.items() if _enters(name, case)}
-                self._run_case(case, entrants, group, size.vocab_size)
+            facts = ours.call("model_facts", CASES["prefill"].prompt_tokens)
+            group.token_bytes = facts.token_bytes
+            group.prefill_operations = facts.prefill_operations
+            self.results.groups.append(group)
+            for key in self._arguments.cases:
+                self._run_case(CASES[key], entrants, group)
+                self.results.save(self._arguments.output)
 
-    def _launchers(
-        self, model: str, folder: Path, bits: int
-    ) -> dict[str, tuple[Callable[[], Contender], list[Path]]]:
-        """How to start each contender, and the files of its weights."""
-        arguments, threads = self._arguments, self._arguments.threads
-        checkpoint = list(folder.glob("model*.safetensors"))
-        ours = partial(Ours, str(folder), platform="cpu", **QUANTIZATIONS[bits])
-        launchers: dict[str, tuple[Callable[[], Contender], list[Path]]] = {
-            OURS: (partial(Worker, ours, threads, os.sched_getaffinity(0)), checkpoint)
-        }
-        if arguments.bf16_products and bits == 16:
-            rounding = partial(ours, **BF16_PRODUCTS)
-            launchers[OURS_ROUNDING] = partial(Worker, rounding, threads, os.sched_getaffinity(0)), checkpoint
+    def _contenders(self, model: str, folder: Path, bits: int) -> Iterator[tuple[str, dict[Case, Setup]]]:
+        """Each contender's name, with its setup for each case."""
+        arguments = self._arguments
+        threads = arguments.threads
+        timeout = arguments.timeout
+        checkpoint = list(folder.glob("*.safetensors"))
+        engine = partial(Ours, str(folder), platform="cpu", **QUANTIZATIONS[bits])
+        ours = partial(Worker, engine, threads, os.sched_getaffinity(0))
+        yield OURS, dict.fromkeys(CASES.values(), Setup(ours, checkpoint))
         for build, options in self._builds:
-            weights = gguf_file(arguments.gguf, model, bits)
-            launchers[build.name] = partial(LlamaCpp, build, weights, threads, options), [weights]
+            setups = {}
+            for key, case in CASES.items():
+                path = gguf_file(arguments.gguf, build, model, gguf_format(bits, options, key))
+                setups[case] = Setup(partial(LlamaCpp, build, path, threads, options, timeout), [path])
+            yield build.name, setups
         # On a CPU, vLLM does not quantise at load.
         if arguments.vllm_python and bits == 16:
-            vllm = partial(Vllm, arguments.vllm_python, folder, arguments.vllm_dtype, threads, _VLLM_LONGEST)
-            launchers[VLLM] = vllm, checkpoint
-        return launchers
+            dtype = arguments.vllm_dtype
+            vllm = partial(Vllm, arguments.vllm_python, folder, dtype, threads, _VLLM_LONGEST, timeout)
+            yield VLLM, dict.fromkeys(CASES.values(), Setup(vllm, checkpoint))
 
-    def _run_case(self, case: Case, contenders: dict[str, Contender], group: Group, vocab_size: int) -> None:
+    def _run_case(self, case: Case, entrants: dict[str, Entrant], group: Group) -> None:
         rounds = self._arguments.rounds
-        for contender in contenders.values():
-            contender.reserve(case, case.longest(rounds))
-            contender.prefill(case.tokens(case.prompt_tokens, vocab_size, "warm-up prompts"))
-            if case.decode_steps:
-                contender.decode(case.tokens(WARM_UP_STEPS, vocab_size, "warm-up steps"))
+        fits_vllm = case.longest(rounds) <= _VLLM_LONGEST
+        order = [entrant for name, entrant in entrants.items() if name != VLLM or fits_vllm]
+        for entrant in order:
+            entrant.warm_up(case, rounds)
         for number in range(rounds):
-            if case == CASES["single"]:
-                group.bandwidths.append(self._probe.bytes_per_second())
+            for entrant in order:
+                # The machine's speed drifts, so its limit is measured just before our turn.
+                if entrant is entrants[OURS]:
+                    self._measure_limit(case, group)
+                entrant.run_round(case, number)
             # The order flips each round, so that drift favours nobody.
-            for name in list(contenders)[:: -1 if number % 2 else 1]:
-                time.sleep(_PAUSE_SECONDS)
-                entry, rate = group.entries[name], _rate(contenders[name], case, vocab_size, number)
-                entry.rates.setdefault(case.name, []).append(rate)
-                entry.peak_bytes = contenders[name].peak_bytes()
-                _note(f"{group.title}, {case.name}, round {number + 1}, {name}: {rate:.1f} tokens/s")
-            self.results.save(self._arguments.output)
+            order.reverse()
 
-
-def _enters(name: str, case: Case) -> bool:
-    return name != VLLM or case.prompt_tokens < _VLLM_LONGEST
-
-
-def _rate(contender: Contender, case: Case, vocab_size: int, number: int) -> float:
-    if not case.continues:
-        seconds = contender.prefill(case.tokens(case.prompt_tokens, vocab_size, f"prompts {number}"))
-        if not case.decode_steps:
-            return case.streams * case.prompt_tokens / seconds
-    seconds = contender.decode(case.tokens(case.decode_steps, vocab_size, f"steps {number}"))
-    return case.streams * case.decode_steps / seconds
+    def _measure_limit(self, case: Case, group: Group) -> None:
+        time.sleep(_PAUSE_SECONDS)
+        if case == CASES["single"]:
+            group.bandwidths.append(self._bandwidth_probe.bytes_per_second())
+        elif case == CASES["prefill"]:
+            group.matmul_rates.append(self._matmul_probe.call("operations_per_second", group.bits))
 
 
 def _read_into_page_cache(files: Iterable[Path]) -> None:
     """Otherwise the first to start would pay for the disk."""
-    for path in files:
+    for path in filter(Path.exists, files):
         with path.open("rb") as file:
             while file.read(1 << 20):
                 pass
@@ -155,8 +237,9 @@ def _note(text: str) -> None:
 def main() -> None:
     arguments = parse_arguments()
     arguments.output.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(arguments, Path(scratch))
+    matmul_probe = Worker(MatmulProbe, arguments.threads, os.sched_getaffinity(0))
+    with tempfile.TemporaryDirectory() as scratch, closing(matmul_probe):
+        bench = Bench(arguments, Path(scratch), matmul_probe)
         for model in arguments.models:
             for bits in arguments.bits:
                 bench.measure(model, bits)

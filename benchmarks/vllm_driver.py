@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import vllm  # type: ignore[import-not-found]
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 
 class Peer:
@@ -50,7 +51,7 @@ class Peer:
         return time.perf_counter() - started
 
     def describe(self) -> str:
-        kernels = Path(vllm.envs.VLLM_CACHE_ROOT).rglob("*.so")
+        kernels = Path(cache_dir()).rglob("*.so")
         cache = "cold" if any(path.stat().st_mtime > self._started for path in kernels) else "warm"
         return (
             f"{vllm.__version__}, torch {torch.__version__}, {torch.backends.cpu.get_cpu_capability()}, "

@@ -13,7 +13,6 @@ class Case:
     streams: int
     prompt_tokens: int
     decode_steps: int  # 0 times the prefill instead
-    continues: bool = False  # each round decodes on from the last, since the prompt takes so long
 
     def tokens(self, length: int, vocab_size: int, seed: str) -> Rows:
         """Random, also for decode steps: greedy answers to noise would repeat, and use few experts."""
@@ -22,18 +21,19 @@ class Case:
 
     def longest(self, rounds: int) -> int:
         """A stream's tokens, with room for a warm-up and for the token that is sampled last."""
-        return self.prompt_tokens + self.decode_steps * (rounds if self.continues else 1) + WARM_UP_STEPS + 2
+        return self.prompt_tokens + self.decode_steps * rounds + WARM_UP_STEPS + 2
 
 
-MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
-BF16_PRODUCTS = {"allow_bf16_products": "true"}
-QUANTIZATIONS: dict[int, dict[str, str]] = {16: {}, 8: {"quantization": "int8"}}
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = [SMOLLM2, "ibm-granite/granite-3.1-1b-a400m-instruct"]
+# Our settings for each width of the weights, in bits.
+QUANTIZATIONS: dict[int, dict[str, str]] = {16: {}, 8: {"quantization": "int8"}, 4: {"quantization": "int4"}}
 WARM_UP_STEPS = 2
 CASES = {
-    "single": Case("decode, 1 stream", streams=1, prompt_tokens=16, decode_steps=32),
-    "batch": Case("decode, 16 streams", streams=16, prompt_tokens=16, decode_steps=32),
-    "prefill": Case("prefill, 512 tokens", streams=1, prompt_tokens=512, decode_steps=0),
-    "long": Case("decode at 4,096 tokens", streams=1, prompt_tokens=4096, decode_steps=32, continues=True),
+    "single": Case("1 stream", streams=1, prompt_tokens=16, decode_steps=32),
+    "batch": Case("16 streams", streams=16, prompt_tokens=16, decode_steps=12),
+    "prefill": Case("Prefill", streams=1, prompt_tokens=512, decode_steps=0),
+    "long": Case("1 stream at 4,096 tokens", streams=1, prompt_tokens=4096, decode_steps=32),
 }
 
 

@@ -45,6 +45,8 @@ spec:
                   key: api-key
             - name: HF_HOME
               value: /models
+            - name: TRITON_NPU_CACHE_DIR
+              value: /models/triton-npu
           ports:
             - name: gateway
               containerPort: 9000

@@ -13,10 +13,12 @@ from npu_runtime.errors import (
     UnavailableError,
     UnsupportedRequestError,
 )
+from npu_runtime.garbage import collector_paused
 from npu_runtime.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
     from npu_runtime.llm import LLM
+    from npu_runtime.pooling.params import PoolingParams
 
 __all__ = [
     "LLM",
@@ -27,6 +29,7 @@ __all__ = [
     "InvalidRequestError",
     "Logprob",
     "NpuError",
+    "PoolingParams",
     "SamplingParams",
     "ToolCall",
     "UnavailableError",
@@ -37,5 +40,8 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # Importing torch takes seconds and hundreds of megabytes, which `triton-npu serve` has no use for.
     if name == "LLM":
-        return import_module("npu_runtime.llm").LLM
+        with collector_paused():
+            return import_module("npu_runtime.llm").LLM
+    if name == "PoolingParams":
+        return import_module("npu_runtime.pooling.params").PoolingParams
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -22,6 +22,8 @@ class KvSpec:
     head_size: int
     rope_size: int = 0  # above zero in a latent cache
     window: int = 0  # above zero, the layer needs only this many of the latest tokens
+    int8: bool = False
+    index_size: int = 0  # above zero, the layer also keeps a key of this size for its indexer
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,14 @@ class CacheSpec:
 
     @property
     def kv(self) -> KvSpec:
-        """The shape that all attention layers have."""
-        (shape,) = {replace(layer, window=0) for layer in self.kv_layers}
+        """The shape that all attention layers have, without an indexer's keys."""
+        (shape,) = {replace(layer, window=0, index_size=0) for layer in self.kv_layers}
         return shape
+
+    @cached_property
+    def index_sizes(self) -> list[int]:
+        """One for each layer that has an indexer. Such a model has no windows and no recurrent state."""
+        return [layer.index_size for layer in self.kv_layers if layer.index_size]
 
     @cached_property
     def layers_per_table(self) -> int:

@@ -32,6 +32,21 @@ class UnsupportedRequestError(NpuError):
     reason = "unsupported"
 
 
+def cannot_generate() -> UnsupportedRequestError:
+    return UnsupportedRequestError("this model embeds or scores texts, so it cannot generate")
+
+
+def cannot_pool() -> UnsupportedRequestError:
+    return UnsupportedRequestError(
+        "embeddings and scores need a pooling model, and this one generates; if it is an embedder or a "
+        "reranker, set 'runner' to pooling in model.json"
+    )
+
+
+def cannot_see(cause: str = "") -> UnsupportedRequestError:
+    return UnsupportedRequestError(f"this model takes no images, since {cause or 'it reads only text here'}")
+
+
 class UnavailableError(NpuError):
     """The engine takes no more requests."""
 
@@ -90,6 +105,11 @@ _OWN_NAMES = """
     thinking_token_budget thread timeout tokens tool_calls tool_choice tools top_k top_logprobs top_p
     truncate_prompt_tokens truncation truncation_side type use_beam_search verbosity vllm_xargs watermarking
     web_search_options
+    dimensions embed_dtype enable_lora encoding_format endianness instruction max_texts max_tokens_per_doc
+    max_tokens_per_query padding pooling_params prompt_name queries query runner score_request top_n
+    use_activation
+    allowed_media_domains detail language_model_only limit_mm_per_prompt max_fetch_seconds max_image_bytes
+    max_image_pixels mm_processor_kwargs
 """.split()  # noqa: SIM905
 # After any other colon may come the message of a template or a library, which need not quote what it repeats.
 _OWN_COLONS = ("parameters", "'structured_outputs'", "the request(?:, in '[a-z_]+')?", "is too long")

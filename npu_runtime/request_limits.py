@@ -9,6 +9,10 @@ from npu_runtime.validation import Settings, parse_json_object
 
 # Parsing holds the GIL, and a list or an object costs far more than its two bytes.
 _MOST_BRACKETS = 500_000
+# What one token id counts for in the limits on bytes.
+ID_BYTES = 4
+# A client that neither reads its responses nor goes on with its body for this long is dropped.
+STALL_SECONDS = 30
 
 
 class RequestLimits(Settings):
@@ -22,6 +26,11 @@ class RequestLimits(Settings):
     max_stop_strings: PositiveInt = 256
     max_stop_length: PositiveInt = 1024
     max_n: PositiveInt = 128
+    max_texts: PositiveInt = 2048
+    max_image_bytes: PositiveInt = 20 << 20
+    max_image_pixels: PositiveInt = 64 << 20
+    max_fetch_seconds: float = Field(default=10, gt=0, le=3600)
+    max_open_pixel_bytes: PositiveInt = 2 << 30
     max_schema_bytes: PositiveInt = 256 << 10
     max_logprob_bytes: PositiveInt = 64 << 20
     max_unsent_bytes: PositiveInt = 64 << 20
@@ -58,6 +67,13 @@ class RequestLimits(Settings):
 
 
 DEFAULT_LIMITS = RequestLimits()
+
+
+def too_long(size: str, max_model_len: int) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"the prompt is too long: it has {size}, and 'max_model_len' is {max_model_len} tokens, "
+        "which includes the answer"
+    )
 
 
 def _depth_of(parsed: dict[str, Any]) -> int:

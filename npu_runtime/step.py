@@ -7,7 +7,7 @@ Integer tensors are int32 and the others float32.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,10 @@ from torch import Tensor
 PADDING_BLOCK = 0
 # The state slot of all padding rows, which no request owns either.
 PADDING_SLOT = 0
+
+# The adapter slot of a row that has no LoRA adapter. The real slots follow it.
+NO_ADAPTER = 0
+FIRST_ADAPTER_SLOT = 1
 
 # Sampled for a row whose logits are not finite.
 NO_TOKEN = -1
@@ -91,6 +95,15 @@ EagerWork = Callable[["Step", Sequence[Tensor]], Tensor]
 Cut = Callable[[EagerWork, Sequence[Tensor], tuple[int, ...]], Tensor]
 
 
+class ImageRows(NamedTuple):
+    """The N tokens that a step has of one image."""
+
+    rows: Tensor  # [N] their places along T
+    # [levels, N, width] from the tower. The first replaces their embeddings, and level n + 1 is added to the
+    # output of layer n.
+    features: Tensor
+
+
 @dataclass(frozen=True)
 class Step:
     """Sequences lie end to end along T. Each attends to its cached context and to its own new tokens."""
@@ -125,8 +138,17 @@ class Step:
     # A model with both full and sliding layers has several block tables. This is the same step with the
     # slots, the table and the window of each further one.
     other_tables: tuple["Step", ...] = ()
-    # Set while the model is captured in pieces. Of the tensors, only `token_ids`, `positions` and `active`
-    # are then valid, and the others may be read only inside `run_on_sequences`.
+    # The slot of each token's LoRA adapter, and of each sampled row's. Without them, no row has an adapter.
+    adapter_slots: Tensor | None = None  # [T]
+    sampled_adapter_slots: Tensor | None = None  # [R]
+    # In a model whose RoPE has three axes, an image takes fewer positions than tokens. These are then the
+    # rows of the rotary table, in place of `positions`.
+    rotary_positions: Tensor | None = None  # [T]
+    # Only an eager step has images. With such a RoPE it also brings its own rotary table.
+    images: tuple[ImageRows, ...] = ()
+    cos_sin: Tensor | None = None  # [T, rotary size]
+    # Set while the model is captured in pieces. Only `token_ids`, `positions`, `active` and `adapter_slots`
+    # are then valid, and the other tensors may be read only inside `run_on_sequences`.
     cut: Cut | None = None
 
     def run_on_sequences(
@@ -137,3 +159,27 @@ class Step:
 
     def on_table(self, table: int) -> "Step":
         return self.other_tables[table - 1] if table else self
+
+
+@dataclass(frozen=True)
+class TextStep:
+    """A step of a pooling model. B whole texts lie end to end along T, and there is no cache."""
+
+    token_ids: Tensor  # [T]
+    positions: Tensor  # [T] with an offset for the second text of a pair, in a model that has token types
+    owners: Tensor  # [T] the text that each token belongs to
+    query_ends: Tensor  # [B] cumulative token counts
+    query_lens: Tensor  # [B]
+    first_rows: Tensor  # [B]
+    last_rows: Tensor  # [B]
+    host_query_ends: tuple[int, ...]
+    # Set while the model is captured in pieces. Only `token_ids` and `positions` are then valid.
+    cut: Cut | None = None
+
+    def run_on_texts(
+        self, work: Callable[["TextStep", Sequence[Tensor]], Tensor], inputs: Sequence[Tensor]
+    ) -> Tensor:
+        """Runs attention, whose output has its first input's shape. A piecewise graph leaves it eager."""
+        if self.cut is None:
+            return work(self, inputs)
+        return self.cut(cast(EagerWork, work), inputs, inputs[0].shape[1:])

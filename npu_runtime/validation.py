@@ -26,6 +26,7 @@ _MOST_REPORTED_PROBLEMS = 5
 # Each unknown one costs an error.
 _MOST_KEYS = 1000
 _QUOTED_CHARACTERS = 20
+_SWITCHES = (bool, bool | None)
 
 _shortener = reprlib.Repr()
 _shortener.maxstring = 120
@@ -117,7 +118,7 @@ class Settings(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _refuse_booleans_as_numbers(cls, value: Any, field: ValidationInfo) -> Any:
-        if isinstance(value, bool) and cls.model_fields[str(field.field_name)].annotation is not bool:
+        if isinstance(value, bool) and cls.model_fields[str(field.field_name)].annotation not in _SWITCHES:
             raise ValueError("it is not a true-or-false setting")
         return value
 
@@ -135,3 +136,8 @@ class Settings(BaseModel):
         if problem["type"] == "missing":
             return f"{key!r} is required"
         return f"{key!r} cannot be {quote(problem['input'])}: {reason[0].lower()}{reason[1:]}"
+
+
+def read_json_if_present(path: Path) -> dict[str, Any]:
+    """Returns an empty object if the file is missing."""
+    return read_json_object(path) if path.exists() else {}

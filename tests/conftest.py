@@ -4,8 +4,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from npu_runtime import LLM, EngineConfig
+from npu_runtime.checkpoint import start_cache
 from npu_runtime.checkpoint.download import model_folder
-from tests.support import checkpoints
+from tests.support import checkpoints, pooling
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -24,6 +25,22 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_start_cache(tmp_path_factory):
+    """The tests' many checkpoints must not push the developer's own out of the cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(start_cache.FOLDER_VARIABLE, str(tmp_path_factory.mktemp("start-cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _usual_hub():
+    """The developer's choice of a hub must not send the tests past their mirrors."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("VLLM_USE_MODELSCOPE", raising=False)
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Returns the folder of a small random checkpoint, by its name in `checkpoints.VARIANTS`."""
@@ -39,6 +56,17 @@ def load(tiny):
         return LLM(EngineConfig(**{"model": folder, "platform": "cpu", "max_num_seqs": 8, **keys}))
 
     return load
+
+
+@pytest.fixture(scope="session")
+def tiny_pooling(tmp_path_factory):
+    """Returns the folder of a small random embedder or reranker, by its name in `pooling.VARIANTS`."""
+    return cache(lambda name: pooling.write(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def load_pooling(load, tiny_pooling):
+    return lambda name, **keys: load(tiny_pooling(name), **pooling.settings_of(name) | keys)
 
 
 @pytest.fixture(scope="session")

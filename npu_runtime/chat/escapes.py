@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from itertools import groupby
 from typing import Any
 
-from npu_runtime.engine.tokenizer import too_long
+from npu_runtime.request_limits import too_long
 
 # No client can type it, and no filter of a template (`trim`, `tojson`, `upper`) changes digits.
 BREAK = str(10**23 + secrets.randbelow(9 * 10**23))

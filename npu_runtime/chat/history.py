@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from npu_runtime.chat.escapes import Escaper
+from npu_runtime.chat.image_parts import IMAGE_TYPES, ImageParts
 from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError
 from npu_runtime.validation import quote
 
@@ -49,14 +50,17 @@ class Message:
     extras: dict[str, Any] = field(default_factory=dict)
 
 
-def read_history(messages: Any, escaper: Escaper) -> list[Message]:
-    """A tool's message stays in the list only if it answers no call of the assistant's message before it."""
+def read_history(messages: Any, escaper: Escaper, images: ImageParts | None = None) -> list[Message]:
+    """A tool's message stays in the list only if it answers no call of the assistant's message before it.
+
+    Without `images`, which collects them, an image is refused.
+    """
     if not (isinstance(messages, list | tuple) and messages):
         raise InvalidRequestError(f"'messages' must be a list of at least one message, not {quote(messages)}")
     history: list[Message] = []
     results: list[Message] = []
     for given in messages:
-        message = _read_message(given, escaper)
+        message = _read_message(given, escaper, images)
         if message.role == "tool":
             results.append(message)
         else:
@@ -68,7 +72,7 @@ def read_history(messages: Any, escaper: Escaper) -> list[Message]:
     return history
 
 
-def _read_message(given: Any, escaper: Escaper) -> Message:
+def _read_message(given: Any, escaper: Escaper, images: ImageParts | None) -> Message:
     keys = _without_nulls(given)
     role = _ROLES.get(str(keys.get("role")).lower())
     if role is None:
@@ -83,15 +87,16 @@ def _read_message(given: Any, escaper: Escaper) -> Message:
     if calls and role != "assistant":
         raise InvalidRequestError(f"only the assistant's messages can have 'tool_calls', not the {role}'s")
 
-    texts, thoughts = _read_parts(keys.get("content", []))
+    runs, marks, thoughts = _read_parts(keys.get("content", []), images)
     if refusal := _text_at(keys, "refusal"):
-        texts = [*filter(None, texts), refusal]
+        runs[-1] = [*filter(None, runs[-1]), refusal]
     # Clients send the same reasoning under several of these keys.
     thoughts += [_text_at(keys, key) for key in REASONING_KEYS]
     escape_content = escaper.text_with_tags if role in ("system", "assistant") else escaper.text
+    texts = [escape_content("\n".join(run)) for run in runs]
     return Message(
         role=role,
-        content=escape_content("\n".join(texts)),
+        content="".join(text + mark for text, mark in zip(texts, [*marks, ""], strict=True)),
         name=escaper.text(_text_at(keys, "name")),
         reasoning=escaper.text("\n".join(dict.fromkeys(filter(None, thoughts)))),
         calls=[_read_call(call, escaper) for call in calls],
@@ -119,23 +124,28 @@ def _text_at(keys: dict[str, Any], key: str) -> str:
     return text
 
 
-def _read_parts(content: Any) -> tuple[list[str], list[str]]:
-    """Returns the texts of the content, and those of its reasoning."""
-    texts = []
+def _read_parts(content: Any, images: ImageParts | None) -> tuple[list[list[str]], list[str], list[str]]:
+    """Returns the content's runs of texts, the marks of the images between those, and its reasoning."""
+    runs: list[list[str]] = [[]]
+    marks = []
     thoughts = []
     for part in _as_list(content):
         match part:
             case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
-                texts.append(text)
+                runs[-1].append(text)
             case {"type": "refusal", "refusal": str(text)}:
-                texts.append(text)
+                runs[-1].append(text)
+            case {"type": str(kind)} if images and kind in IMAGE_TYPES:
+                marks.append(images.mark(part))
+                runs.append([])
             case {"type": "thinking", "thinking": str(text)}:
                 thoughts.append(text)
             case {"type": str(kind)} if kind not in ("text", "refusal", "thinking"):
-                raise UnsupportedRequestError(f"only text is supported in a message, not {quote(kind)}")
+                supported = "text and images are" if images else "text is"
+                raise UnsupportedRequestError(f"only {supported} supported in a message, not {quote(kind)}")
             case _:
                 raise InvalidRequestError(f"a message's 'content' must be text, not {quote(part)}")
-    return texts, thoughts
+    return runs, marks, thoughts
 
 
 def _read_call(given: Any, escaper: Escaper) -> Call:

@@ -21,12 +21,16 @@ from npu_runtime.sampling.params import SamplingParams
 class PreparedChat(NamedTuple):
     token_ids: list[int]
     answer: AnswerPlan
+    images: tuple[Any, ...] = ()
 
 
 class ChatModel:
     """Any thread may use it. A model without a usable template has one too, and fails only its chats."""
 
-    def __init__(self, tokenizer: Tokenizer, config: EngineConfig, max_model_len: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, config: EngineConfig, max_model_len: int, takes_images: bool = False
+    ) -> None:
+        self._takes_images = takes_images
         self._tokenizer = tokenizer
         self._config = config
         self._max_model_len = max_model_len
@@ -45,7 +49,7 @@ class ChatModel:
         plan = plan_answer(
             self._format, tools, prompt.escaped_text, params, self._tokenizer, prompt.continued
         )
-        return PreparedChat(prompt.token_ids, plan)
+        return PreparedChat(prompt.token_ids, plan, prompt.images)
 
     def prompt(self, conversation: Conversation) -> Prompt:
         return self._write(conversation, Tools.read(conversation))
@@ -77,7 +81,9 @@ class ChatModel:
     @cached_property
     def _writer(self) -> PromptWriter:
         escapes_tokens = not self._config.special_tokens_in_messages
-        return PromptWriter(self._tokenizer, self._write_calls, self._max_model_len, escapes_tokens)
+        return PromptWriter(
+            self._tokenizer, self._write_calls, self._max_model_len, escapes_tokens, self._takes_images
+        )
 
     def _write_calls(self, calls: list[Call]) -> str:
         return self._format.write_calls(

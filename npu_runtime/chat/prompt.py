@@ -9,12 +9,14 @@ from npu_runtime.chat.conversation import Conversation
 from npu_runtime.chat.escapes import BREAK, ControlTokens, Escaper, without_breaks
 from npu_runtime.chat.fitting import CallWriter, fit_history
 from npu_runtime.chat.history import Call, Message, read_history
+from npu_runtime.chat.image_parts import ImageParts
 from npu_runtime.chat.probing import ProbedTemplate
 from npu_runtime.chat.template import ChatTemplate, TemplateFailedError
 from npu_runtime.chat.tool_listing import fit_tool, without_nulls
 from npu_runtime.engine.selective_encoder import SelectiveEncoder
-from npu_runtime.engine.tokenizer import Tokenizer, too_long
+from npu_runtime.engine.tokenizer import Tokenizer
 from npu_runtime.errors import InvalidRequestError
+from npu_runtime.request_limits import too_long
 from npu_runtime.validation import check_utf8, quote
 
 _THINKING_TAGS = {"<think>", "</think>"}
@@ -32,6 +34,8 @@ class Prompt(NamedTuple):
     token_ids: list[int]
     # The content of the message that the answer continues, with the same breaks.
     continued: str = ""
+    # In the order of their placeholders, each of which is still one token.
+    images: tuple[Any, ...] = ()
 
     @property
     def text(self) -> str:
@@ -42,8 +46,14 @@ class PromptWriter:
     """Any thread may use it."""
 
     def __init__(
-        self, tokenizer: Tokenizer, write_calls: CallWriter, max_model_len: int, escapes_tokens: bool
+        self,
+        tokenizer: Tokenizer,
+        write_calls: CallWriter,
+        max_model_len: int,
+        escapes_tokens: bool,
+        takes_images: bool,
     ) -> None:
+        self._takes_images = takes_images
         self._tokenizer = tokenizer
         self._write_calls = write_calls
         self._max_model_len = max_model_len
@@ -65,13 +75,13 @@ class PromptWriter:
                 "'tool_choice', or set 'chat_template' to a template that lists them"
             )
         try:
-            text, continued = self._render(conversation, template)
+            text, continued, images = self._render(conversation, template)
         except TemplateFailedError as cause:
             reason = without_breaks(str(cause))
             raise InvalidRequestError(f"the chat template refused the messages: {reason}") from None
         except RecursionError:
             raise InvalidRequestError("the conversation is nested too deeply") from None
-        return Prompt(text, self._encode(check_utf8(text, "the conversation")), continued)
+        return Prompt(text, self._encode(check_utf8(text, "the conversation")), continued, tuple(images))
 
     def _find_control_tokens(self, written_call: str) -> set[str]:
         """The special tokens, and the other added tokens that give a prompt or an answer its structure."""
@@ -83,12 +93,13 @@ class PromptWriter:
             if len(text) > 1 and (is_special or (_TAG.fullmatch(text) and text in structure))
         }
 
-    def _render(self, conversation: Conversation, template: ProbedTemplate) -> tuple[str, str]:
-        """Returns the prompt, and the content that it leaves open."""
+    def _render(self, conversation: Conversation, template: ProbedTemplate) -> tuple[str, str, list[Any]]:
+        """Returns the prompt, the content that it leaves open, and its images."""
         if isinstance(conversation.messages, list) and len(conversation.messages) >= self._max_model_len:
             raise too_long(f"{len(conversation.messages)} messages", self._max_model_len)
         escaper = Escaper(self._tokens, self._turn_tokens, self._max_model_len)
-        history = read_history(conversation.messages, escaper)
+        parts = ImageParts()
+        history = read_history(conversation.messages, escaper, parts if self._takes_images else None)
         tools = [without_nulls(escaper.value(tool)) for tool in conversation.tools]
         self._check_variables(conversation.variables, template)
         variables = escaper.value(conversation.variables)
@@ -102,6 +113,7 @@ class PromptWriter:
         messages = fit_history(
             history, template.habits, self._write_calls, conversation.add_generation_prompt
         )
+        images = parts.spell(messages)
         try:
             text = template.render(messages, tools, variables)
         except TemplateFailedError:
@@ -110,8 +122,8 @@ class PromptWriter:
                 raise
             text = template.render(messages, fitted, variables)
         if conversation.continue_final_message:
-            return _cut_at_open_end(text, last.content), last.content
-        return text, ""
+            return _cut_at_open_end(text, last.content), parts.without_marks(last.content), images
+        return text, "", images
 
     def _check_variables(self, variables: dict[str, Any], template: ProbedTemplate) -> None:
         self._tokenizer.check_template_variables(variables)

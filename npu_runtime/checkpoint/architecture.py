@@ -6,14 +6,17 @@ from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoConfig
 
-from npu_runtime.checkpoint.model_types import MODEL_TYPES, read_model_config
+from npu_runtime.checkpoint.arithmetic_keys import describe_checked
+from npu_runtime.checkpoint.completed_config import complete_config
+from npu_runtime.checkpoint.integer_scheme import W8A8, W8A16, IntegerScheme
+from npu_runtime.checkpoint.model_types import MODEL_TYPES, TOWER_TYPES, read_model_config
 from npu_runtime.checkpoint.overrides import ROPE_KEYS, without_each
-from npu_runtime.checkpoint.schemes import Int8Scheme, Scheme, check_choice, read_scheme
+from npu_runtime.checkpoint.schemes import Mxfp4, Scheme, check_choice, read_scheme
 from npu_runtime.config import EngineConfig, SpeculativeConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.rotary import rotary_table
@@ -34,12 +37,29 @@ _SIZES = (
     "vocab_size",
 )
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+_HALF_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def _check_sizes(config: Any) -> None:
     for key in _SIZES:
         if (size := getattr(config, key, None)) is not None and size < 1:
             raise ValueError(f"{key!r} cannot be {size}")
+
+
+def checkpoint_dtype(config: Any) -> torch.dtype:
+    return _HALF_DTYPES.get(config.dtype, torch.float32)
+
+
+def with_weight_formats(shape: ModelShape, scheme: Scheme, config: EngineConfig) -> ModelShape:
+    stored = scheme if isinstance(scheme, IntegerScheme) else None
+    formats = stored.formats if stored else []
+    return replace(
+        shape,
+        int8=config.quantization == "int8" or W8A8 in formats,
+        int4=config.quantization == "int4" or bool(stored and stored.has_bits(4)),
+        mxfp4=isinstance(scheme, Mxfp4),
+        w8a16=W8A16 in formats,
+    )
 
 
 class _Reading(NamedTuple):
@@ -51,28 +71,33 @@ class _Reading(NamedTuple):
     eos_token_id: Any
     # The keys that the file or its class in transformers has.
     known_keys: set[str]
+    warnings: list[str]
+    model_type: str
+    tower_keys: SimpleNamespace
 
     def effect(self) -> tuple[object, ...]:
         """Equal for two readings that run alike. RoPE counts by its table, since it may have idle keys."""
         table = rotary_table(self.spec.rope, self.spec.rotary_size, 2).tolist()
-        return replace(self.spec, rope={}), table, self.dtype, self.eos_token_id
+        of_images = (self.tower_keys, self.spec.rope.get("mrope_section")) if vars(self.tower_keys) else None
+        return replace(self.spec, rope={}), table, self.dtype, self.eos_token_id, of_images
 
 
-def _read(folder: Path, overrides: Mapping[str, Any]) -> _Reading:
+def _read(folder: Path, overrides: Mapping[str, Any], is_draft_head: bool = False) -> _Reading:
     path = folder / "config.json"
     # transformers writes its defaults into the objects that it is given.
     model_type, keys = read_model_config(path, deepcopy(overrides))
+    if model_type not in MODEL_TYPES:
+        raise ConfigError(f"{path}: model type {model_type!r} is an encoder, which cannot generate")
     describe = resolve_name(f"npu_runtime.models.{MODEL_TYPES[model_type]}")
     scheme = read_scheme(folder, keys)
     keys.pop("quantization_config", None)
     # transformers imports them too, and would blame config.json for their failure.
     import_device_libraries()
     try:
-        outer = AutoConfig.for_model(model_type, **keys)
-        text = outer.get_text_config()
+        completed = complete_config(model_type, keys)
+        text = completed.text_model
         _check_sizes(text)
-        text.tie_word_embeddings = bool(text.tie_word_embeddings or outer.tie_word_embeddings)
-        spec: DecoderSpec = describe(text)
+        spec, warnings = describe_checked(describe, completed, is_draft_head)
         # transformers only warns of wrong values among the parameters of RoPE.
         rotary_table(spec.rope, spec.rotary_size, 1)
     except ConfigError:
@@ -80,10 +105,11 @@ def _read(folder: Path, overrides: Mapping[str, Any]) -> _Reading:
     except Exception as cause:  # its validators raise unrelated types
         subject = f"{path} with 'hf_overrides'" if overrides else path
         raise ConfigError(f"{subject} is not valid: {' '.join(str(cause).split())}") from cause
-    stored_dtype = text.dtype or outer.dtype
-    dtype = stored_dtype if stored_dtype in (torch.bfloat16, torch.float16) else torch.float32
-    known_keys = {*keys, *outer.to_dict(), *text.to_dict(), *text.attribute_map, *ROPE_KEYS, "torch_dtype"}
-    return _Reading(spec, scheme, dtype, text.eos_token_id, known_keys)
+    known_keys = {*keys, *completed.outer_keys, *vars(text), *ROPE_KEYS, "torch_dtype"}
+    dtype = checkpoint_dtype(text)
+    return _Reading(
+        spec, scheme, dtype, text.eos_token_id, known_keys, warnings, model_type, completed.tower_keys
+    )
 
 
 def _check_overrides(folder: Path, overrides: Mapping[str, Any], reading: _Reading) -> None:
@@ -107,10 +133,18 @@ def _check_overrides(folder: Path, overrides: Mapping[str, Any], reading: _Readi
 
 
 class Architecture:
-    def __init__(self, folder: Path, hf_overrides: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, folder: Path, hf_overrides: Mapping[str, Any] | None = None, is_draft_head: bool = False
+    ) -> None:
         overrides = hf_overrides or {}
-        reading = _read(folder, overrides)
+        reading = _read(folder, overrides, is_draft_head)
         _check_overrides(folder, overrides, reading)
+        for warning in reading.warnings:
+            logger.warning("%s: %s", folder / "config.json", warning)
+        self.folder = folder
+        self.model_type = reading.model_type
+        self.has_tower = reading.model_type in TOWER_TYPES
+        self.tower_keys = reading.tower_keys
         self.spec = reading.spec
         self.scheme = reading.scheme
         self.dtype = reading.dtype
@@ -120,16 +154,22 @@ class Architecture:
         """What each rank holds. Refuses the settings that do not fit the checkpoint."""
         self.spec.check_layout(config)
         check_choice(self.scheme, config.quantization)
-        stored = self.scheme if isinstance(self.scheme, Int8Scheme) else None
+        stored = self.scheme if isinstance(self.scheme, IntegerScheme) else None
         drafts = config.speculative_config
         if stored and stored.rotated and drafts and not self._suits_rotation(drafts, stored):
             raise ConfigError(
                 "ModelSlim has rotated this checkpoint's hidden states, which a released draft head cannot "
                 "read; make a head with `triton-npu train-mtp`, or use the method 'ngram' or 'suffix'"
             )
-        return replace(self.spec.shape(self.dtype, config), int8=bool(stored or config.quantization))
+        if stored and stored.rotated and config.enable_lora:
+            raise ConfigError(
+                "ModelSlim has rotated this checkpoint's hidden states, which a LoRA adapter cannot read; "
+                "use a checkpoint without the rotation, or merge the adapter before quantising"
+            )
+        shape = replace(self.spec.shape(self.dtype, config), lora=config.enable_lora)
+        return with_weight_formats(shape, self.scheme, config)
 
-    def _suits_rotation(self, drafts: SpeculativeConfig, scheme: Int8Scheme) -> bool:
+    def _suits_rotation(self, drafts: SpeculativeConfig, scheme: IntegerScheme) -> bool:
         if drafts.method != "mtp":
             return not drafts.has_head
         if drafts.model:

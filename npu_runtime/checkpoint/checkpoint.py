@@ -1,7 +1,6 @@
 """A Hugging Face checkpoint folder: its architecture, stop tokens and safetensors files."""
 
 import logging
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,16 +9,16 @@ from pydantic import TypeAdapter, ValidationError
 
 from npu_runtime.checkpoint.architecture import Architecture
 from npu_runtime.checkpoint.download import checkpoint_folder
-from npu_runtime.checkpoint.schemes import Int8Scheme
-from npu_runtime.checkpoint.tensor_files import Safetensors
+from npu_runtime.checkpoint.integer_scheme import IntegerScheme
+from npu_runtime.checkpoint.tensor_files import LAYER_NAME, Safetensors
 from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.attention import AttentionSpec
+from npu_runtime.layers.cache_scales import SCALE_NAME
 from npu_runtime.validation import quote, read_json_object
 
 logger = logging.getLogger(__name__)
 
-_LAYER = re.compile(r"model\.(?:language_model\.)?layers\.(\d{1,9})\.")
 _TOKEN_IDS: TypeAdapter[int | set[int] | None] = TypeAdapter(int | set[int] | None)
 
 
@@ -34,6 +33,7 @@ class Checkpoint:
         self._check_layers(files)
         self._check_attention(files)
         self.tensors = files.as_source()
+        self.has_cache_scales = any(name.endswith(SCALE_NAME) for name in files.names)
 
     @classmethod
     def of(cls, config: EngineConfig) -> "Checkpoint":
@@ -45,7 +45,7 @@ class Checkpoint:
 
         The files of a vision tower or of an unused MTP head may be absent.
         """
-        layer_of = {name: int(found[1]) for name in files.names if (found := _LAYER.match(name))}
+        layer_of = {name: int(found[2]) for name in files.names if (found := LAYER_NAME.match(name))}
         count = len(self.architecture.spec.layers)
         files.check_files(name for name, layer in layer_of.items() if layer < count)
         heads = {layer for name, layer in layer_of.items() if ".eh_proj." in name}
@@ -60,8 +60,8 @@ class Checkpoint:
     def _check_attention(self, files: Safetensors) -> None:
         """Llama's tensors are a subset of Qwen's, so a Llama config.json would silently load a Qwen."""
         if attention := self.architecture.spec.find(AttentionSpec):
-            # Smoothing gives a bias to any projection of an int8 checkpoint.
-            biased = attention.qkv_bias or isinstance(self.architecture.scheme, Int8Scheme)
+            # Smoothing may give any projection a bias, and AutoGPTQ stores one of zeros for each.
+            biased = attention.qkv_bias or isinstance(self.architecture.scheme, IntegerScheme)
             for part, is_used in (("q_proj.bias", biased), ("q_norm.weight", attention.qk_norm)):
                 if not is_used and files.has(name := f"model.layers.0.self_attn.{part}"):
                     logger.warning(

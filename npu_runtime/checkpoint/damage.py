@@ -1,6 +1,10 @@
 """Says what is wrong with a file that a library could not read."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from safetensors import SafetensorError
 
 from npu_runtime.errors import ConfigError
 
@@ -16,3 +20,13 @@ def refuse_placeholder(path: Path) -> None:
         raise ConfigError(f"cannot read {path}: {cause.strerror}") from None
     if start == _LFS_POINTER:
         raise ConfigError(f"{path} is only a Git LFS pointer; run `git lfs pull` in its folder")
+
+
+@contextmanager
+def explaining_damage(path: Path) -> Iterator[None]:
+    """Turns a failure to read this safetensors file into a ConfigError."""
+    try:
+        yield
+    except (OSError, SafetensorError) as cause:
+        refuse_placeholder(path)
+        raise ConfigError(f"{path} is cut short, damaged or from another checkpoint: {cause}") from None

@@ -1,50 +1,21 @@
-"""Finds a model's folder, and downloads what it needs from the Hugging Face Hub if it is not local."""
+"""Finds a model's folder, and downloads what it needs from a hub if it is not local."""
 
-import fnmatch
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-from huggingface_hub import constants
-
-from npu_runtime.checkpoint.file_names import ENTRY_FILES, VOCABULARIES, entry_file, read_index
-from npu_runtime.checkpoint.model_types import read_model_config
-from npu_runtime.checkpoint.overrides import apply_overrides
-from npu_runtime.checkpoint.schemes import MODELSLIM_DESCRIPTION, read_scheme
-from npu_runtime.checkpoint.snapshots import (
-    CachedSnapshot,
-    HubError,
-    HubSnapshot,
-    HubSource,
-    HubUnreachableError,
-    IncompleteCopyError,
-    ModelNotOfferedError,
-    Snapshot,
-)
+from npu_runtime.checkpoint.file_names import MODULES_FILE, TOKENIZER_FILES, entry_file, has_only_gguf
+from npu_runtime.checkpoint.hub_source import WEIGHTS, HubSource, Wanted
 from npu_runtime.config import EngineConfig, local_folder, with_absolute_paths
-from npu_runtime.config.paths import expand_path, path_text
-from npu_runtime.errors import ConfigError
+from npu_runtime.config.adapters import CONFIG_FILE, WEIGHTS_FILE, adapter_as_model
+from npu_runtime.config.paths import expand_path, gguf_refusal, path_text
 from npu_runtime.validation import quote, read_json_object
 
 logger = logging.getLogger(__name__)
 
-TOKENIZER_FILES = [
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-    "tokenizer.*.json",
-    *VOCABULARIES,
-]
-# Among the wanted files, this stands for the weights, whatever their index calls them.
-WEIGHTS = "*.safetensors"
-_MODEL_FILES = ["generation_config.json", WEIGHTS]
-_MODELSLIM_SCHEMES = ("w8a8", "w8a8_dynamic", "w8a8_mix")
+_MODEL_FILES = ["generation_config.json", MODULES_FILE, WEIGHTS]
 
 
 def checkpoint_folder(config: EngineConfig, wanted_files: Sequence[str] | None = None) -> Path:
@@ -56,10 +27,10 @@ def checkpoint_folder(config: EngineConfig, wanted_files: Sequence[str] | None =
     """
     source = HubSource(config.model, config.revision, _cache_dir(config.download_dir))
     if wanted_files is not None:
-        return _find(source, _Wanted(wanted_files, config.hf_overrides))
+        return _find(source, Wanted(wanted_files, config.hf_overrides))
     _warn_of_idle_revision(config.model, config.revision)
     files = _MODEL_FILES if _has_separate_tokenizer(config) else [*_MODEL_FILES, *TOKENIZER_FILES]
-    return _find(source, _Wanted(files, config.hf_overrides, checks_model_type=True))
+    return _find(source, Wanted(files, config.hf_overrides, checks_model_type=True))
 
 
 def tokenizer_folder(config: EngineConfig) -> Path:
@@ -72,7 +43,7 @@ def tokenizer_folder(config: EngineConfig) -> Path:
     revision = config.tokenizer_revision or config.revision
     # A repository that holds only a tokenizer has no config.json.
     source = HubSource(name, revision, _cache_dir(config.download_dir), "tokenizer_config.json")
-    return _find(source, _Wanted(["config.json", *TOKENIZER_FILES], {}), "tokenizer")
+    return _find(source, Wanted(["config.json", *TOKENIZER_FILES], {}), "tokenizer")
 
 
 def model_folder(
@@ -81,6 +52,12 @@ def model_folder(
     """Like `checkpoint_folder`, for a folder or the main branch of a hub id, such as a draft head's."""
     config = EngineConfig.model_construct(model=model, download_dir=download_dir)
     return checkpoint_folder(config, wanted_files)
+
+
+def adapter_folder(name: str, download_dir: str | None) -> Path:
+    """Returns the folder of a LoRA adapter, which may be a hub id."""
+    source = HubSource(name, None, _cache_dir(download_dir), CONFIG_FILE)
+    return _find(source, Wanted([WEIGHTS_FILE], {}), "adapter")
 
 
 def with_downloads(config: EngineConfig) -> EngineConfig:
@@ -95,14 +72,6 @@ def with_downloads(config: EngineConfig) -> EngineConfig:
     if _has_separate_tokenizer(config):
         update["tokenizer"] = path_text(tokenizer_folder(config))
     return with_absolute_paths(config.model_copy(update=update))
-
-
-class _Wanted(NamedTuple):
-    """What a download is for."""
-
-    files: Sequence[str]
-    hf_overrides: Mapping[str, Any]
-    checks_model_type: bool = False
 
 
 def _has_separate_tokenizer(config: EngineConfig) -> bool:
@@ -120,92 +89,16 @@ def _warn_of_idle_revision(name: str, revision: str | None) -> None:
         logger.warning("%s is a folder, so the revision %s has no effect", name, quote(revision))
 
 
-def _find(source: HubSource, wanted: _Wanted, what: str = "model") -> Path:
+def _find(source: HubSource, wanted: Wanted, what: str = "model") -> Path:
     if folder := local_folder(source.model, what):
+        needs_weights = WEIGHTS in wanted.files or not (folder / source.first_file).exists()
+        if needs_weights and not entry_file(folder) and has_only_gguf(path.name for path in folder.glob("*")):
+            raise gguf_refusal(source.model)
+        if what == "model" and needs_weights and not entry_file(folder) and (folder / CONFIG_FILE).is_file():
+            base_model = read_json_object(folder / CONFIG_FILE).get("base_model_name_or_path")
+            raise adapter_as_model(source.model, base_model)
         return folder
-    try:
-        return _download_or_reuse(source, wanted)
-    except HubError as failure:
-        revision = f" at revision {quote(source.revision)}" if source.revision else ""
-        name = f"{what} {quote(source.model)}{revision}"
-        raise ConfigError(f"{name} is not a folder, {_explain(failure)}") from failure
+    # Imported here, since the hub's client is slow to import and a folder has no use for it.
+    from npu_runtime.checkpoint.fetching import fetch
 
-
-def _download_or_reuse(source: HubSource, wanted: _Wanted) -> Path:
-    try:
-        return _fill(HubSnapshot(source), wanted)
-    except HubError as failure:
-        with suppress(IncompleteCopyError):
-            folder = _fill(CachedSnapshot(source), wanted)
-            if not constants.HF_HUB_OFFLINE:
-                logger.warning("%s, so the cached copy of %s is used", failure, source.model)
-            return folder
-        if not isinstance(failure, HubUnreachableError):
-            raise
-    # Nothing is cached, and one slow reply should not refuse a first download.
-    return _fill(HubSnapshot(source), wanted)
-
-
-def _fill(snapshot: Snapshot, wanted: _Wanted) -> Path:
-    """Fetches the vocabulary and the weights last, so a cached copy that has them is complete."""
-    folder = snapshot.folder
-    wanted_files = wanted.files
-    if wanted.checks_model_type:
-        read_model_config(folder / "config.json", wanted.hf_overrides)
-    _fetch_matches(snapshot, [MODELSLIM_DESCRIPTION])
-    if WEIGHTS in wanted_files:
-        # This refuses a quantisation that is not supported.
-        read_scheme(folder, apply_overrides(read_json_object(folder / "config.json"), wanted.hf_overrides))
-    _fetch_matches(snapshot, [name for name in wanted_files if name not in (*VOCABULARIES, WEIGHTS)])
-    if vocabularies := [name for name in wanted_files if name in VOCABULARIES]:
-        _fetch_matches(snapshot, vocabularies)
-        snapshot.expect_any(vocabularies)
-    if WEIGHTS in wanted_files:
-        _fetch_weights(snapshot)
-    return folder
-
-
-def _fetch_weights(snapshot: Snapshot) -> None:
-    for pattern in ENTRY_FILES:
-        _fetch_matches(snapshot, [pattern])
-        if any(snapshot.folder.glob(pattern)):
-            break
-    snapshot.expect_any(ENTRY_FILES)
-    entry = entry_file(snapshot.folder)
-    if entry and entry.suffix == ".json":
-        shards = {str(PurePath(name)) for name in set(read_index(entry).values())}
-        snapshot.fetch(shards)
-        snapshot.expect_all(shards)
-
-
-def _fetch_matches(snapshot: Snapshot, patterns: Sequence[str]) -> None:
-    candidates = snapshot.listing or [
-        *(name for name in patterns if "*" not in name),
-        *_usual_modelslim_names(snapshot.folder),
-    ]
-    snapshot.fetch(name for pattern in patterns for name in fnmatch.filter(candidates, pattern))
-
-
-def _usual_modelslim_names(folder: Path) -> list[str]:
-    """Guesses file names for a mirror that lists none. ModelSlim may put its scheme into them."""
-    if not (folder / "config.json").exists():
-        return []
-    declared = read_json_object(folder / "config.json").get("quantize")
-    schemes = list(_MODELSLIM_SCHEMES)
-    if isinstance(declared, str) and declared.isidentifier():
-        schemes.append(declared.lower())
-    suffixes = ["", *(f"_{scheme}" for scheme in schemes)]
-    descriptions = [f"quant_model_description{suffix}.json" for suffix in suffixes]
-    weights = [f"quant_model_weight{suffix}.safetensors" for suffix in ("s", *suffixes)]
-    return [*descriptions, *weights, *(f"{name}.index.json" for name in weights)]
-
-
-def _explain(failure: HubError) -> str:
-    if isinstance(failure, HubUnreachableError):
-        return (
-            f"the cache has no complete copy, and {failure}. Download it on another machine and name its "
-            "folder, or set HF_ENDPOINT to a mirror"
-        )
-    if isinstance(failure, ModelNotOfferedError):
-        return f"and {failure}. If it is gated or private, set HF_TOKEN"
-    return f"and its download from Hugging Face failed: {failure}"
+    return fetch(source, wanted, what)

@@ -11,12 +11,14 @@ Keys = dict[str, Any]
 _TEXT_CONFIG = "text_config"
 # In a multimodal checkpoint, these describe the whole model and not its text part.
 _OUTER_KEYS = ("model_type", "architectures", "quantization_config", "compression_config", "vision_config")
+# These have an entry for each layer.
+_KEYS_BY_LAYER = ("layer_types", "mlp_layer_types", "indexer_types", "index_topk_pattern", "attn_type_list")
 # transformers 5 writes the first, and model cards still tell users to add the second.
 _ROPE_OBJECTS = ("rope_parameters", "rope_scaling")
 # The weights were trained with these, so they stay when a scaling is added or replaced.
 _ROPE_GEOMETRY = ("rope_theta", "partial_rotary_factor", "mrope_interleaved", "mrope_section")
 ROPE_KEYS = (*_ROPE_OBJECTS, *_ROPE_GEOMETRY)
-_ROPE_PARAMETERS = (
+ROPE_PARAMETERS = (
     *_ROPE_GEOMETRY,
     "rope_type",
     "factor",
@@ -74,8 +76,9 @@ def _override_model(keys: Keys, overrides: Keys, merged_keys: Keys) -> Keys:
         # transformers prefers the newer name.
         result["dtype"] = overrides.get("dtype", overrides["torch_dtype"])
     layer_count = overrides.get("num_hidden_layers")
-    if isinstance(layer_count, int) and isinstance(result.get("layer_types"), list):
-        result["layer_types"] = result["layer_types"][:layer_count]
+    for name in _KEYS_BY_LAYER:
+        if isinstance(layer_count, int) and isinstance(result.get(name), list | str):
+            result[name] = result[name][:layer_count]
 
     has_two_rope_objects = all(keys.get(name) for name in _ROPE_OBJECTS)
     if not has_two_rope_objects and overrides.keys().isdisjoint(ROPE_KEYS):
@@ -97,10 +100,10 @@ def _stored_rope(keys: Keys) -> Keys:
 
 def _override_rope(stored: Keys, given: Keys, merges: bool) -> Keys:
     for name in given:
-        if name not in _ROPE_PARAMETERS and name not in stored:
+        if name not in ROPE_PARAMETERS and name not in stored:
             raise ConfigError(
                 f"'hf_overrides': RoPE has no parameter {quote(name)}; "
-                f"the nearest is {nearest(name, _ROPE_PARAMETERS)!r}"
+                f"the nearest is {nearest(name, ROPE_PARAMETERS)!r}"
             )
     # Parameters without a type can only be meant for the stored scaling.
     if given and (merges or "rope_type" not in given):

@@ -1,6 +1,6 @@
 """One commit of a model on the Hugging Face Hub, as a folder in the hub client's cache."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,9 +21,10 @@ from huggingface_hub.errors import (
     RemoteEntryNotFoundError,
 )
 
+from npu_runtime.checkpoint.hub_source import HubSource
 from npu_runtime.validation import quote
 
-_PARALLEL_DOWNLOADS = 8
+PARALLEL_DOWNLOADS = 8
 
 
 class HubError(Exception):
@@ -38,25 +39,12 @@ class ModelNotOfferedError(HubError):
     pass
 
 
+class FileNotOfferedError(HubError):
+    """The hub has the model, but not the file that a download starts with."""
+
+
 class IncompleteCopyError(Exception):
     """The cache lacks a file that the model needs."""
-
-
-class HubSource(NamedTuple):
-    """Which commit to fetch, and where to keep it."""
-
-    model: str
-    revision: str | None = None
-    cache_dir: Path | None = None
-    # The file that is fetched first. The commit that it came from gives all the others.
-    first_file: str = "config.json"
-
-    def download(self, name: str, revision: str | None, offline: bool = False) -> Path:
-        return Path(
-            hf_hub_download(
-                self.model, name, revision=revision, cache_dir=self.cache_dir, local_files_only=offline
-            )
-        )
 
 
 class Snapshot(Protocol):
@@ -73,6 +61,15 @@ class Snapshot(Protocol):
         """Says that a finished download leaves each of these files in the folder."""
 
 
+class Hub(NamedTuple):
+    name: str
+    endpoint_variable: str
+    token_variable: str
+    snapshot: Callable[[HubSource], Snapshot]
+    cached_snapshot: Callable[[HubSource], Snapshot]
+    list_files: Callable[[HubSource], Sequence[str] | None]
+
+
 class HubSnapshot:
     """Asks for each file by its name, since some mirrors list nothing."""
 
@@ -80,12 +77,12 @@ class HubSnapshot:
         self._source = source
         _check_offered(source)
         with _as_hub_error(source.first_file):
-            self.folder = source.download(source.first_file, source.revision).parent
+            self.folder = _download(source, source.first_file, source.revision).parent
         self._commit = self.folder.name
-        self.listing = self._list_files()
+        self.listing = list_files(source, self._commit)
 
     def fetch(self, names: Iterable[str]) -> None:
-        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
             list(pool.map(self._fetch_file, sorted(set(names))))
 
     def expect_any(self, patterns: Sequence[str]) -> None:
@@ -94,20 +91,10 @@ class HubSnapshot:
     def expect_all(self, names: Iterable[str]) -> None:
         """An index may name files that were never published, such as those of a vision tower."""
 
-    def _list_files(self) -> Sequence[str] | None:
-        # A mirror may answer this with anything, or from another commit than its files.
-        with suppress(Exception):
-            info = model_info(
-                self._source.model, revision=self._source.revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
-            )
-            if info.sha == self._commit and info.siblings:
-                return [file.rfilename for file in info.siblings]
-        return None
-
     def _fetch_file(self, name: str) -> None:
         with _as_hub_error(name):
             try:
-                path = self._source.download(name, self._commit)
+                path = _download(self._source, name, self._commit)
             except (RemoteEntryNotFoundError, LocalEntryNotFoundError) as cause:
                 if _status_of(cause) == 404:
                     return
@@ -122,7 +109,7 @@ class CachedSnapshot:
     def __init__(self, source: HubSource) -> None:
         self._source = source
         try:
-            self.folder = source.download(source.first_file, source.revision, offline=True).parent
+            self.folder = _download(source, source.first_file, source.revision, offline=True).parent
         except (OSError, ValueError) as cause:
             raise IncompleteCopyError from cause
         self.listing: Sequence[str] | None = None
@@ -145,17 +132,34 @@ class CachedSnapshot:
                 raise IncompleteCopyError
 
 
+def _download(source: HubSource, name: str, revision: str | None, offline: bool = False) -> Path:
+    path = hf_hub_download(
+        source.model, name, revision=revision, cache_dir=source.cache_dir, local_files_only=offline
+    )
+    return Path(path)
+
+
+def list_files(source: HubSource, commit: str | None = None) -> Sequence[str] | None:
+    """Returns None if the hub lists no files, or those of another commit than this one."""
+    # A mirror may answer this with anything, or from another commit than its files.
+    with suppress(Exception):
+        info = model_info(source.model, revision=source.revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        if info.siblings and commit in (None, info.sha):
+            return [file.rfilename for file in info.siblings]
+    return None
+
+
 def _check_offered(source: HubSource) -> None:
     """Asks once, with a time limit. A download would go on retrying for minutes."""
     try:
         url = hf_hub_url(source.model, source.first_file, revision=source.revision)
         get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except HFValidationError as cause:
-        raise HubError(_one_line(cause)) from cause
+        raise HubError(one_line(cause)) from cause
     except HfHubHTTPError as cause:
         error_code = cause.response.headers.get("X-Error-Code")
         if error_code == "EntryNotFound":
-            raise HubError(f"it has no {source.first_file}") from cause
+            raise FileNotOfferedError(f"it has no {source.first_file}") from cause
         if error_code == "RevisionNotFound":
             raise HubError("it has no such branch, tag or commit") from cause
         if _status_of(cause) in (401, 403, 404):
@@ -170,7 +174,7 @@ def _as_hub_error(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as cause:  # the hub client lets its HTTP library's own errors through
-        raise HubError(f"{quote(name)}: {_one_line(_reason_for(cause))}") from cause
+        raise HubError(f"{quote(name)}: {one_line(_reason_for(cause))}") from cause
 
 
 def _reason_for(error: BaseException) -> BaseException:
@@ -183,5 +187,8 @@ def _status_of(error: Exception) -> int | None:
     return reason.response.status_code if isinstance(reason, HfHubHTTPError) else None
 
 
-def _one_line(error: BaseException) -> str:
+def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())
+
+
+HUGGING_FACE = Hub("Hugging Face", "HF_ENDPOINT", "HF_TOKEN", HubSnapshot, CachedSnapshot, list_files)

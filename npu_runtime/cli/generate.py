@@ -8,6 +8,7 @@ from typing import Any
 
 from npu_runtime.cli.setting_flags import add_model_argument, add_setting_flags, config_from
 from npu_runtime.errors import ConfigError
+from npu_runtime.garbage import collector_paused
 from npu_runtime.sampling.params import SamplingParams
 
 
@@ -32,13 +33,17 @@ def register(commands: Any) -> None:
         "--temperature", type=float, default=0, metavar="T", help="default: 0, which is greedy"
     )
     parser.add_argument("--seed", type=int, metavar="N", help="makes a sampled answer repeatable")
+    parser.add_argument("--lora-name", metavar="NAME", help="the LoRA adapter to answer with")
     add_setting_flags(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
     params = SamplingParams(
-        max_tokens=arguments.max_tokens, temperature=arguments.temperature, seed=arguments.seed
+        max_tokens=arguments.max_tokens,
+        temperature=arguments.temperature,
+        seed=arguments.seed,
+        lora_name=arguments.lora_name,
     )
     if arguments.prompt is None:
         if arguments.model is None or "model" not in arguments.settings:
@@ -47,7 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.model = None
     config = config_from(arguments)
     # Imported here, since the other commands have no use for torch.
-    from npu_runtime.llm import LLM
+    with collector_paused():
+        from npu_runtime.llm import LLM
 
     llm = LLM(config)
     prompt = arguments.prompt

@@ -2,11 +2,17 @@
 
 import argparse
 import math
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from npu_runtime.cli.arguments import positive_count, positive_number
 from npu_runtime.cli.setting_flags import add_model_argument, add_setting_flags, config_from
+from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
+
+if TYPE_CHECKING:
+    from npu_runtime.diagnostics.layouts import Assumptions
+    from npu_runtime.diagnostics.plan import Plan
 
 _AUTO = "auto"
 
@@ -52,30 +58,51 @@ def run(arguments: argparse.Namespace) -> None:
     if config.platform.strip().lower() == "auto":
         raise ConfigError("give --platform, such as ascend_a3, since a plan looks at no device")
     # Imported here, since `serve` has no use for torch.
-    from npu_runtime.checkpoint.architecture import Architecture
     from npu_runtime.checkpoint.download import checkpoint_folder
+    from npu_runtime.checkpoint.file_names import MODULES_FILE
     from npu_runtime.checkpoint.schemes import MODELSLIM_DESCRIPTION
-    from npu_runtime.diagnostics.layouts import Assumptions, find_smallest_layout, spread_over
-    from npu_runtime.diagnostics.plan import plan, suggest_layout
+    from npu_runtime.checkpoint.task import choose_task
+    from npu_runtime.diagnostics.layouts import Assumptions
+    from npu_runtime.diagnostics.pooling_plan import plan_pooling
+    from npu_runtime.pooling.architecture import PoolingArchitecture
 
-    folder = checkpoint_folder(config, wanted_files=["config.json", MODELSLIM_DESCRIPTION])
-    architecture = Architecture(folder, config.hf_overrides)
+    files = ["config.json", MODELSLIM_DESCRIPTION, MODULES_FILE]
+    folder = checkpoint_folder(config, wanted_files=files)
     assumed = Assumptions(arguments.device_memory, arguments.step_memory, arguments.bandwidth)
-    if arguments.devices == _AUTO:
-        smallest = find_smallest_layout(config, architecture, assumed)
-        if smallest is None:
-            suggestion = suggest_layout(config, architecture, assumed)
-            raise ConfigError(f"the model does not fit with these settings; {suggestion}")
-        config = smallest
-    elif arguments.devices:
-        config = spread_over(arguments.devices, config, architecture.spec)
-    facts, fits = plan(config, architecture, assumed)
-    if arguments.devices == _AUTO:
-        facts = {"devices": str(config.world_size)} | facts
+    task = choose_task(config, folder)
+    if task == "generate":
+        facts, fits = _plan_generation(config, folder, assumed, arguments.devices)
+    else:
+        # The tokenizer's settings may name the longest text.
+        folder = checkpoint_folder(config, wanted_files=[*files, "tokenizer_config.json"])
+        devices = arguments.devices if isinstance(arguments.devices, int) else 1
+        facts, fits = plan_pooling(PoolingArchitecture(config, folder, task), assumed, devices)
     width = max(map(len, facts))
     print("\n".join(f"{name:{width}}  {value}" for name, value in facts.items()))
     if arguments.check and not fits:
         raise ConfigError(f"the model does not fit; {facts['what would fit']}")
+
+
+def _plan_generation(config: EngineConfig, folder: Path, assumed: "Assumptions", devices: Any) -> "Plan":
+    from npu_runtime.checkpoint.architecture import Architecture
+    from npu_runtime.checkpoint.download import checkpoint_folder
+    from npu_runtime.checkpoint.file_names import PROCESSOR_FILES
+    from npu_runtime.diagnostics.layouts import find_smallest_layout, spread_over
+    from npu_runtime.diagnostics.plan import plan, suggest_layout
+
+    architecture = Architecture(folder, config.hf_overrides)
+    if architecture.has_tower:
+        checkpoint_folder(config, wanted_files=PROCESSOR_FILES)
+    if devices != _AUTO:
+        return plan(
+            spread_over(devices, config, architecture.spec) if devices else config, architecture, assumed
+        )
+    smallest = find_smallest_layout(config, architecture, assumed)
+    if smallest is None:
+        suggestion = suggest_layout(config, architecture, assumed)
+        raise ConfigError(f"the model does not fit with these settings; {suggestion}")
+    planned = plan(smallest, architecture, assumed)
+    return planned._replace(facts={"devices": str(smallest.world_size)} | planned.facts)
 
 
 def _count_or_auto(text: str) -> int | str:

@@ -5,6 +5,7 @@ import json
 import shlex
 import signal
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any, get_args
 from urllib.parse import quote
 
@@ -15,13 +16,19 @@ from npu_runtime.serving import installation
 from npu_runtime.serving.endpoints import Endpoints
 from npu_runtime.serving.server import FailurePolicy, Server
 from npu_runtime.triton.lifeline import DEFAULT_DRAIN_SECONDS
+from npu_runtime.triton.loaded import LoadedEngines
 from npu_runtime.triton.repository import link_repository, write_repository
 
 _DEFAULT_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
 _LONGEST_DRAIN_SECONDS = 86_400
-_EXAMPLE_REQUEST = {
-    "text_input": "The capital of France is",
-    "parameters": {"max_tokens": 32, "temperature": 0},
+# By the model's task.
+_EXAMPLE_REQUESTS = {
+    "generate": {
+        "text_input": "The capital of France is",
+        "parameters": {"max_tokens": 32, "temperature": 0},
+    },
+    "embed": {"embedding_request": json.dumps({"input": "Paris is in France."})},
+    "classify": {"score_request": json.dumps({"query": "Where is Paris?", "documents": ["In France."]})},
 }
 
 
@@ -105,7 +112,7 @@ def run(arguments: argparse.Namespace) -> None:
 
         def on_ready(models: list[str]) -> None:
             guard.open()
-            _announce(endpoints, gateway.url if gateway else None, models)
+            _announce(endpoints, gateway.url if gateway else None, models, run_folder / "engines")
 
         server = Server(triton, endpoints, run_folder, arguments.on_engine_failure, arguments.drain_seconds)
         if gateway:
@@ -113,14 +120,16 @@ def run(arguments: argparse.Namespace) -> None:
         server.run(repository, list(endpoints.flags.for_triton), on_ready)
 
 
-def _announce(endpoints: Endpoints, gateway_url: str | None, models: list[str]) -> None:
+def _announce(endpoints: Endpoints, gateway_url: str | None, models: list[str], records: Path) -> None:
     labels = {"http": "HTTP", "grpc": "gRPC", "metrics": "metrics"}
     addresses = [f"{labels[service]} {endpoints.address(service)}" for service in endpoints.ports]
     addresses += [f"OpenAI {gateway_url}"] if gateway_url else []
     message = f"Triton is ready: {', '.join(addresses)}. Ctrl-C stops it."
     if models and "http" in endpoints.ports:
         url = f"http://{endpoints.address('http')}/v2/models/{quote(models[0])}/generate"
-        message += "\n\n  " + shlex.join(["curl", url, "-d", json.dumps(_EXAMPLE_REQUEST)]) + "\n"
+        engine = LoadedEngines(records).current().get(models[0])
+        request = _EXAMPLE_REQUESTS[engine.task if engine else "generate"]
+        message += "\n\n  " + shlex.join(["curl", url, "-d", json.dumps(request)]) + "\n"
     print(message, flush=True)
 
 

@@ -27,7 +27,7 @@ _SHORT_FLAGS = {
     "tensor_parallel_size": "-tp",
 }
 # These take a JSON object in vLLM, and so its dotted form too.
-_VLLM_OBJECTS = re.compile(r".*_(config|kwargs)|limit_mm_per_prompt")
+_VLLM_OBJECTS = re.compile(r".*_(config|kwargs)")
 
 
 class SetKey(argparse.Action):
@@ -68,7 +68,7 @@ class _SetList(SetKey):
     def _read(self, values: list[str], flag: str) -> Any:
         if len(values) == 1 and values[0].startswith("["):
             return parse_json(values[0], flag, ConfigError)
-        if self.key == "served_model_name":
+        if self.key in ("served_model_name", "lora_modules"):
             return values
         return " ".join(values).replace(",", " ").split()
 
@@ -115,7 +115,7 @@ def add_setting_flags(parser: argparse.ArgumentParser) -> None:
         group.add_argument(*flags, action=action, key=key, metavar=metavar, help=help_text)
 
     for key, field in EngineConfig.model_fields.items():
-        action = _action_for(field)
+        action = _SetList if key == "lora_modules" else _action_for(field)
         add(key, key, action, _describe(field), "JSON" if action is SetObject else _metavar_for(field))
     for name in sorted(vllm_keys.ALL):
         key = ".".join(vllm_keys.MOVED.get(name, [name]))

@@ -6,8 +6,10 @@ from typing import Any, Literal, get_args
 from pydantic import Field, JsonValue, NonNegativeInt, field_validator, model_validator
 
 from npu_runtime.config import spellings, vllm_keys
+from npu_runtime.config.adapters import AdapterFolders, read_adapter_list
 from npu_runtime.config.compilation import CompilationConfig
-from npu_runtime.config.paths import PathText
+from npu_runtime.config.paths import GGUF_TYPE, INSTEAD_OF_GGUF, PathText
+from npu_runtime.config.pooling import PoolerConfig
 from npu_runtime.config.speculation import SpeculativeConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.request_limits import DEFAULT_LIMITS, RequestLimits
@@ -24,8 +26,24 @@ _DTYPE_SPELLINGS = {
     "fp32": "float32",
     "float": "float32",
 }
-_Quantization = Literal["int8", "ascend", "compressed-tensors"]
+_Quantization = Literal[
+    "int8",
+    "int4",
+    "ascend",
+    "compressed-tensors",
+    "mxfp4",
+    "gpt-oss-mxfp4",
+    "awq",
+    "awq-marlin",
+    "auto-awq",
+    "gptq",
+    "gptq-marlin",
+    "auto-gptq",
+    "moe-wna16",
+]
 _MOST_RANKS = 1024
+# On an accelerator every slot costs a step some time, so more than this many must be asked for.
+_USUAL_LORAS = 4
 # Any other value of `generation_config` is a folder.
 _GENERATION_CONFIG_WORDS = ("auto", "vllm")
 _OPTIONAL_TEXTS = (
@@ -36,6 +54,7 @@ _OPTIONAL_TEXTS = (
     "chat_template",
     "tool_call_parser",
     "reasoning_parser",
+    "lora_folder",
 )
 
 
@@ -60,6 +79,51 @@ class EngineConfig(Settings):
     )
     tokenizer_revision: PathText | None = Field(
         default=None, description="the tokenizer's branch, tag or commit; default: the model's revision"
+    )
+
+    # Embeddings and reranking
+    runner: Literal["auto", "generate", "pooling"] = Field(
+        default="auto", description="generate, or pooling to embed or rerank; auto goes by the checkpoint"
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = Field(
+        default="auto", description="embed, or classify for a reranker; auto goes by the checkpoint"
+    )
+    task: Literal["auto", "generate", "embed", "embedding", "classify", "score"] = Field(
+        default="auto", description="vLLM's older key for runner and convert"
+    )
+    pooler_config: PoolerConfig | None = Field(
+        default=None, description="replaces the checkpoint's pooling, normalising and dimensions"
+    )
+
+    # LoRA
+    enable_lora: bool = Field(default=False, description="lets each request name a LoRA adapter")
+    lora_modules: dict[str, PathText] | None = Field(
+        default=None, description="adapters as NAME=FOLDER or NAME=HUB_ID; default: those of multi_lora.json"
+    )
+    lora_folder: PathText | None = Field(
+        default=None, description="each of its subfolders is an adapter, even one that is added while serving"
+    )
+    max_loras: int | None = Field(
+        default=None,
+        ge=1,
+        le=1024,
+        description="adapters in one step; default: as many as there are, up to 4",
+    )
+    max_lora_rank: int = Field(default=16, ge=1, le=1024, description="the largest rank of an adapter")
+    lora_dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        default="auto", description="the adapters' type, which can only be the model's"
+    )
+
+    # Images. Only a model with a vision tower reads the two objects, and checks their keys.
+    language_model_only: bool = Field(default=False, description="leaves the vision tower out")
+    limit_mm_per_prompt: dict[str, JsonValue] = Field(
+        default_factory=dict, description='the most images in a prompt; default: {"image": 32}'
+    )
+    mm_processor_kwargs: dict[str, JsonValue] = Field(
+        default_factory=dict, description="replaces settings of the image processor, such as max_pixels"
+    )
+    allowed_media_domains: tuple[str, ...] = Field(
+        default=(), description="the hosts from which an image's URL is fetched; default: none"
     )
 
     # Chat
@@ -93,10 +157,13 @@ class EngineConfig(Settings):
         default="auto", description="the weights' type: bfloat16, float16 or float32"
     )
     quantization: _Quantization | None = Field(
-        default=None, description="int8 quantises at load; ascend and compressed-tensors name a stored format"
+        default=None, description="int8 and int4 quantise at load; any other value names a stored format"
+    )
+    kv_cache_dtype: Literal["auto", "int8", "bfloat16", "float16", "float32"] = Field(
+        default="auto", description="the KV cache's type: auto, or int8 for about twice as many tokens"
     )
     allow_bf16_products: bool = Field(
-        default=False, description="rounds the inputs of matmuls to bfloat16, for speed on AMD Zen 4"
+        default=True, description="a CPU with bfloat16 arithmetic rounds the inputs of matmuls to that type"
     )
 
     # Batches and the cache
@@ -157,6 +224,41 @@ class EngineConfig(Settings):
         return not self.enforce_eager and self.compilation_config.cudagraph_mode != "NONE"
 
     @property
+    def asked_runner(self) -> Literal["generate", "pooling"] | None:
+        """None if the settings leave it to the checkpoint."""
+        if "generate" in (self.runner, self.task):
+            return "generate"
+        return "pooling" if self._asks_for_pooling else None
+
+    @property
+    def asked_conversion(self) -> Literal["embed", "classify"] | None:
+        if self.convert == "embed" or self.task in ("embed", "embedding"):
+            return "embed"
+        return "classify" if "classify" in (self.convert, self.task) else None
+
+    @property
+    def _asks_for_pooling(self) -> bool:
+        return bool(
+            self.runner == "pooling" or self.task == "score" or self.asked_conversion or self.pooler_config
+        )
+
+    @property
+    def lora_slots(self) -> int:
+        if not self.enable_lora:
+            return 0
+        if self.lora_modules and not self.lora_folder:
+            return self.max_loras or min(len(self.lora_modules), _USUAL_LORAS)
+        return self.max_loras or _USUAL_LORAS
+
+    @property
+    def adapter_folders(self) -> AdapterFolders:
+        return AdapterFolders(self.lora_modules, self.lora_folder)
+
+    @property
+    def wants_int8_cache(self) -> bool:
+        return self.kv_cache_dtype == "int8"
+
+    @property
     def world_size(self) -> int:
         return self.tensor_parallel_size * self.data_parallel_size
 
@@ -171,13 +273,16 @@ class EngineConfig(Settings):
 
     def with_paths(self, resolve: Callable[[str, str], str]) -> "EngineConfig":
         """With each value that may be a path replaced by `resolve(key, value)`."""
-        keys = ["model", "tokenizer", "download_dir", "chat_template"]
+        keys = ["model", "tokenizer", "download_dir", "chat_template", "lora_folder"]
         if self.generation_config not in _GENERATION_CONFIG_WORDS:
             keys.append("generation_config")
         update: dict[str, Any] = {key: resolve(key, text) for key in keys if (text := getattr(self, key))}
         if self.speculative_config and self.head_name:
             head = resolve("speculative_config.model", self.head_name)
             update["speculative_config"] = self.speculative_config.model_copy(update={"model": head})
+        if self.lora_modules:
+            adapters = self.lora_modules.items()
+            update["lora_modules"] = {name: resolve("lora_modules", folder) for name, folder in adapters}
         return self.model_copy(update=update)
 
     def on_device(self, local_rank: int) -> "EngineConfig":
@@ -202,6 +307,37 @@ class EngineConfig(Settings):
     @classmethod
     def _read_empty_as_unset(cls, text: Any) -> Any:
         return None if text == "" else text
+
+    @field_validator("runner", "convert", "task", mode="before")
+    @classmethod
+    def _spell_word(cls, word: Any) -> str:
+        return "auto" if word in ("", [], {}) else str(word).strip().lower()
+
+    @field_validator("pooler_config", mode="before")
+    @classmethod
+    def _read_empty_object_as_unset(cls, keys: Any) -> Any:
+        return None if keys in ("", [], {}) else keys
+
+    @field_validator("enable_lora", "language_model_only", mode="before")
+    @classmethod
+    def _read_empty_as_off(cls, switch: Any) -> Any:
+        return (switch.strip() if isinstance(switch, str) else switch) or False
+
+    @field_validator("lora_modules", mode="before")
+    @classmethod
+    def _read_adapters(cls, given: Any) -> dict[str, Any]:
+        return read_adapter_list(given)
+
+    @field_validator("limit_mm_per_prompt", "mm_processor_kwargs", mode="before")
+    @classmethod
+    def _read_object_in_text(cls, given: Any) -> Any:
+        return spellings.read_object(given)
+
+    @field_validator("allowed_media_domains")
+    @classmethod
+    def _spell_hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        """People write a host as a URL too."""
+        return tuple(host.strip().lower().rpartition("://")[2].rstrip("/") for host in hosts)
 
     @field_validator("served_model_name", mode="before")
     @classmethod
@@ -236,7 +372,7 @@ class EngineConfig(Settings):
         """These ask vLLM for the longest context that fits, which is the default here."""
         return None if str(length).strip().lower() in ("auto", "-1") else length
 
-    @field_validator("device_ids", "fallback_operators", mode="before")
+    @field_validator("device_ids", "fallback_operators", "allowed_media_domains", mode="before")
     @classmethod
     def _accept_one_or_commas(cls, value: Any) -> Any:
         return str(value).replace(",", " ").split() if isinstance(value, int | str) else value
@@ -246,12 +382,24 @@ class EngineConfig(Settings):
     def _spell_operators(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(name.strip().lower() for name in names)
 
-    @field_validator("dtype", mode="before")
+    @field_validator("dtype", "lora_dtype", mode="before")
     @classmethod
     def _spell_dtype(cls, dtype: Any) -> str:
         spelling = str(dtype).strip().lower()
         if spelling not in _DTYPE_SPELLINGS:
             raise ValueError(choose_from(spelling, _DTYPE_SPELLINGS))
+        return _DTYPE_SPELLINGS[spelling]
+
+    @field_validator("kv_cache_dtype", mode="before")
+    @classmethod
+    def _spell_kv_cache_dtype(cls, dtype: Any) -> str:
+        spelling = str(dtype or "auto").strip().lower()
+        if spelling.startswith(("fp8", "float8")):
+            raise ValueError("no platform has an FP8 cache; use int8, which is as small")
+        if spelling == "int8":
+            return spelling
+        if spelling not in _DTYPE_SPELLINGS:
+            raise ValueError("choose from auto, int8")
         return _DTYPE_SPELLINGS[spelling]
 
     @field_validator("quantization", mode="before")
@@ -260,8 +408,13 @@ class EngineConfig(Settings):
         spelling = str(method).strip().lower().replace("_", "-")
         if spelling in ("auto", "none"):
             return None
+        if spelling == "gguf" or GGUF_TYPE.fullmatch(str(method).strip()):
+            raise ValueError(f"the GGUF format is not loaded. {INSTEAD_OF_GGUF}")
         if spelling not in get_args(_Quantization):
-            raise ValueError(choose_from(spelling, get_args(_Quantization)))
+            raise ValueError(
+                "choose from int8, int4, ascend, compressed-tensors, awq, gptq, mxfp4. The first two "
+                "quantise at load, and a quantised checkpoint needs no key"
+            )
         return spelling
 
     @model_validator(mode="after")
@@ -272,6 +425,25 @@ class EngineConfig(Settings):
                 f"model.json: 'max_num_batched_tokens' ({tokens}) must be at least "
                 f"'max_num_seqs' ({sequences}), since each running request takes a token in every step"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_task(self) -> "EngineConfig":
+        both_conversions = self.asked_conversion == "embed" and "classify" in (self.convert, self.task)
+        if both_conversions or (self.asked_runner == "generate" and self._asks_for_pooling):
+            raise ConfigError(
+                "model.json: 'runner', 'convert', 'task' and 'pooler_config' contradict each other, since a "
+                "model either generates, embeds or scores"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_adapters(self) -> "EngineConfig":
+        if (self.lora_modules or self.lora_folder) and not self.enable_lora:
+            key = "lora_modules" if self.lora_modules else "lora_folder"
+            raise ConfigError(f"model.json: {key!r} needs 'enable_lora' to be true")
+        if taken := {self.model, *self.served_model_name}.intersection(self.lora_modules or ()):
+            raise ConfigError(f"model.json: {min(taken)!r} names both the model and an adapter")
         return self
 
     @model_validator(mode="after")

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from npu_runtime.config import vllm_keys
+from npu_runtime.config.adapters import LIST_FILE, read_adapter_list
 from npu_runtime.config.engine import EngineConfig
 from npu_runtime.config.paths import expand_path, path_text
+from npu_runtime.errors import ConfigError
 from npu_runtime.validation import quote, read_json_object
 
 logger = logging.getLogger(__name__)
@@ -30,6 +32,8 @@ def read_config(path: Path, overrides: Overrides | None = None) -> EngineConfig:
     overrides = overrides or {}
     keys = read_json_object(path, object_pairs_hook=note_repeats)
     config = _validate(keys, overrides)
+    if config.enable_lora and "lora_modules" not in overrides:
+        config = _with_listed_adapters(config, path.with_name(LIST_FILE))
     return _resolve_paths(config, [path.parent, Path()], except_keys=overrides)
 
 
@@ -51,6 +55,18 @@ def with_overrides(config: EngineConfig, overrides: Overrides) -> EngineConfig:
 def with_absolute_paths(config: EngineConfig) -> EngineConfig:
     """The same settings for a new model.json or another process, which has another working directory."""
     return _resolve_paths(config, [Path()], except_keys=())
+
+
+def _with_listed_adapters(config: EngineConfig, path: Path) -> EngineConfig:
+    if not os.path.lexists(path):
+        return config
+    listed = [{"name": name, "path": folder} for name, folder in read_json_object(path).items()]
+    own = [{"name": name, "path": folder} for name, folder in (config.lora_modules or {}).items()]
+    try:
+        adapters = read_adapter_list([*listed, *own])
+    except ValueError as cause:
+        raise ConfigError(f"{path}: {cause}") from None
+    return with_overrides(config, {"lora_modules": adapters})
 
 
 def _validate(keys: dict[str, Any], overrides: Overrides) -> EngineConfig:

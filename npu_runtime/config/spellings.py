@@ -1,5 +1,6 @@
 """Reads values as people write them, where pydantic's own conversions do not reach."""
 
+import json
 import logging
 import math
 import re
@@ -54,3 +55,13 @@ def read_scalars(value: Any) -> Any:
     if _INTEGER.fullmatch(text):
         return int(text)
     return float(text) if _FRACTION.fullmatch(text) else read_boolean(value)
+
+
+def read_object(given: Any) -> Any:
+    """Takes an object as JSON text too, or as `image=4,video=0`, which older releases of vLLM have."""
+    if not isinstance(given, str):
+        return {} if given == [] else given
+    if given.lstrip().startswith("{"):
+        return json.loads(given)
+    pairs = (entry.partition("=") for entry in given.split(",") if entry.strip())
+    return {key.strip(): value.strip() for key, _, value in pairs}

@@ -20,7 +20,6 @@ _IDLE_SWITCHES = (
     "enable_prompt_tokens_details",
     "enable_reasoning",
     "enable_request_id_headers",
-    "language_model_only",
     "trust_remote_code",
     # vLLM's kernels, scheduler and processes
     "disable_async_output_proc",
@@ -44,10 +43,11 @@ _IDLE_SWITCHES = (
     "enable_server_load_tracking",
     "log_error_stack",
     "use_tqdm_on_load",
-    # These matter only to requests with images or adapters, which are refused.
+    # A rank always holds the part of an adapter that needs no collective.
+    "fully_sharded_loras",
+    # vLLM's handling of images
     "disable_chunked_mm_input",
     "disable_mm_preprocessor_cache",
-    "fully_sharded_loras",
     "skip_mm_profiling",
 )
 # Other keys without an effect.
@@ -90,20 +90,17 @@ _IDLE_VALUES = (
     "max_log_len",
     "show_hidden_metrics_for_version",
     "uvicorn_log_level",
-    # These matter only to requests with images or adapters, which are refused.
-    "allowed_local_media_path",
-    "allowed_media_domains",
-    "limit_mm_per_prompt",
-    "lora_dtype",
+    # The system's page cache keeps the files of adapters that were swapped out.
     "max_cpu_loras",
-    "max_lora_rank",
-    "max_loras",
+    # No request can name a file, and the rest tunes vLLM's handling of videos and images.
+    "allowed_local_media_path",
     "media_io_kwargs",
     "mm_encoder_tp_mode",
     "mm_processor_cache_gb",
     "mm_processor_cache_type",
-    "mm_processor_kwargs",
 )
+# These are settings only together with `enable_lora`.
+_LORA_SIZES = ("lora_dtype", "max_lora_rank", "max_loras")
 
 
 class _Refusal(NamedTuple):
@@ -115,15 +112,11 @@ class _Refusal(NamedTuple):
 _OFF = ("false", "0")
 _ZERO = ("0", "0.0")
 _ONE = ("1", "1.0")
-_NO_LORA = "LoRA is not supported; merge the adapter into the checkpoint"
 _NO_PLUGINS = "plug-ins are not loaded"
 _NO_OFFLOADING = "the weights and the KV cache stay on the device"
-_ONLY_GENERATION = "only text generation is served"
 _NO_CONTEXT_SPLIT = "a sequence is not split over devices; use 'tensor_parallel_size'"
 _USE_WORKERS = "set 'nnodes' and 'master_addr' on the first host, and run `triton-npu worker` on the others"
 _REFUSED = {
-    "enable_lora": _Refusal(_OFF, _NO_LORA),
-    "lora_modules": _Refusal((), _NO_LORA),
     "pipeline_parallel_size": _Refusal(_ONE, "layers are not split into stages; use 'tensor_parallel_size'"),
     "decode_context_parallel_size": _Refusal(_ONE, _NO_CONTEXT_SPLIT),
     "prefill_context_parallel_size": _Refusal(_ONE, _NO_CONTEXT_SPLIT),
@@ -135,10 +128,9 @@ _REFUSED = {
     "data_parallel_size_local": _Refusal((), _USE_WORKERS),
     "data_parallel_start_rank": _Refusal(_ZERO, _USE_WORKERS),
     "device": _Refusal(("auto",), "use 'platform'"),
-    "kv_cache_dtype": _Refusal(("auto",), "the platform chooses the cache's type"),
     "mamba_cache_dtype": _Refusal(("auto",), "the platform chooses the recurrent state's type"),
     "mamba_ssm_cache_dtype": _Refusal(("auto",), "the platform chooses the recurrent state's type"),
-    "calculate_kv_scales": _Refusal(_OFF, "the KV cache is not quantised"),
+    "calculate_kv_scales": _Refusal(_OFF, "an int8 KV cache finds any scales that it needs by itself"),
     "kv_cache_memory_bytes": _Refusal((), "use 'gpu_memory_utilization' or 'num_gpu_blocks_override'"),
     "cpu_offload_gb": _Refusal(_ZERO, _NO_OFFLOADING),
     "kv_offloading_size": _Refusal(_ZERO, _NO_OFFLOADING),
@@ -148,13 +140,11 @@ _REFUSED = {
     "config_format": _Refusal(("auto", "hf"), "only config.json is read"),
     "hf_config_path": _Refusal((), "the checkpoint's own config.json is read; use 'hf_overrides'"),
     "hf_token": _Refusal(("true",), "set HF_TOKEN in the environment, which keeps the token out of logs"),
-    "tokenizer_mode": _Refusal(("auto", "hf"), "only Hugging Face's fast tokenizers are used"),
+    "tokenizer_mode": _Refusal(
+        ("auto", "hf", "deepseek_v32"), "only Hugging Face's fast tokenizers are used"
+    ),
     "skip_tokenizer_init": _Refusal(_OFF, "the tokenizer is always loaded; a request may send token ids"),
     "enable_prompt_embeds": _Refusal(_OFF, "a prompt is a text or token ids"),
-    "task": _Refusal(("auto", "generate"), _ONLY_GENERATION),
-    "runner": _Refusal(("auto", "generate"), _ONLY_GENERATION),
-    "convert": _Refusal(("auto", "none"), _ONLY_GENERATION),
-    "pooler_config": _Refusal((), _ONLY_GENERATION),
     "logprobs_mode": _Refusal(("raw_logprobs",), "logprobs are those of the model, before any sampling"),
     "structured_outputs_config": _Refusal((), "llguidance enforces all grammars; see 'reasoning_parser'"),
     "logits_processors": _Refusal((), _NO_PLUGINS),
@@ -202,23 +192,23 @@ ALL = WITHOUT_EFFECT | {*MOVED, *_OLDER_SPECULATION}
 SWITCHES = frozenset([*_IDLE_SWITCHES, *(key for key in _REFUSED if _REFUSED[key].neutral == _OFF)])
 LISTS = frozenset(
     [
-        "allowed_media_domains",
         "cuda_graph_sizes",
         "cudagraph_capture_sizes",
         "logits_processors",
-        "lora_modules",
     ]
 )
 
 
 def translate(keys: dict[str, Any]) -> dict[str, Any]:
     """Returns the keys with those of vLLM renamed or left out."""
-    idle = [key for key, value in keys.items() if key in WITHOUT_EFFECT and value is not None]
+    is_lora_off = str(keys.get("enable_lora") or False).strip().lower() in _OFF
+    left_out = WITHOUT_EFFECT.union(_LORA_SIZES) if is_lora_off else WITHOUT_EFFECT
+    idle = [key for key, value in keys.items() if key in left_out and value is not None]
     for key in idle:
         check_neutral(key, keys[key])
     if idle:
         logger.info("these keys of model.json have no effect here: %s", ", ".join(idle))
-    return with_current_names({key: value for key, value in keys.items() if key not in WITHOUT_EFFECT})
+    return with_current_names({key: value for key, value in keys.items() if key not in left_out})
 
 
 def check_neutral(key: str, value: Any) -> None:

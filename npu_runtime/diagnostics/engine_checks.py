@@ -43,8 +43,11 @@ class Subject(LLM):
         return self.engine
 
 
-def compare_graph_with_eager(llm: Subject) -> tuple[bool, str]:
-    """Repeats each replay eagerly on the same inputs, for each sampling variant and for prefills."""
+def compare_graph_with_eager(llm: Subject, lora_name: str | None = None) -> tuple[bool, str]:
+    """Repeats each replay eagerly on the same inputs, for each sampling variant and for prefills.
+
+    With `lora_name`, that adapter shares the batches with requests that have none.
+    """
     runner, limits = llm.engine.runner, llm.engine.runner.limits
     if not runner.graphs and not runner.piecewise_graphs:
         return True, "skipped, since graphs are off"
@@ -77,9 +80,11 @@ def compare_graph_with_eager(llm: Subject) -> tuple[bool, str]:
     with _using(runner, whole, piecewise):
         for keys in _VARIANTS:
             params = partial(SamplingParams, ignore_eos=True, seed=0, **keys)
-            llm.generate(prompts, [params(max_tokens=tokens) for tokens in (5, 12, 8)], use_tqdm=False)
+            each = [params(max_tokens=5), params(max_tokens=12, lora_name=lora_name), params(max_tokens=8)]
+            llm.generate(prompts, each, use_tqdm=False)
         for prefill in _prefills_for(runner, prompt):
-            llm.generate(prefill, SamplingParams(temperature=0, max_tokens=1, logprobs=0), use_tqdm=False)
+            first_token = SamplingParams(temperature=0, max_tokens=1, logprobs=0, lora_name=lora_name)
+            llm.generate(prefill, first_token, use_tqdm=False)
     worst = min((sum(each) / len(each) for each in agreements.values()), default=0)
     return (
         worst >= _LEAST_AGREEMENT,

@@ -39,9 +39,11 @@ def step_needs(outline: Outline, load: Load) -> Needs:
     spec = outline.cache.spec
     sizes = outline.cache.sizes
     parts = list(_matmul_needs(outline, outline.matmuls, streams * queries, load.streams * queries))
+    parts.append(_adapter_needs(outline, streams, queries))
     for layer in spec.kv_layers:
         context = min(load.context, layer.window or load.context) + load.depth
         parts.append(_attention_needs(outline, layer, sizes.kv, streams, queries, context))
+        parts.append(_indexer_needs(outline, layer, streams, queries, context))
     # A state is read once, and written after each token, since any draft may be the last accepted.
     state_bytes = len(spec.state_layers) * (sizes.matrices + sizes.conv_window)
     parts.append(Needs(streams * (1 + queries) * state_bytes))
@@ -52,7 +54,11 @@ def step_needs(outline: Outline, load: Load) -> Needs:
         # It has the window of the model's first block table.
         context = min(context, spec.windows[0] or context)
         if spec.head:
-            parts.append(_attention_needs(outline, spec.head.kv, sizes.head_kv, streams, 1, context))
+            block_bytes = sizes.head_kv - (sizes.index_keys if spec.head.kv.index_size else 0)
+            parts.append(_attention_needs(outline, spec.head.kv, block_bytes, streams, 1, context))
+            # Later passes may reuse the first one's positions.
+            if draft == 0:
+                parts.append(_indexer_needs(outline, spec.head.kv, streams, 1, context))
     return Needs(*map(sum, zip(*parts, strict=True)))
 
 
@@ -61,23 +67,44 @@ def _matmul_needs(
 ) -> Iterator[Needs]:
     """The experts serve the tokens of all replicas, and the other weights those of their own."""
     routing = outline.shape.routing
-    for weight, is_routed in matmuls:
+    for elements, footprint, is_routed in matmuls:
         share_read = 1.0
         rows = float(own_tokens)
         if is_routed and routing:
             share_read = chosen_share(routing, all_tokens)
             rows = all_tokens * routing.top_k / routing.experts
-        operations = 2 * rows * weight.data.numel()
-        if weight.scales is None:
-            yield Needs(share_read * weight.data.nbytes, float_operations=operations)
+        operations = 2 * rows * elements
+        if footprint.int8_arithmetic:
+            yield Needs(share_read * footprint.nbytes, int8_operations=operations)
         else:
-            yield Needs(share_read * (weight.data.nbytes + weight.scales.nbytes), int8_operations=operations)
+            yield Needs(share_read * footprint.nbytes, float_operations=operations)
+
+
+def _adapter_needs(outline: Outline, streams: int, queries: int) -> Needs:
+    """Every stream has a LoRA adapter of the largest rank, and as many differ as there are slots for."""
+    if outline.lora is None:
+        return Needs(0)
+    elements = sum(target.shape.adapter_elements for target in outline.lora.found)
+    adapters = min(streams, outline.lora.max_loras)
+    return Needs(adapters * elements * outline.traits.dtype.itemsize, 2 * streams * queries * elements)
 
 
 def _attention_needs(
     outline: Outline, shape: KvSpec, block_bytes: int, streams: int, queries: int, context: int
 ) -> Needs:
     bytes_per_token = block_bytes / outline.cache.limits.block_size
+    if indexer := outline.shape.indexer:
+        context = min(context, indexer.positions)
     # A query is multiplied by each key, and its weights by each value.
     features = outline.shape.heads * (2 * shape.head_size + shape.rope_size)
+    return Needs(streams * (context + queries) * bytes_per_token, 2 * streams * queries * context * features)
+
+
+def _indexer_needs(outline: Outline, shape: KvSpec, streams: int, queries: int, context: int) -> Needs:
+    """An indexer scores the whole context, however few positions it chooses."""
+    indexer = outline.shape.indexer
+    if not (indexer and shape.index_size):
+        return Needs(0)
+    bytes_per_token = outline.cache.sizes.index_keys / outline.cache.limits.block_size
+    features = indexer.heads * shape.index_size
     return Needs(streams * (context + queries) * bytes_per_token, 2 * streams * queries * context * features)

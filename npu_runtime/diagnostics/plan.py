@@ -7,6 +7,7 @@ from typing import NamedTuple
 from npu_runtime.cache_spec import CacheLayout, Sharing
 from npu_runtime.checkpoint.architecture import Architecture
 from npu_runtime.config import EngineConfig
+from npu_runtime.diagnostics.adapter_checks import describe_adapters
 from npu_runtime.diagnostics.layouts import (
     MOST_SEARCHED_DEVICES,
     Assumptions,
@@ -47,15 +48,27 @@ def plan(config: EngineConfig, architecture: Architecture, assumed: Assumptions)
         except ConfigError as cause:
             raise ConfigError(f"{cause}; {suggest_layout(config, architecture, assumed)}") from cause
 
-    device_size = _size(placement.device_bytes)
+    device_size = describe_size(placement.device_bytes)
     facts = {
         "layout": describe_layout(config, dispatch) if config.world_size > 1 else "1 rank",
         "dtype": traits.describe_weights(),
-        "assumed": f"{device_size} a device, of which a step takes {_size(assumed.step_bytes)}",
-        "weights per rank": _size(outline.weight_bytes),
+        "assumed": f"{device_size} a device, of which a step takes {describe_size(assumed.step_bytes)}",
+        "weights per rank": describe_size(outline.weight_bytes),
     }
+    if lora := outline.lora:
+        slots = f"{lora.max_loras} of rank {lora.max_rank}"
+        facts["adapter slots"] = f"{slots}, which take {describe_size(outline.lora_bytes)} of those weights"
+        facts |= describe_adapters(config, lora)
+    if tower := placement.tower:
+        total = describe_size(tower.lasting_bytes)
+        facts["vision tower"] = (
+            f"{describe_size(tower.weight_bytes)} more a rank, and {total} with its outputs and an image of "
+            f"{min(tower.tower.images.most_tokens, tower.limits.max_model_len):,} tokens"
+        )
+    elif placement.tower_absence:
+        facts["vision tower"] = f"left out, since {placement.tower_absence}"
     if placement.collective_bytes:
-        facts["collective buffers"] = f"{_size(placement.collective_bytes)} a rank"
+        facts["collective buffers"] = f"{describe_size(placement.collective_bytes)} a rank"
     facts |= _describe_cache(outline.cache, layout, limits, fits)
     if not fits:
         facts["what would fit"] = suggest_layout(config, architecture, assumed)
@@ -63,11 +76,11 @@ def plan(config: EngineConfig, architecture: Architecture, assumed: Assumptions)
     for depth in plan_depths(traits, limits):
         sizes = sorted({graph.size for graph in graphs if graph.depth == depth})
         facts[f"sizes at depth {depth}" if depth else "graph sizes"] = ", ".join(map(str, sizes)) or "none"
-    facts["piecewise sizes"] = _describe_token_counts(plan_piecewise_sizes(traits, limits, dispatch))
+    facts["piecewise sizes"] = describe_token_counts(plan_piecewise_sizes(traits, limits, dispatch))
     if outline.shape.routing:
         facts["MC2 capacity"] = f"{dispatch.capacity} tokens" if dispatch.uses_mc2 else "MC2 is not used"
         facts["dispatch"] = _describe_strategies(dispatch, limits.max_num_batched_tokens)
-    rates = _choose_rates(traits.peak_rates, assumed.bytes_per_second)
+    rates = choose_rates(traits.peak_rates, assumed.bytes_per_second)
     if fits and rates:
         facts |= _describe_speed(outline, limits, layout, rates)
     elif fits:
@@ -92,9 +105,9 @@ def _describe_cache(sizer: CacheSizer, layout: CacheLayout, limits: Limits, fits
     slot_bytes = sizer.sizes.per_slot(sizer.spec)
     facts = {}
     if layout.has_recurrent_state:
-        each = f"{_size(layout.slots_per_sequence * slot_bytes)} a sequence"
+        each = f"{describe_size(layout.slots_per_sequence * slot_bytes)} a sequence"
         if layout.sharing is Sharing.NONE:
-            state = f"{_size(layout.slot_rows * slot_bytes)} beside the KV cache, at {each}"
+            state = f"{describe_size(layout.slot_rows * slot_bytes)} beside the KV cache, at {each}"
         else:
             state = f"{each}, from the KV cache's memory"
         facts["state per rank"] = f"{state}, for up to {limits.max_num_seqs} sequences" if fits else each
@@ -102,7 +115,9 @@ def _describe_cache(sizer: CacheSizer, layout: CacheLayout, limits: Limits, fits
             spare = layout.num_slots - limits.max_num_seqs * layout.slots_per_sequence
             facts["kept states"] = f"{spare}, and those of the sequences that are not running"
     per_token = block_bytes * len(layout.windows) / limits.block_size / 1024
-    facts["KV cache per rank"] = f"{_size(layout.num_blocks * block_bytes)}, at {per_token:.1f} KiB a token"
+    facts["KV cache per rank"] = (
+        f"{describe_size(layout.num_blocks * block_bytes)}, at {per_token:.1f} KiB a token"
+    )
     if not fits:
         return facts | {"tokens that fit": "none: the model does not fit"}
     replicas = sizer.config.data_parallel_size
@@ -111,7 +126,7 @@ def _describe_cache(sizer: CacheSizer, layout: CacheLayout, limits: Limits, fits
     return facts | {"tokens that fit": f"{layout.num_tokens:,}{where}; {longest}"}
 
 
-def _choose_rates(published: PeakRates | None, bytes_per_second: float | None) -> PeakRates | None:
+def choose_rates(published: PeakRates | None, bytes_per_second: float | None) -> PeakRates | None:
     if not bytes_per_second:
         return published
     # Where the arithmetic rates are unknown, the bandwidth alone is still a bound.
@@ -142,11 +157,13 @@ def _describe_speed(
 
 def _describe_bound(outline: Outline, load: Load, rates: PeakRates) -> str:
     bound = speed_bound(outline, load, rates)
-    cause = f"moving {_size(round(bound.step_bytes))} a step" if bound.is_memory_bound else "arithmetic"
+    cause = (
+        f"moving {describe_size(round(bound.step_bytes))} a step" if bound.is_memory_bound else "arithmetic"
+    )
     return f"at most {math.ceil(bound.tokens_per_second):,} tokens/s, set by {cause}"
 
 
-def _describe_token_counts(counts: list[int]) -> str:
+def describe_token_counts(counts: list[int]) -> str:
     if len(counts) > 2 and counts[-1] == len(counts):
         return f"1 to {counts[-1]}"
     return ", ".join(map(str, counts)) or "none"
@@ -159,5 +176,5 @@ def _describe_strategies(dispatch: DispatchPlan, most_tokens: int) -> str:
     return ", ".join(f"{strategy.value} for {counts[0]} to {counts[-1]} tokens" for strategy, counts in spans)
 
 
-def _size(num_bytes: int) -> str:
+def describe_size(num_bytes: int) -> str:
     return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"

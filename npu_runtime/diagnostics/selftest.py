@@ -6,20 +6,32 @@ import json
 import traceback
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import TextIO
 
 from npu_runtime.checkpoint.checkpoint import Checkpoint
+from npu_runtime.checkpoint.download import checkpoint_folder
+from npu_runtime.checkpoint.task import choose_task
+from npu_runtime.checkpoint.tensor_files import Safetensors
+from npu_runtime.checkpoint.tower_choice import choose_tower
 from npu_runtime.config import EngineConfig, with_absolute_paths
 from npu_runtime.diagnostics import server_check
+from npu_runtime.diagnostics.adapter_checks import try_adapters
 from npu_runtime.diagnostics.doctor import examine, format_survey
 from npu_runtime.diagnostics.engine_checks import Subject, compare_graph_with_eager, measure_speed
+from npu_runtime.diagnostics.image_checks import try_image
+from npu_runtime.diagnostics.pooling_checks import compare_graphs_with_eager, measure_pooling_speed
 from npu_runtime.engine.engine import Engine
 from npu_runtime.platforms.registry import create_platform
+from npu_runtime.pooling.architecture import PoolingArchitecture
+from npu_runtime.pooling.engine import PoolingEngine
+from npu_runtime.pooling.startup import operator_sizes
 from npu_runtime.runner.collective_checks import CollectiveChecks
 from npu_runtime.runner.operator_checks import check_names, check_operator
-from npu_runtime.runner.operator_sizes import TYPICAL_MODEL, OperatorSizes
+from npu_runtime.runner.operator_sizes import TYPICAL_MODEL, OperatorSizes, cache_formats
 from npu_runtime.runner.operator_trial import falling_back, least_to_give_up, release_memory
+from npu_runtime.runner.tower_startup import shape_of
 
 
 class Selftest:
@@ -33,8 +45,11 @@ class Selftest:
         # Tracebacks and logs, for the end of the report.
         self._appendix = io.StringIO()
         self._model = TYPICAL_MODEL
+        # A model that generates sets `_checkpoint`, and a model that embeds or scores sets `_pooling`.
         self._checkpoint: Checkpoint | None = None
+        self._pooling: PoolingArchitecture | None = None
         self._faulty_operators: list[str] = []
+        self._usable_adapter: str | None = None
         self._current = ""
 
     def run(self, in_triton: bool = False) -> None:
@@ -45,8 +60,10 @@ class Selftest:
         has_model = self._check("checkpoint", self._read_checkpoint)
         if self._check("platform", self._start_platform):
             self._check_operators()
-            if has_model and self._check("loading", self._load):
-                self._check_engine()
+            load = self._load_pooling if self._pooling else self._load
+            check_engine = self._check_pooling if self._pooling else self._check_engine
+            if has_model and self._check("loading", load):
+                check_engine()
                 if in_triton:
                     self._check("inside Triton", self._ask_server)
         if advice := self._advice():
@@ -74,20 +91,34 @@ class Selftest:
             self.failed.append(self._current)
 
     def _read_checkpoint(self) -> tuple[bool, str]:
-        checkpoint = Checkpoint.of(self._config)
-        self._model = checkpoint.architecture.shape(self._config)
-        self._checkpoint = checkpoint
+        config = self._config
+        self._folder = checkpoint_folder(config)
+        self._task = choose_task(config, self._folder)
+        if self._task == "generate":
+            checkpoint = Checkpoint(self._folder, config.hf_overrides)
+            self._model = checkpoint.architecture.shape(config)
+            if checkpoint.architecture.has_tower:
+                tower = choose_tower(config, checkpoint.architecture, checkpoint.tensors)
+                self._model = replace(self._model, tower=shape_of(tower, config))
+            self._checkpoint = checkpoint
+        else:
+            architecture = PoolingArchitecture(config, self._folder, self._task)
+            self._model = architecture.shape
+            self._pooling = architecture
         return True, str(self._model)
 
     def _start_platform(self) -> tuple[bool, str]:
         # Without the trial of a normal load, whose fallbacks would hide a faulty operator.
         self._platform = create_platform(self._config.on_device(0), self._model)
         traits = self._platform.traits
-        self._sizes = (
-            OperatorSizes.of(self._checkpoint, self._model, traits)
-            if self._checkpoint
-            else OperatorSizes.typical(self._model)
-        )
+        if self._checkpoint:
+            self._sizes = OperatorSizes.of(self._checkpoint, self._model, traits)
+        elif self._pooling:
+            tensors = Safetensors(self._folder, self._pooling.scheme).as_source()
+            self._sizes = operator_sizes(self._pooling, tensors, traits)
+        else:
+            caches = cache_formats(traits, has_static_scales=True)
+            self._sizes = replace(OperatorSizes.typical(self._model), caches=caches)
         return True, f"{self._platform.describe()}, {traits.describe_weights()}"
 
     def _check_operators(self) -> None:
@@ -117,6 +148,11 @@ class Selftest:
         graphs = f"{len(runner.graphs)} graphs, {len(runner.piecewise_graphs)} piecewise graphs"
         return True, f"{runner.caches.layout.num_blocks} cache blocks, {graphs}"
 
+    def _load_pooling(self) -> tuple[bool, str]:
+        release_memory(self._platform)
+        self._pooler = PoolingEngine(self._config, self._folder, self._task)
+        return True, f"{len(self._pooler.runner.piecewise_graphs)} piecewise graphs"
+
     def _check_ranks(self, checks: CollectiveChecks) -> None:
         """An error here ends the load, since the other ranks may be waiting in a collective."""
         self._end(True, f"{self._config.world_size} ranks have joined")
@@ -133,12 +169,28 @@ class Selftest:
 
     def _check_engine(self) -> None:
         with closing(self._llm):
+            if self._config.enable_lora:
+                self._check("adapters", self._check_adapters)
+            if self._llm.engine.image_format:
+                self._check("image", partial(try_image, self._llm))
             # Both switch rank 0 to eager steps, which other ranks would not follow.
             alone = self._config.world_size == 1
             if alone:
-                self._check("graph against eager", partial(compare_graph_with_eager, self._llm))
+                compare = partial(compare_graph_with_eager, self._llm, self._usable_adapter)
+                self._check("graph against eager", compare)
             self._check("speed", partial(measure_speed, self._llm, also_eagerly=alone))
         del self._llm
+
+    def _check_adapters(self) -> tuple[bool, str]:
+        usable, faults = try_adapters(self._llm)
+        self._usable_adapter = next(iter(usable), None)
+        return not faults, "; ".join([f"{len(usable)} of {len(usable) + len(faults)} answered", *faults])
+
+    def _check_pooling(self) -> None:
+        with closing(self._pooler):
+            self._check("graph against eager", partial(compare_graphs_with_eager, self._pooler))
+            self._check("speed", partial(measure_pooling_speed, self._pooler))
+        del self._pooler
 
     def _ask_server(self) -> tuple[bool, str]:
         if reason := server_check.reason_to_skip(self._config):

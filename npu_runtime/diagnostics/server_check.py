@@ -6,11 +6,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import TextIO
 
+from npu_runtime.checkpoint.download import checkpoint_folder
+from npu_runtime.checkpoint.task import choose_task
 from npu_runtime.config import EngineConfig
 from npu_runtime.distributed.heartbeat import LONGEST_STEP
 from npu_runtime.distributed.rendezvous import LOOPBACK
@@ -24,6 +27,8 @@ _SERVE = [sys.executable, "-m", "npu_runtime", "serve"]
 _ONLY_THE_ENGINE = ["--model-control-mode=explicit", f"--load-model={MODEL_NAME}"]
 _SERVICES = ("http", "grpc", "metrics")
 _REQUEST = {"text_input": "The", "parameters": {"max_tokens": 8, "temperature": 0, "ignore_eos": True}}
+# Both kinds of pooling model can score.
+_POOLING_REQUEST = {"score_request": json.dumps({"query": "The", "documents": ["The end"]})}
 _POLL_SECONDS = 0.2
 
 
@@ -37,6 +42,7 @@ def reason_to_skip(config: EngineConfig) -> str | None:
 
 def ask_server(config: EngineConfig, log: TextIO) -> str:
     """Serves this config on loopback, and returns its answer. The server's output goes to `log`."""
+    generates = choose_task(config, checkpoint_folder(config)) == "generate"
     with tempfile.TemporaryDirectory(prefix="triton-npu-selftest-") as folder:
         settings = Path(folder, "model.json")
         settings.write_text(config.model_dump_json(exclude_defaults=True), encoding="utf-8")
@@ -48,7 +54,7 @@ def ask_server(config: EngineConfig, log: TextIO) -> str:
             server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink)
         try:
             _await_ready(server, output)
-            return _generate(ports["http"])
+            return _post(ports["http"], _REQUEST if generates else _POOLING_REQUEST)
         finally:
             # `serve` kills a Triton that does not stop by itself.
             server.terminate()
@@ -75,11 +81,11 @@ def _await_ready(server: "subprocess.Popen[bytes]", output: Path) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _generate(port: int) -> str:
+def _post(port: int, request: Mapping[str, object]) -> str:
     with closing(HTTPConnection(LOOPBACK, port, timeout=2 * LONGEST_STEP.total_seconds())) as connection:
         headers = {"Content-Type": "application/json"}
-        connection.request("POST", f"/v2/models/{MODEL_NAME}/generate", json.dumps(_REQUEST), headers)
+        connection.request("POST", f"/v2/models/{MODEL_NAME}/generate", json.dumps(request), headers)
         answer = json.load(connection.getresponse())
     if "error" in answer:
         raise NpuError(answer["error"])
-    return str(answer["text_output"])
+    return str(answer["text_output"] if "text_output" in answer else answer["score"])

@@ -46,12 +46,17 @@ def start_sending(message: Any, ranks: Sequence[int]) -> list[Any]:
     return [dist.isend(frame, rank) for rank in ranks for frame in frames]
 
 
+def start_sending_bytes(content: bytearray, ranks: Sequence[int]) -> list[Any]:
+    """For what is too large for JSON. A message before it must tell its length to `receive_bytes`."""
+    return [dist.isend(torch.frombuffer(content, dtype=torch.uint8), rank) for rank in ranks]
+
+
 def receive(rank: int) -> Any:
     """Has no time limit, since a worker may be idle for any time. Fails if the connection ends."""
-    framed = _receive_bytes(rank, _FRAME_BYTES)
+    framed = receive_bytes(rank, _FRAME_BYTES)
     end = _LENGTH_BYTES + int.from_bytes(framed[:_LENGTH_BYTES], "little")
     if end > _FRAME_BYTES:
-        framed += _receive_bytes(rank, end - _FRAME_BYTES)
+        framed += receive_bytes(rank, end - _FRAME_BYTES)
     return json.loads(framed[_LENGTH_BYTES:end])
 
 
@@ -73,7 +78,7 @@ def disconnect() -> None:
                     group.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
-def _receive_bytes(rank: int, count: int) -> bytearray:
+def receive_bytes(rank: int, count: int) -> bytearray:
     buffer = bytearray(count)
     transfer: Any = dist.irecv(torch.frombuffer(buffer, dtype=torch.uint8), rank)
     transfer.wait(_FOREVER)

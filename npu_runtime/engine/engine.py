@@ -2,13 +2,16 @@
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache, partial
 from operator import add
+from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from npu_runtime.checkpoint.checkpoint import Checkpoint
+from npu_runtime.checkpoint.download import checkpoint_folder
 from npu_runtime.config import EngineConfig
 from npu_runtime.engine.cache_manager import CacheManager
 from npu_runtime.engine.intake import Intake
@@ -19,10 +22,19 @@ from npu_runtime.engine.routing import choose_replica
 from npu_runtime.engine.scheduler import Scheduler
 from npu_runtime.engine.speculator import Speculator
 from npu_runtime.engine.tokenizer import Tokenizer
-from npu_runtime.errors import NpuError, UnavailableError
+from npu_runtime.errors import NpuError, UnavailableError, cannot_see
 from npu_runtime.moe.dispatch import describe_layout
 from npu_runtime.runner.batch import Batch, Samples, ScoredToken, Sequence
+from npu_runtime.runner.limits import Limits
 from npu_runtime.runner.replicas import BeforeLoading, Replicas
+
+if TYPE_CHECKING:
+    from npu_runtime.engine.adapter_library import AdapterLibrary
+    from npu_runtime.engine.adapter_slots import AdapterSlots
+    from npu_runtime.engine.image_intake import ImageIntake
+    from npu_runtime.engine.tower_queue import TowerQueue
+    from npu_runtime.engine.tower_turns import TowerTurns
+    from npu_runtime.images.formats import ImageFormat
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +53,7 @@ class Stats:
     kv_cache_usage: float = 0
     prefix_query_tokens: int = 0
     piecewise_steps: int = 0  # those of the replayed steps that ran in pieces around attention
+    encoded_images: int = 0
 
     @property
     def accepted_tokens(self) -> int:
@@ -64,16 +77,30 @@ class Engine:
         config: EngineConfig,
         checkpoint: Checkpoint | None = None,
         before_loading: BeforeLoading | None = None,
+        folder: Path | None = None,
     ) -> None:
+        """`folder` is the checkpoint's, if the caller has found it already."""
         started = time.monotonic()
-        checkpoint = checkpoint or Checkpoint.of(config)
+        checkpoint = checkpoint or Checkpoint(folder or checkpoint_folder(config), config.hf_overrides)
         self.tokenizer = Tokenizer.of(config, checkpoint.folder)
         self.tokenizer.check_fits(checkpoint.architecture.spec.vocab_size)
+        self.adapters = _open_library(config) if config.enable_lora else None
         self.replicas = Replicas(config, checkpoint, before_loading)
         self.runner = self.replicas.runner
         limits = self.runner.limits
         layout = self.runner.caches.layout
-        self.intake = Intake(self.tokenizer, limits, checkpoint.eos_token_ids, config.seed)
+        self.image_format = self.runner.tower.images if self.runner.tower else None
+        # Why a model that has a vision tower runs without it.
+        self.image_absence = self.runner.tower_absence
+        open_images = cache(
+            partial(_open_image_intake, self.image_format, self.image_absence, self.tokenizer, config, limits)
+        )
+        self.intake = Intake(
+            self.tokenizer, limits, checkpoint.eos_token_ids, config.seed, self.adapters, open_images
+        )
+        self._adapter_slots = self._create_adapter_slots(self.adapters) if self.adapters else None
+        self.task = "generate"
+        self.max_model_len = limits.max_model_len
         self.seats = limits.max_num_seqs * config.data_parallel_size
         self._matchers = MatcherPool()
         self._schedulers = [
@@ -82,11 +109,13 @@ class Engine:
                 limits.max_num_seqs,
                 limits.max_num_batched_tokens,
                 self._matchers.paused,
+                self._create_tower_queue(),
             )
             for _ in range(config.data_parallel_size)
         ]
         self.speculator = Speculator(config.speculative_config, self.runner)
         self._pacer = Pacer(limits.max_num_batched_tokens)
+        self._tower_turns = self._create_tower_turns()
         self._arrivals = Arrivals()
         # On an asynchronous device, the step that runs between two calls of `step`.
         self._in_flight: _InFlightStep | None = None
@@ -99,12 +128,13 @@ class Engine:
         if config.world_size > 1:
             logger.info("%s", describe_layout(config, self.runner.dispatch))
         logger.info(
-            "loaded on %s in %.1f s: %s, max_model_len %d, a KV cache of %d tokens, %d decode graphs, "
+            "loaded on %s in %.1f s: %s, max_model_len %d, %s KV cache of %d tokens, %d decode graphs, "
             "%d piecewise graphs",
             self.runner.platform.describe(),
             time.monotonic() - started,
             self.runner.platform.traits.describe_weights(),
             limits.max_model_len,
+            "an int8" if config.wants_int8_cache else "a",
             layout.num_tokens,
             len(self.runner.graphs),
             len(self.runner.piecewise_graphs),
@@ -112,7 +142,7 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._requests)
+        return bool(self._requests or self._num_awaiting_adapters)
 
     @property
     def stats(self) -> Stats:
@@ -127,10 +157,21 @@ class Engine:
             accepted_by_position=tuple(self.speculator.accepted_by_position),
             depth=self.speculator.depth,
             running=sum(scheduler.num_running for scheduler in schedulers),
-            waiting=sum(len(scheduler.waiting) for scheduler in schedulers),
+            waiting=sum(len(scheduler.waiting) for scheduler in schedulers) + self._num_awaiting_adapters,
             kv_cache_usage=fmean(scheduler.cache.usage for scheduler in schedulers),
             prefix_query_tokens=sum(scheduler.prefix_query_tokens for scheduler in schedulers),
+            encoded_images=self._tower_turns.encoded_images if self._tower_turns else 0,
         )
+
+    @property
+    def loss(self) -> UnavailableError | None:
+        return self.replicas.loss
+
+    def on_loss(self, action: Callable[[UnavailableError], None]) -> None:
+        self.replicas.on_loss(action)
+
+    def close(self) -> None:
+        self.replicas.close()
 
     def collect_expert_load(self) -> None:
         """Brings `expert_tokens` up to date. That waits for the device, so it is no part of a step."""
@@ -138,6 +179,14 @@ class Engine:
             self.expert_tokens = list(map(add, self.expert_tokens, self.replicas.take_expert_load()))
 
     def add(self, request: Request) -> None:
+        if request.adapter and self._adapter_slots:
+            self._adapter_slots.add(request)
+            for ready in self._adapter_slots.take_ready():
+                self._add_to_scheduler(ready)
+        else:
+            self._add_to_scheduler(request)
+
+    def _add_to_scheduler(self, request: Request) -> None:
         sequence = request.sequence
         leader = sequence.leader
         if leader is not None and leader in self._requests:
@@ -158,6 +207,8 @@ class Engine:
     def remove(self, request: Request) -> None:
         """Frees what the request holds. Does nothing if it has been removed already."""
         sequence = request.sequence
+        if request.adapter and self._adapter_slots:
+            self._adapter_slots.remove(request)
         if self._requests.pop(sequence, None):
             self.speculator.finish(request)
             self._scheduler_of.pop(sequence).remove(sequence)
@@ -171,10 +222,19 @@ class Engine:
         """
         if failed := self._matchers.release():
             return [self._fail(request, _error_of(cause)) for request, cause in failed]
+        if self._adapter_slots and self._in_flight is None:
+            refused = self._advance_swap(self._adapter_slots)
+            if refused or not self._requests:
+                return refused
+        awaits_images = self._tower_turns is not None and self._tower_turns.has_work
+        if awaits_images and self._in_flight is None and (unserved := self._take_tower_turn()):
+            return unserved
         self._arrivals.count_step()
         in_flight = self._in_flight
         self._in_flight = None
         batches, load = (in_flight.batches, in_flight.load) if in_flight else self._schedule()
+        if self._tower_turns and not any(batches) and self._tower_turns.has_work:
+            return []
         if self._matchers.paused and not any(batches):
             self._matchers.await_any()
             return []
@@ -185,12 +245,55 @@ class Engine:
             self._fail_all(batches, NpuError("a step of this request was interrupted"))
             raise
 
+    @property
+    def _num_awaiting_adapters(self) -> int:
+        return self._adapter_slots.num_waiting if self._adapter_slots else 0
+
+    def _create_adapter_slots(self, library: "AdapterLibrary") -> "AdapterSlots":
+        from npu_runtime.engine.adapter_slots import AdapterSlots
+
+        library.warn_of_faults(self.runner.adapter_loader)
+        return AdapterSlots(self.runner.limits.max_loras, self.replicas.swap_adapter)
+
+    def _advance_swap(self, slots: "AdapterSlots") -> list[Request]:
+        """Returns the requests that have failed."""
+        try:
+            refused = slots.advance(is_idle=not self._requests) if slots.can_advance else []
+        except UnavailableError as loss:
+            return self._fail_everything(loss)
+        for ready in slots.take_ready():
+            self._add_to_scheduler(ready)
+        return [self._fail(request, error) for request, error in refused]
+
+    def _create_tower_queue(self) -> "TowerQueue | None":
+        if self.runner.tower is None:
+            return None
+        from npu_runtime.engine.tower_queue import TowerQueue
+
+        return TowerQueue(self.runner.tower.sizes.kept_tokens, self.runner.limits.max_num_batched_tokens)
+
+    def _create_tower_turns(self) -> "TowerTurns | None":
+        if self.runner.tower is None:
+            return None
+        from npu_runtime.engine.tower_turns import TowerTurns
+
+        return TowerTurns(self._schedulers, self._pacer, self.replicas.run_tower)
+
+    def _take_tower_turn(self) -> list[Request]:
+        """Returns the requests that have failed."""
+        assert self._tower_turns
+        try:
+            failed = self._tower_turns.take_turn(self._load())
+        except UnavailableError as loss:
+            return self._fail_everything(loss)
+        return [self._fail(self._requests[sequence], error) for sequence, error in failed]
+
     def _run(self, batches: list[Batch], load: Load, in_flight: _InFlightStep | None) -> list[Request]:
         try:
             in_flight = in_flight or self._launch(batches, load, self.speculator.prepare(batches))
             samples = self._complete(in_flight)
         except UnavailableError as loss:
-            return [self._fail(request, loss) for request in list(self._requests.values())]
+            return self._fail_everything(loss)
         except Exception as cause:
             logger.exception("a step failed")
             return self._fail_all(batches, NpuError(f"the engine failed in a step of this request: {cause}"))
@@ -245,6 +348,12 @@ class Engine:
         """Only whole graphs overlap, since launching any other step would hold back this step's tokens."""
         is_eager = (running[0] or self.runner.in_lockstep) and not self.runner.has_replayed
         if is_eager or self.speculator.depth or any(batch.chunks for batch in running):
+            return []
+        # The tower runs only while no step is in flight.
+        if self._tower_turns and self._tower_turns.has_work:
+            return []
+        # A slot is written only while no step is in flight.
+        if self._adapter_slots and self._adapter_slots.can_advance:
             return []
         allowance = self._pacer.allowance(self._load())
         batches = []
@@ -320,6 +429,10 @@ class Engine:
         else:
             self._fail(request, NpuError("the model's logits for this request are not finite"))
 
+    def _fail_everything(self, error: NpuError) -> list[Request]:
+        waiting = self._adapter_slots.waiting if self._adapter_slots else []
+        return [self._fail(request, error) for request in (*self._requests.values(), *waiting)]
+
     def _fail_all(self, batches: list[Batch], error: NpuError) -> list[Request]:
         requests = [self._requests.get(sequence) for batch in batches for sequence in batch.sequences]
         return [self._fail(request, error) for request in requests if request]
@@ -328,6 +441,24 @@ class Engine:
         request.fail(error)
         self.remove(request)
         return request
+
+
+def _open_library(config: EngineConfig) -> "AdapterLibrary":
+    # Imported here, since most engines have no adapters.
+    from npu_runtime.engine.adapter_library import AdapterLibrary
+
+    return AdapterLibrary(config)
+
+
+def _open_image_intake(
+    images: "ImageFormat | None", absence: str, tokenizer: Tokenizer, config: EngineConfig, limits: Limits
+) -> "ImageIntake":
+    if images is None:
+        raise cannot_see(absence)
+    # Imported with the first image, since it brings Pillow.
+    from npu_runtime.engine.image_intake import ImageIntake
+
+    return ImageIntake(images, limits.has_mrope, tokenizer, config, limits.max_model_len)
 
 
 def _error_of(cause: BaseException) -> NpuError:

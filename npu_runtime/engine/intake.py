@@ -3,15 +3,16 @@
 import contextlib
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Sized
+from collections.abc import Callable, Iterable, Sized
 from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from npu_runtime.engine.request import Request
-from npu_runtime.engine.tokenizer import Tokenizer, too_long
-from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError
-from npu_runtime.runner.batch import Sequence
+from npu_runtime.engine.tokenizer import Tokenizer
+from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError, cannot_see
+from npu_runtime.request_limits import too_long
+from npu_runtime.runner.batch import PlacedImage, Sequence
 from npu_runtime.runner.limits import Limits
 from npu_runtime.runner.seats import count_logprobs
 from npu_runtime.sampling.grammar import compile_structure
@@ -20,6 +21,10 @@ from npu_runtime.sampling.params import SamplingParams
 from npu_runtime.sampling.vocabulary import Vocabulary
 from npu_runtime.validation import check_utf8, quote
 
+if TYPE_CHECKING:
+    from npu_runtime.engine.adapter_library import Adapter, AdapterLibrary
+    from npu_runtime.engine.image_intake import ImageIntake
+
 Prompt = str | list[int]
 
 
@@ -27,10 +32,19 @@ class Intake:
     """Touches nothing that a step uses, so it may run on any thread."""
 
     def __init__(
-        self, tokenizer: Tokenizer, limits: Limits, eos_token_ids: set[int], seed: int | None
+        self,
+        tokenizer: Tokenizer,
+        limits: Limits,
+        eos_token_ids: set[int],
+        seed: int | None,
+        adapters: "AdapterLibrary | None" = None,
+        open_images: "Callable[[], ImageIntake] | None" = None,
     ) -> None:
+        """`open_images` is called for each prompt with images, and may refuse it."""
+        self._open_images = open_images
         self._tokenizer = tokenizer
         self._limits = limits
+        self._adapters = adapters
         candidates = eos_token_ids | {tokenizer.eos_token_id}
         self._eos_token_ids = {
             token for token in candidates if token is not None and 0 <= token < limits.vocab_size
@@ -47,9 +61,19 @@ class Intake:
         return params.model_copy(update={"seed": self._seed_of(params)})
 
     def accept(
-        self, prompt: Prompt, params: SamplingParams, whole_characters: bool = False, priority: int = 0
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        whole_characters: bool = False,
+        priority: int = 0,
+        images: list[Any] | None = None,
+        reserve_pixels: Callable[[int], None] | None = None,
     ) -> list[Request]:
-        """Returns a request for each of the `n` answers."""
+        """Returns a request for each of the `n` answers.
+
+        The prompt has one placeholder for each of the `images`. `reserve_pixels` is told how many bytes they
+        will take, before they are decoded.
+        """
         limits = self._limits
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(f"the parameters must be a SamplingParams, not {quote(params)}")
@@ -58,7 +82,15 @@ class Intake:
         self._check_ids("'allowed_token_ids'", params.allowed_token_ids or ())
         self._check_logprobs("logprobs", params.logprobs)
         self._check_logprobs("prompt_logprobs", params.prompt_logprobs)
+        adapter = self._find_adapter(params.lora_name) if params.lora_name else None
         token_ids = self._encode(prompt)
+        placed: tuple[PlacedImage, ...] = ()
+        if images:
+            if self._open_images is None:
+                raise cannot_see()
+            token_ids, placed = self._open_images().place(
+                token_ids, images, params.cache_salt, reserve_pixels
+            )
         stop_token_ids = frozenset(params.stop_token_ids).union(
             () if params.ignore_eos and not params.structured_outputs else self._eos_token_ids
         )
@@ -78,6 +110,7 @@ class Intake:
                 stop_token_ids,
                 max_length,
                 allowed=allowed,
+                images=placed,
             )
             sequence.leader = requests[0].sequence if index else None
             # The first answer scores the prompt for all of them.
@@ -89,7 +122,15 @@ class Intake:
                     sequence, self._tokenizer, matcher and matcher.copy(), index, whole_characters, priority
                 )
             )
+            requests[-1].adapter = adapter
         return requests
+
+    def _find_adapter(self, name: str) -> "Adapter":
+        if self._adapters is None:
+            raise UnsupportedRequestError(
+                "LoRA is off, so leave out 'lora_name', or set 'enable_lora' in model.json"
+            )
+        return self._adapters.find(name)
 
     def _check_logprobs(self, name: str, asked: int | None) -> None:
         count = count_logprobs(asked, self._limits)

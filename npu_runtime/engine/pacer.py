@@ -110,7 +110,7 @@ class Pacer:
             return max(int(self._tokens_per_second * seconds), _MIN_CHUNK_TOKENS)
         # Small chunks cost throughput, so they grow as waiting prefills outnumber the decoding sequences.
         backlog = 1 + 2 * (load.prefills - 1) / load.decoding
-        return max(int(self._tokens_per_second * self._gap() * backlog), _MIN_CHUNK_TOKENS)
+        return max(int(self._tokens_per_second * self.gap_seconds() * backlog), _MIN_CHUNK_TOKENS)
 
     def count(self, load: Load, prefill_tokens: int) -> None:
         """Counts a step at its launch, since the next may be scheduled before its time is known."""
@@ -128,17 +128,17 @@ class Pacer:
             self._decode_seconds = min(seconds, 1.25 * self._decode_seconds or seconds)
             return
         is_smallest = prefill_tokens <= _MIN_CHUNK_TOKENS
-        if is_smallest and seconds > self._gap():
+        if is_smallest and seconds > self.gap_seconds():
             # Even the smallest chunk is too slow, so the fixed cost has risen.
             self._fixed_seconds *= 2
         self._fixed_seconds = min(self._fixed_seconds, seconds)
         if is_smallest and load.decoding:
             self._knows_fixed_seconds = True
         # A short step is slow for its tokens and says little about a longer one, so it only raises the rate.
-        if seconds > self._gap() or prefill_tokens > self._tokens_per_second * seconds:
+        if seconds > self.gap_seconds() or prefill_tokens > self._tokens_per_second * seconds:
             self._tokens_per_second = prefill_tokens / seconds
 
-    def _gap(self) -> float:
-        """The time that a step with a prefill should take."""
+    def gap_seconds(self) -> float:
+        """The time that a step with a prefill, or a turn of the vision tower, should take."""
         fixed = self._fixed_seconds if self._knows_fixed_seconds else 0
         return max(_GAP_IN_STEPS * self._decode_seconds, _UNNOTICEABLE_SECONDS, 2 * fixed)

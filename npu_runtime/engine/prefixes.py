@@ -68,11 +68,18 @@ class PrefixIndex:
             begin = len(digests) * size
             tokens = array("i", sequence.token_ids[begin : begin + size + self._lookahead])
             parent = digests[-1] if digests else _root_digest(sequence)
-            digests.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+            content = parent + tokens.tobytes()
+            # All images have the same tokens. Through the chain, an image's first block names the later ones.
+            for image in sequence.images:
+                if begin <= image.begin < begin + size:
+                    content += f"{image.begin}:{image.key}".encode()
+            digests.append(hashlib.sha256(content).digest())
         return digests[column]
 
 
 def _root_digest(sequence: Sequence) -> bytes:
     """Where a sequence's chain starts. Sequences share blocks only if they start from the same one."""
     # Another hash function than the chain's, so that no salt can give the digest of some block.
-    return hashlib.sha3_256((sequence.params.cache_salt or "").encode()).digest()
+    root = hashlib.sha3_256((sequence.params.cache_salt or "").encode()).digest()
+    # An adapter's root takes a third hash function, so that no salt can give that root either.
+    return hashlib.blake2s(root + sequence.adapter_digest).digest() if sequence.adapter_digest else root

@@ -16,20 +16,25 @@ UseTqdm = bool | Callable[..., Any] | None
 _SECONDS_BETWEEN_COUNTS = 0.1
 
 
+def create_bar(use_tqdm: UseTqdm, total: int, unit: str) -> Any:
+    """Returns None if no bar is wanted."""
+    if use_tqdm is None:
+        use_tqdm = sys.stderr is not None and sys.stderr.isatty()
+    if not use_tqdm:
+        return None
+    create = use_tqdm if callable(use_tqdm) else tqdm
+    return create(total=total, desc=unit, dynamic_ncols=True)
+
+
 class ProgressBar:
     """Counts the finished answers on standard error."""
 
     def __init__(self, requests: list[Request], use_tqdm: UseTqdm) -> None:
-        if use_tqdm is None:
-            use_tqdm = sys.stderr is not None and sys.stderr.isatty()
         self._requests = requests
         self._started = time.perf_counter()
         self._counted_at = self._started
         self._finished = 0
-        self._bar = None
-        if use_tqdm:
-            create = use_tqdm if callable(use_tqdm) else tqdm
-            self._bar = create(total=len(requests), desc="Answers", dynamic_ncols=True)
+        self._bar = create_bar(use_tqdm, len(requests), "Answers")
 
     def update(self) -> None:
         if self._bar is not None and time.perf_counter() - self._counted_at > _SECONDS_BETWEEN_COUNTS:

@@ -1,5 +1,7 @@
 """One request's progress: turns its sampled tokens into text, and decides when it ends."""
 
+from typing import TYPE_CHECKING
+
 from npu_runtime.engine.completion import Completion, FinishReason, Logprob
 from npu_runtime.engine.reasoning_budget import ReasoningBudget
 from npu_runtime.engine.stop_strings import ContentStopStrings, StopStrings
@@ -7,6 +9,9 @@ from npu_runtime.engine.tokenizer import Tokenizer
 from npu_runtime.errors import NpuError
 from npu_runtime.runner.batch import ScoredToken, Sequence
 from npu_runtime.sampling.matcher import GrammarMatcher
+
+if TYPE_CHECKING:
+    from npu_runtime.engine.adapter_library import Adapter
 
 
 class Request:
@@ -27,6 +32,7 @@ class Request:
         self.priority = priority
         # Whether it is one of many prompts that a client has sent together, and so is in no hurry.
         self.is_bulk = False
+        self.adapter: Adapter | None = None
         self.finish_reason: FinishReason | None = None
         self.error: NpuError | None = None
         self.ended = False

@@ -10,10 +10,14 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from itertools import count, filterfalse, islice
+from typing import TYPE_CHECKING
 
 from npu_runtime.engine.cache_manager import CacheManager
 from npu_runtime.engine.waiting import WaitingQueue
 from npu_runtime.runner.batch import NO_SEAT, Batch, Chunk, Sequence
+
+if TYPE_CHECKING:
+    from npu_runtime.engine.tower_queue import TowerQueue
 
 # The prefill that was admitted first always gets one in this many of a step's prefill tokens.
 _OLDEST_PREFILL_SHARE = 4
@@ -31,10 +35,16 @@ _MAX_CHUNK_LOGPROBS = 8192
 
 class Scheduler:
     def __init__(
-        self, cache: CacheManager, max_sequences: int, max_tokens: int, paused: Collection[Sequence] = ()
+        self,
+        cache: CacheManager,
+        max_sequences: int,
+        max_tokens: int,
+        paused: Collection[Sequence] = (),
+        tower: "TowerQueue | None" = None,
     ) -> None:
         """`paused` is a live view of the sequences that wait for their grammar matchers."""
         self.cache = cache
+        self.tower = tower
         self.waiting = WaitingQueue()
         # In the order of their rows in a batch. Few rows change when a sequence leaves.
         self.decoding: list[Sequence] = []
@@ -199,24 +209,30 @@ class Scheduler:
             given = tokens.get(sequence, 0)
             tokens[sequence] = min(self._wanted_by(sequence), given + budget)
             budget -= tokens[sequence] - given
-        return [Chunk(each, each.num_computed, each.num_computed + tokens[each]) for each in tokens]
+        return [
+            Chunk(each, each.num_computed, each.num_computed + tokens[each])
+            for each in tokens
+            if tokens[each]
+        ]
 
     def _finish_cut_prefills(self, budget: int) -> list[Chunk]:
         chunks = []
         for sequence in self._cut_near_end:
             tokens = self._wanted_by(sequence)
-            if tokens <= budget:
+            if 0 < tokens <= budget:
                 budget -= tokens
                 chunks.append(Chunk(sequence, sequence.num_computed, sequence.num_computed + tokens))
         return chunks
 
     def _wanted_by(self, sequence: Sequence) -> int:
-        """The most tokens that its next chunk can have."""
+        """The most tokens that its next chunk can have. Zero while the sequence waits for an image."""
         end = min([self.prefilling[sequence], *self.cache.cuts_of(sequence)])
         if sequence.unscored:
             most_scored = max(_MAX_CHUNK_LOGPROBS // (1 + sequence.num_prompt_logprobs), 1)
             if len(sequence.unscored) > most_scored:
                 end = min(end, sequence.unscored[most_scored])
+        if self.tower and sequence.images:
+            end = self.tower.chunk_end(sequence, end)
         return end - sequence.num_computed
 
     def _remaining(self, sequence: Sequence) -> int:
@@ -236,10 +252,31 @@ class Scheduler:
 
     def _first_admissible(self, candidates: Iterable[Sequence]) -> Sequence | None:
         """The first that is ready. If it is known not to fit, the others wait too, so it is not starved."""
+        if self.tower:
+            candidates = self._without_image_backlog(self.tower, candidates)
         sequence = next(filter(self._is_ready, candidates), None) if self._free_seats else None
         if sequence is None or self._refused.get(sequence, -1) >= self.cache.available_blocks:
             return None
         return None if self.cache.awaits_state(sequence) else sequence
+
+    def _without_image_backlog(
+        self, tower: "TowerQueue", candidates: Iterable[Sequence]
+    ) -> Iterable[Sequence]:
+        """Prefills that wait for the tower use up no budget, so nothing else would limit their number.
+
+        Once they fill a step, further sequences with new images stay out. These then take no seats from
+        others, and may find their prefix cached later.
+        """
+        blocked = [sequence for sequence in self.prefilling if sequence.images and tower.awaited_by(sequence)]
+        if sum(map(self._remaining, blocked)) < self._max_tokens:
+            return candidates
+        priority = min(sequence.priority for sequence in blocked)
+
+        def may_pass(sequence: Sequence) -> bool:
+            cached = len(sequence.token_ids) - self.waiting.size_of(sequence)
+            return sequence.priority < priority or not tower.first_missing(sequence, cached)
+
+        return filter(may_pass, candidates)
 
     def _admit_first(self, candidates: Iterable[Sequence]) -> Sequence | None:
         sequence = self._first_admissible(candidates)

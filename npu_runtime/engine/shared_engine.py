@@ -6,13 +6,12 @@ their output after the step that made it.
 """
 
 import queue
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from typing import Any, Generic, TypeVar
 
-from npu_runtime.engine.engine import Engine
 from npu_runtime.engine.interrupts import HeldInterrupt
-from npu_runtime.engine.request import Request
+from npu_runtime.engine.stepping import SteppingEngine, Work
 from npu_runtime.errors import NpuError
 
 # How often a call that waits for another thread's step checks whether that step is stuck.
@@ -61,11 +60,11 @@ class _Call(Generic[_Result]):
 class SharedEngine:
     """Every method may be called from any thread. Ctrl-C takes effect only between two steps."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: SteppingEngine) -> None:
         self._engine = engine
         # Both lists change only by single list operations, which are atomic, so they need no lock.
         self._calls: list[_Call[Any]] = []
-        self._abandoned: list[Request] = []
+        self._abandoned: list[Work] = []
 
     def run_between_steps(self, action: Callable[[], object]) -> None:
         def poll() -> bool:
@@ -89,7 +88,7 @@ class SharedEngine:
         assert call.result is not None
         return call.result
 
-    def abandon(self, requests: list[Request]) -> None:
+    def abandon(self, requests: Sequence[Work]) -> None:
         """Removes the requests before the next step.
 
         It only leaves a note, since the garbage collector may close a stream in the middle of a step.
@@ -104,7 +103,7 @@ class SharedEngine:
                     self._poll_calls(call)
                     if not (call.is_done or interrupt.has_arrived):
                         self._engine.step()
-                elif not call.sleep() and (loss := self._engine.replicas.loss):
+                elif not call.sleep() and (loss := self._engine.loss):
                     raise copy(loss)
         finally:
             self._calls.remove(call)

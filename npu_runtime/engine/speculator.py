@@ -24,6 +24,7 @@ class Speculator:
         self.drafted_tokens = 0
         self.accepted_by_position = [0] * runner.limits.max_depth
         self.proposer = load_host_proposer(settings)
+        self._runner = runner
         self._limits = runner.limits
         self._depths = plan_depths(runner.platform.traits, runner.limits)
         self._policy = DepthPolicy() if settings and settings.adaptive_depth else None
@@ -84,7 +85,7 @@ class Speculator:
         if not suggestions:
             return
         samples = [sampled for rows in tokens for sampled in rows]
-        if self._policy:
+        if self._policy and not self._runner.was_first_replay:
             self._policy.record_time(len(samples), self.depth, time.perf_counter() - self._started)
         for (categories, drafts), sampled in zip(suggestions, samples, strict=True):
             verified = min(len(categories), self.depth)

@@ -4,12 +4,11 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
-from npu_runtime.engine.completion import Completion
-from npu_runtime.engine.engine import Engine
-from npu_runtime.engine.request import Request
+from npu_runtime.engine.stepping import SteppingEngine, Work
 from npu_runtime.errors import NpuError, UnavailableError
 
 logger = logging.getLogger(__name__)
@@ -20,7 +19,8 @@ _LAST_STEP_SECONDS = 10
 # How often the expert load is read from the device while the engine is busy.
 _COLLECTING_SECONDS = 1
 
-Update = tuple[Request, Completion | NpuError]
+# A request, with its new output or its NpuError.
+Update = tuple[Work, Any]
 
 
 class EngineThread:
@@ -31,7 +31,7 @@ class EngineThread:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: SteppingEngine,
         deliver: Callable[[list[Update]], None],
         on_break: Callable[[UnavailableError], None] | None = None,
     ) -> None:
@@ -42,7 +42,7 @@ class EngineThread:
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         # Guards `_live` and `refusal`, since other threads fail requests while this one is stuck in a step.
         self._lock = threading.RLock()
-        self._live: set[Request] = set()
+        self._live: set[Work] = set()
         # Once this is set, every new request gets it as its error.
         self.refusal: NpuError | None = None
         self._next_collection = 0.0
@@ -50,9 +50,9 @@ class EngineThread:
         self._finished = threading.Event()
         self.is_broken = False
         threading.Thread(target=self._loop, name="npu-engine", daemon=True).start()
-        engine.replicas.on_loss(self._break)
+        engine.on_loss(self._break)
 
-    def submit(self, requests: list[Request]) -> None:
+    def submit(self, requests: Sequence[Work]) -> None:
         with self._lock:
             if self.refusal:
                 self._deliver([(request, self.refusal) for request in requests])
@@ -61,7 +61,7 @@ class EngineThread:
             for request in requests:
                 self._commands.put(partial(self._add, request))
 
-    def cancel(self, request: Request) -> None:
+    def cancel(self, request: Work) -> None:
         self._commands.put(lambda: self._remove(request))
 
     def drain(self, seconds: float) -> None:
@@ -107,12 +107,12 @@ class EngineThread:
         if self._engine.has_work:
             self._collect_load()
 
-    def _add(self, request: Request) -> None:
+    def _add(self, request: Work) -> None:
         # Its cancellation may have come first.
         if request in self._live:
             self._engine.add(request)
 
-    def _remove(self, request: Request) -> None:
+    def _remove(self, request: Work) -> None:
         with self._lock:
             if request in self._live:
                 self._live.remove(request)

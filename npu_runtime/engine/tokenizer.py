@@ -1,22 +1,23 @@
 """The checkpoint's tokenizer and chat template."""
 
-import inspect
 from collections.abc import Collection, Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 from jinja2 import TemplateError
 from tokenizers import decoders
 
 from npu_runtime.checkpoint.download import tokenizer_folder
 from npu_runtime.checkpoint.template_files import read_template_setting
-from npu_runtime.checkpoint.tokenizer_files import load_tokenizer
+from npu_runtime.checkpoint.tokenizer_record import load_pretrained, read_tokenizer
 from npu_runtime.config import EngineConfig
 from npu_runtime.engine.detokenizer import Decoding, Detokenizer
 from npu_runtime.engine.selective_encoder import SelectiveEncoder
 from npu_runtime.engine.token_bytes import unspelt_bytes
 from npu_runtime.errors import ConfigError, InvalidRequestError
+from npu_runtime.request_limits import too_long
 from npu_runtime.sampling.markers import Markers
 from npu_runtime.sampling.vocabulary import Vocabulary
 
@@ -25,28 +26,22 @@ _USUAL_TOKEN_LENGTH = 8
 _SHORTEST_PROBE = 16 << 10
 
 
-def too_long(size: str, max_model_len: int) -> InvalidRequestError:
-    return InvalidRequestError(
-        f"the prompt is too long: it has {size}, and 'max_model_len' is {max_model_len} tokens, "
-        "which includes the answer"
-    )
-
-
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         """`chat_template` is the text of a template that replaces the folder's."""
         self.folder = folder
-        self._pretrained, self._backend = load_tokenizer(folder)
-        if chat_template is not None:
-            self._pretrained.chat_template = chat_template
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self.eos_token_id: int | None = self._pretrained.eos_token_id
+        record = read_tokenizer(folder)
+        self._backend = record.create_backend()
+        self._chat_template = record.chat_template if chat_template is None else chat_template
+        self._template_arguments = record.template_arguments
+        self.eos_token_id = record.eos_token_id
+        # The variables such as `bos_token` that a template may use.
+        self.named_tokens = record.named_tokens
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.size: int = self._backend.get_vocab_size()
         self.special_tokens = {added[token_id].content: token_id for token_id in self.special_ids}
-        self._longest_token = max(map(len, self._backend.get_vocab()))
+        self._longest_token = record.longest_token
         mid_text = self._backend.encode("a", add_special_tokens=False).ids
         # With these decoders, a token that follows a whole character always has the same text.
         has_fixed_texts = isinstance(
@@ -68,6 +63,11 @@ class Tokenizer:
         template = read_template_setting(config.chat_template) if config.chat_template else None
         is_separate = config.tokenizer or config.tokenizer_revision
         return cls(checkpoint if checkpoint and not is_separate else tokenizer_folder(config), template)
+
+    @property
+    def backend(self) -> tokenizers.Tokenizer:
+        """It neither pads nor truncates. Threads share it, so nobody may change it."""
+        return self._backend
 
     def check_fits(self, vocab_size: int) -> None:
         """Refuses a tokenizer with more tokens than the model.
@@ -126,9 +126,6 @@ class Tokenizer:
         after_line = [each[len(line) :] for each in spelt[: len(bare)] if each[: len(line)] == line]
         return [each for each in after_line + spelt[len(bare) :] if each]
 
-    def is_added_token(self, text: str) -> bool:
-        return text in self._pretrained.added_tokens_encoder
-
     def for_grammars(self, vocab_size: int, eos_token_ids: list[int]) -> Vocabulary:
         size = max(vocab_size, self._backend.get_vocab_size())
         added = {token.content: each for each, token in self._backend.get_added_tokens_decoder().items()}
@@ -138,6 +135,13 @@ class Tokenizer:
         """The special tokens that a chat's answer keeps in its text."""
         texts = markers.special_tokens if markers else ()
         return frozenset(self.special_tokens[text] for text in texts if text in self.special_tokens)
+
+    @cached_property
+    def _pretrained(self) -> Any:
+        """The tokenizer in `transformers`, which takes seconds to load. Only `chat_prompt` needs it."""
+        pretrained = load_pretrained(self.folder)
+        pretrained.chat_template = self._chat_template
+        return pretrained
 
     def chat_prompt(
         self,
@@ -159,20 +163,14 @@ class Tokenizer:
 
     def check_template_variables(self, variables: Mapping[str, Any]) -> None:
         """Refuses the arguments of `apply_chat_template`: `chat_template` would run a client's template."""
-        arguments = inspect.signature(self._pretrained.apply_chat_template).parameters.keys()
-        if reserved := ({"messages", *arguments} - {"documents"}) & variables.keys():
+        if reserved := ({"messages", *self._template_arguments} - {"documents"}) & variables.keys():
             raise InvalidRequestError(f"'chat_template_kwargs' cannot set {min(reserved)!r}")
 
     @property
     def chat_templates(self) -> dict[str, str]:
         """The templates' texts by name. A single one is called `default`."""
-        templates = self._pretrained.chat_template
+        templates = self._chat_template
         return {"default": templates} if isinstance(templates, str) else dict(templates or {})
-
-    @property
-    def named_tokens(self) -> dict[str, Any]:
-        """The variables such as `bos_token` that a template may use."""
-        return dict(self._pretrained.special_tokens_map)
 
     @property
     def added_tokens(self) -> dict[str, bool]:
@@ -181,7 +179,7 @@ class Tokenizer:
 
     @property
     def has_chat_template(self) -> bool:
-        return self._pretrained.chat_template is not None
+        return self._chat_template is not None
 
     def token_text(self, token_id: int) -> str:
         if token_id not in self._token_texts:

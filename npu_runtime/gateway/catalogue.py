@@ -1,5 +1,6 @@
 """The loaded engines, by the names that clients may use."""
 
+from itertools import islice
 from pathlib import Path
 
 from npu_runtime.errors import UnavailableError
@@ -9,6 +10,7 @@ from npu_runtime.triton.loaded import LoadedEngine, LoadedEngines
 from npu_runtime.validation import quote
 
 _NOT_SERVING = "the server is loading its models or is stopping, so try again later"
+_MOST_SHOWN_ADAPTERS = 20
 
 
 class Catalogue:
@@ -23,18 +25,33 @@ class Catalogue:
         names = {name: engine for engine in loaded.values() for name in engine.config.served_model_name}
         return names | loaded
 
+    def adapters(self) -> dict[str, LoadedEngine]:
+        """The engine of each LoRA adapter. A model's name outranks an adapter's."""
+        found: dict[str, LoadedEngine] = {}
+        for engine in self._loaded.current().values():
+            for name in engine.config.adapter_folders.names():
+                found.setdefault(name, engine)
+        engines = self.engines()
+        return {name: engine for name, engine in found.items() if name not in engines}
+
     def find(self, name: str) -> tuple[str, LoadedEngine]:
-        """An empty name stands for the only engine. Returns the name to answer with, and the engine."""
+        """Returns the name to answer with, and the engine that has this name or an adapter of this name.
+
+        An empty name stands for the only engine.
+        """
         engines = self.engines()
         if not name and len(self._loaded.current()) == 1:
             name = next(iter(engines))
         if name in engines:
             return name, engines[name]
+        for engine in self._loaded.current().values():
+            if engine.config.adapter_folders.find(name):
+                return name, engine
         loading = self._loaded.loading()
         # The further names of a model are unknown until it has loaded.
         if loading - engines.keys():
             raise UnavailableError(f"the model {quote(min(loading))} is loading, so try again later")
-        served = ", ".join(engines) or "none"
+        served = ", ".join([*engines, *islice(self.adapters(), _MOST_SHOWN_ADAPTERS)]) or "none"
         raise NotFoundError(f"the model {quote(name)} is not served here; those served are: {served}")
 
     def check_serving(self) -> None:
@@ -56,6 +73,11 @@ class Catalogue:
             return limits[0] if limits else DEFAULT_LIMITS
         keys = ("max_body_bytes", "max_parameter_depth", "max_open_bytes")
         return limits[0].model_copy(update={key: max(getattr(each, key) for each in limits) for key in keys})
+
+
+def is_adapter(name: str, engine: LoadedEngine) -> bool:
+    """For what `Catalogue.find` has returned."""
+    return name != engine.name and name not in engine.config.served_model_name
 
 
 def check_alive(engine: LoadedEngine) -> None:

@@ -16,8 +16,8 @@ from starlette.types import ASGIApp
 from npu_runtime.gateway.options import Cors, GatewayOptions
 from npu_runtime.gateway.preparers import Preparers
 from npu_runtime.gateway.routes import Routes
-from npu_runtime.gateway.transport import STALL_SECONDS
 from npu_runtime.gateway.upstream import Upstream
+from npu_runtime.request_limits import STALL_SECONDS
 from npu_runtime.triton.updates import updates_socket
 
 _STOP_SECONDS = 1

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from npu_runtime.errors import NpuError
-from npu_runtime.gateway.job import Job
+from npu_runtime.gateway.job import Downloads, Job, PoolingJob
 from npu_runtime.gateway.process import python_command
 
 # A body of this size takes about 50 ms.
@@ -30,11 +30,13 @@ class Task(NamedTuple):
     request_id: str
     # The size of the body, which follows the task on the connection.
     size: int
+    # The images that have been fetched for it, by their URLs.
+    fetched: dict[str, bytes] | None = None
 
 
 class Prepared(NamedTuple):
-    # Work for an engine, or else the JSON of the answer.
-    result: Job | bytes
+    # Work for an engine, images to fetch first, or else the JSON of the answer.
+    result: Job | PoolingJob | Downloads | bytes
     # Quoted, and fit for a log.
     unknown_keys: list[str]
 
@@ -54,9 +56,12 @@ class Preparers:
         """The imports take seconds, and so run while the model loads. Most servers never get a large body."""
         await self._for_small.start()
 
-    async def prepare(self, route: str, request_id: str, body: list[bytes]) -> Prepared:
-        task = Task(route, request_id, sum(map(len, body)))
-        preparer = self._for_large if task.size > _LARGE_BODY_BYTES else self._for_small
+    async def prepare(
+        self, route: str, request_id: str, body: list[bytes], fetched: dict[str, bytes] | None = None
+    ) -> Prepared:
+        task = Task(route, request_id, sum(map(len, body)), fetched)
+        size = task.size + sum(map(len, (fetched or {}).values()))
+        preparer = self._for_large if size > _LARGE_BODY_BYTES else self._for_small
         return await preparer.run(task, body)
 
     def close(self) -> None:

@@ -1,19 +1,23 @@
 """The gateway's routes, as an ASGI application. docs/openai.md is the manual."""
 
+import asyncio
 import hmac
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
 from typing import Any
 
 import orjson
 from starlette.types import Receive, Scope, Send
 
-from npu_runtime.gateway.catalogue import Catalogue
+from npu_runtime.gateway.catalogue import Catalogue, is_adapter
 from npu_runtime.gateway.failures import Failure, NotFoundError, Outcomes, UnauthorizedError, WrongMethodError
+from npu_runtime.gateway.job import Downloads, Job, PoolingJob
 from npu_runtime.gateway.memory import Holding, Memory
 from npu_runtime.gateway.options import GatewayOptions
+from npu_runtime.gateway.pooling_call import reply_to_pooling
 from npu_runtime.gateway.preparers import Preparers
 from npu_runtime.gateway.reply import Reply
 from npu_runtime.gateway.transport import HttpRequest
@@ -31,12 +35,16 @@ _POST_ROUTES = (
     "/v1/messages/count_tokens",
     "/tokenize",
     "/detokenize",
+    "/v1/embeddings",
+    *("/v1/rerank", "/v2/rerank", "/rerank"),
+    *("/v1/score", "/score"),
 )
 # Probes and scrapers need no key, and are neither counted nor logged.
 _OPEN_ROUTES = ("/health", "/health/live", "/metrics")
 _MODELS = "/v1/models"
 _OTHER_ROUTE = "other"
 _MOST_LOGGED_KEYS = 100
+_FETCHING_THREADS = 16
 _PROMETHEUS_TEXT = b"text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -47,6 +55,7 @@ class Routes:
         self._metrics_socket = options.metrics_socket
         self._preparers = preparers
         self._upstream = upstream
+        self._fetchers = ThreadPoolExecutor(_FETCHING_THREADS, "npu-fetching")
         self._memory = Memory()
         self._outcomes = Outcomes()
         self._logged_keys: set[str] = set()
@@ -99,13 +108,31 @@ class Routes:
 
     async def _post(self, request: HttpRequest, route: str) -> None:
         self._catalogue.check_serving()
-        limits = self._catalogue.body_limits()
-        prepared = await self._preparers.prepare(route, request.id, await request.read_body(limits))
-        self._log_unknown(prepared.unknown_keys)
-        if isinstance(prepared.result, bytes):
-            await request.answer(prepared.result)
+        result = await self._prepare(request, route)
+        if isinstance(result, bytes):
+            await request.answer(result)
+        elif isinstance(result, PoolingJob):
+            await reply_to_pooling(request, result, self._upstream)
         else:
-            await Reply(request, prepared.result).run(self._upstream)
+            await Reply(request, result).run(self._upstream)
+
+    async def _prepare(self, request: HttpRequest, route: str) -> Job | PoolingJob | bytes:
+        body = await request.read_body(self._catalogue.body_limits())
+        result, unknown_keys = await self._preparers.prepare(route, request.id, body.copy())
+        self._log_unknown(unknown_keys)
+        if isinstance(result, Downloads):
+            fetched = await self._fetch(result)
+            request.holding.resize(sum(map(len, [*body, *fetched.values()])), result.limits)
+            result, _ = await self._preparers.prepare(route, request.id, body, fetched)
+        assert not isinstance(result, Downloads)
+        return result
+
+    async def _fetch(self, downloads: Downloads) -> dict[str, bytes]:
+        # Imported here, since most servers fetch nothing.
+        from npu_runtime.images.fetching import fetch_images
+
+        arguments = (downloads.urls, downloads.hosts, downloads.limits)
+        return await asyncio.get_running_loop().run_in_executor(self._fetchers, fetch_images, *arguments)
 
     def _log_unknown(self, keys: list[str]) -> None:
         for key in keys:
@@ -118,10 +145,13 @@ class Routes:
         if name := request.path.removeprefix(_MODELS)[1:]:
             await request.answer(orjson.dumps(self._describe(*self._catalogue.find(name))))
             return
-        models = [self._describe(name, engine) for name, engine in self._catalogue.engines().items()]
+        # A folder of adapters may be slow to list, and the streams would wait meanwhile.
+        served = self._catalogue.engines() | await asyncio.to_thread(self._catalogue.adapters)
+        models = [self._describe(name, engine) for name, engine in served.items()]
         await request.answer(orjson.dumps({"object": "list", "data": models, "has_more": False}))
 
     def _describe(self, name: str, engine: LoadedEngine) -> dict[str, Any]:
+        parent = {"parent": engine.name} if is_adapter(name, engine) else {}
         # The name of a folder may hold bytes that are no UTF-8.
         name = name.encode(errors="replace").decode()
         return {
@@ -130,6 +160,7 @@ class Routes:
             "created": self._started,
             "owned_by": "triton-npu",
             "max_model_len": engine.max_model_len,
+            **parent,
             # Anthropic's clients read these.
             "type": "model",
             "display_name": name,

@@ -12,8 +12,12 @@ class ServedModel:
         self.engine = engine
         self.limits = engine.config.request_limits
         self.tokenizer = Tokenizer.of(engine.config)
-        self.chat = ChatModel(self.tokenizer, engine.config, engine.max_model_len)
+        # If the tower is left out, an image is refused later, with the cause.
+        takes_images = bool(engine.image_format or engine.image_absence)
+        self.chat = ChatModel(self.tokenizer, engine.config, engine.max_model_len, takes_images)
         # Clients count or truncate texts that do not fit the model. Tokenizing takes about 200 bytes for each
         # character, so this has a limit too.
         self.most_counted_tokens = max(2 * engine.max_model_len, _LEAST_COUNTED_TOKENS)
-        self.chat_for_counting = ChatModel(self.tokenizer, engine.config, self.most_counted_tokens)
+        self.chat_for_counting = ChatModel(
+            self.tokenizer, engine.config, self.most_counted_tokens, takes_images
+        )

@@ -11,10 +11,8 @@ from starlette.types import Receive, Scope, Send
 from npu_runtime.errors import CancelledError
 from npu_runtime.gateway.failures import Failure, SlowBodyError, TooLargeError
 from npu_runtime.gateway.memory import Holding
-from npu_runtime.request_limits import RequestLimits
+from npu_runtime.request_limits import STALL_SECONDS, RequestLimits
 
-# A client that neither sends nor reads for this long is dropped.
-STALL_SECONDS = 30
 JSON = b"application/json"
 EVENTS = b"text/event-stream; charset=utf-8"
 

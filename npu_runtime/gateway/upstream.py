@@ -8,7 +8,7 @@ import grpc
 from tritonclient.grpc import service_pb2
 
 from npu_runtime.errors import UnavailableError
-from npu_runtime.gateway.call import Call, Headers
+from npu_runtime.gateway.triton_stream import Headers, StreamCall
 from npu_runtime.triton.updates import SECRET_LENGTH
 
 _CHANNEL = [
@@ -16,6 +16,8 @@ _CHANNEL = [
     # Triton may be started again, and is then to be used at once.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 100),
+    # One response holds all the vectors of a request.
+    ("grpc.max_receive_message_length", -1),
 ]
 # A line may hold the logprobs of a whole vocabulary.
 _LONGEST_LINE = 1 << 30
@@ -31,14 +33,14 @@ class Upstream:
             service_pb2.ModelStreamInferResponse.FromString,
         )
         # By secret. The event loop holds a task only weakly.
-        self._calls: dict[bytes, tuple[Call, asyncio.Task[None]]] = {}
+        self._calls: dict[bytes, tuple[StreamCall, asyncio.Task[None]]] = {}
 
     async def listen(self, updates_socket: Path) -> None:
         self._listener = await asyncio.start_unix_server(
             self._read_engine, updates_socket, limit=_LONGEST_LINE
         )
 
-    def start(self, call: Call, headers: Headers) -> None:
+    def start(self, call: StreamCall, headers: Headers) -> None:
         secret = call.secret.encode()
         task = asyncio.create_task(call.run(self._stream_infer, headers))
         self._calls[secret] = call, task

@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 from torch import Tensor
 
 from npu_runtime.cache_spec import KvSpec, StateSpec
+from npu_runtime.layers.projection import Projection
 from npu_runtime.platforms.operands import KvCache, RecurrentState
 from npu_runtime.step import Step
 
@@ -26,10 +27,12 @@ class Mixer(ABC, Generic[_Cache]):
     """Holds one tensor-parallel rank's heads. The ranks' outputs add up to the layer's."""
 
     cache_spec: KvSpec | StateSpec
+    output: Projection  # of what `mix` returns
 
     @abstractmethod
-    def __call__(self, x: Tensor, cache: _Cache, step: Step) -> Tensor: ...
+    def mix(self, x: Tensor, cache: _Cache, step: Step) -> Tensor:
+        """Updates the cache, and returns the heads' outputs side by side."""
 
     def remember(self, x: Tensor, cache: _Cache, step: Step) -> None:
         """Stores these tokens in the cache, where the layer's output is not needed."""
-        self(x, cache, step)
+        self.mix(x, cache, step)

@@ -13,7 +13,11 @@ class RmsNorm:
         self._ops = weights.ops
         # Older releases of ModelSlim keep the original norm, and put the smoothed one below it.
         weights = weights.under("module") if weights.has("module.weight") else weights
-        self._weight = weights.ops.place((weights.tensor("weight", width).float() + offset) * scale)
+        gains = weights.tensor("weight", width).to(torch.float32, copy=True)
+        # Arithmetic on the meta device is slow, and `plan` builds thousands of norms.
+        if offset or scale != 1:
+            gains = (gains + offset) * scale
+        self._weight = weights.ops.place(gains)
         self._epsilon = epsilon
         bias = weights.added_bias("", width)
         # `add` does not broadcast, so a linear layer whose weight is zero repeats the bias for each token.

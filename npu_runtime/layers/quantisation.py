@@ -1,34 +1,30 @@
-"""Quantises and fuses weight matrices at load. Int8 is symmetric, with one scale for each output."""
+"""Fuses weight matrices at load, in whichever format they are stored."""
 
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
-from npu_runtime.platforms.matrices import as_float, rows_per_slab
-from npu_runtime.platforms.operands import Int8Matrix, Matrix, StaticInput
+from npu_runtime.layers.int4_fusion import have_same_order, join_int4
+from npu_runtime.platforms.matrices import as_float
+from npu_runtime.platforms.operands import Int4Matrix, Int8Matrix, Matrix, StaticInput
 
 _INT8 = torch.iinfo(torch.int8)
 
 
-def quantise(matrix: Tensor) -> Int8Matrix:
-    """Each row's largest magnitude becomes 127. Only one slab of rows is ever held as floats."""
-    values = torch.empty(matrix.shape, dtype=torch.int8)
-    scales = torch.empty(len(matrix), 1)
-    slab_rows = rows_per_slab(matrix)
-    for first in range(0, len(matrix), slab_rows):
-        rows = slice(first, first + slab_rows)
-        slab = matrix[rows].to(torch.float32, copy=True)
-        peaks = torch.maximum(slab.amax(1, keepdim=True), -slab.amin(1, keepdim=True))
-        scales[rows] = peaks.div_(_INT8.max).clamp_(min=torch.finfo(torch.float32).tiny)
-        values[rows] = slab.div_(scales[rows]).round_()
-    return Int8Matrix(values, scales[:, 0])
+def fuse_well(first: Matrix, second: Matrix) -> bool:
+    """Whether one matmul can do the work of both without any 4-bit weight taking more memory."""
+    if isinstance(first, Int4Matrix) and isinstance(second, Int4Matrix):
+        return have_same_order(first, second)
+    return not (isinstance(first, Int4Matrix) or isinstance(second, Int4Matrix))
 
 
 def join_outputs(matrices: Sequence[Matrix], dtype: torch.dtype) -> Matrix:
-    """Stacks the rows of several matrices into one. The result is int8 only if all of them are."""
+    """Stacks the rows of several matrices into one. The result is in floats unless all have the same bits."""
     if len(matrices) == 1:
         return matrices[0]
+    int4_parts = [matrix for matrix in matrices if isinstance(matrix, Int4Matrix)]
+    if len(int4_parts) == len(matrices):
+        return join_int4(int4_parts)
     parts = [matrix for matrix in matrices if isinstance(matrix, Int8Matrix)]
     if len(parts) < len(matrices):
         return torch.cat([as_float(matrix, dtype) for matrix in matrices])
@@ -37,6 +33,7 @@ def join_outputs(matrices: Sequence[Matrix], dtype: torch.dtype) -> Matrix:
         torch.cat([part.values for part in parts]),
         torch.cat([part.scales for part in parts]),
         _covering_input(static_inputs) if len(static_inputs) == len(parts) else None,
+        int8_inputs=all(part.int8_inputs for part in parts),
     )
 
 

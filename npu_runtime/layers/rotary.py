@@ -25,6 +25,18 @@ def rotary_table(rope: Rope, size: int, max_positions: int) -> Tensor:
     return torch.from_numpy(np.concatenate([np.cos(angles), np.sin(angles)], axis=1)) * magnitude
 
 
+def rotated_size(rope: Rope, head_size: int) -> int:
+    """The number of each head's features that turn, in an architecture that may leave some as they are."""
+    share = rope.get("partial_rotary_factor", 1)
+    size = int(head_size * share)
+    if not 0 < size <= head_size or size % 2:
+        raise ConfigError(
+            f"config.json: 'partial_rotary_factor' is {share}, which would rotate {size} of a head's "
+            f"{head_size} features; it must give an even number from 2 to {head_size}"
+        )
+    return size
+
+
 def context_length(rope: Rope, max_position_embeddings: int) -> int:
     # Qwen's instructions for turning YaRN on leave `max_position_embeddings` at the unscaled length.
     if rope["rope_type"] == "yarn":

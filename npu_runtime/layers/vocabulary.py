@@ -3,19 +3,23 @@
 Tensor-parallel ranks split the embedding by feature and the head by token, so both end in a gather.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
 from npu_runtime.layers.weights import Weights
 from npu_runtime.platforms.group import Group
 from npu_runtime.platforms.linear import Linear
-from npu_runtime.platforms.operands import Int8Matrix, Matrix, PackedWeight
+from npu_runtime.platforms.matrices import take_rows
+from npu_runtime.platforms.operands import Int4Matrix, Matrix, PackedWeight
 from npu_runtime.platforms.operators import Operators
 
 # The vocabulary size and the hidden size.
 Shape = tuple[int, int]
+
+_ROWS_COMPARED_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -72,20 +76,35 @@ def load_embedding_and_head(
 
 def _are_equal(weights: Weights, names: list[str], shape: Shape) -> bool:
     """As in transformers, two stored tensors that differ are never tied."""
-    return len(names) == 1 or weights.tensor(names[0], *shape).equal(weights.tensor(names[1], *shape))
+    if len(names) == 1:
+        return True
+    for first in range(0, shape[0], _ROWS_COMPARED_AT_ONCE):
+        rows = range(shape[0])[first : first + _ROWS_COMPARED_AT_ONCE]
+        if not torch.equal(*(weights.tensor(name, *shape, part=(rows,)) for name in names)):
+            return False
+    return True
 
 
 def _read_share(weights: Weights, name: str, shape: Shape, dimension: int) -> Matrix:
-    """Reads this rank's rows or columns, padded with zeros so that all ranks have equally many."""
+    """Reads this rank's rows or columns, padded so that all ranks have equally many."""
     part = [range(size) for size in shape]
     share = weights.groups.tensor.padded_share(shape[dimension])
     part[dimension] = part[dimension][share.start : share.stop]
-    matrix = weights.for_vocabulary().matrix(name, *shape, part=tuple(part))
-    padding = len(share) - len(part[dimension])
-    if not padding:
-        return matrix
-    # `F.pad` takes the columns' two sides first, and then those of the rows.
-    sides = (0, padding, 0, 0) if dimension == 1 else (0, 0, 0, padding)
-    if isinstance(matrix, Tensor):
-        return F.pad(matrix, sides)
-    return Int8Matrix(F.pad(matrix.values, sides), F.pad(matrix.scales, sides[2:]))
+    weights = weights.for_vocabulary()
+    if dimension == 1 and weights.stored_bits(name) == 4:
+        # No platform looks tokens up in a 4-bit table.
+        weights = replace(weights, kept_bits=())
+    matrix = weights.matrix(name, *shape, part=tuple(part))
+    if padding := len(share) - len(part[dimension]):
+        # `F.pad` takes the columns' two sides first, and then those of the rows.
+        sides = (0, padding, 0, 0) if dimension == 1 else (0, 0, 0, padding)
+        if isinstance(matrix, Tensor):
+            matrix = F.pad(matrix, sides)
+        elif isinstance(matrix, Int4Matrix):
+            # The gather drops the logits of these copies of the last row.
+            matrix = take_rows(matrix, torch.arange(len(share)).clamp(max=len(part[0]) - 1))
+        else:
+            matrix = replace(
+                matrix, values=F.pad(matrix.values, sides), scales=F.pad(matrix.scales, sides[2:])
+            )
+    return weights.finish([matrix])

@@ -1,5 +1,6 @@
 """A model as its config.json describes it, in terms that all architectures share."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +15,8 @@ from npu_runtime.layers.mlp import MlpSpec
 from npu_runtime.layers.rotary import Rope, context_length
 from npu_runtime.moe.spec import MoeSpec
 from npu_runtime.platforms.group import Group
-from npu_runtime.platforms.traits import LatentShape, ModelShape, RecurrentShape
+from npu_runtime.platforms.traits import IndexerShape, LatentShape, ModelShape, RecurrentShape
+from npu_runtime.validation import quote
 
 _Part = TypeVar("_Part")
 _SLIDING = "sliding_attention"
@@ -33,6 +35,13 @@ class LayerSpec(NamedTuple):
         if not isinstance(self.mixer, AttentionSpec):
             return self
         return self._replace(mixer=replace(self.mixer, window=window))
+
+    def up_to(self, length: int) -> "LayerSpec":
+        """Without a window or an indexer that leaves out no position of a sequence this long."""
+        mixer = self.mixer
+        if isinstance(mixer, LatentAttentionSpec) and mixer.indexer and mixer.indexer.positions >= length:
+            return self._replace(mixer=replace(mixer, indexer=None))
+        return self.with_window(0) if self.window >= length else self
 
 
 class MtpNames(NamedTuple):
@@ -69,18 +78,23 @@ class DecoderSpec:
     mtp: MtpSpec | None = None
 
     def find(self, kind: type[_Part]) -> _Part | None:
-        """The model's first mixer or MLP of this kind. All of one kind are alike, but for their windows."""
+        """The model's first mixer or MLP of this kind. All of one kind have the same sizes."""
         return next((part for layer in self.layers for part in layer if isinstance(part, kind)), None)
 
+    @property
+    def early_layers(self) -> int:
+        """Two of every eight, or four beside experts, where attention is a small share of the bytes."""
+        return len(self.layers) // 8 * (4 if self.find(MoeSpec) else 2)
+
     def as_served(self, config: EngineConfig) -> "DecoderSpec":
-        """With the context that the settings allow, and only the sliding windows that it can outgrow."""
+        """With the context that the settings allow, and only the windows and indexers that it can outgrow."""
         max_context = self.max_context
         if config.disable_sliding_window:
             max_context = min([max_context, *(layer.window for layer in self.layers if layer.window)])
         longest = min(config.max_model_len or max_context, max_context)
-        # Up to the window's length, sliding attention is full attention.
-        layers = tuple(layer.with_window(0) if layer.window >= longest else layer for layer in self.layers)
-        return replace(self, layers=layers, max_context=max_context)
+        layers = tuple(layer.up_to(longest) for layer in self.layers)
+        mtp = self.mtp._replace(layer=self.mtp.layer.up_to(longest)) if self.mtp else None
+        return replace(self, layers=layers, max_context=max_context, mtp=mtp)
 
     def splits_over(self, ranks: int) -> bool:
         return all(layer.mixer.splits_over(ranks) for layer in self.layers)
@@ -102,37 +116,44 @@ class DecoderSpec:
             )
 
     def shape(self, dtype: torch.dtype, config: EngineConfig) -> ModelShape:
-        tp_size, slices = (
-            config.tensor_parallel_size,
-            1 if config.enable_expert_parallel else config.world_size,
-        )
-        latent, recurrent, moe = None, None, self.find(MoeSpec)
-        if mla := self.find(LatentAttentionSpec):
-            heads = (mla.heads // tp_size, 1, mla.latent_size)
-            latent = LatentShape(mla.rope_size, mla.query_size, mla.value_size)
+        ranks = config.tensor_parallel_size
+        attention = self.find(AttentionSpec)
+        mla = self.as_served(config).find(LatentAttentionSpec)
+        if mla:
+            heads = (mla.heads // ranks, 1, mla.latent_size)
         else:
-            attention = self.find(AttentionSpec)
             assert attention
-            query_heads, kv_heads = attention.heads_of(Group(tp_size))
+            query_heads, kv_heads = attention.heads_of(Group(ranks))
             heads = (len(query_heads), len(kv_heads), attention.head_size)
+        recurrent = None
         if net := self.find(DeltaNetSpec):
             recurrent = RecurrentShape(
-                net.taps, net.key_heads // tp_size, net.key_size, net.value_heads // tp_size, net.value_size
+                net.taps, net.key_heads // ranks, net.key_size, net.value_heads // ranks, net.value_size
             )
-        routing, expert_size = (moe.routing, moe.inner_size) if moe else (None, 0)
-        # Uneven slices differ by one.
-        expert_size = 1 if expert_size % slices else expert_size // slices
-        return ModelShape(
+        indexer = mla.indexer if mla else None
+        shape = ModelShape(
             dtype,
             len(self.layers),
             self.hidden_size,
             *heads,
             self.vocab_size,
-            routing,
-            latent,
-            recurrent,
-            self.rotary_size,
-            expert_size,
+            latent=LatentShape(mla.rope_size, mla.query_size, mla.value_size) if mla else None,
+            recurrent=recurrent,
+            rotary_size=self.rotary_size,
+            indexer=IndexerShape(indexer.heads, indexer.head_size, indexer.positions) if indexer else None,
+            sinks=bool(attention and attention.sinks),
+            norms_across_ranks=bool(attention and attention.norms_span_heads),
+        )
+        moe = self.find(MoeSpec)
+        if moe is None:
+            return shape
+        return replace(
+            shape,
+            routing=moe.routing,
+            expert_size=moe.slice_divisor(1 if config.enable_expert_parallel else config.world_size),
+            expert_clamp=moe.clamp,
+            expert_biases=moe.linear_biases,
+            float32_router=moe.float32_router,
         )
 
 
@@ -149,6 +170,21 @@ def attention_spec(config: Any, *, qkv_bias: bool, output_bias: bool, qk_norm: b
 def uniform_spec(config: Any, attention: AttentionSpec, mlp: MlpSpec | MoeSpec) -> DecoderSpec:
     """For models whose layers are all alike."""
     return decoder_spec(config, [LayerSpec(attention, mlp)] * config.num_hidden_layers, attention.head_size)
+
+
+def for_each_layer(config: Any, key: str, meanings: Mapping[str, _Part]) -> list[_Part]:
+    """Translates a key that lists a word for each layer."""
+    words = getattr(config, key)
+    if len(words) != config.num_hidden_layers:
+        raise ConfigError(
+            f"config.json: {key!r} lists {len(words)} layers, but 'num_hidden_layers' is "
+            f"{config.num_hidden_layers}"
+        )
+    if unknown := [word for word in words if word not in meanings]:
+        raise ConfigError(
+            f"config.json: {key!r} cannot hold {quote(unknown[0])}; choose from {', '.join(meanings)}"
+        )
+    return [meanings[word] for word in words]
 
 
 def sliding_window(config: Any) -> int:

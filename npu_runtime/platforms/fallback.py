@@ -10,7 +10,7 @@ from npu_runtime.validation import choose_from, quote
 
 _Operators = TypeVar("_Operators", bound=TorchOperators)
 # "linear" names no method. It is computed by the layers that these methods return.
-_LINEAR_METHODS = ("pack_linear", "pack_tied_head")
+_LINEAR_METHODS = ("pack_linear", "pack_float32_linear", "pack_tied_head")
 
 
 def with_fallbacks(operators: type[_Operators], names: Collection[str]) -> type[_Operators]:
@@ -30,7 +30,7 @@ def with_fallbacks(operators: type[_Operators], names: Collection[str]) -> type[
         methods.update(_LINEAR_METHODS)
     members = {name: getattr(TorchOperators, name) for name in methods - {"linear"}}
     members["avoided_calls"] = frozenset(names).intersection(optional)
-    for table in ("calls", "int8_calls", "optional_calls"):
+    for table in ("calls", "int8_calls", "int4_calls", "optional_calls"):
         members[table] = {
             name: call for name, call in getattr(operators, table).items() if name not in methods
         }

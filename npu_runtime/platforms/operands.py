@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from torch import Size, Tensor
 
+# Fills a query's chosen positions where its context is shorter than their number.
+NO_POSITION = -1
+
 
 class StaticInput(NamedTuple):
     """From calibration: an input x becomes round(x / scale) + offset in int8."""
@@ -21,13 +24,46 @@ class Int8Matrix:
     scales: Tensor
     # A platform may ignore it, and take its scales from each input.
     static_input: StaticInput | None = None
+    # False in W8A16, whose inputs stay floats.
+    int8_inputs: bool = True
 
     @property
     def shape(self) -> Size:
         return self.values.shape
 
 
-Matrix = Tensor | Int8Matrix
+@dataclass(frozen=True)
+class Int4Matrix:
+    """On the host: a weight is (value - zero point) * scale, with a zero point and a scale for each group.
+
+    A group is `group_size` neighbouring columns of one output. The last group may be shorter.
+    """
+
+    values: Tensor  # uint8 [out_features, columns], from 0 to 15
+    scales: Tensor  # float32 [out_features, groups]; a checkpoint's may be zero or negative
+    zero_points: Tensor | None  # uint8 [out_features, groups], from 0 to 16; None if all are 8
+    group_size: int  # a multiple of 32
+    in_features: int
+    # int32 [columns]: the input that each column multiplies. None if column i multiplies input i.
+    # A column that only pads its group names any input, and its values equal the zero point.
+    order: Tensor | None = None
+    # Whether the checkpoint's scheme is W4A8, which quantises each token's inputs to int8. Else W4A16.
+    int8_inputs: bool = False
+
+    @property
+    def shape(self) -> Size:
+        return Size((len(self.values), self.in_features))
+
+
+@dataclass(frozen=True)
+class Mxfp4Matrix(Int4Matrix):
+    """A weight is MXFP4_VALUES[value] * scale. Groups have 32 columns, and no zero points or order."""
+
+
+# The 4-bit floats: a sign, two bits of exponent and one of mantissa.
+MXFP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+
+Matrix = Tensor | Int8Matrix | Int4Matrix
 
 
 @dataclass(frozen=True)
@@ -37,7 +73,7 @@ class PackedWeight:
     data: Tensor
     out_features: int
     in_features: int
-    scales: Tensor | None = None  # if the data is int8
+    scales: Tensor | None = None  # if the data is quantised
 
 
 @dataclass(frozen=True)
@@ -54,6 +90,13 @@ class Routing:
     scale: float = 1.0
 
 
+class ClampedSwiglu(NamedTuple):
+    """Gives g * sigmoid(alpha * g) * (u + 1), with g at most `limit` and u within ±`limit`."""
+
+    alpha: float
+    limit: float
+
+
 @dataclass(frozen=True)
 class Experts:
     """The gated MLPs that this rank holds, of a layer's `total`."""
@@ -62,6 +105,11 @@ class Experts:
     down: PackedWeight
     held: range
     total: int
+    # Both or neither, from `place_expert_biases`. Where ranks slice an expert, all but one have zeros for
+    # its down projection.
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    clamp: ClampedSwiglu | None = None  # None for plain SwiGLU
 
 
 @dataclass(frozen=True)
@@ -102,6 +150,24 @@ class CacheShape:
     head_size: int
     # Above zero in a latent cache, whose "keys" are latents and whose "values" are rotated keys of this size.
     rope_size: int = 0
+    int8: bool = False
+
+
+class StaticScales(NamedTuple):
+    """From calibration, for each feature of each KV head. They are on the device, in the activations' dtype.
+
+    x is stored as round(x * factor) + zero point, and read back as (stored + offset) * scale.
+    """
+
+    factors: Tensor  # [H * D]
+    zero_points: Tensor
+    scales: Tensor  # [1, H * D]
+    offsets: Tensor
+
+
+class CacheCalibration(NamedTuple):
+    keys: StaticScales
+    values: StaticScales
 
 
 @dataclass(frozen=True)
@@ -112,10 +178,26 @@ class KvCache:
     values: Tensor
     shape: CacheShape
     table: int = 0  # which of the step's block tables the layer reads
+    # In an int8 cache: the scale of each token's key, and of its value, for each KV head.
+    key_scales: Tensor | None = None
+    value_scales: Tensor | None = None
+    # A layer with static scales uses these in place of the two above.
+    calibration: CacheCalibration | None = None
+    # In a layer that has an indexer, from `allocate_index_keys`. They share the slots of the other keys.
+    index_keys: Tensor | None = None
+
+    @property
+    def scales(self) -> list[Tensor]:
+        return [tensor for tensor in (self.key_scales, self.value_scales) if tensor is not None]
+
+    @property
+    def scale_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.scales)
 
     @property
     def nbytes(self) -> int:
-        return self.keys.nbytes + self.values.nbytes
+        index_bytes = 0 if self.index_keys is None else self.index_keys.nbytes
+        return self.keys.nbytes + self.values.nbytes + self.scale_bytes + index_bytes
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,9 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
+from npu_runtime.platforms.group import Group
 from npu_runtime.platforms.linear import Linear
+from npu_runtime.platforms.lora import LoraShape, LoraSlots
 from npu_runtime.platforms.operands import (
     CacheShape,
     Decay,
@@ -26,18 +28,24 @@ from npu_runtime.platforms.operands import (
     Routing,
     StateShape,
 )
-from npu_runtime.step import SamplingBatch, Step
+from npu_runtime.platforms.quantisers import quantise_int4, quantise_int8
+from npu_runtime.step import SamplingBatch, Step, TextStep
 
 _Made = TypeVar("_Made")
 
+# Only vision towers, and the models that embed or score texts, use these.
+POOLING_OPERATOR_NAMES = ("add_layer_norm", "gelu", "packed_attention", "mean_rows")
 # The names that `fallback_operators` takes and `doctor` lists. Each is a method of `Operators`, except
 # "linear", which stands for the layers that `pack_linear` returns.
 OPERATOR_NAMES = (
     "embed",
     "linear",
+    "add_lora",
     "select_rows",
     "rms_norm",
     "add_rms_norm",
+    "rms_norm_across",
+    "layer_norm",
     "swiglu",
     "gate",
     "add",
@@ -45,6 +53,8 @@ OPERATOR_NAMES = (
     "write_kv",
     "paged_attention",
     "latent_attention",
+    "choose_positions",
+    "sparse_attention",
     "causal_conv1d",
     "gated_delta_rule",
     "route",
@@ -52,6 +62,7 @@ OPERATOR_NAMES = (
     "top_k_top_p",
     "sample",
     "report",
+    *POOLING_OPERATOR_NAMES,
 )
 
 
@@ -60,6 +71,8 @@ class Operators(ABC):
     calls: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     # The further calls that an operator needs for int8 weights.
     int8_calls: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    # The same for 4-bit weights.
+    int4_calls: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     # The calls that an operator can do without, at some cost in speed. `fallback_operators` may name them.
     optional_calls: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     # The optional calls that `fallback_operators` has named.
@@ -72,7 +85,11 @@ class Operators(ABC):
         self.dtype = dtype
         self._of_this_step: dict[Hashable, tuple[Tensor | None, Any]] = {}
 
-    # Loading. Arguments are host tensors, and weights are int8 or already have `self.dtype`.
+    # Loading. Arguments are host tensors, and weights are quantised or already have `self.dtype`.
+
+    def quantise(self, matrix: Tensor, bits: int) -> Matrix:
+        """Quantises a float matrix of any dtype to 8 or 4 bits. Only `pack_` methods read the result."""
+        return quantise_int8(matrix) if bits == 8 else quantise_int4(matrix)
 
     @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -95,6 +112,10 @@ class Operators(ABC):
         """Makes a linear layer of an [out_features, in_features] weight, in the platform's layout."""
 
     @abstractmethod
+    def pack_float32_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """Makes a linear layer whose sums and outputs are float32, for a router that asks for that."""
+
+    @abstractmethod
     def pack_embedding(self, weight: Matrix) -> PackedWeight:
         """Lays a [V, width] table out for `embed`."""
 
@@ -104,15 +125,30 @@ class Operators(ABC):
 
     @abstractmethod
     def pack_experts(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:
-        """Stacks one projection of `count` experts for `experts`. Either all are int8, or none is."""
+        """Stacks one projection of `count` experts for `experts`.
+
+        All have one format. If that is int4, all have the same group size and equally many columns.
+        """
+
+    def place_expert_biases(self, biases: Tensor, stack: PackedWeight) -> Tensor:
+        """Moves the [held, outputs] biases of this stack to the device, in the form that `experts` takes."""
+        return self.place(biases)
 
     @abstractmethod
     def pack_heads(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
         """Stacks a matrix for each of `count` heads, for `latent_attention`."""
 
     @abstractmethod
+    def allocate_lora(self, shape: LoraShape) -> LoraSlots:
+        """Allocates one linear layer's empty slots for adapters, in the platform's layout."""
+
+    @abstractmethod
     def allocate_kv(self, shape: CacheShape) -> KvCache:
         """Allocates one layer's zeroed KV cache, in the platform's layout."""
+
+    @abstractmethod
+    def allocate_index_keys(self, shape: CacheShape) -> Tensor:
+        """Allocates an indexer's zeroed keys, which have one head, in the platform's layout."""
 
     @abstractmethod
     def allocate_state(self, shape: StateShape) -> RecurrentState:
@@ -172,6 +208,13 @@ class Operators(ABC):
         """Looks up each token's row of the embedding, and multiplies it by `scale`."""
 
     @abstractmethod
+    def add_lora(self, out: Tensor, x: Tensor, lora: LoraSlots, slots: Tensor) -> Tensor:
+        """Adds the update of each row's adapter to `out`, a linear layer's result for `x`. May overwrite it.
+
+        No other slot affects a row, and a row with NO_ADAPTER keeps its values.
+        """
+
+    @abstractmethod
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         """Copies these rows of [T, width]."""
 
@@ -190,8 +233,22 @@ class Operators(ABC):
         """Returns the norm of `x + residual`, and that sum. May overwrite `residual`."""
 
     @abstractmethod
+    def rms_norm_across(
+        self, parts: Sequence[Tensor], weights: Sequence[Tensor], epsilon: float, group: Group
+    ) -> list[Tensor]:
+        """Normalises each [T, width] part by the mean of its mean squares on all ranks, in one collective."""
+
+    @abstractmethod
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        """Gives each row of [T, width] a mean of zero and a variance of one, and then its weight and bias."""
+
+    @abstractmethod
     def swiglu(self, x: Tensor) -> Tensor:
         """Multiplies the SiLU of the first half of [T, 2 * width] by its second half."""
+
+    def linear_swiglu(self, x: Tensor, gate_up: Callable[[Tensor], Tensor]) -> Tensor:
+        """Applies `swiglu` to a linear layer's outputs. A platform may do both in one kernel."""
+        return self.swiglu(gate_up(x))
 
     @abstractmethod
     def gate(self, x: Tensor, gate: Tensor, silu: bool) -> Tensor:
@@ -218,11 +275,19 @@ class Operators(ABC):
 
     @abstractmethod
     def paged_attention(
-        self, query: Tensor, key: Tensor, value: Tensor, cache: KvCache, step: Step, scale: float
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: KvCache,
+        step: Step,
+        scale: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Computes causal attention of [T, H, D] queries, within `step.window` if that is set.
 
-        The queries' own `key` and `value` are in the cache already.
+        The queries' own `key` and `value` are in the cache already. `sinks` is [H], from `place`: one more
+        score for each head, not multiplied by `scale`, which takes its share of the softmax and has no value.
         """
 
     @abstractmethod
@@ -238,6 +303,37 @@ class Operators(ABC):
         """Computes causal attention over a latent cache.
 
         The queries absorb the keys' projection, so no cached latent is ever expanded to a key.
+        """
+
+    @abstractmethod
+    def write_index_keys(self, keys: Tensor, cache: KvCache, slots: Tensor) -> None:
+        """Stores each token's [1, D] key of the indexer in its cache slot."""
+
+    @abstractmethod
+    def choose_positions(
+        self, query: Tensor, weights: Tensor, cache: KvCache, step: Step, count: int
+    ) -> Tensor:
+        """Returns the int32 [T, count] best positions up to each query's own, and then NO_POSITION.
+
+        A position's score is the sum over the [T, H, D] query's heads of relu(head . index key), each times
+        its entry in the [T, H] `weights`. Their order is the platform's own. No key after a query affects it,
+        even if that key is NaN.
+        """
+
+    @abstractmethod
+    def sparse_attention(
+        self,
+        query: Tensor,
+        query_rope: Tensor,
+        up: LatentProjections,
+        chosen: Tensor,
+        cache: KvCache,
+        step: Step,
+        scale: float,
+    ) -> Tensor:
+        """As `latent_attention`, over the positions that `choose_positions` gave in this layer or another.
+
+        A query has at least one position, none after its own, and NO_POSITION only at the end.
         """
 
     @abstractmethod
@@ -267,11 +363,54 @@ class Operators(ABC):
     def experts(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
         """Returns the weighted sum of each token's experts. Experts on other ranks add nothing."""
 
+    # Pooling models and vision towers.
+
+    @abstractmethod
+    def add_layer_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, epsilon: float
+    ) -> Tensor:
+        """Returns the `layer_norm` of `x + residual`."""
+
+    @abstractmethod
+    def gelu(self, x: Tensor, with_tanh: bool = False) -> Tensor:
+        """Applies the GELU to [T, width]: the exact one, or its approximation with tanh."""
+
+    def linear_gelu(self, x: Tensor, linear: Callable[[Tensor], Tensor], with_tanh: bool = False) -> Tensor:
+        """Applies `gelu` to a linear layer's outputs. A platform may do both in one kernel."""
+        return self.gelu(linear(x), with_tanh)
+
+    @abstractmethod
+    def packed_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, step: TextStep, scale: float, is_causal: bool
+    ) -> Tensor:
+        """Computes the attention of [T, H, D] queries to the keys of their own text.
+
+        No other text affects the result, even if it holds NaN.
+        """
+
+    @abstractmethod
+    def mean_rows(self, x: Tensor, step: TextStep) -> Tensor:
+        """Averages each text's rows of [T, width], with float32 sums."""
+
+    # These two run once for each patch, in PyTorch on every platform, and never in a graph.
+
+    @abstractmethod
+    def normalise_pixels(self, pixels: Tensor, scales: Tensor, shifts: Tensor, dtype: torch.dtype) -> Tensor:
+        """Moves [T, width] bytes to the device, and scales and shifts each column in float32."""
+
+    @abstractmethod
+    def blend_rows(self, table: Tensor, rows: Tensor, shares: Tensor) -> Tensor:
+        """Sums the [T, N] `rows` of the table, each times its float32 share."""
+
     # Bookkeeping. Only `cpu` has kernels for these, and `fallback_operators` does not name them.
 
     @abstractmethod
     def tally(self, counts: Tensor, ids: Tensor) -> None:
         """Adds one to the float32 count of each id."""
+
+    @abstractmethod
+    def copy_rows(self, target: Tensor, x: Tensor) -> None:
+        """Copies [T, width] into a view of memory from `allocate_rows`."""
 
     @abstractmethod
     def concat(self, parts: Sequence[Tensor]) -> Tensor:

@@ -65,6 +65,13 @@ class Platform(ABC):
         A replay takes a step with the same tensors, refilled. Its result is valid until the next step.
         """
 
+    def capture_on_demand(self, forward: Callable[[Step], Result], step: Step) -> Callable[[Step], Result]:
+        """Like `capture`, for a `forward` that has already been captured for a larger step.
+
+        A platform whose captures take only milliseconds may put this one off until its first replay.
+        """
+        return self.capture(forward, step)
+
     @abstractmethod
     def capture_pieces(self, forward: Callable[[Cut], Result]) -> Callable[[Step], Result]:
         """Records `forward` as the pieces between its cuts, and returns their replay.
@@ -72,6 +79,10 @@ class Platform(ABC):
         A replay takes any step with no more tokens than the pieces have, and gives it to the eager work
         between them. Its result is valid until the next step.
         """
+
+    def run_once(self, forward: Callable[[Step], Result], step: Step) -> Result:
+        """Runs a step that no graph fits."""
+        return forward(step)
 
     def rehearse_pieces(self, forwards: list[Callable[[Cut], object]]) -> None:
         """Takes as much memory as their graphs would. The first is the largest, and the others reuse it."""

@@ -14,6 +14,22 @@ NO_SEAT = -1
 _next_revision = count(1).__next__
 
 
+class PlacedImage(NamedTuple):
+    """An image in a prompt."""
+
+    key: str  # names its content
+    # From its first token that the tower fills to its last. Tiles have text between them.
+    begin: int
+    end: int
+    tiles: tuple[int, int, int]  # their number, and the rows and columns of tokens in each
+    rotary_offset: int  # what the tokens after it add to their positions for RoPE
+    pixels: bytearray | None = None  # only rank 0 has them
+
+    @property
+    def tokens(self) -> int:
+        return math.prod(self.tiles)
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     token_ids: list[int]  # the prompt, then the tokens generated so far
@@ -28,6 +44,11 @@ class Sequence:
     # For prompt logprobs: the positions whose logits have yet to score the prompt token after them.
     unscored: range = range(0)
     num_prompt_logprobs: int = 0  # how many of the likeliest tokens to report at each of those
+    images: tuple[PlacedImage, ...] = ()
+
+    # Set before it is scheduled, if it has a LoRA adapter. The digest stands for that one's name and weights.
+    adapter_slot: int = 0  # NO_ADAPTER of step.py, which imports torch
+    adapter_digest: bytes = b""
 
     # The scheduler writes these.
     priority: float = math.inf  # the lowest number goes first
@@ -51,6 +72,13 @@ class Sequence:
     def precedence(self) -> tuple[float, int]:
         """The sequence with the highest value is preempted first."""
         return self.priority, self.arrival
+
+    def rotary_offset_at(self, position: int) -> int:
+        """For a token of text, or the first of an image."""
+        for image in reversed(self.images):
+            if image.end <= position:
+                return image.rotary_offset
+        return 0
 
     @property
     def num_generated(self) -> int:
@@ -78,6 +106,11 @@ class Chunk(NamedTuple):
     def samples(self) -> bool:
         """Whether the step yields a token for this chunk. Ask before that token is appended."""
         return self.end == len(self.sequence.token_ids)
+
+    @property
+    def images(self) -> list[PlacedImage]:
+        """Those that it has a part of."""
+        return [image for image in self.sequence.images if image.begin < self.end and self.begin < image.end]
 
     @property
     def scored_positions(self) -> range:
@@ -129,8 +162,46 @@ class Batch:
         return bool(self.chunks) and any(chunk.scored_positions for chunk in self.chunks)
 
     @property
+    def has_images(self) -> bool:
+        return bool(self.chunks) and any(chunk.images for chunk in self.chunks)
+
+    @property
+    def has_adapters(self) -> bool:
+        return any(sequence.adapter_slot for sequence in self.sequences)
+
+    @property
     def num_tokens(self) -> int:
         return len(self.decoding) + sum(end - begin for _, begin, end in self.chunks)
+
+
+class SwapOrder(NamedTuple):
+    """Tells every rank to go on loading a LoRA adapter. A new number begins another swap."""
+
+    number: int
+    folder: str
+    slot: int  # NO_ADAPTER while it is only to be read
+    is_idle: bool  # whether the engine has no step to run, so that a rank may wait a little
+
+
+class SwapReport(NamedTuple):
+    digest: str | None = None  # of the weights, once they are read
+    is_copied: bool = False
+    error: str | None = None
+
+
+class TowerOrder(NamedTuple):
+    """Tells a replica's ranks to go on with an image, or to begin one in its place."""
+
+    key: str
+    tiles: tuple[int, int, int]
+    is_new: bool
+    dropped: list[str]  # the keys of the outputs to free first
+    multiplications: int = 0  # the most that it may take, unless its first slice takes more
+
+
+class TowerReport(NamedTuple):
+    multiplications: int
+    is_finished: bool
 
 
 class ScoredToken(NamedTuple):

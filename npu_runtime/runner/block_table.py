@@ -18,6 +18,7 @@ class BlockTable:
         """Both copies start out as zeros, which is PADDING_BLOCK."""
         self._staged = Staged(platform, torch.int32, {"blocks": (rows, width)})
         self.host = self._staged.host["blocks"]
+        self._entries = self.host.data
         self.device = self._staged.device["blocks"]
         self.window = window
         self._block_size = block_size
@@ -55,6 +56,11 @@ class BlockTable:
         columns, offsets = np.divmod(positions, self._block_size)
         slots: NDArray[np.int32] = self.host[rows, columns] * self._block_size + offsets
         return slots
+
+    def slot(self, row: int, position: int) -> int:
+        """Like `slots`, for one token and without NumPy."""
+        column, offset = divmod(position, self._block_size)
+        return self._entries[row, column] * self._block_size + offset
 
     def write(self, row: int, blocks: list[int]) -> None:
         entries = self.host[row]

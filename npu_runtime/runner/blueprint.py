@@ -1,9 +1,12 @@
 """Builds one rank's layers from the settings: on its device at start-up, and without memory for `plan`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from npu_runtime.cache_spec import CacheSpec
 from npu_runtime.distributed.groups import form_groups
+from npu_runtime.errors import ConfigError
+from npu_runtime.layers.projection import LoraTargets
 from npu_runtime.layers.weights import TensorSource, Weights
 from npu_runtime.models.decoder import Decoder
 from npu_runtime.models.spec import DecoderSpec
@@ -23,6 +26,8 @@ from npu_runtime.speculation.proposer import HeadProposer
 
 class Blueprint:
     def __init__(self, spec: DecoderSpec, traits: Traits) -> None:
+        traits.check_cache_dtype()
+        _check_lora_dtype(traits)
         self._spec = spec.as_served(traits.config)
         self._traits = traits
         limits = resolve_limits(traits.config, self._spec, traits)
@@ -50,8 +55,19 @@ class Blueprint:
         dispatcher = Dispatcher(self.dispatch, ops, groups, mc2, expert_load)
         target = Target(self._spec, self.limits.max_positions, dispatcher)
         separate_head = load_separate_head(weights, target, self._traits, head)
-        model = Decoder(weights, self._spec, self.limits.max_positions, dispatcher)
+        # A draft head gets no adapters. Its drafts are checked by the model, which has them.
+        lora = LoraTargets(config.lora_slots, config.max_lora_rank) if config.enable_lora else None
+        model = Decoder(replace(weights, lora=lora), self._spec, self.limits.max_positions, dispatcher)
         return model, load_head_proposer(config.speculative_config, weights, model, separate_head)
+
+
+def _check_lora_dtype(traits: Traits) -> None:
+    asked = traits.config.lora_dtype
+    own = str(traits.dtype).removeprefix("torch.")
+    if asked not in ("auto", own):
+        raise ConfigError(
+            f"model.json: 'lora_dtype' cannot be {asked}: adapters have the model's type, {own}"
+        )
 
 
 def cache_spec_of(model: Decoder, head: HeadProposer | None) -> CacheSpec:

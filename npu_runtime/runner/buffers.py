@@ -3,6 +3,7 @@
 The buffers keep their contents. While a batch has the same rows, a step writes only positions and new blocks.
 """
 
+from array import array
 from dataclasses import replace
 from itertools import compress, count
 from operator import attrgetter, ne
@@ -16,7 +17,7 @@ from npu_runtime.runner.block_table import BlockTable
 from npu_runtime.runner.seats import FLOAT_SETTINGS, INTEGER_SETTINGS, Seating, Seats
 from npu_runtime.runner.staging import Staged
 from npu_runtime.sampling.randomness import uniforms
-from npu_runtime.step import GREEDY, PADDING_SLOT, Purpose, SamplingBatch, SamplingOptions, Step
+from npu_runtime.step import GREEDY, NO_ADAPTER, PADDING_SLOT, Purpose, SamplingBatch, SamplingOptions, Step
 
 # Fields of Step, by what they have one value for.
 _PER_TOKEN = ("token_ids", "next_token_ids", "positions", "slots", "active")
@@ -27,7 +28,10 @@ _SAMPLING = ("seats", "lengths", *INTEGER_SETTINGS)
 # share the second.
 _PER_PASS = ("positions", "slots", "context_lens")
 _OF_ALL_PASSES = ("token_ids", "active", "query_ends", "query_lens")
+# A step on a CPU evicts NumPy's code from the caches, so a loop is quicker for up to this many tokens.
+_MOST_TOKENS_WITHOUT_NUMPY = 16
 _revision_of = attrgetter("revision")
+_images_of = attrgetter("images")
 
 
 class StepShape(NamedTuple):
@@ -70,10 +74,16 @@ class StepBuffers:
             **dict.fromkeys((*_PER_SEQUENCE, *pass_fields), (shape.sequences,)),
             **dict.fromkeys((*_PER_SAMPLED_ROW, *_SAMPLING), (rows,)),
         }
+        adapter_shapes = {"adapter_slots": (shape.tokens,), "sampled_adapter_slots": (rows,)}
+        if not limits.max_loras:
+            adapter_shapes.clear()
+        rotary_shapes = {"rotary_positions": (shape.tokens,)} if limits.has_mrope else {}
+        integer_shapes |= adapter_shapes | rotary_shapes
         self._integers = Staged(platform, torch.int32, integer_shapes)
         self._floats = Staged(platform, torch.float32, dict.fromkeys(("uniform", *FLOAT_SETTINGS), (rows,)))
         host = self._integers.host
         device = self._integers.device
+        self._views = {name: values.data for name, values in host.items()}
         if self._passes:
             host["passes query_ends"][:] = range(1, shape.sequences + 1)
             host["passes query_lens"][:] = 1
@@ -81,7 +91,8 @@ class StepBuffers:
         self._tables = [
             BlockTable(platform, shape.sequences, width, limits.block_size, each) for each in windows
         ]
-        self._tensors = {name: device[name] for name in (*_PER_TOKEN, *_PER_SEQUENCE, *_PER_SAMPLED_ROW)}
+        fields = (*_PER_TOKEN, *_PER_SEQUENCE, *_PER_SAMPLED_ROW, *adapter_shapes, *rotary_shapes)
+        self._tensors = {name: device[name] for name in fields}
         self._sampling = SamplingBatch(
             **{name: device[name] for name in _SAMPLING},
             **self._floats.device,
@@ -112,16 +123,11 @@ class StepBuffers:
             self._lay_out(batch, seating)
         self._write_changed_rows(batch.sequences)
         self._write_positions(batch)
-        if depth:
-            np.add(host["positions"], 1, out=host["lengths"])
-            host["history_places"][:] = host["seats"] * self._seats.history.shape[1] + host["positions"]
-        else:
-            host["lengths"][:] = host["context_lens"]
         if seating.options.random:
             self._floats.host["uniform"][:] = uniforms(
                 self._random_keys, host["lengths"] - host["prompt_lens"]
             )
-        context_lens = tuple(host["context_lens"].tolist())
+        context_lens = tuple(self._views["context_lens"])
         sampling = self._sampling
         if self._options is None:
             sampling = replace(sampling, options=seating.options, longest=max(context_lens))
@@ -137,6 +143,7 @@ class StepBuffers:
             host_context_lens=context_lens,
             host_block_table=table.host,
             draft_passes=(),
+            images=(),
             other_tables=(),
             cut=None,
             window=table.window,
@@ -161,7 +168,7 @@ class StepBuffers:
                 token_ids += [token_id, *sequence.drafts, *filler][: 1 + depth]
             for sequence, begin, end in batch.chunks:
                 token_ids += sequence.token_ids[begin:end] + filler
-        self._integers.host["token_ids"][: self._real_tokens] = token_ids
+        self._views["token_ids"][: self._real_tokens] = memoryview(array("i", token_ids))
         if self._limits.has_draft_head:
             self._write_next_tokens(batch)
         self._integers.upload()
@@ -192,8 +199,17 @@ class StepBuffers:
         if self._passes:
             host["passes active"][:] = np.arange(shape.sequences) < rows
         host["last_rows"][:] = np.arange(shape.tokens) if shape.depth else query_ends - 1
+        if self._limits.max_loras:
+            self._write_adapter_slots(batch)
         self._write_settings(seating)
         self._seating = seating
+
+    def _write_adapter_slots(self, batch: Batch) -> None:
+        host = self._integers.host
+        by_row = np.full(self._shape.sequences, NO_ADAPTER, np.int32)
+        by_row[: len(batch)] = [sequence.adapter_slot for sequence in batch.sequences]
+        host["adapter_slots"][:] = by_row.take(self._owners)
+        host["sampled_adapter_slots"][:] = host["adapter_slots"].take(host["last_rows"])
 
     def _write_settings(self, seating: Seating) -> None:
         """Copies each sampled row's settings from its seat."""
@@ -235,16 +251,52 @@ class StepBuffers:
 
     def _write_positions(self, batch: Batch) -> None:
         """Writes each token's position, and where its key and value go in each block table."""
-        host = self._integers.host
         begins = batch.positions + [chunk.begin for chunk in batch.chunks]
+        for table in self._tables:
+            if table.window:
+                table.slide_window(begins)
+        if self._shape.tokens == self._shape.sequences <= _MOST_TOKENS_WITHOUT_NUMPY:
+            self._write_single_tokens(begins)
+        else:
+            self._write_runs_of_tokens(begins)
+        if self._limits.has_mrope:
+            self._write_rotary_positions(batch.sequences, begins)
+
+    def _write_rotary_positions(self, sequences: list[Sequence], begins: list[int]) -> None:
+        """Between images and after them, RoPE is the usual one at an offset. A step with an image's own
+        tokens does not read these.
+        """
+        rotary = self._views["rotary_positions"]
+        rotary[:] = self._views["positions"]
+        for row in compress(count(), map(_images_of, sequences)):
+            offset = sequences[row].rotary_offset_at(begins[row])
+            for token in range(self._query_ends[row - 1] if row else 0, self._query_ends[row]):
+                rotary[token] += offset
+
+    def _write_single_tokens(self, positions: list[int]) -> None:
+        views = self._views
+        padding = [0] * (self._shape.sequences - len(positions))
+        for row, position in enumerate(positions + padding):
+            views["positions"][row] = position
+            views["context_lens"][row] = position + 1
+            views["lengths"][row] = position + 1
+        for name, table in zip(self._slot_fields, self._tables, strict=True):
+            for row, position in enumerate(positions):
+                views[name][row] = table.slot(row, position)
+
+    def _write_runs_of_tokens(self, begins: list[int]) -> None:
+        host = self._integers.host
         self._begins[: len(begins)] = begins
         np.add(self._begins, host["query_lens"], out=host["context_lens"])
         np.add(self._begins.take(self._owners), self._offsets, out=host["positions"])
         real = self._real_tokens
-        for index, table in enumerate(self._tables):
-            if table.window:
-                table.slide_window(begins)
-            host[self._slot_fields[index]][:real] = table.slots(self._owners[:real], host["positions"][:real])
+        for name, table in zip(self._slot_fields, self._tables, strict=True):
+            host[name][:real] = table.slots(self._owners[:real], host["positions"][:real])
+        if self._shape.depth:
+            np.add(host["positions"], 1, out=host["lengths"])
+            host["history_places"][:] = host["seats"] * self._seats.history.shape[1] + host["positions"]
+        else:
+            host["lengths"][:] = host["context_lens"]
 
     def _on_table(self, index: int, step: Step) -> Step:
         table = self._tables[index]
@@ -282,6 +334,7 @@ class StepBuffers:
             query_ends=device["passes query_ends"],
             query_lens=device["passes query_lens"],
             positions=device[f"pass {index} positions"],
+            rotary_positions=None,
             slots=device[f"pass {index} slots"],
             context_lens=device[f"pass {index} context_lens"],
             peer_tokens=step.peer_tokens // (1 + step.depth),

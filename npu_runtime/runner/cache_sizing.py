@@ -27,13 +27,16 @@ class CacheBytes(NamedTuple):
     """What one layer needs for one block or one slot, in the platform's layout."""
 
     kv: int
+    kv_scales: int  # of an int8 cache
     matrices: int
     conv_window: int
     head_kv: int
     head_hidden: int
+    index_keys: int = 0
 
     def per_block(self, spec: CacheSpec) -> int:
-        return spec.layers_per_table * self.kv + self.head_kv
+        index_bytes = len(spec.index_sizes) * self.index_keys
+        return spec.layers_per_table * (self.kv + self.kv_scales) + index_bytes + self.head_kv
 
     def per_slot(self, spec: CacheSpec) -> int:
         return len(spec.state_layers) * (self.matrices + self.conv_window) + self.head_hidden
@@ -101,6 +104,11 @@ class CacheSizer:
     def scratch_layout(self, blocks: int) -> CacheLayout:
         """With a state for every seat, for the profile run."""
         return self._fixed(blocks, self._running_slots)
+
+    def bytes_of(self, layout: CacheLayout) -> int:
+        """For a layout whose blocks and states share no memory."""
+        block_bytes = layout.num_blocks * self.sizes.per_block(self.spec)
+        return block_bytes + layout.slot_rows * self.sizes.per_slot(self.spec)
 
     def longest_request(self, layout: CacheLayout) -> int:
         """The most tokens, up to `max_model_len`, with which one sequence fits by itself."""
@@ -210,10 +218,11 @@ class CacheSizer:
     def _overlaid(self, budget: int) -> CacheLayout:
         sizes = self.sizes
         overlay = Overlay.of(self.spec, sizes, self.limits.padding_blocks)
-        # The convolution's windows and a draft head's tensors are small, and have memory of their own.
+        # The convolution's windows, the scales and a draft head's tensors have memory of their own.
         row_bytes = self.spec.layers_per_table * (sizes.matrices + sizes.conv_window) + sizes.head_hidden
-        fixed_bytes = overlay.total_rows(0) * row_bytes + self.limits.padding_blocks * sizes.head_kv
-        page_bytes = 2 * overlay.page_rows * row_bytes + overlay.blocks_per_page * sizes.head_kv
+        own_block_bytes = self.spec.layers_per_table * sizes.kv_scales + sizes.head_kv
+        fixed_bytes = overlay.total_rows(0) * row_bytes + self.limits.padding_blocks * own_block_bytes
+        page_bytes = 2 * overlay.page_rows * row_bytes + overlay.blocks_per_page * own_block_bytes
         affordable = (budget - fixed_bytes) // page_bytes
         pages = self._count_pages(affordable, overlay.blocks_per_page, len(overlay.first_slots(0)))
         return self._shared(pages, overlay.blocks_per_page, overlay.first_slots(pages), overlay.page_rows)

@@ -84,24 +84,30 @@ class Caches:
         for table in range(len(self.layout.windows)):
             slots = step.on_table(table).slots[first:end].clone()
             for cache in self.kv:
-                self._ops.clear_kv(cache, slots)
+                self._clear(cache, slots)
             if self.head and not table:
-                self._ops.clear_kv(self.head.kv, slots)
+                self._clear(self.head.kv, slots)
         # A head's entry is made from the token after it, so the entry before these tokens is spoilt too.
         size = self.layout.block_size
         column, offset = divmod(step.host_context_lens[row] - (end - first) - 1, size)
         if self.head and column >= 0:
-            self._ops.clear_kv(self.head.kv, step.block_table[row, column : column + 1] * size + offset)
+            self._clear(self.head.kv, step.block_table[row, column : column + 1] * size + offset)
 
     def erase_padding(self) -> None:
         """Clears what padding rows write. A NaN would stay there, and real rows read the padding block."""
         count = self.layout.padding_blocks * self.layout.block_size
         slots = self._ops.place_integers(torch.arange(count, dtype=torch.int32))
         for cache in self._all_kv():
-            self._ops.clear_kv(cache, slots)
+            self._clear(cache, slots)
         self._carry_out_one(ClearState(PADDING_SLOT))
         if self.head:
             self.head.hidden[PADDING_SLOT].zero_()
+
+    def _clear(self, cache: KvCache, slots: Tensor) -> None:
+        self._ops.clear_kv(cache, slots)
+        if cache.index_keys is not None:
+            zeros = self._ops.allocate_rows(len(slots), 1, self.spec.index_sizes[0])
+            self._ops.write_index_keys(zeros, cache, slots)
 
     def _all_kv(self) -> list[KvCache]:
         return [*self.kv, self.head.kv] if self.head else self.kv
@@ -156,17 +162,32 @@ def _independent_copies(commands: deque[CacheCommand]) -> list[CopyState]:
 def measure_bytes(ops: Operators, spec: CacheSpec, block_size: int) -> CacheBytes:
     """Allocates one block and one slot, since the platform chooses their dtype and their padding."""
     state = _allocate_state(ops, spec.state_layers[0], 1) if spec.state_layers else None
+    block = _allocate_kv(ops, spec.kv, 1, block_size)
+    index_keys = _allocate_index_keys(ops, spec.index_sizes[0], block.shape) if spec.index_sizes else None
     return CacheBytes(
-        kv=_allocate_kv(ops, spec.kv, 1, block_size).nbytes,
+        kv=block.nbytes - block.scale_bytes,
+        kv_scales=block.scale_bytes,
         matrices=state.matrices.nbytes if state else 0,
         conv_window=state.window.nbytes if state else 0,
         head_kv=_allocate_kv(ops, spec.head.kv, 1, block_size).nbytes if spec.head else 0,
         head_hidden=ops.allocate_rows(1, spec.head.hidden_size).nbytes if spec.head else 0,
+        index_keys=0 if index_keys is None else index_keys.nbytes,
     )
 
 
 def _allocate_kv(ops: Operators, spec: KvSpec, blocks: int, block_size: int) -> KvCache:
-    return ops.allocate_kv(CacheShape(blocks, block_size, spec.kv_heads, spec.head_size, spec.rope_size))
+    shape = CacheShape(blocks, block_size, spec.kv_heads, spec.head_size, spec.rope_size, spec.int8)
+    return _with_index_keys(ops, ops.allocate_kv(shape), spec)
+
+
+def _with_index_keys(ops: Operators, cache: KvCache, spec: KvSpec) -> KvCache:
+    if not spec.index_size:
+        return cache
+    return replace(cache, index_keys=_allocate_index_keys(ops, spec.index_size, cache.shape))
+
+
+def _allocate_index_keys(ops: Operators, size: int, beside: CacheShape) -> Tensor:
+    return ops.allocate_index_keys(CacheShape(beside.blocks, beside.block_size, 1, size))
 
 
 def _allocate_state(ops: Operators, spec: StateSpec, slots: int) -> RecurrentState:
@@ -180,6 +201,8 @@ def _allocate_apart(ops: Operators, spec: CacheSpec, layout: CacheLayout, is_scr
     kv: list[KvCache] = []
     for _ in range(spec.layers_per_table):
         kv.append(kv[0] if is_scratch and kv else _allocate_kv(ops, spec.kv, blocks, layout.block_size))
+    if spec.index_sizes:
+        kv = [_with_index_keys(ops, cache, layer) for cache, layer in zip(kv, spec.kv_layers, strict=True)]
     states: list[RecurrentState] = []
     for layer in spec.state_layers:
         states.append(states[0] if is_scratch and states else _allocate_state(ops, layer, layout.slot_rows))
@@ -199,7 +222,9 @@ def _allocate_overlaid(ops: Operators, spec: CacheSpec, layout: CacheLayout) -> 
         keys, values = _views_as_blocks(
             matrices, kv.keys, shape.blocks, overlay.half_ends(layout.block_pages)
         )
-        tensors.kv.append(KvCache(keys, values, shape))
+        scales = [ops.zeros((shape.blocks, *block.shape[1:]), block.dtype) for block in kv.scales]
+        key_scales, value_scales = scales or (None, None)
+        tensors.kv.append(KvCache(keys, values, shape, key_scales=key_scales, value_scales=value_scales))
         layers = min(overlay.layers, len(spec.state_layers) - len(tensors.states))
         if not layers:
             continue

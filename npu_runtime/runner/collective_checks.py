@@ -81,7 +81,7 @@ class CollectiveChecks:
             self._platform,
             self._sizes,
             lambda bench: bench.mc2(exchange, self._rank, self._tokens_per_rank),
-            int8=any(each.format is not Format.FLOAT for each in self._sizes.experts),
+            quantised=any(each.format is not Format.FLOAT for each in self._sizes.experts),
         )
         return _worst_of_all_ranks(outcome)
 

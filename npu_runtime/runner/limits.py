@@ -22,6 +22,8 @@ class Limits:
     max_depth: int = 0  # the most drafts for one sequence in a step
     max_verified_tokens: int = 0  # the most tokens in a step with drafts
     has_draft_head: bool = False
+    max_loras: int = 0  # the slots for LoRA adapters
+    has_mrope: bool = False  # whether images shift the positions for RoPE
 
     @property
     def max_positions(self) -> int:
@@ -62,6 +64,7 @@ def resolve_limits(config: EngineConfig, spec: DecoderSpec, traits: Traits) -> L
         max_depth=_resolve_depth(speculation, min(traits.max_depth, tokens - 1), spec),
         max_verified_tokens=min(tokens, useful),
         has_draft_head=bool(speculation and speculation.has_head),
+        max_loras=config.lora_slots,
     )
 
 

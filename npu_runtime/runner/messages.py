@@ -7,7 +7,16 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from npu_runtime.runner.batch import Batch, CacheCommand, Chunk, Samples, ScoredToken, ScoresByRow, Sequence
+from npu_runtime.runner.batch import (
+    Batch,
+    CacheCommand,
+    Chunk,
+    PlacedImage,
+    Samples,
+    ScoredToken,
+    ScoresByRow,
+    Sequence,
+)
 from npu_runtime.sampling.params import SamplingParams
 
 _HOST_ONLY = {
@@ -18,6 +27,7 @@ _HOST_ONLY = {
     "bad_words",
     "structured_outputs",
     "cache_salt",
+    "lora_name",
 }
 _COMMAND_TYPES = get_args(CacheCommand)
 
@@ -62,7 +72,9 @@ class BatchWriter:
         stops = list(sequence.stop_token_ids)
         # The chunks of one admission never overlap, so a worker need not learn what has been scored since.
         scoring = [sequence.unscored.start, sequence.unscored.stop, sequence.num_prompt_logprobs]
-        return [sequence.token_ids, sequence.prompt_len, params, hex(sequence.seed), stops, tables, scoring]
+        images = [image._replace(pixels=None) for image in sequence.images]
+        prompt = [sequence.token_ids, sequence.prompt_len, images]
+        return [*prompt, params, hex(sequence.seed), stops, tables, scoring, sequence.adapter_slot]
 
     def _update(self, sequence: Sequence) -> list[Any]:
         sent = self._sent[sequence.seat]
@@ -101,7 +113,7 @@ class BatchReader:
 
 
 def _read_sequence(seat: int, start: list[Any]) -> Sequence:
-    token_ids, prompt_len, params, seed, stops, tables, scoring = start
+    token_ids, prompt_len, images, params, seed, stops, tables, scoring, adapter_slot = start
     first_unscored, end_unscored, num_prompt_logprobs = scoring
     return Sequence(
         token_ids,
@@ -111,6 +123,8 @@ def _read_sequence(seat: int, start: list[Any]) -> Sequence:
         frozenset(stops),
         unscored=range(first_unscored, end_unscored),
         num_prompt_logprobs=num_prompt_logprobs,
+        images=tuple(PlacedImage(*image) for image in images),
+        adapter_slot=adapter_slot,
         seat=seat,
         block_tables=[[] for _ in range(tables)],
     )

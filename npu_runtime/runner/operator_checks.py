@@ -12,14 +12,16 @@ from npu_runtime.platforms.capture_rules import OperatorInterceptor
 from npu_runtime.platforms.platform import Platform
 from npu_runtime.platforms.registry import create_oracle
 from npu_runtime.runner.operator_bench import Bench
-from npu_runtime.runner.operator_sizes import Format, OperatorSizes
+from npu_runtime.runner.operator_sizes import Format, OperatorSizes, bits_of
 
 # The largest error of one operator, as a share of its largest output.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
-# Against the same int8 weights. The reference does not round its inputs to 8 bits, and platforms may.
+# Against the same quantised weights or cache. Platforms may round inputs to 8 bits, unlike the reference.
 INT8_TOLERANCE = 5e-2
-# The checks with int8 weights, and the operator that each is about.
+# The checks with quantised weights, and the operator that each is about.
 INT8_CHECKS = {"int8_linear": "linear", "int8_experts": "experts"}
+INT4_CHECKS = {"int4_linear": "linear", "int4_experts": "experts"}
+_CACHE_CHECKS = ("write_kv", "paged_attention", "latent_attention", "sparse_attention")
 
 
 @dataclass(frozen=True)
@@ -42,34 +44,35 @@ class RefusedCallError(RuntimeError):
 
 
 def operator_of(check: str) -> str:
-    return INT8_CHECKS.get(check, check)
+    return (INT8_CHECKS | INT4_CHECKS).get(check, check)
 
 
 def check_names(sizes: OperatorSizes) -> list[str]:
     """Those that the model needs. An operator that another one calls comes before it."""
-    formats = {
-        "linear": {each.format for each in sizes.linears},
-        "experts": {each.format for each in sizes.experts},
+    widths = {
+        "linear": {bits_of(each.format) for each in sizes.linears},
+        "experts": {bits_of(each.format) for each in sizes.experts},
     }
     names = []
     for name in sizes.model.operator_names:
-        own = formats.get(name, {Format.FLOAT})
-        if Format.FLOAT in own and hasattr(Bench, name):
+        own = widths.get(name, {None})
+        if None in own and hasattr(Bench, name):
             names.append(name)
-        if own - {Format.FLOAT}:
-            names.append(f"int8_{name}")
+        names += [f"int{bits}_{name}" for bits in (8, 4) if bits in own]
     return names
 
 
 def check_operator(name: str, platform: Platform, sizes: OperatorSizes) -> Outcome:
-    return compare(platform, sizes, getattr(Bench, name), int8=name in INT8_CHECKS)
+    uses_int8_cache = name in _CACHE_CHECKS and Format.FLOAT not in sizes.caches
+    quantised = name in INT8_CHECKS | INT4_CHECKS or uses_int8_cache
+    return compare(platform, sizes, getattr(Bench, name), quantised)
 
 
 def compare(
     platform: Platform,
     sizes: OperatorSizes,
     run: Callable[[Bench], Iterable[Tensor]],
-    int8: bool,
+    quantised: bool,
 ) -> Outcome:
     dtype = platform.ops.dtype
     calls: list[str] = []
@@ -92,7 +95,7 @@ def compare(
         actual = [output.cpu() for output in run(Bench(platform, sizes, dtype, is_oracle=False))]
     oracle = create_oracle(sizes.model, platform.traits.block_size)
     expected = run(Bench(oracle, sizes, dtype, is_oracle=True))
-    tolerance = INT8_TOLERANCE if int8 else TOLERANCES[dtype]
+    tolerance = INT8_TOLERANCE if quantised else TOLERANCES[dtype]
     return Outcome(largest_error(actual, expected), tolerance, list(dict.fromkeys(calls)))
 
 

@@ -6,27 +6,35 @@ from functools import cached_property
 from itertools import count, islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from npu_runtime.layers.quantisation import quantise
+from npu_runtime.checkpoint.integer_scheme import whole_row_group
+from npu_runtime.layers.cache_scales import place_scales
+from npu_runtime.platforms.matrices import take_rows
 from npu_runtime.platforms.operands import (
+    CacheCalibration,
     CacheShape,
-    Int8Matrix,
+    Int4Matrix,
     KvCache,
     Matrix,
+    Mxfp4Matrix,
     RecurrentState,
     StateShape,
     StaticInput,
+    StaticScales,
 )
 from npu_runtime.platforms.platform import Platform
+from npu_runtime.platforms.quantisers import quantise_int8
 from npu_runtime.runner.batch import Batch, Chunk, Sequence
 from npu_runtime.runner.buffers import StepBuffers, StepShape
 from npu_runtime.runner.limits import Limits
-from npu_runtime.runner.operator_sizes import Format, OperatorSizes
+from npu_runtime.runner.operator_sizes import Format, Int4Format, OperatorSizes, WeightFormat
 from npu_runtime.runner.seats import Seats
+from npu_runtime.runner.text_buffers import Text, TextBuffers
 from npu_runtime.sampling.params import SamplingParams
-from npu_runtime.step import Purpose, Step
+from npu_runtime.step import Purpose, Step, TextStep
 
 CONTEXT = 256
 LOGPROBS = 5
@@ -35,6 +43,8 @@ LEADING_TOKENS = 64
 # A matrix repeats its first rows, so that making it and its reference result costs little. A prime, so that
 # a kernel which confuses two tiles is still wrong.
 DISTINCT_ROWS = 67
+# Has no factor in common with CONTEXT, so its multiples give each position a number of its own.
+_SHUFFLING_FACTOR = 77
 # Its range holds every input, and is off centre.
 _STATIC_INPUT = StaticInput(scale=0.05, offset=-9)
 
@@ -47,6 +57,8 @@ _SHORT_CHUNKS: _Spans = [(5, 8), (111, 114), (128, 131)]
 _WITH_DRAFTS: _Spans = [(8, 9), (114, 115), (131, 132)]
 # The second sequence has accepted a draft.
 _AFTER_DRAFTS: _Spans = [(9, 10), (116, 117), (132, 133)]
+# The lengths of the texts in each step of a pooling model.
+_TEXT_LENGTHS = ((9,), (1, 3, 40, 131))
 SAMPLING: tuple[dict[str, Any], ...] = (
     {"temperature": 0},
     {"temperature": 0.7},
@@ -97,8 +109,13 @@ class Inputs:
             row[:LEADING_TOKENS] = torch.randperm(LEADING_TOKENS, generator=self.generator)[: len(row)] / 8
         return self._ops.place(logits.to(self._ops.dtype))
 
-    def distinct_rows(self, in_features: int, weight_format: Format = Format.FLOAT) -> Matrix:
+    def distinct_rows(self, in_features: int, weight_format: WeightFormat = Format.FLOAT) -> Matrix:
         """Scaled by powers of two, so that outputs stay near one, and int8 rows differ in their scales."""
+        if isinstance(weight_format, Int4Format):
+            return self._distinct_int4_rows(in_features, weight_format)
+        if weight_format is Format.MXFP4:
+            codes = self._distinct_int4_rows(in_features, Int4Format(32, has_zero_points=False))
+            return Mxfp4Matrix(codes.values, codes.scales, None, codes.group_size, in_features)
         factors = 2.0 ** (torch.arange(DISTINCT_ROWS) % 2 - in_features.bit_length() // 2)
         rows = self.on_host(DISTINCT_ROWS, in_features) * factors[:, None].to(self._ops.dtype)
         # float16 rounds the smallest of them.
@@ -106,14 +123,69 @@ class Inputs:
         if weight_format is Format.FLOAT:
             return rows
         static = _STATIC_INPUT if weight_format is Format.STATIC_INT8 else None
-        return replace(quantise(rows), static_input=static)
+        int8_inputs = weight_format is not Format.WEIGHT_ONLY_INT8
+        return replace(quantise_int8(rows), static_input=static, int8_inputs=int8_inputs)
 
-    def cache(self) -> KvCache:
+    def _distinct_int4_rows(self, in_features: int, weight_format: Int4Format) -> Int4Matrix:
+        """The scales are powers of two, which every dtype holds exactly, and differ between groups."""
+        group_size = weight_format.group_size or whole_row_group(in_features)
+        by_group = (DISTINCT_ROWS, -(-in_features // group_size))
+        values = torch.randint(16, (DISTINCT_ROWS, in_features), generator=self.generator, dtype=torch.uint8)
+        zero_points = torch.randint(6, 10, by_group, generator=self.generator, dtype=torch.uint8)
+        exponents = torch.randint(2, by_group, generator=self.generator) - 2 - in_features.bit_length() // 2
+        order = torch.randperm(in_features, generator=self.generator, dtype=torch.int32)
+        return Int4Matrix(
+            values,
+            2.0**exponents,
+            zero_points if weight_format.has_zero_points else None,
+            group_size,
+            in_features,
+            order if weight_format.is_reordered else None,
+            weight_format.int8_inputs,
+        )
+
+    def cache(self, cache_format: Format) -> KvCache:
         model = self._model
         blocks = self._sequences[-1].block_tables[0][0] + 1
-        return self._ops.allocate_kv(
-            CacheShape(blocks, self._limits.block_size, model.kv_heads, model.head_size, self._rope_size)
-        )
+        shape = CacheShape(blocks, self._limits.block_size, model.kv_heads, model.head_size, self._rope_size)
+        cache = self._ops.allocate_kv(replace(shape, int8=cache_format is not Format.FLOAT))
+        if cache_format is not Format.STATIC_INT8:
+            return cache
+        return replace(cache, calibration=CacheCalibration(self._static_scales(), self._static_scales()))
+
+    def cache_with_index_keys(self) -> KvCache:
+        assert self._model.indexer
+        cache = self.cache(Format.FLOAT)
+        shape = CacheShape(cache.shape.blocks, cache.shape.block_size, 1, self._model.indexer.head_size)
+        return replace(cache, index_keys=self._ops.allocate_index_keys(shape))
+
+    def indexer_heads(self, step: Step) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, their weights and keys whose scores are distinct whole numbers, exact in every dtype.
+
+        A key holds one number of either sign, at one feature. Two heads of a query count, one for each sign.
+        """
+        assert self._model.indexer
+        heads, size, _ = self._model.indexer
+        rows = torch.arange(len(step.slots))
+        positions = step.positions.cpu().long()
+        keys = torch.zeros(len(rows), 1, size)
+        keys[rows, 0, positions % size] = 1.0 * (positions * _SHUFFLING_FACTOR % CONTEXT - CONTEXT // 2)
+        # The other heads have no weight.
+        query = self.on_host(len(rows), heads, size)
+        weights = torch.zeros(len(rows), heads)
+        for offset, sign, weight in ((0, 1.0, 1.0), (1, -1.0, -1.0)):
+            query[rows, (rows + offset) % heads] = sign
+            weights[rows, (rows + offset) % heads] = weight
+        # Every other query prefers the smallest numbers.
+        weights[1::2] *= -1
+        return self._ops.place(query), self._ops.place(weights), self._ops.place(keys)
+
+    def _static_scales(self) -> StaticScales:
+        """The scales are powers of two, so that every dtype holds them and their inverses."""
+        features = (self._model.kv_heads * self._model.head_size,)
+        scales = 2.0 ** torch.randint(-5, -3, features, generator=self.generator)
+        zero_points = torch.randint(-20, 20, features, generator=self.generator)
+        return place_scales(self._ops, scales, zero_points.float())
 
     def state(self) -> RecurrentState:
         assert self._model.recurrent
@@ -133,6 +205,12 @@ class Inputs:
             step = self._step(_AFTER_DRAFTS)
             accepting.state_slots = slots
             yield step
+
+    def text_steps(self) -> Iterator[TextStep]:
+        for lengths in _TEXT_LENGTHS:
+            self._ops.begin_step()
+            buffers = TextBuffers(self._platform, sum(lengths), len(lengths))
+            yield buffers.fill([Text(np.zeros(length, np.int32)) for length in lengths])
 
     def mixed_step(self) -> Step:
         return self._step(_MIXED)
@@ -183,7 +261,4 @@ def cycle(length: int) -> Tensor:
 
 
 def repeat_rows(distinct: Matrix, out_features: int) -> Matrix:
-    rows = cycle(out_features)
-    if isinstance(distinct, Tensor):
-        return distinct.index_select(0, rows)
-    return Int8Matrix(distinct.values.index_select(0, rows), distinct.scales[rows], distinct.static_input)
+    return take_rows(distinct, cycle(out_features))

@@ -1,8 +1,8 @@
 """The sizes at which one rank calls its operators, found by building its layers without memory."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from npu_runtime.distributed.groups import form_groups
 from npu_runtime.layers.attention import AttentionSpec
 from npu_runtime.layers.latent_attention import LatentAttentionSpec
 from npu_runtime.layers.mlp import MlpSpec
-from npu_runtime.layers.weights import Part, TensorSource, Weights
+from npu_runtime.layers.weights import Part, TensorSource, Weights, whole_part
 from npu_runtime.models.decoder import Decoder
 from npu_runtime.models.spec import DecoderSpec
 from npu_runtime.moe.load import ExpertLoad
@@ -23,7 +23,7 @@ from npu_runtime.moe.spec import MoeSpec
 from npu_runtime.moe.strategies import Dispatcher
 from npu_runtime.platforms.group import Group
 from npu_runtime.platforms.linear import Linear
-from npu_runtime.platforms.operands import Int8Matrix, Matrix, PackedWeight, Routing, StaticInput
+from npu_runtime.platforms.operands import Int4Matrix, Int8Matrix, Matrix, Mxfp4Matrix, PackedWeight, Routing
 from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.platforms.traits import ModelShape, RecurrentShape, Traits
 from npu_runtime.runner.blueprint import Blueprint
@@ -50,25 +50,57 @@ class Format(Enum):
     FLOAT = auto()
     DYNAMIC_INT8 = auto()
     STATIC_INT8 = auto()  # its input has a calibrated scale
+    WEIGHT_ONLY_INT8 = auto()
+    MXFP4 = auto()
 
-    @classmethod
-    def of(cls, matrix: Matrix) -> "Format":
-        if isinstance(matrix, Tensor):
-            return cls.FLOAT
-        return cls.STATIC_INT8 if matrix.static_input else cls.DYNAMIC_INT8
+
+class Int4Format(NamedTuple):
+    """Each of these fields may lead a platform to another call or kernel."""
+
+    group_size: int | None  # None if a whole row is one group
+    has_zero_points: bool
+    is_reordered: bool = False
+    int8_inputs: bool = False
+
+
+WeightFormat = Format | Int4Format
+
+
+def format_of(matrix: Matrix) -> WeightFormat:
+    if isinstance(matrix, Tensor):
+        return Format.FLOAT
+    if isinstance(matrix, Mxfp4Matrix):
+        return Format.MXFP4
+    if isinstance(matrix, Int4Matrix):
+        return Int4Format(
+            matrix.group_size if matrix.scales.shape[1] > 1 else None,
+            has_zero_points=matrix.zero_points is not None,
+            is_reordered=matrix.order is not None,
+            int8_inputs=matrix.int8_inputs,
+        )
+    if not matrix.int8_inputs:
+        return Format.WEIGHT_ONLY_INT8
+    return Format.STATIC_INT8 if matrix.static_input else Format.DYNAMIC_INT8
+
+
+def bits_of(weight_format: WeightFormat) -> int | None:
+    """Returns None for floats."""
+    if isinstance(weight_format, Int4Format) or weight_format is Format.MXFP4:
+        return 4
+    return None if weight_format is Format.FLOAT else 8
 
 
 class LinearSize(NamedTuple):
     out_features: int
     in_features: int
-    format: Format
+    format: WeightFormat
     bias: bool = False
 
 
 class ExpertsSize(NamedTuple):
     held: int
     inner_size: int
-    format: Format
+    format: WeightFormat
 
 
 @dataclass(frozen=True)
@@ -82,15 +114,21 @@ class OperatorSizes:
     mlp_widths: list[int]
     depth: int = 0  # of the deepest step with drafts
     has_sliding_window: bool = False
+    caches: tuple[Format, ...] = (Format.FLOAT,)
 
     @classmethod
     def typical(cls, model: ModelShape) -> "OperatorSizes":
         """For want of a checkpoint, with each format that a model of this shape may have."""
         width = model.hidden_size
-        formats = list(Format) if model.int8 else [Format.FLOAT]
+        formats: list[WeightFormat] = [Format.FLOAT]
+        if model.int8:
+            formats += [Format.DYNAMIC_INT8, Format.STATIC_INT8]
+        if model.int4:
+            formats += [Int4Format(64, has_zero_points=True), Int4Format(None, False, int8_inputs=True)]
         linears = [LinearSize(2 * width, width, each, bias) for each in formats for bias in (False, True)]
         held = min(_TYPICAL_HELD_EXPERTS, model.routing.experts) if model.routing else 0
-        experts = [ExpertsSize(held, _TYPICAL_EXPERT_SIZE, each) for each in formats[:2] if held]
+        expert_formats = [each for each in formats if held and each is not Format.STATIC_INT8]
+        experts = [ExpertsSize(held, _TYPICAL_EXPERT_SIZE, each) for each in expert_formats]
         return cls(model, linears, experts, [(width,), (model.heads, model.head_size)], [2 * width])
 
     @classmethod
@@ -102,19 +140,40 @@ class OperatorSizes:
         groups = form_groups(traits.config, _own_group)
         weights = Weights.of(_Outlines(checkpoint.tensors, traits.dtype), ops, groups, traits)
         Decoder(weights, spec, 1, Dispatcher(blueprint.dispatch, ops, groups, None, ExpertLoad(ops, 0)))
-        # Each layer packs its gate and up projections, and then its down projections.
-        experts = list(dict.fromkeys(ops.stacks[1::2]))
+        # Each layer packs its gate and up projections, then its down projections, whose format may differ.
+        pairs = zip(ops.stacks[::2], ops.stacks[1::2], strict=True)
+        sizes = (down._replace(format=each.format) for gate_up, down in pairs for each in (down, gate_up))
+        experts = list(dict.fromkeys(sizes))
         widths = [len(groups.tensor.share(size)) for size in _mlp_sizes(spec)]
         widths += [each.inner_size for each in experts]
         return cls(
             model,
             list(dict.fromkeys(ops.linears)),
             experts,
-            list(dict.fromkeys(_norm_shapes(spec, model))),
+            norm_shapes(spec, model),
             list(dict.fromkeys(widths)),
             blueprint.limits.max_depth,
             any(layer.window for layer in spec.layers),
+            cache_formats(traits, checkpoint.has_cache_scales),
         )
+
+
+def linear_sizes(
+    build: Callable[[Weights], object], tensors: TensorSource, traits: Traits
+) -> list[LinearSize]:
+    """Those of the layers that `build` makes."""
+    ops = _NotingOperators(traits.dtype)
+    build(Weights.of(_Outlines(tensors, traits.dtype), ops, form_groups(traits.config, _own_group), traits))
+    return list(dict.fromkeys(ops.linears))
+
+
+def cache_formats(traits: Traits, has_static_scales: bool) -> tuple[Format, ...]:
+    """Static scales may leave some layers out, such as a draft head's, so both int8 formats are tried."""
+    if not traits.config.wants_int8_cache:
+        return (Format.FLOAT,)
+    if has_static_scales and traits.layers_prepare_int8_cache:
+        return (Format.DYNAMIC_INT8, Format.STATIC_INT8)
+    return (Format.DYNAMIC_INT8,)
 
 
 class _Outlines(TensorSource):
@@ -123,31 +182,41 @@ class _Outlines(TensorSource):
     def __init__(self, stored: TensorSource, dtype: torch.dtype) -> None:
         self._stored = stored
         self._dtype = dtype
-        self._static_inputs: dict[str, StaticInput | None] = {}
+        # Opening files takes time, so one layer's projection answers for the same one in all layers.
+        self._first_rows: dict[Hashable, Int8Matrix | Int4Matrix] = {}
 
     def has(self, name: str) -> bool:
         # A tied head that is stored too would be compared with the embedding, by value.
         return name != "lm_head.weight" and self._stored.has(name)
 
-    def is_int8(self, name: str) -> bool:
-        return self._stored.is_int8(name)
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        return self._stored.stored_shape(name)
+
+    def bits(self, name: str) -> int | None:
+        return self._stored.bits(name)
 
     def read(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
         return torch.empty(*map(len, part), *shape[len(part) :], dtype=self._dtype, device=_META)
 
-    def read_int8(self, name: str, shape: tuple[int, ...], part: Part) -> Int8Matrix:
-        own = self.read(name, shape, part).shape
-        values = torch.empty(own, dtype=torch.int8, device=_META)
-        return Int8Matrix(values, torch.empty(own[:-1], device=_META), self._static_input(name, shape))
+    def inputs_by_group(self, name: str, shape: tuple[int, ...], part: Part) -> Sequence[int]:
+        return self._stored.inputs_by_group(name, shape, part)
 
-    def _static_input(self, name: str, shape: tuple[int, ...]) -> StaticInput | None:
-        """Opening files takes time, so one layer's projection answers for the same one in all layers."""
-        if not self._stored.is_int8(name):
-            return None
-        projection = re.sub(r"\d+", "", name)
-        if projection not in self._static_inputs:
-            self._static_inputs[projection] = self._stored.read_int8(name, shape, (range(1),)).static_input
-        return self._static_inputs[projection]
+    def read_quantised(self, name: str, shape: tuple[int, ...], part: Part) -> Int8Matrix | Int4Matrix:
+        *stack, rows, inputs = whole_part(part, shape)
+        projection = (re.sub(r"\d+", "", name), shape, self.bits(name))
+        if projection not in self._first_rows:
+            self._first_rows[projection] = self._stored.read_quantised(
+                name, shape, (*stack, rows[:1], inputs)
+            )
+        first_row = self._first_rows[projection]
+
+        def outline(row: Tensor) -> Tensor:
+            return row.new_empty((len(rows), *row.shape[1:]), device=_META)
+
+        matrix = replace(first_row, values=outline(first_row.values), scales=outline(first_row.scales))
+        if isinstance(matrix, Int4Matrix) and matrix.zero_points is not None:
+            return replace(matrix, zero_points=outline(matrix.zero_points))
+        return matrix
 
 
 class _NotingOperators(TorchOperators):
@@ -158,7 +227,7 @@ class _NotingOperators(TorchOperators):
 
     def pack_linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
         outputs, inputs = weight.shape
-        self.linears.append(LinearSize(outputs, inputs, Format.of(weight), bias is not None))
+        self.linears.append(LinearSize(outputs, inputs, format_of(weight), bias is not None))
         return super().pack_linear(weight, bias)
 
     def pack_tied_head(self, embedding: PackedWeight) -> Linear:
@@ -166,7 +235,7 @@ class _NotingOperators(TorchOperators):
 
     def pack_experts(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:
         first = next(iter(matrices))
-        self.stacks.append(ExpertsSize(count, first.shape[1], Format.of(first)))
+        self.stacks.append(ExpertsSize(count, first.shape[1], format_of(first)))
         return super().pack_experts([first], 1)
 
 
@@ -182,7 +251,7 @@ def _mlp_sizes(spec: DecoderSpec) -> list[int]:
     return [mlp.inner_size for mlp in (dense, moe.shared if moe else None) if mlp]
 
 
-def _norm_shapes(spec: DecoderSpec, model: ModelShape) -> list[tuple[int, ...]]:
+def norm_shapes(spec: DecoderSpec, model: ModelShape) -> list[tuple[int, ...]]:
     shapes: list[tuple[int, ...]] = [(model.hidden_size,)]
     if (attention := spec.find(AttentionSpec)) and attention.qk_norm:
         shapes += [(model.heads, model.head_size), (model.kv_heads, model.head_size)]
@@ -190,4 +259,4 @@ def _norm_shapes(spec: DecoderSpec, model: ModelShape) -> list[tuple[int, ...]]:
         shapes += [(width,) for width in (latent.query_rank, latent.latent_size) if width]
     if recurrent := model.recurrent:
         shapes.append((recurrent.value_heads, recurrent.value_size))
-    return shapes
+    return list(dict.fromkeys(shapes))

@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
@@ -14,8 +15,14 @@ from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.operators import OPERATOR_NAMES
 from npu_runtime.platforms.platform import Platform
 from npu_runtime.platforms.registry import create_platform
-from npu_runtime.platforms.traits import ModelShape
-from npu_runtime.runner.operator_checks import INT8_CHECKS, check_names, check_operator, operator_of
+from npu_runtime.platforms.traits import ModelShape, Traits
+from npu_runtime.runner.operator_checks import (
+    INT4_CHECKS,
+    INT8_CHECKS,
+    check_names,
+    check_operator,
+    operator_of,
+)
 from npu_runtime.runner.operator_sizes import OperatorSizes
 
 logger = logging.getLogger(__name__)
@@ -23,13 +30,20 @@ logger = logging.getLogger(__name__)
 
 def create_checked_platform(config: EngineConfig, shape: ModelShape, checkpoint: Checkpoint) -> Platform:
     """All ranks call this together, and get the same fallbacks."""
+    return create_platform_after_trial(
+        config, shape, lambda traits: OperatorSizes.of(checkpoint, shape, traits)
+    )
+
+
+def create_platform_after_trial(
+    config: EngineConfig, shape: ModelShape, find_sizes: Callable[[Traits], OperatorSizes]
+) -> Platform:
     platform = create_platform(config, shape)
     # On the host, the kernels are this package's own, and no vendor's release can change them.
     if not (config.check_operators and platform.is_asynchronous):
         return platform
     started = time.monotonic()
-    sizes = OperatorSizes.of(checkpoint, shape, platform.traits)
-    platform, own = _try_operators(platform, sizes)
+    platform, own = _try_operators(platform, find_sizes(platform.traits))
     faults = _of_all_ranks(own) if config.world_size > 1 else own
     for operator, fault in faults.items():
         outcome = "runs on its slow PyTorch fallback" if operator in OPERATOR_NAMES else "is not used"
@@ -94,7 +108,8 @@ def _try_operators(platform: Platform, sizes: OperatorSizes) -> tuple[Platform, 
 def _listed_calls(check: str, platform: Platform) -> tuple[str, ...]:
     operator = operator_of(check)
     for_int8 = platform.ops.int8_calls.get(operator, ()) if check in INT8_CHECKS else ()
-    return (*platform.ops.calls.get(operator, ()), *for_int8, *_optional_calls(check, platform))
+    for_int4 = platform.ops.int4_calls.get(operator, ()) if check in INT4_CHECKS else ()
+    return (*platform.ops.calls.get(operator, ()), *for_int8, *for_int4, *_optional_calls(check, platform))
 
 
 def _optional_calls(check: str, platform: Platform) -> list[str]:

@@ -30,6 +30,10 @@ class PiecewiseModel:
         largest = self._sizes[0]
         self._inputs = self._platform.ops.zeros((3, largest + -largest % ALIGNMENT), torch.int32)
         self._token_ids, self._positions, self._active = self._inputs
+        # A padding row may keep the slot of an earlier step, since its result is thrown away.
+        self._adapter_slots = (
+            self._platform.ops.zeros((largest,), torch.int32) if runner.limits.max_loras else None
+        )
         # The pieces read no other tensor of a step, so those of one padding row will do.
         self._template = runner.create_buffers(StepShape.of(Batch(), 0), None).fill(Batch(), Purpose.CAPTURE)
 
@@ -51,7 +55,9 @@ class PiecewiseModel:
             self._template,
             token_ids=self._token_ids[:size],
             positions=self._positions[:size],
+            rotary_positions=None,
             active=self._active[:size],
+            adapter_slots=None if self._adapter_slots is None else self._adapter_slots[:size],
             peer_tokens=size,
             cut=cut,
         )
@@ -68,8 +74,13 @@ class PiecewiseModel:
         tokens = len(token_ids)
         self._inputs.zero_()
         self._token_ids[:tokens].copy_(token_ids)
-        self._positions[:tokens].copy_(step.positions)
+        # The pieces use the positions only for RoPE.
+        self._positions[:tokens].copy_(
+            step.positions if step.rotary_positions is None else step.rotary_positions
+        )
         self._active[:tokens].copy_(step.active)
+        if self._adapter_slots is not None and step.adapter_slots is not None:
+            self._adapter_slots[:tokens].copy_(step.adapter_slots)
         padded = replay_model(step)
         states = States(padded.hidden[:tokens], [tapped[:tokens] for tapped in padded.tapped])
         return Computed(token_ids, states)

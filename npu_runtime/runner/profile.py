@@ -1,6 +1,7 @@
 """The profile run: measures the temporary memory of the largest possible steps, on made-up sequences."""
 
 from itertools import count, islice
+from typing import TYPE_CHECKING
 
 from npu_runtime.cache_spec import CacheLayout
 from npu_runtime.platforms.traits import StepMemory
@@ -15,12 +16,19 @@ from npu_runtime.runner.seats import Seats
 from npu_runtime.sampling.params import SamplingParams
 from npu_runtime.step import Purpose
 
+if TYPE_CHECKING:
+    from npu_runtime.runner.tower_sizing import TowerSizes
 
-def measure_cache_budget(model: LoadedModel, sizer: CacheSizer) -> int:
-    """The bytes that the weights, the seats' tables and the largest steps leave for the cache."""
+
+def measure_cache_budgets(model: LoadedModel, sizer: CacheSizer, tower: "TowerSizes | None") -> list[int]:
+    """The bytes that the weights, the seats' tables and the largest steps leave for the cache.
+
+    The first budget is without the vision tower, which is not loaded yet, and the last is with it.
+    """
     # The scratch caches are freed on return. The seats stay, since they count as used memory.
     step_memory, _seats = _measure_steps(model, sizer)
-    return model.platform.cache_budget(step_memory)
+    needs = [step_memory, tower.beside(step_memory)] if tower else [step_memory]
+    return list(map(model.platform.cache_budget, needs))
 
 
 def _measure_steps(model: LoadedModel, sizer: CacheSizer) -> tuple[StepMemory, Seats]:
@@ -46,6 +54,7 @@ def _measure_steps(model: LoadedModel, sizer: CacheSizer) -> tuple[StepMemory, S
 
     def run_largest_steps() -> None:
         run_largest_prefill()
+        runner.compute(runner.describe([shortest_prefill(chunks, limits)], Purpose.PROFILE))
         for tokens in sorted(decode_tokens):
             runner.forward(runner.describe(largest_decode(chunks, tokens, depth), Purpose.PROFILE, depth))
 
@@ -83,6 +92,17 @@ def largest_batch(limits: Limits, layout: CacheLayout) -> list[Chunk]:
         sequence.state_slots = tuple(islice(slot_ids, layout.slots_per_sequence))
         chunks.append(Chunk(sequence, end - tokens, end))
     return chunks
+
+
+def shortest_prefill(batch: list[Chunk], limits: Limits) -> Chunk:
+    """Two tokens at the end of the longest context, which can take more memory than the largest batch.
+
+    That batch has no prefill if its seats take all of its tokens. And some kernels take a larger workspace
+    for few rows than for many.
+    """
+    longest = batch[0]
+    tokens = min(2, limits.max_num_batched_tokens, longest.end)
+    return Chunk(longest.sequence, longest.end - tokens, longest.end)
 
 
 def largest_decode(batch: list[Chunk], tokens: int, depth: int) -> list[Chunk]:

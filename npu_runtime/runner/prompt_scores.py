@@ -50,9 +50,9 @@ class PromptScorer:
             width = max(count, 1)
             for first in range(0, len(targets), self._slice_rows):
                 part = targets[first : first + self._slice_rows]
-                result = self._report(part, width, step, hidden).cpu().numpy()
+                result = self._report(part, width, step, hidden).cpu().tolist()
                 for target, columns in zip(part, result, strict=True):
-                    own = read_scores(columns.tolist(), count, width) if columns[TOKEN_COLUMN] >= 0 else []
+                    own = read_scores(columns, count, width) if columns[TOKEN_COLUMN] >= 0 else []
                     scores.setdefault(target.batch_row, []).append(own)
         return scores
 

@@ -11,7 +11,15 @@ from npu_runtime.distributed import peers
 from npu_runtime.distributed.team import Team
 from npu_runtime.distributed.watchdog import Watchdog
 from npu_runtime.errors import UnavailableError
-from npu_runtime.runner.batch import Batch, Samples
+from npu_runtime.runner.batch import (
+    Batch,
+    PlacedImage,
+    Samples,
+    SwapOrder,
+    SwapReport,
+    TowerOrder,
+    TowerReport,
+)
 from npu_runtime.runner.collective_checks import CollectiveChecks, order_loading
 from npu_runtime.runner.messages import BatchWriter, read_samples_message
 from npu_runtime.runner.startup import start_runner
@@ -39,6 +47,7 @@ class Replicas:
         # Settings that do not fit the model are refused here, before any worker starts.
         checkpoint.architecture.shape(config)
         self._tp_size = config.tensor_parallel_size
+        self._workers = range(1, config.world_size)
         self._writers = [BatchWriter() for _ in range(config.data_parallel_size)]
         # The replicas that take part in the step in flight.
         self._active: list[int] = []
@@ -75,7 +84,7 @@ class Replicas:
         with self._team.stepping():
             transfers = []
             for replica in self._active:
-                workers = range(max(replica * self._tp_size, 1), (replica + 1) * self._tp_size)
+                workers = self._workers_of(replica)
                 if workers:
                     message = self._writers[replica].write(batches[replica], depth)
                     transfers += peers.start_sending(message, workers)
@@ -102,6 +111,37 @@ class Replicas:
                 )
         return samples
 
+    def swap_adapter(self, order: SwapOrder) -> list[SwapReport]:
+        """Returns the report of each rank. No step may be in flight."""
+        with self._stepping():
+            if self._team is None:
+                return [self.runner.adapter_loader.advance(order)]
+            transfers = peers.start_sending(order._asdict(), self._workers)
+            reports = peers.share(self.runner.adapter_loader.advance(order))
+            for transfer in transfers:
+                transfer.wait()
+            return [SwapReport(*report) for report in reports]
+
+    def run_tower(self, orders: dict[int, tuple[TowerOrder, PlacedImage]]) -> dict[int, TowerReport]:
+        """The orders and the reports are by replica. No step may be in flight."""
+        assert self.runner.tower
+        with self._stepping():
+            transfers = []
+            for replica, (order, image) in orders.items() if self._team else ():
+                workers = self._workers_of(replica)
+                pixels = image.pixels if order.is_new else None
+                transfers += peers.start_sending({"tower": order, "pixel_bytes": len(pixels or b"")}, workers)
+                transfers += peers.start_sending_bytes(pixels, workers) if pixels else []
+            reports = {
+                replica: TowerReport(*peers.receive(replica * self._tp_size))
+                if replica
+                else self.runner.tower.advance(order, image.pixels)
+                for replica, (order, image) in orders.items()
+            }
+            for transfer in transfers:
+                transfer.wait()
+            return reports
+
     def take_expert_load(self) -> list[int]:
         """Takes rank 0's load. That waits for any step in flight, so it has a step's time limit."""
         with self._stepping():
@@ -117,6 +157,9 @@ class Replicas:
     def close(self) -> None:
         if self._guard:
             self._close()
+
+    def _workers_of(self, replica: int) -> range:
+        return range(max(replica * self._tp_size, 1), (replica + 1) * self._tp_size)
 
     def _stepping(self) -> AbstractContextManager[None]:
         return self._guard.stepping() if self._guard else nullcontext()

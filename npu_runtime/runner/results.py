@@ -3,6 +3,7 @@
 from itertools import chain
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from npu_runtime.runner.batch import Samples, ScoredToken, ScoresByRow
@@ -18,6 +19,8 @@ from npu_runtime.step import (
 )
 
 _NOT_FINITE = frozenset({NO_TOKEN, REJECTED_NO_TOKEN})
+# A step on a CPU evicts NumPy's code from the caches, so a small result is quicker to convert whole.
+_MOST_VALUES_WITHOUT_NUMPY = 1024
 
 
 def read_samples(
@@ -29,9 +32,9 @@ def read_samples(
     Padding rows can fail too, since a head drafts for them.
     """
     # This is the step's one read-back, and its only wait for the device.
-    rows = result.cpu().numpy().reshape(-1, 1 + depth, result.shape[1])
+    result = result.cpu()
     real_rows = len(seating.sampling_seats)
-    token_ids = rows[: None if depth else real_rows, :, TOKEN_COLUMN].astype(np.int32).tolist()
+    token_ids = _read_token_ids(result, depth)[: None if depth else real_rows]
     failures: dict[int, int] = {}
     if not _NOT_FINITE.isdisjoint(chain.from_iterable(token_ids)):
         for row, own in enumerate(token_ids):
@@ -44,14 +47,27 @@ def read_samples(
         if not all(of_tokens):
             failures[row] = 0
             token_ids[row] = [NO_TOKEN]
-    scores = {
-        row: [
-            read_scores(columns, count, max_logprobs) if token_id >= 0 else []
-            for token_id, columns in zip(token_ids[row], rows[row].tolist(), strict=False)
-        ]
-        for row, count in seating.scored
-    }
+    scores: ScoresByRow = {}
+    if seating.scored:
+        rows = _by_sequence(result, depth)
+        for row, count in seating.scored:
+            scores[row] = [
+                read_scores(columns, count, max_logprobs) if token_id >= 0 else []
+                for token_id, columns in zip(token_ids[row], rows[row].tolist(), strict=False)
+            ]
     return Samples(token_ids, scores, prompt_scores), failures
+
+
+def _read_token_ids(result: Tensor, depth: int) -> list[list[int]]:
+    """For each sequence, the token of each of its sampled rows."""
+    if not depth and result.numel() <= _MOST_VALUES_WITHOUT_NUMPY:
+        return [[int(columns[TOKEN_COLUMN])] for columns in result.tolist()]
+    token_ids: list[list[int]] = _by_sequence(result, depth)[..., TOKEN_COLUMN].astype(np.int32).tolist()
+    return token_ids
+
+
+def _by_sequence(result: Tensor, depth: int) -> NDArray[np.float32]:
+    return result.numpy().reshape(-1, 1 + depth, result.shape[1])
 
 
 def read_scores(row: list[float], count: int, max_logprobs: int) -> list[ScoredToken]:

@@ -5,8 +5,9 @@ and `results` reads the tokens back. `startup.py` makes a Runner.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
@@ -24,6 +25,10 @@ from npu_runtime.runner.results import read_samples
 from npu_runtime.runner.seats import Seating, Seats
 from npu_runtime.speculation.proposer import HeadProposer
 from npu_runtime.step import EVERY_OPTION, Purpose, SamplingOptions, Step
+
+if TYPE_CHECKING:
+    from npu_runtime.runner.adapter_loader import AdapterLoader
+    from npu_runtime.runner.tower_runner import TowerRunner
 
 
 class LoadedModel(NamedTuple):
@@ -43,6 +48,7 @@ class Computed(NamedTuple):
 
     token_ids: Tensor  # with the drafts
     states: States
+    has_only_sampled_rows: bool = False  # whether `states` leaves out the other tokens
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,17 @@ class _Prepared(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: LoadedModel, limits: Limits, caches: Caches) -> None:
+    def __init__(
+        self,
+        model: LoadedModel,
+        limits: Limits,
+        caches: Caches,
+        tower: "TowerRunner | None" = None,
+        tower_absence: str = "",
+    ) -> None:
+        """`tower_absence` says why a model that has a vision tower runs without it."""
+        self.tower = tower
+        self.tower_absence = tower_absence
         self.platform = model.platform
         self.model = model.decoder
         self.head = model.head
@@ -91,10 +107,22 @@ class Runner:
         self.eager_steps = 0
         # Whether the last step was one whole graph, which takes the host almost no time to launch.
         self.has_replayed = False
+        # Whether the last step was a whole graph's first replay, whose time may include the capture.
+        self.was_first_replay = False
+        self._replayed_buffers: set[StepBuffers] = set()
         self._ops = model.platform.ops
         self._expert_load = model.expert_load
         self._prepared: _Prepared | None = None
         self._await_upload: Callable[[], object] | None = None
+
+    @cached_property
+    def adapter_loader(self) -> "AdapterLoader":
+        # Imported here, since most engines have no adapters.
+        from npu_runtime.runner.adapter_loader import AdapterLoader
+
+        assert self.model.lora
+        with self.platform.activate():
+            return AdapterLoader(self.platform, self.model.lora)
 
     def prepare(self, batch: Batch) -> None:
         """Does most of `launch` ahead, for a batch without drafts, while the step before it is in flight."""
@@ -119,6 +147,9 @@ class Runner:
             _, seating, buffers, step, graph = prepared
             buffers.upload(batch)
             self.has_replayed = isinstance(graph, Graph)
+            self.was_first_replay = self.has_replayed and buffers not in self._replayed_buffers
+            if self.was_first_replay:
+                self._replayed_buffers.add(buffers)
             # Only a whole graph's buffers are written again.
             self._await_upload = self.platform.fence() if self.has_replayed else None
             prompt_scores: ScoresByRow = {}
@@ -127,7 +158,7 @@ class Runner:
                 prompt_scores = self.prompt_scorer.score(batch, step, computed.states.hidden)
                 result = self.sample(step, computed)
             else:
-                result = graph.replay(step) if graph else self.forward(step)
+                result = graph.replay(step) if graph else self.platform.run_once(self.forward, step)
             self.replayed_steps += graph is not None
             self.piecewise_steps += isinstance(graph, PiecewiseGraph)
             self.eager_steps += graph is None
@@ -152,13 +183,15 @@ class Runner:
 
     def forward(self, step: Step) -> Tensor:
         """The whole step: draft, compute, sample and accept. A graph holds all of it, or only `compute`."""
-        return self.sample(step, self.compute(step))
+        return self.sample(step, self.compute(step, self._may_skip_unsampled_rows(step)))
 
-    def compute(self, step: Step) -> Computed:
+    def compute(self, step: Step, only_sampled_rows: bool = False) -> Computed:
         token_ids = self._begin_and_draft(step)
-        states = self.model.forward(token_ids, step, self.caches.layers, self.head.taps if self.head else ())
+        taps = self.head.taps if self.head else ()
+        wanted_rows = step.last_rows if only_sampled_rows else None
+        states = self.model.forward(token_ids, step, self.caches.layers, taps, wanted_rows)
         self._expert_load.add_up()
-        return Computed(token_ids, states)
+        return Computed(token_ids, states, only_sampled_rows)
 
     def draft_alone(self, step: Step) -> Tensor:
         """The part of `compute` before the model, for a step whose model runs in pieces."""
@@ -169,10 +202,11 @@ class Runner:
     def sample(self, step: Step, computed: Computed) -> Tensor:
         ops = self._ops
         sampling = step.sampling
-        token_ids, states = computed
+        token_ids, states, has_only_sampled_rows = computed
         if step.depth and sampling.options.penalised:
             ops.write_rows(sampling.history.view(-1, 1), step.history_places, token_ids[:, None])
-        hidden = states.hidden if step.depth else ops.select_rows(states.hidden, step.last_rows)
+        samples_every_row = step.depth or has_only_sampled_rows
+        hidden = states.hidden if samples_every_row else ops.select_rows(states.hidden, step.last_rows)
         logits = self.model.logits(hidden)
         sampled = ops.sample(logits, sampling)
         if self.head:
@@ -197,6 +231,16 @@ class Runner:
     def create_buffers(self, shape: StepShape, options: SamplingOptions | None) -> StepBuffers:
         return StepBuffers(self.seats, shape, options, self.caches.layout.windows)
 
+    def _may_skip_unsampled_rows(self, step: Step) -> bool:
+        """Whether the last layer may end with only the rows that are sampled, which shortens a prefill."""
+        has_unsampled_rows = len(step.last_rows) < len(step.token_ids)
+        # A draft head that taps no layer reads the last layer's output for every token.
+        head_reads_them = self.head is not None and not self.head.taps
+        # Ranks that send each other tokens have agreed on one count for all layers.
+        exchanges_tokens = self.in_lockstep or self.dispatch.ep_size > 1
+        adds_features = any(len(image.features) > len(self.model.spec.layers) for image in step.images)
+        return has_unsampled_rows and not (head_reads_them or exchanges_tokens or adds_features)
+
     def _begin_and_draft(self, step: Step) -> Tensor:
         """Returns the tokens that the model computes."""
         self._ops.begin_step()
@@ -208,9 +252,14 @@ class Runner:
         tokens = batch.num_tokens
         options = seating.options
         # A chunk of one token fits a whole graph, unless its hidden state is needed for prompt logprobs.
-        has_prefill = tokens > len(batch) or batch.scores_prompts
+        has_images = self.tower is not None and batch.has_images
+        has_prefill = tokens > len(batch) or batch.scores_prompts or has_images
+        is_eager = has_images
         if self.in_lockstep:
-            tokens, any_prefill, *asked = peers.largest([tokens, has_prefill, *options])
+            tokens, any_prefill, any_images, *asked = peers.largest(
+                [tokens, has_prefill, has_images, *options]
+            )
+            is_eager = bool(any_images)
             has_prefill = bool(any_prefill)
             options = SamplingOptions(*map(bool, asked))
         graph = None if has_prefill else self._graph_for(tokens, depth, options)
@@ -218,7 +267,13 @@ class Runner:
         peer_tokens = tokens * (1 + depth)
         step = buffers.write(batch, seating, Purpose.SERVE, 0 if graph else peer_tokens)
         self._ops.check_step(step, self.caches.kv[0].shape)
-        return _Prepared(batch, seating, buffers, step, graph or self._piecewise_graph_for(peer_tokens))
+        if self.tower and has_images:
+            step = self.tower.add_to(step, batch)
+        replayed = None if is_eager else graph or self._piecewise_graph_for(peer_tokens)
+        if replayed is None and self.limits.max_loras and not batch.has_adapters:
+            # Unlike a graph, an eager step can leave out the work for adapters.
+            step = replace(step, adapter_slots=None, sampled_adapter_slots=None)
+        return _Prepared(batch, seating, buffers, step, replayed)
 
     def _graph_for(self, size: int, depth: int, options: SamplingOptions) -> Graph | None:
         """The smallest graph that has exactly these options, or whose variant serves every batch."""

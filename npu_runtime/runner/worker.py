@@ -10,6 +10,7 @@ from npu_runtime.distributed import peers
 from npu_runtime.distributed.heartbeat import Heartbeat
 from npu_runtime.distributed.rendezvous import Address, Rendezvous
 from npu_runtime.errors import ConfigError, NpuError
+from npu_runtime.runner.batch import SwapOrder, TowerOrder
 from npu_runtime.runner.collective_checks import follow_orders
 from npu_runtime.runner.messages import BatchReader
 from npu_runtime.runner.runner import Runner
@@ -67,6 +68,18 @@ def _run_batches(runner: Runner, heartbeat: Heartbeat, answers: bool) -> None:
         # The last answer is awaited only now, since an idle rank 0 may leave a step uncollected.
         for transfer in transfers:
             transfer.wait()
+        transfers = []
+        if isinstance(message, dict) and "tower" in message:
+            assert runner.tower
+            with heartbeat.timing_step():
+                pixels = peers.receive_bytes(0, size) if (size := message["pixel_bytes"]) else None
+                report = runner.tower.advance(TowerOrder(*message["tower"]), pixels)
+            transfers = peers.start_sending(report, [0]) if answers else []
+            continue
+        if isinstance(message, dict):
+            with heartbeat.timing_step():
+                peers.share(runner.adapter_loader.advance(SwapOrder(**message)))
+            continue
         with heartbeat.timing_step():
             runner.launch(*reader.read(message))
             samples = runner.collect()

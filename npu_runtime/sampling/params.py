@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError
+from npu_runtime.errors import InvalidRequestError
 from npu_runtime.request_limits import RequestLimits
 from npu_runtime.sampling.markers import Markers
 from npu_runtime.sampling.structure import Structure
@@ -59,13 +59,12 @@ class SamplingParams(Settings):
     # No effect: the tokenizers in use add no such spaces.
     spaces_between_special_tokens: bool = True
     prompt_logprobs: int | None = Field(default=None, ge=-1)
+    lora_name: str | None = Field(default=None, min_length=1, max_length=1024)
 
     @model_validator(mode="before")
     @classmethod
     def _translate_keys(cls, given: dict[str, Any]) -> dict[str, Any]:
         keys = dict(given)
-        if keys.pop("lora_name", None) is not None:
-            raise UnsupportedRequestError("LoRA is not supported, so leave out the parameter 'lora_name'")
         if (older := keys.pop("guided_decoding", None)) is not None:
             if keys.get("structured_outputs") is not None:
                 raise ValueError("'guided_decoding' is the older name of 'structured_outputs'; give only one")

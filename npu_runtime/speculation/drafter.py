@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from torch import Tensor
 
 from npu_runtime.cache_spec import HeadSpec, KvSpec
+from npu_runtime.layers.sparse_attention import Choice
 from npu_runtime.models.decoder import States
 from npu_runtime.platforms.operators import Operators
 from npu_runtime.speculation.heads import DraftHead
@@ -33,9 +34,10 @@ class Drafter(HeadProposer):
         head = self._head
         hidden = ops.select_rows(cache.hidden, step.state_slots)
         columns = [step.draft_passes[0].token_ids]
+        choice = Choice()
         for draft_pass in step.draft_passes:
             x, residual = head.before_layer(columns[-1], hidden)
-            features, hidden = head.after_layer(*head.layer(x, residual, cache.kv, draft_pass))
+            features, hidden = head.after_layer(*head.layer(x, residual, cache.kv, draft_pass, choice))
             columns.append(ops.likeliest(head.logits(features), head.token_ids))
         return ops.concat([column[:, None] for column in columns]).flatten()
 

@@ -87,7 +87,7 @@ def load_version_3(folder: HeadFolder) -> DraftHead:
 
 def _read_spec(folder: HeadFolder) -> DecoderSpec:
     try:
-        return Architecture(folder.path).spec
+        return Architecture(folder.path, is_draft_head=True).spec
     except ConfigError as cause:
         # The message may speak only of "config.json", which would be taken for the model's.
         raise folder.refusal(f"cannot be used: {cause}") from None

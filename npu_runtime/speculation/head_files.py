@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from npu_runtime.checkpoint.download import WEIGHTS, model_folder
+from npu_runtime.checkpoint.download import model_folder
 from npu_runtime.checkpoint.file_names import entry_file
+from npu_runtime.checkpoint.hub_source import WEIGHTS
 from npu_runtime.checkpoint.schemes import read_scheme
 from npu_runtime.checkpoint.tensor_files import Safetensors
 from npu_runtime.config import local_folder

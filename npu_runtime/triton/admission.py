@@ -3,8 +3,8 @@
 import threading
 
 from npu_runtime.errors import QueueFullError
-from npu_runtime.request_limits import RequestLimits
-from npu_runtime.triton.contract import ID_BYTES, Call
+from npu_runtime.request_limits import ID_BYTES, RequestLimits
+from npu_runtime.triton.contract import BaseCall
 
 
 class Admission:
@@ -27,17 +27,17 @@ class Admission:
             return
         raise QueueFullError(f"the queue is full, so try again later; {self._limits.describe(key)}")
 
-    def enter(self, call: Call) -> None:
-        self.add(call.params.n, self._bytes_of(call))
+    def enter(self, call: BaseCall) -> None:
+        self.add(call.num_answers, self._bytes_of(call))
 
-    def leave(self, call: Call) -> None:
-        self.add(-call.params.n, -self._bytes_of(call))
+    def leave(self, call: BaseCall) -> None:
+        self.add(-call.num_answers, -self._bytes_of(call))
 
     def add(self, answers: int, size: int) -> None:
         with self._lock:
             self._answers += answers
             self._bytes += size
 
-    def _bytes_of(self, call: Call) -> int:
+    def _bytes_of(self, call: BaseCall) -> int:
         # Each further answer copies the prompt's tokens, unless they are too many to be served.
-        return call.size + (call.params.n - 1) * min(call.size, self._largest_copy)
+        return call.size + (call.num_answers - 1) * min(call.size, self._largest_copy)

@@ -8,15 +8,22 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from npu_runtime.engine.completion import Completion
-from npu_runtime.errors import CancelledError, InvalidRequestError, NpuError, UnsupportedRequestError
-from npu_runtime.request_limits import RequestLimits
+from npu_runtime.errors import (
+    CancelledError,
+    InvalidRequestError,
+    NpuError,
+    cannot_pool,
+    cannot_see,
+)
+from npu_runtime.request_limits import ID_BYTES, RequestLimits
 from npu_runtime.sampling.params import SamplingParams
 from npu_runtime.triton.tensors import QUEUEING_KEYS, Inputs, Interface, failure_of, response_of, strings
 from npu_runtime.triton.updates import TAG_INPUT, Tag
 from npu_runtime.validation import Settings
 
 NO_ID = -1
-ID_BYTES = 4
+EMBEDDING_INPUT = "embedding_request"
+SCORE_INPUT = "score_request"
 
 _ON_REQUEST = {
     "finish_reason": ("STRING", [-1]),
@@ -38,8 +45,9 @@ _INTERFACE = Interface(
         "stream": ("BOOL", [1]),
         "sampling_parameters": ("STRING", [1]),
         "exclude_input_in_output": ("BOOL", [1]),
-        **{f"return_{name}": ("BOOL", [1]) for name in (*_ON_REQUEST, "error_code")},
-        "embedding_request": ("STRING", [1]),
+        **{f"return_{name}": ("BOOL", [1]) for name in (*_ON_REQUEST, "embedding", "error_code")},
+        EMBEDDING_INPUT: ("STRING", [1]),
+        SCORE_INPUT: ("STRING", [1]),
         TAG_INPUT: ("STRING", [1]),
     },
     outputs={
@@ -48,9 +56,10 @@ _INTERFACE = Interface(
         "includes_prompt": ("BOOL", [1]),
         "deferred_error": ("STRING", [1]),
         **_ON_REQUEST,
+        "embedding": ("FP32", [-1, -1]),
+        "score": ("FP32", [-1]),
     },
 )
-_UNSUPPORTED_INPUTS = {"image": "images", "embedding_request": "embeddings"}
 _ERROR_PREFIX = "Error generating stream: "
 
 
@@ -65,23 +74,19 @@ class Queueing(Settings):
 
 
 @dataclass(frozen=True)
-class Call:
+class BaseCall:
     """What a client asked for."""
 
-    prompt: str | list[int]
-    params: SamplingParams
     queueing: Queueing
-    stream: bool
-    echo: bool
     extra_outputs: frozenset[str]
-    # The bytes of its parameters, and of its prompt for each answer.
+    # The bytes that it holds for each answer.
     size: int
     # None for any client but the gateway.
     gateway_tag: Tag | None
 
     @property
-    def in_tokens(self) -> bool:
-        return isinstance(self.prompt, list)
+    def num_answers(self) -> int:
+        return 1
 
     @property
     def is_bulk(self) -> bool:
@@ -89,19 +94,43 @@ class Call:
         return self.gateway_tag is not None and self.gateway_tag.num_prompts > 1
 
 
+@dataclass(frozen=True)
+class Call(BaseCall):
+    """Of a model that generates."""
+
+    prompt: str | list[int]
+    params: SamplingParams
+    stream: bool
+    echo: bool
+    images: tuple[bytes, ...] = ()  # in base64
+
+    @property
+    def num_answers(self) -> int:
+        return self.params.n
+
+    @property
+    def in_tokens(self) -> bool:
+        return isinstance(self.prompt, list)
+
+
 def complete_config(config: Any) -> None:
     _INTERFACE.complete(config)
-    config.set_model_transaction_policy({"decoupled": True})
+    if is_decoupled(config.as_dict()):
+        config.set_model_transaction_policy({"decoupled": True})
+
+
+def is_decoupled(config: dict[str, Any]) -> bool:
+    """An engine is, unless its config.pbtxt says otherwise."""
+    return bool(config.get("model_transaction_policy", {}).get("decoupled", True))
 
 
 def read_call(inputs: Inputs, limits: RequestLimits) -> Call:
-    for name, feature in _UNSUPPORTED_INPUTS.items():
-        if name in inputs:
-            raise UnsupportedRequestError(f"{feature} are not supported, so leave out the input {name!r}")
+    if EMBEDDING_INPUT in inputs or SCORE_INPUT in inputs:
+        raise cannot_pool()
     if ("text_input" in inputs) == ("input_ids" in inputs):
         raise InvalidRequestError("give the prompt as one of the inputs 'text_input' and 'input_ids'")
     prompt = _token_ids(inputs, limits) if "input_ids" in inputs else inputs.prompt("text_input", limits)
-    gateway_tag = Tag.read(inputs.text(TAG_INPUT)) if TAG_INPUT in inputs else None
+    gateway_tag = read_tag(inputs)
     stream = inputs.get("stream", False)
     echo = not inputs.get("exclude_input_in_output", stream)
     if stream and echo:
@@ -109,7 +138,7 @@ def read_call(inputs: Inputs, limits: RequestLimits) -> Call:
         raise InvalidRequestError("When streaming, `exclude_input_in_output` = False is not allowed.")
     extra_outputs = frozenset(name for name in _ON_REQUEST if inputs.get(f"return_{name}"))
     keys = inputs.parameters(limits)
-    queueing = Queueing.model_validate({key: keys.pop(key) for key in QUEUEING_KEYS if key in keys})
+    queueing = take_queueing(keys)
     params = SamplingParams.model_validate(keys, context=limits)
     if params.prompt_logprobs is not None:
         # Clients of the vLLM backend know no flag for this output, and it must not be dropped silently.
@@ -117,7 +146,23 @@ def read_call(inputs: Inputs, limits: RequestLimits) -> Call:
     size = inputs.parameter_bytes() + (
         len(prompt) * ID_BYTES if isinstance(prompt, list) else len(prompt.encode())
     )
-    return Call(prompt, params, queueing, stream, echo, extra_outputs, size, gateway_tag)
+    images = tuple(inputs.arrays["image"].flat) if "image" in inputs else ()
+    size += sum(map(len, images))
+    return Call(queueing, extra_outputs, size, gateway_tag, prompt, params, stream, echo, images)
+
+
+def refuse_images(inputs: Inputs) -> None:
+    if "image" in inputs:
+        raise cannot_see("it embeds or scores texts")
+
+
+def read_tag(inputs: Inputs) -> Tag | None:
+    return Tag.read(inputs.text(TAG_INPUT)) if TAG_INPUT in inputs else None
+
+
+def take_queueing(parameters: dict[str, Any]) -> Queueing:
+    """Removes its keys from the parameters."""
+    return Queueing.model_validate({key: parameters.pop(key) for key in QUEUEING_KEYS if key in parameters})
 
 
 def _token_ids(inputs: Inputs, limits: RequestLimits) -> list[int]:

@@ -42,7 +42,8 @@ class _EngineFiles:
         if self.config.max_model_len:
             return self.config.max_model_len
         from npu_runtime.checkpoint.architecture import Architecture
-        from npu_runtime.checkpoint.download import TOKENIZER_FILES, checkpoint_folder
+        from npu_runtime.checkpoint.download import checkpoint_folder
+        from npu_runtime.checkpoint.file_names import TOKENIZER_FILES
 
         folder = checkpoint_folder(self.config, TOKENIZER_FILES)
         return Architecture(folder, self.config.hf_overrides).spec.as_served(self.config).max_context

@@ -2,17 +2,65 @@
 
 import json
 import time
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from npu_runtime.engine.completion import Completion, Logprob
 from npu_runtime.engine.request import Request
 from npu_runtime.errors import NpuError
 from npu_runtime.request_limits import RequestLimits
-from npu_runtime.triton.contract import Call, output_response
+from npu_runtime.triton.contract import BaseCall, Call, output_response
 
 _SHORTEST_LOGPROB_BYTES = len('"0": {"logprob": 0.0, "rank": 1, "decoded_token": ""}')
+
+
+class Arrival(NamedTuple):
+    """What even a refusal needs to know of a request."""
+
+    sender: Any
+    request_id: str
+    time: float
+    names_error_code: bool = False
+
+
+@dataclass(eq=False)
+class BaseExchange(ABC):
+    arrival: Arrival
+    call: BaseCall
+    cancel_handle: str
+    # The engine's. There are none while its texts are tokenized and its grammar compiled.
+    requests: Sequence[Any] = ()
+    has_sent: bool = False
+    is_closed: bool = False
+
+    @property
+    @abstractmethod
+    def has_started(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def ended(self) -> bool: ...
+
+    @property
+    def has_timed_out(self) -> bool:
+        """As in Triton's own queues, the timeout no longer counts once a request runs."""
+        is_late = 0 < self.call.queueing.timeout < (time.monotonic() - self.arrival.time) * 1e6
+        return is_late and not self.has_started
+
+    def acknowledge(self, is_alone: bool) -> None:  # noqa: B027
+        """Tells a client that wants to know that its request is open."""
+
+    def attach(self, requests: Sequence[Any]) -> None:
+        self.requests = requests
+
+    @abstractmethod
+    def take_response(self, error: NpuError | None = None) -> Any: ...
+
+    def cancellation_response(self) -> Any:
+        """What goes with the final flag after a cancellation through the handle."""
+        return None
 
 
 @dataclass(eq=False)
@@ -29,21 +77,15 @@ class Progress:
 
 
 @dataclass(eq=False)
-class Exchange:
-    sender: Any
-    request_id: str
-    names_error_code: bool
-    arrived_at: float
+class Exchange(BaseExchange):
+    """With a model that generates."""
+
     call: Call
-    cancel_handle: str
-    # Both are empty while its prompt is tokenized and its grammar compiled.
-    requests: list[Request] = field(default_factory=list)
+    requests: Sequence[Request] = ()
     answers: list[Progress] = field(default_factory=list)
     # As JSON, one for each prompt token that is scored and unsent.
     prompt_logprobs: list[str] = field(default_factory=list)
     unsent_logprob_bytes: int = 0
-    has_sent: bool = False
-    is_closed: bool = False
     # None until the requests are attached.
     _unfinished: int | None = field(default=None, init=False)
 
@@ -52,9 +94,6 @@ class Exchange:
         """Whether Triton gets a response before the last."""
         return self.call.stream
 
-    def acknowledge(self, is_alone: bool) -> None:
-        """Tells a client that wants to know that its request is open."""
-
     def check_prompt_logprobs(self, request: Request, limits: RequestLimits) -> None:
         """Refuses a prompt before its prefill, if its logprobs are sure to be too many for one response."""
         if not self.call.stream:
@@ -62,17 +101,14 @@ class Exchange:
             least = len(sequence.unscored) * max(sequence.num_prompt_logprobs, 1) * _SHORTEST_LOGPROB_BYTES
             limits.check("max_logprob_bytes", least, "stream this many logprobs: they take at least {} bytes")
 
-    def attach(self, requests: list[Request]) -> None:
+    def attach(self, requests: Sequence[Request]) -> None:
         self.requests = requests
         self._unfinished = len(requests)
         self.answers = [Progress(Completion(request.sequence.prompt_len)) for request in requests]
 
     @property
-    def has_timed_out(self) -> bool:
-        """As in Triton's own queues, the timeout no longer counts once a request runs."""
-        timeout = self.call.queueing.timeout
-        is_late = 0 < timeout < (time.monotonic() - self.arrived_at) * 1e6
-        return is_late and not any(request.sequence.admissions for request in self.requests)
+    def has_started(self) -> bool:
+        return any(request.sequence.admissions for request in self.requests)
 
     @property
     def ended(self) -> bool:

@@ -34,6 +34,11 @@ class LoadedEngine:
     failure: str | None = None
     # Tells two loads of the same settings apart, between which the checkpoint's files may have changed.
     loaded_at: float = 0
+    # Or "embed", or "classify" for a reranker.
+    task: str = "generate"
+    # If it takes images, their ImageFormat as JSON. If it runs without its vision tower, the cause.
+    image_format: dict[str, Any] | None = None
+    image_absence: str = ""
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,9 @@ class _Record:
     max_model_len: int = 0
     loaded_at: float = 0
     failure: str | None = None
+    task: str = "generate"
+    image_format: dict[str, Any] | None = None
+    image_absence: str = ""
 
     @classmethod
     def read(cls, path: Path) -> "_Record":
@@ -142,7 +150,16 @@ def _engine_of(instances: list[_Record]) -> LoadedEngine | None:
     # Triton switches to reloaded settings only when the last instance has them.
     oldest = serving[-1]
     config = EngineConfig.model_validate(oldest.settings)
-    return LoadedEngine(oldest.name, config, oldest.max_model_len, failure, oldest.loaded_at)
+    return LoadedEngine(
+        oldest.name,
+        config,
+        oldest.max_model_len,
+        failure,
+        oldest.loaded_at,
+        oldest.task,
+        oldest.image_format,
+        oldest.image_absence,
+    )
 
 
 class EngineRecord:
@@ -156,11 +173,24 @@ class EngineRecord:
         self._is_closed = False
         self._publish()
 
-    def set_loaded(self, config: EngineConfig, max_model_len: int) -> None:
+    def set_loaded(
+        self,
+        config: EngineConfig,
+        max_model_len: int,
+        task: str = "generate",
+        image_format: dict[str, Any] | None = None,
+        image_absence: str = "",
+    ) -> None:
         settings = config.model_dump(exclude_defaults=True)
         with self._lock:
             self._record = replace(
-                self._record, settings=settings, max_model_len=max_model_len, loaded_at=time.monotonic()
+                self._record,
+                settings=settings,
+                max_model_len=max_model_len,
+                loaded_at=time.monotonic(),
+                task=task,
+                image_format=image_format,
+                image_absence=image_absence,
             )
             self._publish()
 

@@ -3,12 +3,16 @@
 import time
 from collections import Counter
 from itertools import count, takewhile
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 from npu_runtime.engine.completion import FinishReason
 from npu_runtime.engine.engine import Engine
-from npu_runtime.triton.exchange import Exchange
+from npu_runtime.triton.exchange import BaseExchange, Exchange
 from npu_runtime.triton.series import FAILURES, BatchedHistogram, Family, Series
+
+if TYPE_CHECKING:
+    from npu_runtime.pooling.engine import PoolingEngine
+    from npu_runtime.pooling.request import PoolingRequest
 
 # The buckets of the vLLM backend, and a few at the ends for faster and for longer requests.
 _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40)
@@ -32,6 +36,7 @@ _STATS = {
     Family("npu:replayed_steps_total", "Engine steps that replayed a graph."): "replayed_steps",
     Family("npu:piecewise_steps_total", "Replayed steps that ran in pieces."): "piecewise_steps",
     Family("npu:eager_steps_total", "Engine steps that ran operator by operator."): "eager_steps",
+    Family("npu:encoded_images_total", "Images that the vision tower has run on."): "encoded_images",
 }
 _SPECULATION_STATS = {
     Family("npu:drafted_tokens_total", "Draft tokens that were verified."): "drafted_tokens",
@@ -48,14 +53,15 @@ _SUCCESSES = Family(
 class Metrics:
     """Only one thread may use this."""
 
-    def __init__(self, engine: Engine, labels: dict[str, str], enabled: bool) -> None:
+    def __init__(self, engine: "Engine | PoolingEngine", labels: dict[str, str], enabled: bool) -> None:
         self.prompt_tokens = 0
         self.generated_tokens = 0
         self.failures: Counter[str] = Counter()
         self._successes: Counter[str | None] = Counter()
         self._engine = engine
         self._series = Series(labels, enabled)
-        self._stats = _STATS | (_SPECULATION_STATS if engine.runner.limits.max_depth else {})
+        depth = len(engine.stats.accepted_by_position)
+        self._stats = _STATS | (_SPECULATION_STATS if depth else {})
         self._experts = Family(
             "npu:expert_tokens_total",
             "Tokens routed to each expert, over all layers.",
@@ -66,12 +72,12 @@ class Metrics:
             "npu:accepted_by_position_total",
             "Right draft tokens, by their place in the draft.",
             "position",
-            range(len(engine.stats.accepted_by_position)),
+            range(depth),
         )
         totals = (_PROMPT_TOKENS, _GENERATED_TOKENS, _SUCCESSES, FAILURES, self._experts, self._positions)
         for family in (*self._stats, *totals):
             self._series.add(family)
-        self._add_histograms(engine.runner.limits.max_model_len)
+        self._add_histograms(engine.max_model_len)
         self.token_gaps = BatchedHistogram(
             self._series, "vllm:inter_token_latency_seconds", "Between two outputs of an answer.", _TOKEN_GAP
         )
@@ -93,15 +99,31 @@ class Metrics:
             self.token_gaps.publish()
 
     def observe_first_token(self, exchange: Exchange) -> None:
-        self._observe("time_to_first_token_seconds", exchange.answers[0].first_at - exchange.arrived_at)
+        self._observe("time_to_first_token_seconds", exchange.answers[0].first_at - exchange.arrival.time)
 
-    def observe_completed(self, exchange: Exchange) -> None:
+    def observe_completed(self, exchange: BaseExchange) -> None:
+        if isinstance(exchange, Exchange):
+            self._observe_generated(exchange)
+        else:
+            self._observe_pooled(exchange.requests[0], exchange.arrival.time)
+
+    def close(self) -> None:
+        self._series.close()
+
+    def _observe_pooled(self, request: "PoolingRequest", arrived_at: float) -> None:
+        self.prompt_tokens += request.num_tokens
+        self._successes["stop"] += 1
+        self._observe("e2e_request_latency_seconds", request.ended_at - arrived_at)
+        self._observe("request_queue_time_seconds", request.started_at - arrived_at)
+        self._observe("request_prompt_tokens", request.num_tokens)
+
+    def _observe_generated(self, exchange: Exchange) -> None:
         answers = exchange.answers
         admitted_at = exchange.requests[0].sequence.first_admitted_at
         first_at = answers[0].first_at
         last_at = max(each.last_at for each in answers)
-        self._observe("e2e_request_latency_seconds", last_at - exchange.arrived_at)
-        self._observe("request_queue_time_seconds", admitted_at - exchange.arrived_at)
+        self._observe("e2e_request_latency_seconds", last_at - exchange.arrival.time)
+        self._observe("request_queue_time_seconds", admitted_at - exchange.arrival.time)
         self._observe("request_prefill_time_seconds", first_at - admitted_at)
         self._observe("request_decode_time_seconds", last_at - first_at)
         self._observe("request_prompt_tokens", answers[0].unsent.num_prompt_tokens)
@@ -114,9 +136,6 @@ class Metrics:
                 mean_gap = (answer.last_at - answer.first_at) / (answer.tokens - 1)
                 self._observe("request_time_per_output_token_seconds", mean_gap)
                 self._observe("time_per_output_token_seconds", mean_gap)
-
-    def close(self) -> None:
-        self._series.close()
 
     def _observe(self, name: str, value: float) -> None:
         self._series.observe(f"vllm:{name}", value)

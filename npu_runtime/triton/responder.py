@@ -6,11 +6,12 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from npu_runtime.engine.request import Request
+from npu_runtime.engine.completion import Completion
+from npu_runtime.engine.stepping import Work
 from npu_runtime.engine.thread import SHUTTING_DOWN, Update
 from npu_runtime.errors import (
     CancelledError,
@@ -24,7 +25,7 @@ from npu_runtime.triton import contract, sending
 from npu_runtime.triton.admission import Admission
 from npu_runtime.triton.cancellation import CancelInbox
 from npu_runtime.triton.deadline import Deadline
-from npu_runtime.triton.exchange import Exchange
+from npu_runtime.triton.exchange import Arrival, BaseExchange, Exchange
 from npu_runtime.triton.failure_log import FailureLog
 from npu_runtime.triton.gateway_exchange import GatewayLink
 from npu_runtime.triton.metrics import Metrics
@@ -55,39 +56,37 @@ class Responder:
         limits: RequestLimits,
         admission: Admission,
         deadline: Deadline,
-        cancel: Callable[[Request], None],
+        cancel: Callable[[Work], None],
     ) -> None:
         self._metrics, self._cancellations, self._cancel = metrics, cancellations, cancel
         self._limits, self._admission, self._deadline = limits, admission, deadline
         self.gateway_link = GatewayLink()
         self._failure_log = FailureLog()
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._open: set[Exchange] = set()
-        self._exchange_of: dict[Request, Exchange] = {}
-        self._due: dict[Exchange, None] = {}
-        self._unasked: list[Exchange] = []
+        self._open: set[BaseExchange] = set()
+        self._exchange_of: dict[Work, BaseExchange] = {}
+        self._due: dict[BaseExchange, None] = {}
+        self._unasked: list[BaseExchange] = []
         self._last_single_ended_at = -math.inf
         self._next_check = self._next_poll = self._polling_seconds = 0.0
         self._thread = threading.Thread(target=self._loop, name="npu-responder", daemon=True)
         self._thread.start()
 
-    def open(self, exchange: Exchange) -> None:
+    def open(self, exchange: BaseExchange) -> None:
         self._admission.enter(exchange.call)
         self._inbox.put(lambda: self._add(exchange))
 
-    def attach(self, exchange: Exchange, requests: list[Request]) -> None:
+    def attach(self, exchange: BaseExchange, requests: Sequence[Work]) -> None:
         """Before the engine gets them."""
         self._inbox.put(lambda: self._attach(exchange, requests))
 
-    def fail(self, exchange: Exchange, error: NpuError) -> None:
+    def fail(self, exchange: BaseExchange, error: NpuError) -> None:
         self._inbox.put(lambda: None if exchange.is_closed else self._fail(exchange, error))
 
-    def refuse(self, sender: Any, request_id: str, error: NpuError, names_code: bool) -> None:
-        arrived_at = time.monotonic()
-
+    def refuse(self, arrival: Arrival, error: NpuError) -> None:
         def answer() -> None:
-            _send_final(sender, contract.error_response(error, names_code))
-            self._record_failure(request_id, arrived_at, error)
+            _send_final(arrival.sender, contract.error_response(error, arrival.names_error_code))
+            self._record_failure(arrival, error)
 
         self._inbox.put(answer)
 
@@ -131,7 +130,7 @@ class Responder:
             return []
         return [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]
 
-    def _add(self, exchange: Exchange) -> None:
+    def _add(self, exchange: BaseExchange) -> None:
         if not self._open:
             self._deadline.forget_unload()
         handle = exchange.cancel_handle
@@ -140,7 +139,7 @@ class Responder:
         self._open.add(exchange)
         exchange.acknowledge(is_alone)
 
-    def _attach(self, exchange: Exchange, requests: list[Request]) -> None:
+    def _attach(self, exchange: BaseExchange, requests: Sequence[Work]) -> None:
         if exchange.is_closed:
             for request in requests:
                 self._cancel(request)
@@ -154,28 +153,33 @@ class Responder:
             if exchange is None:
                 # Its cancellation may have reached the engine before it did.
                 self._cancel(request)
-                continue
-            if isinstance(update, NpuError):
+            elif isinstance(update, NpuError):
                 self._fail(exchange, update)
-                continue
-            is_first = not (update.index or exchange.answers[0].first_at)
-            if previous_at := exchange.answers[update.index].last_at:
-                self._metrics.token_gaps.observe(produced_at - previous_at)
-            exchange.merge(update, produced_at)
-            if not exchange.call.stream and exchange.unsent_logprob_bytes > self._limits.max_logprob_bytes:
-                limit = self._limits.describe("max_logprob_bytes")
-                self._fail(exchange, InvalidRequestError(f"stream this many logprobs; {limit}"))
-                continue
-            if exchange.ended or (exchange.sends_deltas and update.token_ids):
+            elif isinstance(exchange, Exchange):
+                self._merge_tokens(exchange, update, produced_at)
+            else:
+                # A pooling request has no update but its last.
                 self._due[exchange] = None
-            self._metrics.generated_tokens += len(update.token_ids)
-            if exchange.sends_deltas and update.prompt_logprobs:
-                # Merged with the next chunks' logprobs, these could pass a client's limit on one message.
-                self._due[exchange] = None
-                self._send_due()
-            if is_first and exchange.answers[0].first_at:
-                self._metrics.prompt_tokens += update.num_prompt_tokens
-                _logging_errors(partial(self._metrics.observe_first_token, exchange))
+
+    def _merge_tokens(self, exchange: Exchange, update: Completion, produced_at: float) -> None:
+        is_first = not (update.index or exchange.answers[0].first_at)
+        if previous_at := exchange.answers[update.index].last_at:
+            self._metrics.token_gaps.observe(produced_at - previous_at)
+        exchange.merge(update, produced_at)
+        if not exchange.call.stream and exchange.unsent_logprob_bytes > self._limits.max_logprob_bytes:
+            limit = self._limits.describe("max_logprob_bytes")
+            self._fail(exchange, InvalidRequestError(f"stream this many logprobs; {limit}"))
+            return
+        if exchange.ended or (exchange.sends_deltas and update.token_ids):
+            self._due[exchange] = None
+        self._metrics.generated_tokens += len(update.token_ids)
+        if exchange.sends_deltas and update.prompt_logprobs:
+            # Merged with the next chunks' logprobs, these could pass a client's limit on one message.
+            self._due[exchange] = None
+            self._send_due()
+        if is_first and exchange.answers[0].first_at:
+            self._metrics.prompt_tokens += update.num_prompt_tokens
+            _logging_errors(partial(self._metrics.observe_first_token, exchange))
 
     def _send_due(self) -> None:
         """The gateway's lines go first, so that a final flag proves to it that they are all on their way."""
@@ -195,9 +199,9 @@ class Responder:
         try:
             response = exchange.take_response()
             if not exchange.ended:
-                sending.send(exchange.sender, response)
+                sending.send(exchange.arrival.sender, response)
                 return
-            response = sending.send_ahead_if_large(exchange.sender, response)
+            response = sending.send_ahead_if_large(exchange.arrival.sender, response)
         except Exception as cause:
             # The client would miss a piece of its answer, so it gets no more of it.
             unexplained = NpuError(f"a response could not be made: {cause}")
@@ -216,8 +220,8 @@ class Responder:
         is_overdue = self._deadline.has_passed()
         for exchange in list(self._open):
             if exchange.cancel_handle in handles:
-                self._abort(exchange, response=None)
-                self._record_failure(exchange.request_id, exchange.arrived_at, CancelledError())
+                self._abort(exchange, exchange.cancellation_response())
+                self._record_failure(exchange.arrival, CancelledError())
             elif is_overdue:
                 self._fail(exchange, UnavailableError(SHUTTING_DOWN))
             elif exchange.has_timed_out:
@@ -229,30 +233,30 @@ class Responder:
         started = time.monotonic()
         for _ in range(min(_QUESTIONS_AT_ONCE, len(self._unasked))):
             exchange = self._unasked.pop()
-            if not exchange.is_closed and exchange.sender.is_cancelled():
+            if not exchange.is_closed and exchange.arrival.sender.is_cancelled():
                 self._fail(exchange, CancelledError())
         self._polling_seconds += time.monotonic() - started
 
-    def _fail(self, exchange: Exchange, error: NpuError) -> None:
-        response = contract.error_response(error, exchange.names_error_code)
+    def _fail(self, exchange: BaseExchange, error: NpuError) -> None:
+        response = contract.error_response(error, exchange.arrival.names_error_code)
         if exchange.cancel_handle and exchange.has_sent and not isinstance(error, CancelledError):
             # The ensemble's last step raises it, for the reason that cancellation.py gives.
             # This response also holds what was unsent. If that does not fit, the plain error goes instead.
             with contextlib.suppress(NpuError):
-                response = sending.send_ahead_if_large(exchange.sender, exchange.take_response(error))
+                response = sending.send_ahead_if_large(exchange.arrival.sender, exchange.take_response(error))
         self._abort(exchange, response)
-        self._record_failure(exchange.request_id, exchange.arrived_at, error)
+        self._record_failure(exchange.arrival, error)
 
-    def _record_failure(self, request_id: str, arrived_at: float, error: NpuError) -> None:
-        self._failure_log.add(request_id, arrived_at, error)
+    def _record_failure(self, arrival: Arrival, error: NpuError) -> None:
+        self._failure_log.add(arrival.request_id, arrival.time, error)
         self._metrics.failures[error.reason] += 1
 
-    def _abort(self, exchange: Exchange, response: Any) -> None:
+    def _abort(self, exchange: BaseExchange, response: Any) -> None:
         for request in exchange.requests:
             self._cancel(request)
         self._close(exchange, response)
 
-    def _close(self, exchange: Exchange, response: Any) -> None:
+    def _close(self, exchange: BaseExchange, response: Any) -> None:
         exchange.is_closed = True
         self._open.remove(exchange)
         if not exchange.call.is_bulk:
@@ -261,7 +265,7 @@ class Responder:
         self._due.pop(exchange, None)
         for request in exchange.requests:
             del self._exchange_of[request]
-        _send_final(exchange.sender, response)
+        _send_final(exchange.arrival.sender, response)
 
 
 def _send_final(sender: Any, response: Any) -> None:

@@ -21,10 +21,12 @@ def send(sender: Any, response: Any) -> None:
     except Exception as cause:
         if "shared memory" not in str(cause):
             raise NpuError(f"a response could not be sent: {cause}") from cause
-        raise NoRoomError(
-            f"a response of {_size_of(response)} bytes does not fit in the server's /dev/shm; "
-            "stream the answer or ask for less, or give the server more shared memory"
-        ) from None
+        raise _no_room(response, "stream the answer or ask for less") from None
+
+
+def check_room(response: Any, advice: str) -> None:
+    if not _surely_fits(response):
+        raise _no_room(response, advice)
 
 
 def send_ahead_if_large(sender: Any, last_response: Any) -> Any:
@@ -34,8 +36,7 @@ def send_ahead_if_large(sender: Any, last_response: Any) -> Any:
     ever. So a response that may not fit goes first by itself. Otherwise the two stay together, since a gRPC
     client gets a flag without a response only if it has asked for that.
     """
-    size = _size_of(last_response) if last_response else 0
-    if size <= _ALWAYS_FITS_BYTES or 2 * size + _SPARE_BYTES <= shutil.disk_usage("/dev/shm").free:
+    if not last_response or _surely_fits(last_response):
         return last_response
     send(sender, last_response)
     return None
@@ -43,6 +44,18 @@ def send_ahead_if_large(sender: Any, last_response: Any) -> Any:
 
 def send_final(sender: Any, response: Any) -> None:
     sender.send(response, flags=_FINAL)
+
+
+def _surely_fits(response: Any) -> bool:
+    size = _size_of(response)
+    return size <= _ALWAYS_FITS_BYTES or 2 * size + _SPARE_BYTES <= shutil.disk_usage("/dev/shm").free
+
+
+def _no_room(response: Any, advice: str) -> NoRoomError:
+    return NoRoomError(
+        f"a response of {_size_of(response)} bytes does not fit in the server's /dev/shm; "
+        f"{advice}, or give the server more shared memory"
+    )
 
 
 def _size_of(response: Any) -> int:

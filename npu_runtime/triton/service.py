@@ -2,31 +2,31 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from npu_runtime.chat.checks import check_chat_settings
 from npu_runtime.config import EngineConfig
 from npu_runtime.engine.engine import Engine
 from npu_runtime.engine.thread import EngineThread
-from npu_runtime.errors import NpuError, UnavailableError
-from npu_runtime.sampling.params import SamplingParams
-from npu_runtime.triton import contract
+from npu_runtime.errors import ConfigError, NpuError, UnavailableError
+from npu_runtime.loading import load_engine
 from npu_runtime.triton.admission import Admission
 from npu_runtime.triton.cancellation import CancelInbox
 from npu_runtime.triton.deadline import Deadline
-from npu_runtime.triton.exchange import Exchange
+from npu_runtime.triton.exchange import Arrival
 from npu_runtime.triton.failure_log import id_of
-from npu_runtime.triton.gateway_exchange import GatewayExchange
 from npu_runtime.triton.lifeline import Lifeline
 from npu_runtime.triton.loaded import EngineRecord
 from npu_runtime.triton.metrics import Metrics
+from npu_runtime.triton.reception import GenerationReception, Received, Reception, SlowWork
 from npu_runtime.triton.responder import Responder
 from npu_runtime.triton.series import model_labels
 from npu_runtime.triton.tensors import Inputs
 
-_TOKENIZING_THREADS, _COMPILING_THREADS = 2, 4
-# About 5 ms of tokenizing.
-_QUICK_BYTES = 16 << 10
+if TYPE_CHECKING:
+    from npu_runtime.pooling.engine import PoolingEngine
+
+_THREADS: dict[SlowWork, int] = {"tokenizing": 2, "compiling": 4, "decoding": 4}
 _DRAIN_POLL_SECONDS = 0.05
 
 
@@ -39,20 +39,22 @@ class Service:
         publishes_metrics: bool,
         record: EngineRecord,
         lifeline: Lifeline,
+        is_decoupled: bool = True,
     ) -> None:
         check_chat_settings(config)
-        engine = Engine(config)
+        engine = load_engine(config)
+        if isinstance(engine, Engine) and not is_decoupled:
+            engine.close()
+            raise ConfigError(
+                "config.pbtxt: a model that generates is decoupled, so remove 'decoupled: false'"
+            )
         limits = config.request_limits
-        self._intake = engine.intake
-        self._replicas = engine.replicas
-        self._limits = limits
+        self._engine = engine
         self._record = record
         self._lifeline = lifeline
-        self._intake.prepare_for_grammars()
-        self._admission = Admission(limits, engine.seats, engine.runner.limits.max_model_len)
+        self._admission = Admission(limits, engine.seats, engine.max_model_len)
         self._deadline = Deadline(model, version, limits.max_unload_seconds, record.set_listed)
-        self._tokenizing = ThreadPoolExecutor(_TOKENIZING_THREADS, "npu-tokenizing")
-        self._compiling = ThreadPoolExecutor(_COMPILING_THREADS, "npu-compiling")
+        self._threads = {work: ThreadPoolExecutor(count, f"npu-{work}") for work, count in _THREADS.items()}
         self._metrics = Metrics(engine, model_labels(model, version, config, model), publishes_metrics)
         self._cancellations = CancelInbox()
         self._responder = Responder(
@@ -63,8 +65,13 @@ class Service:
             self._deadline,
             cancel=lambda request: self._engine_thread.cancel(request),
         )
+        self._reception = self._reception_for(engine, config)
         self._engine_thread: EngineThread = EngineThread(engine, self._responder.deliver, self._report_break)
-        record.set_loaded(config, engine.runner.limits.max_model_len)
+        if isinstance(engine, Engine):
+            image_format = engine.image_format.to_json() if engine.image_format else None
+            record.set_loaded(config, engine.max_model_len, engine.task, image_format, engine.image_absence)
+        else:
+            record.set_loaded(config, engine.max_model_len, engine.task)
         lifeline.on_stop(self._drain)
         lifeline.report("loaded")
 
@@ -79,12 +86,21 @@ class Service:
     def close(self) -> None:
         self._engine_thread.stop(self._lifeline.drain_seconds)
         self._deadline.close()
-        for threads in (self._tokenizing, self._compiling):
+        for threads in self._threads.values():
             threads.shutdown(wait=False, cancel_futures=True)
         self._responder.stop()
         self._cancellations.close()
         self._metrics.close()
-        self._replicas.close()
+        self._engine.close()
+
+    def _reception_for(self, engine: "Engine | PoolingEngine", config: EngineConfig) -> Reception:
+        shared = (config.request_limits, self._cancellations, self._responder.gateway_link)
+        if isinstance(engine, Engine):
+            return GenerationReception(engine.intake, *shared)
+        # Imported here, since a model that generates has no use for it.
+        from npu_runtime.triton.pooling_reception import PoolingReception
+
+        return PoolingReception(engine.intake, *shared)
 
     def _drain(self) -> bool:
         """Returns once no request is open, with whether one was."""
@@ -101,58 +117,41 @@ class Service:
 
     def _accept(self, triton_request: Any) -> None:
         """Never raises: that would end every request of the same `execute` call."""
-        arrived_at = time.monotonic()
-        sender = triton_request.get_response_sender()
-        request_id = id_of(triton_request)
-        names_code = False
+        arrival = Arrival(triton_request.get_response_sender(), id_of(triton_request), time.monotonic())
         try:
             inputs = Inputs(triton_request)
-            names_code = inputs.get("return_error_code", False)
+            if inputs.get("return_error_code"):
+                arrival = arrival._replace(names_error_code=True)
             self._admission.check()
-            call = contract.read_call(inputs, self._limits)
+            received = self._reception.receive(arrival, inputs)
         except Exception as cause:
-            self._responder.refuse(sender, request_id, _explain(cause), names_code)
+            self._responder.refuse(arrival, _explain(cause))
             return
-        exchange: Exchange
-        if call.gateway_tag:
-            handle = self._cancellations.new_handle(call.gateway_tag.secret)
-            link = self._responder.gateway_link
-            exchange = GatewayExchange(sender, request_id, names_code, arrived_at, call, handle, link=link)
-        else:
-            handle = self._cancellations.new_handle() if "cancel_handle" in call.extra_outputs else ""
-            exchange = Exchange(sender, request_id, names_code, arrived_at, call, handle)
-        self._responder.open(exchange)
+        self._responder.open(received.exchange)
         # Triton hands over no further request until `execute` returns.
-        if call.params.structured_outputs:
-            self._start_later(exchange, self._compiling)
-        elif call.params.bad_words or call.size > _QUICK_BYTES:
-            self._start_later(exchange, self._tokenizing)
+        if received.slow_work:
+            self._start_later(received, self._threads[received.slow_work])
         else:
-            self._start(exchange, call.params)
+            self._start(received)
 
-    def _start_later(self, exchange: Exchange, threads: ThreadPoolExecutor) -> None:
+    def _start_later(self, received: Received, threads: ThreadPoolExecutor) -> None:
         # Their queue holds its memory even if it is cancelled meanwhile.
-        size = exchange.call.size
+        size = received.exchange.call.size
         self._admission.add(0, size)
-        started = threads.submit(self._start, exchange, self._intake.seeded(exchange.call.params))
-        started.add_done_callback(lambda _: self._admission.add(0, -size))
+        threads.submit(self._start, received).add_done_callback(lambda _: self._admission.add(0, -size))
 
-    def _start(self, exchange: Exchange, params: SamplingParams) -> None:
+    def _start(self, received: Received) -> None:
+        exchange = received.exchange
         if exchange.is_closed:
             return
         if refusal := self._engine_thread.refusal:
             self._responder.fail(exchange, refusal)
             return
-        call = exchange.call
         try:
-            whole_characters = call.in_tokens and not call.gateway_tag
-            requests = self._intake.accept(call.prompt, params, whole_characters, call.queueing.priority)
-            exchange.check_prompt_logprobs(requests[0], self._limits)
+            requests = received.prepare()
         except BaseException as cause:  # a panic in a tokenizer's Rust code is no Exception
             self._responder.fail(exchange, _explain(cause))
         else:
-            for request in requests:
-                request.is_bulk = call.is_bulk
             self._responder.attach(exchange, requests)
             self._engine_thread.submit(requests)
 

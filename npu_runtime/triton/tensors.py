@@ -20,6 +20,8 @@ _TRITON_PARAMETERS = {
 }
 
 QUEUEING_KEYS = ("priority", "timeout")
+# A proxy may add these as request parameters. Dropping one would share a cache, or answer with another model.
+_TENANT_KEYS = ("cache_salt", "lora_name")
 
 # By name: the type, and the dimensions.
 Declarations = Mapping[str, tuple[str, list[int]]]
@@ -86,7 +88,7 @@ class Inputs:
     def parameters(self, limits: RequestLimits) -> dict[str, Any]:
         """The tensor `sampling_parameters`, or else Triton's request parameters.
 
-        The request's `QUEUEING_KEYS` and `cache_salt` count in both cases.
+        The request's `QUEUEING_KEYS` and `_TENANT_KEYS` count in both cases.
         """
         try:
             own = limits.read_parameters(self._request.parameters().encode(), "'parameters'")
@@ -105,13 +107,14 @@ class Inputs:
 
 def _merge_parameters(from_request: dict[str, Any], from_tensor: dict[str, Any]) -> dict[str, Any]:
     merged = {key: from_request[key] for key in QUEUEING_KEYS if key in from_request} | from_tensor
-    # A proxy may add its tenant's salt as a request parameter. Dropping it would silently share the cache.
-    if "cache_salt" in from_request:
-        if merged.get("cache_salt") not in (None, from_request["cache_salt"]):
+    for key in _TENANT_KEYS:
+        if key not in from_request:
+            continue
+        if merged.get(key) not in (None, from_request[key]):
             raise InvalidRequestError(
-                "'cache_salt' has one value in 'sampling_parameters' and another in the request parameters"
+                f"{key!r} has one value in 'sampling_parameters' and another in the request parameters"
             )
-        merged["cache_salt"] = from_request["cache_salt"]
+        merged[key] = from_request[key]
     return merged
 
 

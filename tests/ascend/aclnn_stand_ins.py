@@ -46,7 +46,9 @@ def _rms_norm_limits(x, gamma, epsilon):
 )
 def rms_norm(x, gamma, epsilon):
     rstd = (x.float().square().mean(tuple(range(-gamma.dim(), 0)), keepdim=True) + epsilon).rsqrt()
-    return (x * rstd * gamma).to(x.dtype).contiguous(), rstd
+    normed = (x * rstd * gamma).to(x.dtype).contiguous()
+    # Most of the 310P's kernels do not write rstd.
+    return normed, rstd.fill_(torch.nan) if chip() == "310p" else rstd
 
 
 def _add_rms_norm_limits(x1, x2, gamma, epsilon):
@@ -64,9 +66,29 @@ def _add_rms_norm_limits(x1, x2, gamma, epsilon):
 )
 def add_rms_norm(x1, x2, gamma, epsilon):
     total = (x1 + x2).contiguous()
-    normed, rstd = rms_norm(total, gamma, epsilon)
-    # The 310P's kernel does not write rstd.
-    return normed, rstd.fill_(torch.nan) if chip() == "310p" else rstd, total
+    return *rms_norm(total, gamma, epsilon), total
+
+
+def _add_layer_norm_limits(x1, x2, gamma, beta, epsilon):
+    same_dtype(floats(), x1, x2, gamma, beta)
+    expect(x1.numel() and x1.shape == x2.shape, "x1 and x2 must have one shape, and not be empty")
+    expect(gamma.shape == beta.shape, "gamma and beta must have one shape")
+    _check_norm(x1, gamma, epsilon)
+
+
+@stand_in(
+    npu.npu_add_layer_norm.default,
+    EVERY_CHIP,
+    "ops-nn norm/add_layer_norm/op_host/add_layer_norm_def.cpp, add_layer_norm_tiling.cpp",
+    _add_layer_norm_limits,
+)
+def add_layer_norm(x1, x2, gamma, beta, epsilon):
+    total = x1.float() + x2.float()
+    variance, mean = torch.var_mean(total, tuple(range(-gamma.dim(), 0)), correction=0, keepdim=True)
+    rstd = (variance + epsilon).rsqrt()
+    normed = ((total - mean) * rstd * gamma + beta).to(x1.dtype).contiguous()
+    # The sum is written only with `additional_output`.
+    return normed, mean, rstd, torch.full_like(normed, torch.nan)
 
 
 def _swiglu_limits(x, dim):
@@ -87,6 +109,25 @@ def _swiglu_limits(x, dim):
 def swiglu(x, dim):
     first, second = x.float().chunk(2, dim)
     return (first * first.sigmoid() * second).to(x.dtype).contiguous()
+
+
+def _clipped_swiglu_limits(x, dim, interleaved):
+    same_dtype(FLOAT, x)
+    expect(-x.dim() <= dim < x.dim() and x.shape[dim] % 2 == 0, "dim must be an axis of even length")
+    modelled(not interleaved, "gates that alternate with their inputs")
+
+
+@stand_in(
+    npu.npu_clipped_swiglu.default,
+    A2_A3,
+    "ops-nn activation/clipped_swiglu/{op_host/clipped_swiglu_tiling.cpp,op_kernel/clipped_swiglu.hpp}",
+    _clipped_swiglu_limits,
+)
+def clipped_swiglu(x, dim, alpha, limit, bias):
+    first, second = x.float().chunk(2, dim)
+    first = first.clamp(max=limit)
+    gated = first / (1 + torch.exp(-alpha * first))
+    return (gated * (second.clamp(-limit, limit) + bias)).to(x.dtype).contiguous()
 
 
 def _batch_matmul_limits(x, weight, bias, perm_x1, perm_x2, perm_y):

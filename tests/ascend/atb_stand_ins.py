@@ -232,7 +232,7 @@ def splitfuse_v2(query, key_cache, value_cache, block_table, context_lens, mask,
     )
 
 
-def _flash_limits(query, key, value, mask, seq_len, num_heads, num_kv_heads, out):
+def _unmasked_limits(query, key, value, seq_len, num_heads, num_kv_heads, out):
     modelled(query.dim() != 2, "heads that are flattened into one axis")
     _check_query(query, num_heads, num_kv_heads, out)
     same_dtype([torch.float16], key, value)
@@ -241,12 +241,22 @@ def _flash_limits(query, key, value, mask, seq_len, num_heads, num_kv_heads, out
         "key and value must be [T, N, D]",
     )
     _check_sequences(seq_len)
+
+
+def _flash_limits(query, key, value, mask, seq_len, num_heads, num_kv_heads, out):
+    _unmasked_limits(query, key, value, seq_len, num_heads, num_kv_heads, out)
     _check_tiled_mask(mask)
 
 
 def _attend_unpaged(query, key, value, lengths, bias_of, scale, out):
     for *inputs, output in zip(*(tensor.split(lengths) for tensor in (query, key, value, out)), strict=True):
         output.copy_(attention(*inputs, bias_of(len(output)), scale))
+
+
+@_atb_stand_in("_npu_flash_attention_unpad", _FLASH_SOURCE, _unmasked_limits, in_nz=())
+def flash_attention_unpad(query, key, value, seq_len, scale_value, out):
+    """The same operation of ATB as the next one, with no mask (op-plugin SelfAttentionUnpadAtb.cpp)."""
+    _attend_unpaged(query, key, value, _query_lens(seq_len, query), lambda _: None, scale_value, out)
 
 
 @_atb_stand_in("_npu_flash_attention", _FLASH_SOURCE, _flash_limits, in_nz=("mask",))

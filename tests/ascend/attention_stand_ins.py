@@ -12,8 +12,12 @@ prompt_flash_attention/op_kernel/prompt_flash_attention_s1s2_bns1_x910_base.h, h
 from itertools import pairwise
 
 import torch
-import torchair.ops._npu_fused_infer_attention_score  # noqa: F401
+import torchair.ops._npu_fused_infer_attention_score
+import torchair.ops._npu_fused_infer_attention_score_v2  # noqa: F401
 
+from tests.ascend import int8_cache_stand_ins
+from tests.ascend.int8_cache_stand_ins import Antiquant
+from tests.ascend.operand_checks import has_shape, in_every_release
 from tests.ascend.stand_in import (
     A2_A3,
     HALF,
@@ -30,7 +34,7 @@ from tests.emulator.memory import expect
 _SOURCE = (
     "ops-transformer attention/fused_infer_attention_score/op_host/fused_infer_attention_score_tiling.cpp, "
     "arch22/fused_infer_attention_score_tiling_v3.cpp, "
-    "arch22/fused_infer_attention_score_tiling_check_feature.cpp"
+    f"arch22/fused_infer_attention_score_tiling_check_feature.cpp; {int8_cache_stand_ins.SOURCE}"
 )
 _MASK_SIZE = 2048
 _NO_MASK, _CAUSAL_FROM_THE_END, _BAND = 0, 3, 4
@@ -56,16 +60,30 @@ def _limits(
     pre_tokens,
     next_tokens,
     block_size,
+    key_antiquant_scale,
+    key_antiquant_offset,
+    key_antiquant_mode,
+    value_antiquant_scale,
+    value_antiquant_offset,
+    value_antiquant_mode,
 ):
+    of_keys = Antiquant(key_antiquant_scale, key_antiquant_offset, key_antiquant_mode)
+    of_values = Antiquant(value_antiquant_scale, value_antiquant_offset, value_antiquant_mode)
     modelled(input_layout in ("TND", "BSND", *_HEADS_FIRST), f"the layout {input_layout}")
-    modelled(key.dtype != torch.int8, "an int8 cache")
-    same_dtype(HALF, query, key, value)
     end_to_end = input_layout.startswith("TND")
     expect(query.dim() == (3 if end_to_end else 4), f"the query does not have the layout {input_layout}")
     expect(query.shape[-2] == num_heads, "num_heads must match the query")
     kv_heads = num_key_value_heads or num_heads
     expect(num_heads % kv_heads == 0, "num_heads must be a multiple of num_key_value_heads")
-    _check_mask(atten_mask, sparse_mode)
+    if key.dtype == torch.int8:
+        modelled(query_rope is None and sparse_mode == _NO_MASK, "an int8 cache with MLA or a sparse mode")
+        int8_cache_stand_ins.check_limits(query, key, value, block_table, kv_heads, of_keys, of_values)
+        if atten_mask is not None:
+            int8_cache_stand_ins.check_row_mask(atten_mask, block_table, block_size)
+    else:
+        same_dtype(HALF, query, key, value)
+        expect(all(each is None for each in (*of_keys[:2], *of_values[:2])), "a float cache takes no scales")
+        _check_mask(atten_mask, sparse_mode)
     if sparse_mode == _BAND:
         # One query in BSND goes to the incremental kernel, which has a band only for MLA.
         modelled(end_to_end and query_rope is None, "a band in BSND, or with MLA")
@@ -201,11 +219,17 @@ def fused_infer_attention_score(
     num_key_value_heads,
     sparse_mode,
     pre_tokens,
+    key_antiquant_scale,
+    key_antiquant_offset,
+    key_antiquant_mode,
+    value_antiquant_scale,
+    value_antiquant_offset,
+    value_antiquant_mode,
 ):
-    if atten_mask is not None:
-        sampled = atten_mask.reshape(_MASK_SIZE, _MASK_SIZE)[::97] != 0
-        future = torch.arange(_MASK_SIZE) > torch.arange(0, _MASK_SIZE, 97)[:, None]
-        expect(torch.equal(sampled, future), "the mask must be causal")
+    of_keys = Antiquant(key_antiquant_scale, key_antiquant_offset, key_antiquant_mode)
+    of_values = Antiquant(value_antiquant_scale, value_antiquant_offset, value_antiquant_mode)
+    if sparse_mode != _NO_MASK:
+        _check_causal(atten_mask)
     parts = [key, value]
     if query_rope is not None:
         parts.append(key_rope)
@@ -220,16 +244,93 @@ def fused_infer_attention_score(
             for blocks, length in zip(block_table, _as_list(actual_seq_lengths_kv), strict=False)
         )
     outputs = []
-    for own, (keys, values, *ropes) in zip(queries, contexts, strict=False):
+    for row, (own, (keys, values, *ropes)) in enumerate(zip(queries, contexts, strict=False)):
+        if key.dtype == torch.int8:
+            keys = int8_cache_stand_ins.dequantise(keys, block_table[row], of_keys)
+            values = int8_cache_stand_ins.dequantise(values, block_table[row], of_values)
         if sparse_mode == _BAND:
             bias = band_bias(len(own), len(keys), pre_tokens)
+        elif sparse_mode == _CAUSAL_FROM_THE_END:
+            bias = causal_bias(len(own), len(keys))
+        elif atten_mask is not None:
+            bias = torch.where(atten_mask[row].view(1, -1)[:, : len(keys)].bool(), -torch.inf, 0)
         else:
-            bias = None if atten_mask is None else causal_bias(len(own), len(keys))
+            bias = None
         outputs.append(attention(own, torch.cat([keys, *ropes], -1), values, bias, scale))
     output = torch.cat(outputs).view(*query.shape[:-1], -1)
     if input_layout in _HEADS_FIRST:
         output = output.movedim(-2, 0).contiguous()
     return output, torch.empty(0)
+
+
+def _limits_with_sinks(
+    query,
+    key,
+    value,
+    atten_mask,
+    actual_seq_qlen,
+    actual_seq_kvlen,
+    block_table,
+    learnable_sink,
+    num_query_heads,
+    num_key_value_heads,
+    input_layout,
+    sparse_mode,
+    pre_tokens,
+    next_tokens,
+    block_size,
+):
+    """Both versions of the call reach the same tiling. Only the second passes sinks to it."""
+    modelled(learnable_sink is not None and block_table is not None, "this version without sinks or blocks")
+    expect(key.dtype != torch.int8, "sinks need a cache of floats")
+    in_every_release(input_layout == "TND", "sinks need the layout TND")
+    in_every_release(query.shape[2] in (64, 128), "sinks need a D of 64 or 128")
+    in_every_release(learnable_sink.dtype == torch.bfloat16, "sinks must be bfloat16")
+    # With a D of 128, later releases choose a kernel that reads the sinks as it reads the queries.
+    expect(query.shape[2] == 64 or learnable_sink.dtype == query.dtype, "sinks must have the query's dtype")
+    has_shape(learnable_sink, [num_query_heads], "learnable_sink")
+    modelled(sparse_mode != _NO_MASK, "sinks without a mask")
+    _limits(
+        *(query, key, value, atten_mask, actual_seq_qlen, actual_seq_kvlen, block_table, None, None),
+        *(num_query_heads, input_layout, num_key_value_heads, sparse_mode, pre_tokens, next_tokens),
+        *(block_size, None, None, 0, None, None, 0),
+    )
+
+
+@stand_in(torch.ops.air.npu_fused_infer_attention_score_v2.default, A2_A3, _SOURCE, _limits_with_sinks)
+@stand_in(torch.ops.npu.npu_fused_infer_attention_score_v2.default, A2_A3, _SOURCE, _limits_with_sinks)
+def fused_infer_attention_score_with_sinks(
+    query,
+    key,
+    value,
+    atten_mask,
+    actual_seq_qlen,
+    actual_seq_kvlen,
+    block_table,
+    learnable_sink,
+    softmax_scale,
+    sparse_mode,
+    pre_tokens,
+):
+    """A sink is not scaled, and adds only to the sum that the softmax divides by."""
+    _check_causal(atten_mask)
+    heads, size = query.shape[1:]
+    outputs = []
+    rows = zip(_split(query, actual_seq_qlen, "query"), block_table, _as_list(actual_seq_kvlen), strict=False)
+    for own, blocks, length in rows:
+        keys, values = (paged(part, blocks, length).unflatten(1, (-1, size)) for part in (key, value))
+        bias = band_bias(len(own), length, pre_tokens if sparse_mode == _BAND else length)
+        every_heads_keys = keys.float().repeat_interleave(heads // keys.shape[1], dim=1)
+        scores = torch.einsum("qhd,lhd->hql", own.float(), every_heads_keys) * softmax_scale + bias
+        share_of_keys = torch.sigmoid(scores.logsumexp(2).T - learnable_sink.float())
+        outputs.append(attention(own.float(), keys, values, bias, softmax_scale) * share_of_keys[..., None])
+    return torch.cat(outputs).to(query.dtype).contiguous(), torch.empty(0)
+
+
+def _check_causal(mask):
+    sampled = mask.reshape(_MASK_SIZE, _MASK_SIZE)[::97] != 0
+    future = torch.arange(_MASK_SIZE) > torch.arange(0, _MASK_SIZE, 97)[:, None]
+    expect(torch.equal(sampled, future), "the mask must be causal")
 
 
 def _as_list(lengths):

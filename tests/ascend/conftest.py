@@ -41,6 +41,33 @@ MODELS = {
     "deepseek-v3": ("deepseek-v3", _LATENT),
     "deepseek-v3-odd": ("deepseek-v3-plain", {}),
 }
+_GLM_LATENT = _LATENT | {"qk_nope_head_dim": 192, "v_head_dim": 256}
+_FIVE_HEADS = {"num_attention_heads": 5, "num_key_value_heads": 5, "hidden_size": 80}
+_INDEXER = {"index_head_dim": 128, "index_n_heads": 4}
+_MIXTRAL = {"head_dim": 64, "hidden_size": 128, "num_local_experts": 16, "intermediate_size": 48}
+# Families that share most of their calls with those above, and so have fewer tests.
+FAMILIES = {
+    "mistral": ("mistral", {"head_dim": 128}),
+    "granite": ("granite", {"head_dim": 64}),
+    "mixtral": ("mixtral", _MIXTRAL),
+    "minimax-m2": ("minimax-m2", _MIXTRAL | {"head_dim": 128}),
+    "glm4-moe": (
+        "glm4-moe",
+        {"head_dim": 128, "hidden_size": 128, "n_routed_experts": 16, "moe_intermediate_size": 48},
+    ),
+    "qwen3-next": ("qwen3-next", _HYBRID | _EXPERTS),
+    "gpt-oss": ("gpt-oss", {"num_local_experts": 16}),
+    "kimi-k2": ("kimi-k2", _LATENT),
+    "glm4-moe-lite": ("glm4-moe-lite", _GLM_LATENT | _FIVE_HEADS),
+    "deepseek-v3.2": ("deepseek-v3.2", _LATENT | _INDEXER),
+    "glm-5": ("glm-5", _GLM_LATENT | _INDEXER | _FIVE_HEADS),
+    "glm-5.2": ("glm-5.2", _GLM_LATENT | _INDEXER),
+}
+
+
+def write(folder, name, *router, **overrides):
+    variant, keys = (MODELS | FAMILIES)[name]
+    return checkpoints.write(folder, variant, *router, **keys | overrides)
 
 
 def skip_without(npu, *calls):
@@ -51,9 +78,7 @@ def skip_without(npu, *calls):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    return cache(
-        lambda name: checkpoints.write(tmp_path_factory.mktemp(name), MODELS[name][0], **MODELS[name][1])
-    )
+    return cache(lambda name: write(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture

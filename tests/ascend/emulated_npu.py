@@ -16,8 +16,10 @@ from tests.ascend import (  # noqa: F401
     aclnn_stand_ins,
     atb_stand_ins,
     delta_stand_ins,
+    int4_stand_ins,
     int8_stand_ins,
     moe_stand_ins,
+    sparse_stand_ins,
 )
 from tests.ascend.costs.kernels import Unit
 from tests.ascend.costs.matmuls import as_the_310p_multiplies
@@ -27,7 +29,10 @@ from tests.emulator.memory import DEVICE, EmulatedMemory, Tag, expect, tensors_i
 from tests.emulator.runtime import EmulatedDevice, Graph, Runtime
 
 SOC_VERSIONS = {"a2": 223, "a3": 253, "310p": 202}
-FUSED_ATTENTION = torch.ops.npu.npu_fused_infer_attention_score.default
+FUSED_ATTENTION = (
+    torch.ops.npu.npu_fused_infer_attention_score.default,
+    torch.ops.npu.npu_fused_infer_attention_score_v2.default,
+)
 # The A2's calls take few ranks too, though the engine does not use them so.
 _A2_WITH_SMALL_MC2 = replace(ASCEND_A2, mc2=replace(ASCEND_A2.mc2, ranks=(2, 4)))
 # Tests start each rank as a host of its own, though all are on this one.
@@ -81,7 +86,7 @@ class AclGraph(Graph):
         self.memory.ran.update(self.kernels)
 
     def _refreshable(self):
-        return [kwargs for operator, _, kwargs, _ in self.calls if operator is FUSED_ATTENTION]
+        return [kwargs for operator, _, kwargs, _ in self.calls if operator in FUSED_ATTENTION]
 
     def run(self):
         if self.auto_dispatch_capture and self._refreshable():

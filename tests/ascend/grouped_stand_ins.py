@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.ascend import int4_stand_ins
 from tests.ascend.operand_checks import (
     DTYPES,
     MAX_INNER_AXIS,
@@ -9,6 +10,7 @@ from tests.ascend.operand_checks import (
     group_slices,
     has_dims,
     has_shape,
+    in_every_release,
     is_nz,
     is_transposed,
     on_310p,
@@ -27,7 +29,7 @@ from tests.ascend.stand_in import (
     same_dtype,
     stand_in,
 )
-from tests.emulator.memory import Tag, expect
+from tests.emulator.memory import EmulatedMemory, Tag, expect
 
 _SWIGLU_QUANT_V2 = if_installed("npu::npu_grouped_matmul_swiglu_quant_v2")
 _MAX_GROUPS = 1024
@@ -77,8 +79,46 @@ def _check_int8_scales(rows, stack, scale, per_token_scale, output):
         has_shape(per_token_scale[0], [len(rows)], "per_token_scale")
 
 
+def _check_bias(rows, stack, bias, shape, output):
+    """grouped_matmul_def.cpp lists the dtypes and formats that go together."""
+    expect(len(bias) == 1, "one stack of weights needs one tensor of biases")
+    stored_as([Tag.ND], bias[0], "bias")
+    has_shape(bias[0], shape, "bias")
+    if rows.dtype != torch.int8:
+        same_dtype([torch.float32 if rows.dtype == torch.bfloat16 else rows.dtype], bias[0])
+        return
+    modelled(bias[0].dtype != torch.int32, "a bias that is added before the scales")
+    same_dtype([torch.bfloat16], bias[0])
+    may_be_nz = is_nz(stack) or not EmulatedMemory.current().checks_tags
+    in_every_release(may_be_nz and output == torch.bfloat16, "a float bias needs NZ weights and bfloat16")
+
+
+def _check_w8a16(rows, stack, antiquant_scale, antiquant_offset, output):
+    expect(not on_310p(), "this chip takes no quantised weights here")
+    same_dtype(HALF, rows)
+    expect(output == rows.dtype, "the product has the dtype of its rows")
+    expect(not is_nz(stack), "an int8 weight for float rows cannot be NZ")
+    in_every_release(antiquant_offset, "antiquant_offset is required")
+    for name, tensors in (("antiquant_scale", antiquant_scale), ("antiquant_offset", antiquant_offset)):
+        expect(len(tensors) == 1, f"one stack of weights needs one tensor as {name}")
+        stored_as([Tag.ND], tensors[0], name)
+        same_dtype([rows.dtype], tensors[0])
+        has_shape(tensors[0], stack.shape[::2], name)
+
+
 def _grouped_matmul_limits(
-    x, weight, scale, per_token_scale, group_list, split_item, group_type, group_list_type, output_dtype
+    x,
+    weight,
+    bias,
+    scale,
+    antiquant_scale,
+    antiquant_offset,
+    per_token_scale,
+    group_list,
+    split_item,
+    group_type,
+    group_list_type,
+    output_dtype,
 ):
     modelled(
         len(x) == len(weight) == 1 and group_type == 0, "anything but one tensor that is grouped by rows"
@@ -90,6 +130,8 @@ def _grouped_matmul_limits(
     has_dims(rows, [2], "x")
     has_dims(stack, [3], "weight")
     groups, inputs, outputs = stack.shape
+    if stack.dtype == torch.int32:
+        outputs *= int4_stand_ins.VALUES_PER_WORD
     has_shape(rows, [len(rows), inputs], "x")
     widest = inputs if is_transposed(stack) else max(inputs, outputs)
     expect(widest <= MAX_INNER_AXIS, f"a last axis is longer than {MAX_INNER_AXIS}")
@@ -101,12 +143,27 @@ def _grouped_matmul_limits(
     expect(len(group_list) <= _MAX_GROUPS, f"there are more than {_MAX_GROUPS} groups")
     expect(groups in (1, len(group_list)), "each group needs a weight")
     modelled(groups == len(group_list), "several groups for one weight")
+    output = DTYPES.get(output_dtype, rows.dtype)
+    if stack.dtype == torch.int32 and rows.dtype == torch.int8:
+        expect(not antiquant_scale and not antiquant_offset, "int8 rows take `scale`, not `antiquant_scale`")
+        int4_stand_ins.check_w4a8(rows, stack, scale, bias, per_token_scale, group_list_type == 1, output)
+        return
+    if bias:
+        _check_bias(rows, stack, bias, [groups, outputs], output)
+    if stack.dtype == torch.int32:
+        expect(not scale and not per_token_scale, "float rows take `antiquant_scale`, not `scale`")
+        int4_stand_ins.check_w4a16(rows, stack, antiquant_scale, antiquant_offset, output)
+        return
+    if stack.dtype == torch.int8 and antiquant_scale:
+        expect(not scale and not per_token_scale, "float rows take `antiquant_scale`, not `scale`")
+        _check_w8a16(rows, stack, antiquant_scale, antiquant_offset, output)
+        return
+    expect(not antiquant_scale and not antiquant_offset, "only float rows and integer weights take these")
     if on_310p():
         same_dtype([torch.float16], rows, stack)
         expect(outputs % 16 == 0, "N must be a multiple of 16")
     modelled(rows.is_floating_point() == stack.is_floating_point(), "float rows with a quantised weight")
     same_dtype([torch.int8, *(HALF if is_nz(stack) else FLOAT)], rows, stack)
-    output = DTYPES.get(output_dtype, rows.dtype)
     if rows.dtype == torch.int8:
         _check_int8_scales(rows, stack, scale, per_token_scale, output)
     else:
@@ -122,12 +179,35 @@ def _grouped_matmul_limits(
     source="ops-transformer gmm/grouped_matmul/op_host/op_api/aclnn_grouped_matmul.cpp",
     limits=_grouped_matmul_limits,
 )
-def grouped_matmul(x, weight, scale, per_token_scale, group_list, group_list_type, output_dtype):
+def grouped_matmul(
+    x,
+    weight,
+    bias,
+    scale,
+    antiquant_scale,
+    antiquant_offset,
+    per_token_scale,
+    group_list,
+    group_list_type,
+    output_dtype,
+):
     (rows,), (stack,) = x, weight
     groups = group_slices(group_list, group_list_type == 1, len(rows))
-    output = _products(rows, stack, groups, scale[0] if scale else None)
+    is_w4a8 = (rows.dtype, stack.dtype) == (torch.int8, torch.int32)
+    if antiquant_scale and stack.dtype == torch.int8:
+        widened = (stack + antiquant_offset[0][:, None].float()) * antiquant_scale[0][:, None]
+        output = _products(rows, widened.to(rows.dtype), groups)
+    elif antiquant_scale:
+        output = int4_stand_ins.w4a16_products(rows, stack, antiquant_scale[0], antiquant_offset[0], groups)
+    elif is_w4a8:
+        output = int4_stand_ins.w4a8_products(rows, stack, scale[0], bias[0], groups)
+    else:
+        output = _products(rows, stack, groups, scale[0] if scale else None)
     if per_token_scale:
         output *= per_token_scale[0][:, None]
+    if bias and not is_w4a8:
+        for number, group in enumerate(groups):
+            output[group] += bias[0][number]
     dtype = DTYPES.get(output_dtype, rows.dtype)
     return [output.nan_to_num(_UNWRITTEN_INT32).int() if dtype == torch.int32 else output.to(dtype)]
 

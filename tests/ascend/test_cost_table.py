@@ -89,7 +89,7 @@ def test_a_kernel_on_the_ai_cpu_is_named_and_lengthens_its_layer(costs_of, monke
 
 
 def test_attention_over_the_whole_block_table_grows(costs_of):
-    assert "`index` grows by" in misses(costs_of(fallback_operators="paged_attention"))[NEEDLESS]
+    assert "`index_select` grows by" in misses(costs_of(fallback_operators="paged_attention"))[NEEDLESS]
 
 
 def test_a_graph_with_every_option_works_for_unused_ones(costs_of, monkeypatch):
@@ -162,10 +162,10 @@ def test_the_chip_without_memory_runs_the_kernels_of_the_emulated_one(
 
 
 def test_the_command_marks_a_miss_and_fails(tmp_path, capsys, monkeypatch):
-    config_file, settings = table.SET_UPS["Qwen3-8B, A2"]
+    config_file, settings, _ = table.SET_UPS["Qwen3-8B, A2"]
     (tmp_path / config_file).write_text(json.dumps(DENSE))
     cramped = settings | {"num_gpu_blocks_override": 300, "enforce_eager": True}
-    monkeypatch.setitem(table.SET_UPS, "Qwen3-8B, A2", table.SetUp(config_file, cramped))
+    monkeypatch.setattr(table, "SET_UPS", {"Qwen3-8B, A2": table.SetUp(config_file, cramped)})
     assert table.main([str(tmp_path), "8b", "--kernels"]) == 1
     printed = capsys.readouterr().out
     assert printed.endswith("| **Missed:** 38,400 |\n")
@@ -174,8 +174,12 @@ def test_the_command_marks_a_miss_and_fails(tmp_path, capsys, monkeypatch):
 
 @pytest.mark.full
 @pytest.mark.skipif(CONFIGS_VARIABLE not in os.environ, reason=f"{CONFIGS_VARIABLE} is not set")
-def test_the_targets_hold_at_released_sizes_as_the_docs_say(capsys):
-    status = table.main([os.environ[CONFIGS_VARIABLE]])
-    printed = capsys.readouterr().out
-    assert status == 0, printed
-    assert printed in (Path(__file__).parents[2] / "docs" / "ascend.md").read_text()
+@pytest.mark.parametrize("name", table.SET_UPS)
+def test_the_targets_hold_at_released_sizes_as_the_docs_say(monkeypatch, name):
+    # An earlier engine in this process may have set it, to a size that is too small for these set-ups.
+    monkeypatch.delenv("HCCL_BUFFSIZE", raising=False)
+    costs = table.measure_set_up(Path(os.environ[CONFIGS_VARIABLE]), name)
+    cells = table.judge(costs, vllm_ascend.LAYERS[name])
+    header, _, row = table.markdown({table.label(name, costs): cells}).splitlines()
+    assert all(cell.holds for cell in cells), row
+    assert {header, row} <= set((Path(__file__).parents[2] / "docs" / "ascend.md").read_text().splitlines())

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from npu_runtime import SamplingParams
-from npu_runtime.platforms.operators import OPERATOR_NAMES
+from npu_runtime.platforms.operators import OPERATOR_NAMES, POOLING_OPERATOR_NAMES
 from tests.ascend.conftest import MODELS, skip_without
 from tests.ascend.emulated_npu import SOC_VERSIONS
 from tests.emulator import scenarios
@@ -22,6 +22,7 @@ MODES = ["eager", "graph"]
 OLDER_NNAL = ("_npu_flash_attention_v3", "_npu_paged_attention_splitfuse_v2")
 # Those that change a layout which another operator shares.
 USUAL_FALLBACKS = {("a2", "paged_attention"), ("310p", "linear"), ("310p", "write_kv")}
+OF_LATENT_MODELS = ("latent_attention", "layer_norm", "choose_positions", "sparse_attention")
 
 
 def matrix():
@@ -173,7 +174,7 @@ def test_the_310p_routes_more_rows_than_its_call_takes(emulate, load_emulated, c
     [
         pytest.param(chip, name, marks=[pytest.mark.full] * ((chip, name) not in USUAL_FALLBACKS))
         for chip, name in itertools.product(["a2", "310p"], OPERATOR_NAMES)
-        if (chip, name) != ("310p", "latent_attention")
+        if (chip != "310p" or name not in OF_LATENT_MODELS) and name not in POOLING_OPERATOR_NAMES
     ],
 )
 def test_any_operator_can_fall_back_inside_the_graph(emulate, load_emulated, checkpoint, chip, name):
@@ -183,8 +184,9 @@ def test_any_operator_can_fall_back_inside_the_graph(emulate, load_emulated, che
     npu.emulated.calls.clear()
     llm = load_emulated(model, fallback_operators=[name])
     scenarios.check_crowded_batch(llm, checkpoint(model))
-    # The masks are cast to NZ too.
-    assert not (set(usual) - {"npu_format_cast"}) & npu.emulated.calls.keys()
+    # The masks are cast to NZ too, and the other norms share the call of the norm across ranks.
+    shared = {"npu_rms_norm"} if name == "rms_norm_across" else {"npu_format_cast"}
+    assert not (set(usual) - shared) & npu.emulated.calls.keys()
     assert llm.stats.replayed_steps > 0
 
 

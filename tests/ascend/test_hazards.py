@@ -19,6 +19,8 @@ FULL = pytest.mark.full
         pytest.param("a2", "llama-128", None, marks=FULL),
         pytest.param("a2", "qwen3.5-moe", "mtp", marks=FULL),
         pytest.param("a3", "deepseek-v3", "ngram", marks=FULL),
+        pytest.param("a2", "glm-5.2", "mtp", marks=FULL),
+        pytest.param("a3", "gpt-oss", None, marks=FULL),
         pytest.param("310p", "qwen3.5-moe", "mtp", marks=FULL),
     ],
 )

@@ -10,9 +10,9 @@ import torch
 
 from npu_runtime import EngineConfig, SamplingParams
 from npu_runtime.diagnostics.selftest import Selftest
-from npu_runtime.layers.quantisation import quantise
 from npu_runtime.platforms.ascend.atb_operators import AtbOperators
 from npu_runtime.platforms.operands import StaticInput
+from npu_runtime.platforms.quantisers import quantise_int8
 from npu_runtime.runner.operator_checks import INT8_CHECKS, check_operator
 from npu_runtime.runner.operator_sizes import TYPICAL_MODEL, OperatorSizes
 from tests.ascend.conftest import MODELS
@@ -79,7 +79,9 @@ class TestOperators:
 
     def test_a_static_layer_rounds_and_clips_as_it_was_calibrated(self, emulate, chip, dtype):
         torch.manual_seed(0)
-        weight = replace(quantise(torch.randn(64, 32)), static_input=StaticInput(scale=1 / 64, offset=60))
+        weight = replace(
+            quantise_int8(torch.randn(64, 32)), static_input=StaticInput(scale=1 / 64, offset=60)
+        )
         x, bias = torch.randn(5, 32).to(getattr(torch, dtype)).float(), torch.randn(64)
         platform = start(emulate(chip), dtype)
         with platform.activate():

@@ -4,9 +4,9 @@ from contextlib import closing
 
 import pytest
 
-from tests.ascend.conftest import MODELS
+from tests.ascend.conftest import write
 from tests.emulator import scenarios
-from tests.support import checkpoints, oracle, prompt_logprobs, routers
+from tests.support import oracle, prompt_logprobs, routers
 from tests.support.ports import reserve_port
 from tests.support.ranks import layout, record_strategies, torchrun, workload
 
@@ -49,6 +49,9 @@ CASES = [
     case("a3", "granite-moe", MC2, tp=2, dp=2, ep=True, mode="pieces"),
     case("310p", "qwen3.5-moe", GATHER, dp=2, ep=True, mode="pieces"),
     case("310p", "qwen3.5-moe", GATHER, tp=2),
+    case("a3", "gpt-oss", MC2, tp=2, ep=True),
+    case("a2", "minimax-m2", GATHER, tp=2),
+    case("a3", "glm-5.2", MC2, tp=2, ep=True),
 ]
 
 
@@ -56,10 +59,8 @@ CASES = [
 def test_ranks_agree_with_transformers(
     emulate, load_emulated, tmp_path, monkeypatch, chip, model, sizes, mode, skewed, strategies
 ):
-    keys = MODELS[model][1] | (WIDE if chip == "a3" else {})
-    folder = checkpoints.write(
-        tmp_path, model, routers.make_skewed if skewed else routers.make_decisive, **keys
-    )
+    router = routers.make_skewed if skewed else routers.make_decisive
+    folder = write(tmp_path, model, router, **WIDE if chip == "a3" else {})
     ranks = sizes["tensor_parallel_size"] * sizes["data_parallel_size"]
     port, torchrun_port = reserve_port(), reserve_port()
     hosts = {"nnodes": ranks, "master_addr": "127.0.0.1", "master_port": port}

@@ -1,12 +1,16 @@
 """Emulated chips inside a real Triton."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from npu_runtime.engine.tokenizer import Tokenizer
+from tests.ascend.test_int4 import stored  # noqa: F401
 from tests.emulator import scenarios
 from tests.server.harness import Server, text_of
+from tests.support import int8_cache, oracle
+from tests.support.checkpoints import random_prompts
 from tests.support.ranks import ROOT
 
 pytestmark = pytest.mark.full
@@ -40,7 +44,7 @@ PLATFORMS["emulated"] = start_hanging
 
 @pytest.fixture
 def serve(tmp_path, monkeypatch):
-    def serve(chip, model, more_code=""):
+    def serve(chip, model, more_code="", openai=False, **keys):
         (tmp_path / "from_the_toolkit.py").touch()
         monkeypatch.setenv("PYTHONPATH", str(tmp_path))
         monkeypatch.setenv("EMULATED_CHIP", chip)
@@ -49,13 +53,14 @@ def serve(tmp_path, monkeypatch):
         (version.parent / "config.pbtxt").write_text(
             'backend: "python"\ninstance_group [{ kind: KIND_MODEL }]'
         )
-        settings = {"model": str(model), "platform": "emulated", "device_ids": [0], **SMALL}
+        settings = {"model": str(model), "platform": "emulated", "device_ids": [0], **SMALL, **keys}
         (version / "model.json").write_text(json.dumps(settings))
         (version / "model.py").write_text(
             f"import sys\nsys.path.append({str(ROOT)!r})\n"
             f"from tests.ascend.emulated_backend import TritonPythonModel\n{more_code}"
         )
-        return Server("--model-repository", tmp_path / "models", memory_cap=16 << 30).wait_until_ready()
+        server = Server("--model-repository", tmp_path / "models", memory_cap=16 << 30, openai=openai)
+        return server.wait_until_ready()
 
     return serve
 
@@ -72,6 +77,36 @@ def test_real_weights_answer_on_the_fused_calls(request, serve, model, chip):
         assert f"loaded on ascend_{chip}" in server.output
         assert "tried the fused operators" in server.output
         assert "fallback" not in server.output
+
+
+def test_4_bit_weights_with_an_int8_cache_agree_with_transformers(serve, stored):  # noqa: F811
+    folder, dequantised = stored("awq-moe")
+    # It takes two chunks and two blocks.
+    (prompt,) = random_prompts(140)
+    request = {
+        "model": "llm",
+        "prompt": prompt,
+        "temperature": 0,
+        "max_tokens": 6,
+        "ignore_eos": True,
+        "logprobs": 0,
+        "return_token_ids": True,
+    }
+    with serve("a2", folder, openai=True, dtype="float16", kv_cache_dtype="int8") as server:
+        status, body = server.ask_gateway("/v1/completions", request)
+        assert status == 200, body
+        assert server.settled_steps() > server.counter("eager_steps") + server.counter("piecewise_steps") > 0
+        assert "int4 and float16" in server.output
+        assert "an int8 KV cache" in server.output
+        assert "tried the fused operators" in server.output
+        assert "fallback" not in server.output
+    (choice,) = json.loads(body)["choices"]
+    token_ids = choice["token_ids"]
+    assert len(token_ids) == 6
+    pairs = zip(token_ids, choice["logprobs"]["token_logprobs"], strict=True)
+    logprobs = [{token_id: SimpleNamespace(logprob=logprob)} for token_id, logprob in pairs]
+    completion = SimpleNamespace(token_ids=token_ids, logprobs=logprobs)
+    oracle.check_greedy_completion(dequantised, "float32", int8_cache.TOLERANCE, prompt, completion)
 
 
 def test_a_step_that_hangs_ends_in_unavailable(serve, checkpoint, tmp_path):

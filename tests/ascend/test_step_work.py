@@ -93,6 +93,11 @@ def test_the_310p_has_graphs_for_as_many_collectives_as_it_has_events(layers, si
     assert start("310p", layout(**sizes), layers=layers).traits.max_graphs == graphs
 
 
+@pytest.mark.parametrize(("sizes", "graphs"), [({"tp": 8}, 1), ({"dp": 8}, 2)])
+def test_a_norm_over_all_heads_takes_events_under_tensor_parallelism(sizes, graphs):
+    assert start("310p", layout(**sizes), layers=62, norms_across_ranks=True).traits.max_graphs == graphs
+
+
 def test_a_chip_with_room_for_one_graph_gets_one_or_the_two_that_are_listed():
     def planned(**keys):
         traits = start("310p", layout(tp=2, dp=2) | keys, layers=48).traits
@@ -133,8 +138,8 @@ def test_the_310p_keeps_its_collectives_within_a_host(sizes, has_experts, is_ref
     [
         ({}, set()),
         ({"routing": Routing(experts=40, top_k=8)}, {"route"}),
-        ({"hidden_size": 96}, {"experts"}),
-        ({"hidden_size": 12288}, {"experts"}),
+        ({"hidden_size": 80}, {"experts"}),
+        ({"hidden_size": 2880}, set()),
     ],
 )
 def test_experts_that_the_310p_does_not_take_run_in_pytorch(sizes, fallbacks):

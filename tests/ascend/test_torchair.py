@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch_npu
 from torchair._ge_concrete_graph import compat_ir, fx2ge_converter
+from torchair.core import _torchair
 
 from npu_runtime.platforms.ascend.device import NpuDevice
 from tests.ascend.conftest import MODELS
@@ -73,9 +74,10 @@ def convert(emulate, load_emulated, monkeypatch, tmp_path, frozen):
         frozen.extend(fx2ge_converter.get_frozen_flag(inputs))
         raise SystemExit
 
-    # These three call into CANN.
+    # These four call into CANN.
     monkeypatch.setattr(torch_npu.npu, "get_device_name", lambda: "Ascend910B3")
     monkeypatch.setattr(compat_ir, "is_cann_compat", lambda *args, **kwargs: "")
+    monkeypatch.setattr(_torchair, "get_registered_ir_def", lambda kind: ("SUCCESS", [], [], []))
     monkeypatch.setattr(fx2ge_converter, "initialize_graph_engine", lambda *options: None)
     monkeypatch.setattr(
         fx2ge_converter.GeConcreteGraph, "optimize_graph_without_runtime", stop_before_the_engine

@@ -96,9 +96,11 @@ def test_only_the_profile_run_balances_the_routing(load, tmp_path, monkeypatch):
     monkeypatch.setattr(TorchOperators, "experts", counting)
     folder = checkpoints.write(tmp_path, "granite-moe", routers.make_skewed)
     llm = load(folder, platform="reference", max_num_batched_tokens=64, enforce_eager=True)
-    assert counts == [[16] * 8] * 2
+    # Both layers in the largest step, and then in the prefill of two tokens.
+    assert counts == [[16] * 8] * 2 + [[1] * 4 + [0] * 4] * 2
     llm.generate([list(range(64))], SamplingParams(max_tokens=1))
-    assert counts[2:] == [[64, 64, *[0] * 6]] * 2
+    # The last layer finishes only the row that is sampled.
+    assert counts[4:] == [[64, 64, *[0] * 6], [1, 1, *[0] * 6]]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ import pytest
 from npu_runtime import SamplingParams
 from tests.emulator.scenarios import FIXED_DEPTH
 from tests.support import checkpoints, heads, oracle, prompt_logprobs, routers
+from tests.support.mxfp4 import mxfp4
+from tests.support.plain_heads import PLAIN_HEADS
 from tests.support.ranks import FOR_FOUR, layout, record_strategies, workers_under, workload
 
 GATHER, BOTH = {"all-gather"}, {"all-gather", "all-to-all"}
@@ -111,3 +113,41 @@ def test_ranks_speculate_as_one_process_does(tiny, load, tmp_path, variant, meth
         assert twice(llm) == twice(load(folder, **SMALL))
     assert llm.stats.drafted_tokens > 0
     assert method != "suffix" or min(llm.stats.accepted_by_position) > 0
+
+
+def family(variant, platform, *, full=True, **sizes):
+    name = "-".join([variant, platform, *(f"{key}{value:d}" for key, value in sizes.items())])
+    return pytest.param(variant, platform, layout(**sizes), id=name, marks=[pytest.mark.full] * full)
+
+
+@pytest.mark.parametrize(
+    ("variant", "platform", "sizes"),
+    [
+        family("minimax-m2", "cpu", tp=2, ep=True, full=False),
+        # Two ranks hold each KV head.
+        family("minimax-m2", "reference", tp=4),
+        # An odd number of ranks have unequal slices of every expert, and only one may add its bias.
+        family("gpt-oss", "reference", dp=3),
+        family("gpt-oss", "cpu", tp=2, ep=True),
+        family("glm4-moe", "cpu", tp=2, ep=True),
+        family("qwen3-next", "cpu", tp=2),
+    ],
+)
+def test_a_family_on_ranks_agrees_with_transformers(load, tmp_path, variant, platform, sizes):
+    """A family that has an MTP head drafts with it. `reference`, which rounds no input, runs MXFP4."""
+    counts = {key: value for key, value in FOR_FOUR.items() if variant == "qwen3-next" or "linear" not in key}
+    folder = plain = checkpoints.write(tmp_path / "source", variant, routers.make_random, **counts)
+    keys = {"platform": platform, "num_gpu_blocks_override": 30, **SMALL, **sizes}
+    if variant == "gpt-oss" and platform == "reference":
+        folder, plain = mxfp4(plain, tmp_path)
+    if variant in PLAIN_HEADS:
+        folder = tmp_path / "mtp"
+        PLAIN_HEADS[variant](plain, folder)
+        keys["speculative_config"] = {"method": "mtp"} | FIXED_DEPTH
+    prompts, params = workload()
+    with closing(load(folder, **keys)) as llm:
+        completions = llm.generate(prompts, params)
+    assert llm.stats.replayed_steps > 0
+    assert bool(llm.stats.drafted_tokens) == (variant in PLAIN_HEADS)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        oracle.check_greedy_completion(plain, "float32", oracle.TOLERANCES["float32"], prompt, completion)

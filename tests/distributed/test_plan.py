@@ -30,6 +30,7 @@ RELEASED = {
     "Qwen/Qwen3.5-35B-A3B": {
         "model_type": "qwen3_5_moe",
         "text_config": {"dtype": "bfloat16", "max_position_embeddings": 262144},
+        "vision_config": {"out_hidden_size": 2048},
     },
 }
 DENSE = {
@@ -51,17 +52,29 @@ KV_BYTES_PER_TOKEN = 2 * 2 * 128 * 2
 
 
 @pytest.mark.parametrize(
-    ("variant", "quantization"), [("qwen3.5", None), ("deepseek-v3", "int8"), ("granite-moe", None)]
+    ("variant", "quantization"),
+    [
+        ("qwen3.5", None),
+        ("deepseek-v3", "int8"),
+        ("granite-moe", None),
+        ("gpt-oss", None),
+        ("minimax-m2", "int8"),
+    ],
 )
 def test_the_plan_is_what_the_engine_loads(tiny, load, monkeypatch, variant, quantization):
     placed = []
 
     def counting(place):
-        return lambda ops, x: placed.append(x.nbytes) or place(ops, x)
+        def count(*arguments):
+            tensor = place(*arguments)
+            placed.append(tensor.nbytes)
+            return tensor
 
-    for name in ("place", "place_exact", "place_integers"):
+        return count
+
+    for name in ("place", "place_exact", "place_integers", "place_stack"):
         monkeypatch.setattr(TorchOperators, name, counting(getattr(TorchOperators, name)))
-    monkeypatch.setattr("npu_runtime.diagnostics.plan._size", str)
+    monkeypatch.setattr("npu_runtime.diagnostics.plan.describe_size", str)
     runner = load(variant, platform="reference", quantization=quantization)._engine.runner
     weight_bytes = sum(placed)
     facts, _ = plan(runner.platform.traits.config, Architecture(tiny(variant)), Assumptions(1 << 30, 1))
@@ -162,6 +175,16 @@ def test_each_draft_takes_a_pass_over_the_head(tmp_path):
     assert drafting - plain == 2 * (2 * head + (2 * 4 + 100 + 101) * 576)
 
 
+def test_past_its_chosen_positions_sparse_attention_reads_only_more_index_keys(tmp_path):
+    sparse = {"model_type": "deepseek_v32", "num_key_value_heads": 4, "index_topk": 2048, "index_n_heads": 64}
+    model = {key: value for key, value in (DENSE | sparse).items() if key != "head_dim"}
+    outline = outline_of(tmp_path, model, platform="reference")
+    short, long = (step_needs(outline, Load(1, context)) for context in (3000, 4000))
+    # Both layers have an indexer, whose keys are 128 numbers in bfloat16.
+    assert long.bytes - short.bytes == pytest.approx(2 * 1000 * 128 * 2)
+    assert long.float_operations - short.float_operations == pytest.approx(2 * 1000 * 2 * 64 * 128)
+
+
 def test_the_slower_of_memory_and_arithmetic_sets_the_bound(tmp_path):
     outline = outline_of(tmp_path, DENSE, quantization="int8", speculative_config={"method": "ngram"})
     load = Load(5, context=100, depth=1)
@@ -209,7 +232,7 @@ def test_a_platform_without_published_rates_needs_a_bandwidth(tmp_path, capsys):
 
 def test_the_buffers_of_collectives_come_out_of_the_cache(tmp_path, monkeypatch):
     write_settings(tmp_path / "config.json", **DENSE)
-    monkeypatch.setattr("npu_runtime.diagnostics.plan._size", str)
+    monkeypatch.setattr("npu_runtime.diagnostics.plan.describe_size", str)
     config = EngineConfig(model="m", platform="ascend_a2", **layout(tp=2))
     caches = []
     for megabytes in (100, 300):
@@ -281,6 +304,19 @@ def test_a_model_that_does_not_fit_gets_a_layout_that_does_and_fails_the_check(t
         command_output(tmp_path, capsys, model, *on_small_devices("1.4", "--devices", "auto"))["devices"]
         == "4"
     )
+
+
+@pytest.mark.parametrize(
+    ("experts", "width", "devices"),
+    [(64, 1024, "4"), (64, 1056, "3"), (63, 1024, "3"), (257, 257, "3")],
+    ids=["ragged slices", "equal slices", "whole experts", "nothing else"],
+)
+def test_auto_avoids_ragged_slices_of_experts(tmp_path, capsys, experts, width, devices):
+    """Each model has about 400 MiB of experts, of which a device holds a third but not a half."""
+    sizes = {"num_experts": experts, "num_experts_per_tok": 2, "moe_intermediate_size": width}
+    model = DENSE | sizes | {"model_type": "qwen3_moe"}
+    flags = ("--platform", "cuda", "--device-memory", "0.2", "--step-memory", "0.001", "--devices", "auto")
+    assert command_output(tmp_path, capsys, model, *flags, "--max-model-len", "64")["devices"] == devices
 
 
 def test_the_check_fails_for_more_blocks_than_the_device_holds(tmp_path):

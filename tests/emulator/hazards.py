@@ -52,6 +52,7 @@ def check_no_nan_is_cached(llm):
         for tensor in (cache.keys, cache.values):
             is_overlaid = caches.layout.sharing is Sharing.OVERLAID
             assert not (tensor.cpu()[[0, *used]] if is_overlaid else tensor).isnan().any()
+        assert cache.index_keys is None or not cache.index_keys.isnan().any()
 
 
 def check_failures_stay_alone(llm):

@@ -48,6 +48,11 @@ def tensors_in(tree):
     return []
 
 
+def _bytes_of(tensor):
+    """NumPy has no bfloat16."""
+    return tensor.flatten().view(torch.uint8).numpy().tobytes()
+
+
 class EmulatedMemory:
     _current = threading.local()
 
@@ -132,7 +137,7 @@ class EmulatedMemory:
         for source in sources:
             if source in self.uploads:
                 with self.on_the_device():
-                    unchanged = source.numpy().tobytes() == self.uploads.pop(source)
+                    unchanged = _bytes_of(source) == self.uploads.pop(source)
                 expect(unchanged, "the host wrote to a staging buffer that the device may still be copying")
 
     def compute(self, operator, args, kwargs):
@@ -185,7 +190,7 @@ class EmulatedMemory:
             else:
                 self.finish_uploads(from_host[:1])
                 with self.on_the_device():
-                    self.uploads[from_host[0]] = from_host[0].numpy().tobytes()
+                    self.uploads[from_host[0]] = _bytes_of(from_host[0])
         try:
             check_static(operator, args)
         except RuntimeError:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from npu_runtime import SamplingParams
-from tests.support import drafts, heads, oracle
+from tests.support import drafts, heads, int8_cache, oracle
 from tests.support.checkpoints import random_prompts
 
 ALL_OPTIONS = {
@@ -33,6 +33,11 @@ def dtype_of(llm):
     return str(llm._engine.runner.platform.ops.dtype).removeprefix("torch.")
 
 
+def tolerance_of(llm):
+    share = oracle.TOLERANCES[dtype_of(llm)]
+    return max(share, int8_cache.TOLERANCE) if llm._engine.runner.caches.spec.kv.int8 else share
+
+
 def check_crowded_batch(llm, folder, new_tokens=12):
     """Batching, chunked prefill, a prefix hit, a new block while decoding, and requests that leave early."""
     shared, edge, short, single = random_prompts(140, 124, 7, 1)
@@ -48,7 +53,7 @@ def check_crowded_batch(llm, folder, new_tokens=12):
     assert llm.stats.prefix_hit_tokens == (kept_state if llm._engine.runner.caches.states else 128)
     dtype = dtype_of(llm)
     for prompt, completion in zip(prompts, completions, strict=True):
-        oracle.check_greedy_completion(folder, dtype, oracle.TOLERANCES[dtype], prompt, completion)
+        oracle.check_greedy_completion(folder, dtype, tolerance_of(llm), prompt, completion)
 
 
 def check_sampling_options(llm):
@@ -97,7 +102,7 @@ def check_speculation(load, folder, settings, monkeypatch, chances_right=(0.75,)
     expected = load(enforce_eager=True, **same_dtype).generate(prompts, params)
     drafts.let_scripts_overrule_heads(monkeypatch)
     llm = load(speculative_config=settings | FIXED_DEPTH, **keys)
-    checked = (folder, dtype_of(llm), oracle.TOLERANCES[dtype_of(llm)])
+    checked = (folder, dtype_of(llm), tolerance_of(llm))
     for chance_right in chances_right:
         before = llm.stats
         with monkeypatch.context() as patch:

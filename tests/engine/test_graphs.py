@@ -7,10 +7,13 @@ import torch
 
 from npu_runtime import EngineConfig, SamplingParams
 from npu_runtime.platforms.capture_rules import CaptureError, OperatorInterceptor
+from npu_runtime.platforms.cpu.graph import NativeGraph
+from npu_runtime.platforms.cpu.library import Kernels
 from npu_runtime.platforms.host import peak_tensor_bytes
 from npu_runtime.platforms.registry import create_platform
 from npu_runtime.platforms.traits import spaced_sizes
 from npu_runtime.runner.operator_sizes import TYPICAL_MODEL
+from npu_runtime.step import Purpose
 from tests.support import oracle
 from tests.support.checkpoints import random_prompts
 from tests.support.steps import attention_step
@@ -53,6 +56,8 @@ def test_a_batch_above_the_largest_graph_runs_in_pieces_until_it_shrinks(tiny, l
 
 def test_a_cpu_decode_step_runs_no_model_code_and_no_torch_arithmetic(load):
     stream = load(platform="cpu").stream("the fox", GREEDY)
+    # The prefill, and the step that captures the graph.
+    next(stream)
     next(stream)
     functions, operators = [], []
 
@@ -66,6 +71,7 @@ def test_a_cpu_decode_step_runs_no_model_code_and_no_torch_arithmetic(load):
         sys.setprofile(None)
     assert all(operator.is_view for operator in operators)
     assert [code.co_name for code in functions if "/platforms/cpu/" in code.co_filename] == [
+        "__call__",
         "__call__",
         "run",
     ]
@@ -112,3 +118,33 @@ def test_the_reference_profile_measures_the_peak_and_not_the_sum():
             x = (x + 1).view(-1)
 
     assert peak_tensor_bytes(chain) == 2 * 4000
+
+
+def test_a_cpu_captures_a_smaller_graph_once_and_only_when_a_step_needs_it(load, monkeypatch):
+    captured_sizes = []
+    capture = NativeGraph.__init__
+
+    def note_and_capture(graph, kernels, forward, step):
+        if step.purpose is Purpose.CAPTURE:
+            captured_sizes.append(len(step.token_ids))
+        capture(graph, kernels, forward, step)
+
+    monkeypatch.setattr(NativeGraph, "__init__", note_and_capture)
+    llm = load(compilation_config={"cudagraph_mode": "FULL_DECODE_ONLY"})
+    assert captured_sizes == [8]
+    llm.generate(random_prompts(5, 6, 7), GREEDY)
+    assert captured_sizes == [8, 3]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3.5-moe"])
+def test_a_long_cpu_prefill_is_one_native_call_that_equals_eager(load, name, monkeypatch):
+    prompts = random_prompts(70, 31)
+    params = GREEDY.model_copy(update={"max_tokens": 1})
+    # Without kept states, a recurrent model's prefill is not cut.
+    llm = load(name, enable_prefix_caching=False)
+    expected = load(name, enforce_eager=True).generate(prompts, params)
+    native_calls = []
+    run = Kernels.run
+    monkeypatch.setattr(Kernels, "run", lambda kernels, code: native_calls.append(run(kernels, code)))
+    assert [each.logprobs for each in llm.generate(prompts, params)] == [each.logprobs for each in expected]
+    assert len(native_calls) == 1

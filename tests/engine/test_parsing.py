@@ -52,8 +52,7 @@ def encoded(draw, values):
 
 SETTINGS = objects(
     EngineConfig,
-    "enable_lora",
-    "kv_cache_dtype",
+    "headless",
     *vllm_keys.MOVED,
     *vllm_keys._OLDER_SPECULATION,
     valid={"model": "m"},
@@ -64,7 +63,6 @@ SETTINGS = objects(
 )
 PARAMETERS = objects(
     SamplingParams,
-    "lora_name",
     "guided_decoding",
     logit_bias=st.dictionaries(WORDS, SCALARS, max_size=2),
     structured_outputs=objects(Structure) | objects(Structure).map(json.dumps),

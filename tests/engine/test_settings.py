@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from npu_runtime import ConfigError, InvalidRequestError, SamplingParams, UnsupportedRequestError
+from npu_runtime import ConfigError, InvalidRequestError, SamplingParams
 from npu_runtime.config import EngineConfig, config_for, local_folder, read_config
 
 
@@ -134,16 +134,11 @@ def test_wrong_sampling_parameters_are_explained(given, message):
         SamplingParams(**given)
 
 
-def test_a_missing_feature_is_refused_and_not_ignored():
-    with pytest.raises(UnsupportedRequestError, match="LoRA"):
-        SamplingParams(lora_name="a")
-
-
 def test_keys_of_the_vllm_backend_without_effect_take_one_log_line(tmp_path, caplog):
     idle = {
         "disable_log_requests": "true",
         "distributed_executor_backend": "ray",
-        "enable_lora": "false",
+        "headless": "false",
         "max_lora_rank": 32,
         "pipeline_parallel_size": 1,
         "trust_remote_code": True,
@@ -158,7 +153,7 @@ def test_keys_of_the_vllm_backend_without_effect_take_one_log_line(tmp_path, cap
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"enable_lora": "true"}, "merge the adapter"),
+        ({"headless": "true"}, "triton-npu worker"),
         ({"pipeline_parallel_size": 2}, "use 'tensor_parallel_size'"),
         ({"num_speculative_tokens": 2}, "inside 'speculative_config'"),
     ],

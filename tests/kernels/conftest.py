@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from npu_runtime.platforms.cpu.library import Kernels, best_instruction_set
+from npu_runtime.platforms.cpu.library import Kernels, usable_instruction_sets
 from npu_runtime.platforms.cpu.operators import CpuOperators
 from npu_runtime.platforms.pytorch.operators import TorchOperators
+from tests.kernels import amx_model
 from tests.kernels.hosted import BUILDS, HostedKernels
 
-_BEST = best_instruction_set()
-_BEST_FIRST = (["zen4", "avx512_vnni", "avx512", "avx2", "portable"], ["neon_dot", "neon", "portable"])
-_NATIVE = next(family[family.index(_BEST) :] for family in _BEST_FIRST if _BEST in family)
+_NATIVE = usable_instruction_sets()
+_MODELLED = ["amx_model"] * (_NATIVE[0] == "avx512_bf16")
 
 
 def _build(name):
@@ -16,9 +16,17 @@ def _build(name):
     return pytest.param(name, marks=[pytest.mark.xdist_group(name), *[pytest.mark.full] * (name in BUILDS)])
 
 
-@pytest.fixture(scope="session", params=[_build(name) for name in (*_NATIVE, *BUILDS)])
+def _open(name):
+    if name in BUILDS:
+        return HostedKernels(name)
+    if name in _MODELLED:
+        amx_model.install()
+    return Kernels(name.removesuffix("_model"), threads=3)
+
+
+@pytest.fixture(scope="session", params=[_build(name) for name in (*_NATIVE, *_MODELLED, *BUILDS)])
 def kernels(request):
-    built = HostedKernels(request.param) if request.param in BUILDS else Kernels(request.param, threads=3)
+    built = _open(request.param)
     take = built.activations.empty
 
     def take_poisoned(shape, *dtype):

@@ -23,6 +23,7 @@ _QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
 BUILDS = {
     "neon-under-qemu": ("neon", _AARCH64, [*_QEMU, "-cpu", "cortex-a72"]),
     "neon-dot-under-qemu": ("neon_dot", _AARCH64, [*_QEMU, "-cpu", "neoverse-n1"]),
+    "neon-i8mm-under-qemu": ("neon_i8mm", _AARCH64, [*_QEMU, "-cpu", "max"]),
     "address-sanitizer": (best_instruction_set(), [_SANITIZE + "address,undefined"], []),
     # The thread sanitizer cannot start under every kernel's address randomisation.
     "thread-sanitizer": (best_instruction_set(), [_SANITIZE + "thread"], ["setarch", "-R"]),

@@ -3,6 +3,9 @@
 //
 // In:  name, buffer count, buffers, argument count, (buffer index or -1, offset or value) pairs.
 // Out: error message, buffers. Numbers are eight bytes; byte strings follow their length.
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <cstdlib>
 #include <iostream>
 #include <string>
@@ -30,9 +33,18 @@ void write_bytes(const char* bytes, int64_t size) {
   std::cout.write(reinterpret_cast<const char*>(&size), sizeof(size)).write(bytes, size);
 }
 
+// A new program does not inherit its parent's permission. Without AMX the request fails, and none is needed.
+void request_amx() {
+#ifdef __x86_64__
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  syscall(SYS_arch_prctl, kRequestPermission, kTileData);
+#endif
+}
+
 }  // namespace
 
 int main() {
+  request_amx();
   void* pool = npu_create_pool(kThreads);
   for (std::vector<char> name = read_bytes(); std::cin; name = read_bytes()) {
     std::vector<std::vector<char>> buffers(read_number());

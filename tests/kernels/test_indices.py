@@ -40,6 +40,20 @@ def attend_to_latents(ops, **tensors):
     ops.latent_attention(*ZEROS(2, 3, 1, 4), up, cache, step_with(**tensors), 1)
 
 
+def cache_with_index_keys(ops):
+    return replace(ops.allocate_kv(replace(CACHE, rope_size=4)), index_keys=ops.allocate_index_keys(CACHE))
+
+
+def choose(ops, **tensors):
+    ops.choose_positions(ZEROS(3, 1, 4), ZEROS(3, 1), cache_with_index_keys(ops), step_with(**tensors), 1)
+
+
+def attend_to_chosen(ops, position=-1, **tensors):
+    up = LatentProjections(*(ops.pack_heads(ZEROS(1, 4, 4), 1) for _ in range(2)))
+    chosen = ints([[0, -1], [0, -1], [0, position]])
+    ops.sparse_attention(*ZEROS(2, 3, 1, 4), up, chosen, cache_with_index_keys(ops), step_with(**tensors), 1)
+
+
 def convolve(ops, **tensors):
     ops.causal_conv1d(ZEROS(3, 6), ZEROS(4, 6), ops.allocate_rows(5, 3, 6), step_with(**tensors))
 
@@ -66,6 +80,10 @@ def embed(ops, token):
 
 def write_kv(ops, slot):
     ops.write_kv(*ZEROS(2, 2, 1, 4), ops.allocate_kv(CACHE), ints([0, slot]))
+
+
+def write_index_keys(ops, slot):
+    ops.write_index_keys(ZEROS(2, 1, 4), cache_with_index_keys(ops), ints([0, slot]))
 
 
 def of_attention(run):
@@ -101,6 +119,9 @@ KERNELS = {
     "write_kv": {"slot": (range(48), write_kv)},
     "paged_attention": of_attention(attend),
     "latent_attention": of_attention(attend_to_latents),
+    "write_index_keys": {"slot": (range(48), write_index_keys)},
+    "choose_positions": of_attention(choose),
+    "sparse_attention": {"position": (range(-1, 20), attend_to_chosen), **of_attention(attend_to_chosen)},
     "causal_conv1d": of_recurrence(convolve),
     "gated_delta_rule": of_recurrence(recur),
     "tally": {"expert": (range(9), lambda ops, at: ops.tally(ZEROS(9), ints([0, at])))},

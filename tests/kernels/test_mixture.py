@@ -3,7 +3,8 @@ import torch
 
 from npu_runtime.platforms.cpu.library import Kernels, best_instruction_set
 from npu_runtime.platforms.cpu.operators import CpuOperators
-from npu_runtime.platforms.operands import Experts, Routing
+from npu_runtime.platforms.matrices import as_float
+from npu_runtime.platforms.operands import ClampedSwiglu, Experts, Routing
 
 ROUTINGS = [
     Routing(8, 2),
@@ -60,6 +61,55 @@ def test_experts(kernels, reference, dtype, tokens, held):
     _, run, expected = problem(tokens, held, dtype)
     for ops in (CpuOperators(kernels, dtype), reference):
         torch.testing.assert_close(run(ops), expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "inner", "bits", "clamp"),
+    [
+        (1, 64, None, ClampedSwiglu(1.702, 1)),
+        (9, 21, None, ClampedSwiglu(1.702, 1)),
+        (40, 96, None, ClampedSwiglu(0.5, 2)),
+        (9, 32, None, None),
+        (9, 32, 8, ClampedSwiglu(1.702, 1)),
+        (9, 21, 8, ClampedSwiglu(1.702, 1)),
+    ],
+)
+def test_experts_with_biases_and_a_clamp(ops, reference, tokens, inner, bits, clamp):
+    """An inner size of 21 is activated after the matmul, and the others inside it."""
+    held = range(2, 32)
+    x = torch.randn(tokens, 70)
+    weights = torch.rand(tokens, 3)
+    ids = torch.rand(tokens, 32).topk(3).indices.int()
+    stacks = [list(torch.randn(len(held), *shape) / 8) for shape in ((2 * inner, 70), (70, inner))]
+    if bits:
+        stacks = [[reference.quantise(matrix, bits) for matrix in stack] for stack in stacks]
+    biases = [torch.randn(len(held), outputs) for outputs in (2 * inner, 70)]
+
+    expected = torch.zeros_like(x)
+    for token, choice in (ids >= held.start).nonzero():
+        expert = ids[token, choice] - held.start
+        gate_up, down = (as_float(stack[expert], torch.float32) for stack in stacks)
+        gate, up = (gate_up @ x[token] + biases[0][expert]).chunk(2)
+        hidden = gate * gate.sigmoid() * up
+        if clamp:
+            gate = gate.clamp(max=clamp.limit)
+            hidden = gate / (1 + (-clamp.alpha * gate).exp()) * (up.clamp(-clamp.limit, clamp.limit) + 1)
+        expected[token] += weights[token, choice] * (down @ hidden + biases[1][expert])
+
+    for each in (reference, ops):
+        experts = Experts(
+            *(each.pack_experts(stack, len(held)) for stack in stacks), held, 32, *biases, clamp
+        )
+        output = each.experts(x, weights, ids, experts)
+        torch.testing.assert_close(output, expected, atol=0.06 if bits else 1e-5, rtol=1e-4)
+    assert torch.equal(ops.experts(x[-1:], weights[-1:], ids[-1:], experts), output[-1:])
+
+
+def test_a_clamp_hides_no_nan(ops):
+    stacks = (ops.pack_experts(torch.randn(1, *shape), 1) for shape in ((64, 5), (5, 32)))
+    experts = Experts(*stacks, range(1), 1, clamp=ClampedSwiglu(1.702, 7))
+    x = torch.full((1, 5), torch.nan)
+    assert ops.experts(x, torch.ones(1, 1), torch.zeros(1, 1).int(), experts).isnan().all()
 
 
 def test_a_row_does_not_depend_on_the_others(ops, reference):

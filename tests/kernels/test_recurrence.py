@@ -72,3 +72,26 @@ def test_delta_rule(ops, reference, key_size, value_size, repeating):
         make_inputs,
         lambda each, heads, state, step: each.gated_delta_rule(heads, decay, state.matrices, step),
     )
+
+
+@pytest.mark.parametrize("with_drafts", [False, True])
+def test_chunks_change_no_bit_of_the_delta_rule(ops, with_drafts):
+    """The heads fold their scale never, now and then, and at each token. Drafts move the state each token."""
+    tokens = 70
+    decay = Decay(torch.tensor([1e-3, 1, 16, 300]), torch.zeros(4))
+    heads = DeltaHeads(*(torch.randn(tokens, *shape) for shape in ((2, 20), (2, 20), (4, 77), (4,), (4,))))
+
+    def run(chunks, with_drafts):
+        matrices = ops.allocate_matrices(StateShape(tokens, 2, 1, 4, 20, 77))
+        slot = 0
+        outputs = []
+        for parts in zip(*(tensor.split(chunks) for tensor in heads), strict=True):
+            count = len(parts[0])
+            step = step_of([count], [slot])
+            if with_drafts:
+                step = replace(step, depth=count, row_slots=ints(range(slot, slot + count)))
+                slot += count - 1
+            outputs.append(ops.gated_delta_rule(DeltaHeads(*parts), decay, matrices, step))
+        return torch.cat(outputs)
+
+    assert torch.equal(run([1, 1, 40, 3, 25], with_drafts), run([tokens], with_drafts=False))

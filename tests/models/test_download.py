@@ -11,13 +11,8 @@ from huggingface_hub import constants
 
 from npu_runtime import ConfigError, EngineConfig
 from npu_runtime.checkpoint.checkpoint import Checkpoint
-from npu_runtime.checkpoint.download import (
-    TOKENIZER_FILES,
-    checkpoint_folder,
-    model_folder,
-    tokenizer_folder,
-    with_downloads,
-)
+from npu_runtime.checkpoint.download import checkpoint_folder, model_folder, tokenizer_folder, with_downloads
+from npu_runtime.checkpoint.file_names import TOKENIZER_FILES
 from npu_runtime.checkpoint.schemes import MODELSLIM_DESCRIPTION
 from npu_runtime.engine.tokenizer import Tokenizer
 from npu_runtime.speculation.head_files import find_head
@@ -87,7 +82,7 @@ def test_a_single_file_of_weights(mirror, source):
     ("keys", "message"),
     [
         ({"model_type": "gpt2"}, "model type 'gpt2' is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "the method 'awq', which is not supported"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "the method 'hqq', which is not supported"),
         ({"quantize": "w8a8sc"}, "ModelSlim's 'W8A8SC'"),
     ],
 )

@@ -1,5 +1,7 @@
 """The real Granite 3.1 1B-A400M."""
 
+import ctypes
+import gc
 import json
 import subprocess
 import sys
@@ -15,6 +17,15 @@ pytestmark = pytest.mark.full
 
 QUESTIONS = ["Why is the sky blue?", "Write a Python function that reverses a string.", "Nenne drei Flüsse."]
 PARAMS = {"temperature": 0, "max_tokens": 24, "logprobs": 5}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _memory_returned():
+    """A later test's rank 0 is this process, and may use only its share of the machine's memory."""
+    yield
+    oracle.forget_models()
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 @pytest.fixture(scope="module")
@@ -44,18 +55,20 @@ def experts_chosen(llm, monkeypatch, token_ids):
 
     with monkeypatch.context() as patch:
         patch.setattr(ops, "route", noting)
-        llm.generate([token_ids], SamplingParams(max_tokens=1))
+        # Without prompt logprobs, the last layer would route only the last token.
+        llm.generate([token_ids], SamplingParams(max_tokens=1, prompt_logprobs=0))
     return chosen
 
 
 def test_through_triton_it_agrees_with_transformers(granite, load, prompts, tmp_path, monkeypatch):
-    repository = write_repository(tmp_path, llm={"model": granite, "max_model_len": 256, "max_num_seqs": 4})
+    keys = {"max_model_len": 256, "allow_bf16_products": False}
+    repository = write_repository(tmp_path, llm={"model": granite, "max_num_seqs": 4, **keys})
     with (
         Server("--model-repository", repository, memory_cap=16 << 30).wait_until_ready() as server,
         server.grpc() as stream,
     ):
         answers = [stream.ask(text, sampling_parameters=PARAMS, return_logprobs=True)[0] for text in prompts]
-    llm = load(granite, max_model_len=256, enforce_eager=True, enable_prefix_caching=False)
+    llm = load(granite, enforce_eager=True, enable_prefix_caching=False, **keys)
     share = oracle.CPU_16_BIT_TOLERANCE
     for prompt, answer in zip(prompts.values(), answers, strict=True):
         logprobs = [

@@ -23,11 +23,12 @@ from npu_runtime.checkpoint.download import model_folder
 from npu_runtime.diagnostics.layouts import Assumptions
 from npu_runtime.diagnostics.plan import plan
 from npu_runtime.diagnostics.selftest import Selftest
-from npu_runtime.layers.quantisation import join_outputs, quantise
+from npu_runtime.layers.quantisation import join_outputs
 from npu_runtime.platforms.host import peak_tensor_bytes
 from npu_runtime.platforms.matrices import as_float
 from npu_runtime.platforms.operands import Int8Matrix, StaticInput
 from npu_runtime.platforms.pytorch.operators import TorchOperators
+from npu_runtime.platforms.quantisers import quantise_int8
 from npu_runtime.training.train import Training
 from tests.emulator.scenarios import FIXED_DEPTH
 from tests.server.harness import Server, text_of, write_repository
@@ -53,6 +54,8 @@ STORED = {
     "static, latent": ("deepseek-v3", partial(modelslim, kind="W8A8")),
     "dynamic": ("qwen3.5-moe", partial(modelslim, kind="W8A8_DYNAMIC")),
     "mix, smoothed": ("qwen2", partial(modelslim, kind="W8A8_MIX", shifted=True)),
+    "sparse": ("llama-biased", partial(modelslim, kind="W8A8S", int64_scales=True)),
+    "weights only": ("qwen3-moe", partial(modelslim, kind="W8A16", shifted=True)),
     "by channel": (
         "qwen3-moe",
         partial(compressed, ignore=["re:.*0.self_attn.k_proj", "re:.*2.mlp.experts.3"]),
@@ -109,18 +112,50 @@ def test_int8_at_load(tiny, load, tmp_path, caplog, variant, platform):
         quick=[
             ("static", "reference"),
             ("by channel", "reference"),
+            ("sparse", "reference"),
+            ("weights only", "reference"),
             ("static, smoothed", "cpu"),
             ("older, a float layer", "reference"),
         ],
     ),
 )
-def test_w8a8_checkpoints_load_as_they_are(stored, load, name, platform):
+def test_w8a8_checkpoints_load_as_they_are(stored, load, caplog, name, platform):
     llm = load(stored(name).quantised, platform=platform, **SMALL)
     # A static layer's bias comes back rounded to a step of its output.
-    rounded = platform == "reference" and name in ("static", "static, smoothed")
-    check(llm, stored(name).dequantised, 1e-3 if rounded else tolerance(platform))
+    rounded = platform == "reference" and name in ("static", "static, smoothed", "sparse")
+    share = EXACT if name == "weights only" else tolerance(platform)
+    check(llm, stored(name).dequantised, 1e-3 if rounded else share)
     _, block = llm._engine.runner.model._layers[1]
-    assert block.mixer._output.weight.scales is not None
+    # The CPU's integer kernels always round their inputs.
+    is_widened = (name, platform) == ("weights only", "cpu")
+    assert (block.mixer.output.base.weight.scales is None) == is_widened
+    assert ("has no W8A16" in caplog.text) == is_widened
+    assert ("int8" not in llm._engine.runner.platform.traits.describe_weights()) == is_widened
+
+
+def test_int8_lets_the_cpu_keep_the_weights_of_w8a16(stored, load):
+    llm = load(stored("weights only").quantised, quantization="int8", enforce_eager=True)
+    _, block = llm._engine.runner.model._layers[2]
+    assert block.mixer.output.base.weight.scales is not None
+    assert block._mlp._experts.down.scales is not None
+
+
+@pytest.mark.parametrize(("groups", "has_offsets"), [(1, True), (3, False), (3, True)])
+def test_w8a16_with_groups_or_offsets_is_widened(tiny, tmp_path, caplog, groups, has_offsets):
+    folder = modelslim(tiny("llama"), tmp_path, "W8A16").quantised
+    generator = torch.Generator().manual_seed(0)
+    scales = torch.rand(72, groups, generator=generator)
+    offsets = torch.randint(-9, 9, (72, groups), generator=generator).float() * has_offsets
+    edited = {f"{O_PROJ}.weight_scale": scales, f"{O_PROJ}.weight_offset": offsets}
+    for shard in folder.glob("*.safetensors"):
+        save_file({name: edited.get(name, x).clone() for name, x in load_file(shard).items()}, shard)
+    edit_json(folder / DESCRIPTION, lambda keys: keys.update(group_size=0 if groups == 1 else 72 // groups))
+    values = quantised.read_tensors(folder)[f"{O_PROJ}.weight"].view(72, groups, -1)
+    expected = ((values - offsets[..., None]) * scales[..., None]).flatten(1)
+    tensors = Checkpoint(folder).tensors
+    assert "widened to floats" in caplog.text
+    assert tensors.bits(f"{O_PROJ}.weight") is None
+    assert tensors.read(f"{O_PROJ}.weight", (72, 72), ([5, 1], range(20, 60))).equal(expected[[5, 1], 20:60])
 
 
 @pytest.mark.parametrize("differing", ["weight", "bias"])
@@ -139,10 +174,20 @@ def test_a_float_layer_after_two_norms_that_differ_is_refused(tiny, tmp_path, di
 def test_only_a_static_layer_has_a_calibrated_input(stored):
     def static_input(name):
         tensors = Checkpoint(stored(name).quantised).tensors
-        return tensors.read_int8("model.layers.0.self_attn.o_proj.weight", (72, 72), ()).static_input
+        return tensors.read_quantised("model.layers.0.self_attn.o_proj.weight", (72, 72), ()).static_input
 
     assert static_input("static") == static_input("by tensor") is not None
+    assert static_input("sparse") == static_input("static")
     assert static_input("mix, smoothed") is static_input("stacked") is None
+
+
+def test_w8a16_keeps_its_mark_when_projections_are_fused(stored):
+    def fused(name):
+        tensors = Checkpoint(stored(name).quantised).tensors
+        width = quantised.read_tensors(stored(name).dequantised)[f"{O_PROJ}.weight"].shape
+        return join_outputs([tensors.read_quantised(f"{O_PROJ}.weight", width, ())] * 2, torch.float32)
+
+    assert (fused("weights only").int8_inputs, fused("sparse").int8_inputs) == (False, True)
 
 
 def test_fused_projections_take_an_input_range_that_covers_each():
@@ -157,8 +202,8 @@ def test_fused_projections_take_an_input_range_that_covers_each():
 def test_quantising_holds_little_beside_the_result():
     matrix = torch.randn(2048, 2048).bfloat16()
     matrix[5] = 0
-    assert peak_tensor_bytes(lambda: quantise(matrix)) < 1.6 * matrix.numel()
-    result = quantise(matrix)
+    assert peak_tensor_bytes(lambda: quantise_int8(matrix)) < 1.6 * matrix.numel()
+    result = quantise_int8(matrix)
     errors = (as_float(result, torch.float32) - matrix).abs()
     assert (errors <= 0.501 * result.scales[:, None]).all()
     assert set(result.values.abs().amax(1).tolist()) == {0, 127}
@@ -239,12 +284,13 @@ DESCRIPTION = "quant_model_description.json"
         (
             "static",
             DESCRIPTION,
-            lambda keys: keys.update({f"{O_PROJ}.weight": "W4A8_DYNAMIC"}),
-            "W4A8_DYNAMIC",
+            lambda keys: keys.update({f"{O_PROJ}.weight": "W4A4_DYNAMIC"}),
+            "W4A4_DYNAMIC",
         ),
+        ("sparse", DESCRIPTION, lambda keys: keys.update({f"{O_PROJ}.weight": "W8A8SC"}), "serve the W8A8S"),
         ("static", DESCRIPTION, lambda keys: keys.update(group_size=64), "each 64 weights"),
         ("static", DESCRIPTION, lambda keys: keys.update(metadata={"quarot": {}}), "rotations"),
-        ("stacked", "config.json", lambda keys: group(keys)["weights"].update(num_bits=4), "weights int4"),
+        ("stacked", "config.json", lambda keys: group(keys)["weights"].update(num_bits=2), "weights int2"),
         ("stacked", "config.json", lambda keys: group(keys)["weights"].update(type="float"), "float8"),
         ("stacked", "config.json", lambda keys: group(keys)["weights"].update(symmetric=False), "asymmetric"),
         ("stacked", "config.json", lambda keys: group(keys).update(input_activations=None), "unquantised"),
@@ -281,13 +327,13 @@ def test_the_key_must_agree_with_the_checkpoint(stored, load, tmp_path):
     for folder, key, message in [
         ("llama", "ascend", "not quantised; use 'int8'"),
         (static, "compressed_tensors", "the checkpoint's is 'ascend'"),
-        ("llama", "awq", "choose from int8, ascend, compressed-tensors"),
+        ("llama", "fp4", "choose from int8, int4, ascend, compressed-tensors"),
     ]:
         with pytest.raises(ConfigError, match=message):
             load(folder, quantization=key)
     for key, float_layers_stay in (("Ascend", True), ("int8", False)):
         _, block = load(static, quantization=key, **SMALL)._engine.runner.model._layers[0]
-        assert (block._mlp._down.weight.scales is None) == float_layers_stay
+        assert (block._mlp._down.base.weight.scales is None) == float_layers_stay
     rotated = shutil.copytree(static, tmp_path / "model")
     edit_json(rotated / DESCRIPTION, lambda keys: keys.update(optional={"quarot": {}}))
     load(rotated, speculative_config={"method": "ngram"}, **SMALL)
@@ -317,13 +363,14 @@ def test_plan_counts_int8_weights(stored, tmp_path):
         edit_json(folder / "config.json", lambda keys: keys.update(sizes))
     static, plain, by_tensor = folders
     # In Mi weights: 32 in the layers, of which 8 are down projections, and 16 in the two ends.
+    # The CPU adds a scale of 2 bytes to each 64.
     assert [
         mebibytes(plain),
         mebibytes(plain, quantization="int8"),
         mebibytes(plain, quantization="int8", platform="cpu"),
         mebibytes(static),
         mebibytes(by_tensor),
-    ] == pytest.approx([96, 64, 48, 72, 64], abs=0.3)
+    ] == pytest.approx([96, 64, 49.5, 72, 64], abs=0.3)
 
 
 @full

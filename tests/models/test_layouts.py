@@ -91,8 +91,9 @@ def quantised(tiny, tmp_path_factory):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_block_fp8_is_dequantised(load, quantised, dtype):
     fp8, plain = quantised
-    (completion,) = load(fp8, dtype=dtype).generate(PROMPTS, PARAMS)
-    assert [completion] == load(plain, dtype=dtype).generate(PROMPTS, PARAMS)
+    keys = {"dtype": dtype, "allow_bf16_products": False}
+    (completion,) = load(fp8, **keys).generate(PROMPTS, PARAMS)
+    assert [completion] == load(plain, **keys).generate(PROMPTS, PARAMS)
     oracle.check_greedy_completion(plain, dtype, oracle.tolerance("cpu", dtype), PROMPTS[0], completion)
 
 

@@ -43,7 +43,7 @@ def test_a_path_may_hold_spaces_and_start_at_home(folder, monkeypatch):
         ({"hidden_size": "wide"}, "config.json is not valid"),
         ({"num_key_value_heads": 4}, "not a multiple"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised"),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
             "'dynamic' is not supported",

@@ -199,7 +199,9 @@ def test_a_checkpoints_code_is_not_run(folder, load, tmp_path, monkeypatch):
     edit_config(folder, model_type="own")
     with pytest.raises(ConfigError, match="model type 'own' is not supported"):
         load(folder, trust_remote_code=True)
-    # The gateway and the ensembles load the tokenizer alone.
+    # The gateway and the ensembles load the tokenizer alone. Only a bare vocabulary would need the code.
+    assert Tokenizer(folder).encode("the")
+    (folder / "tokenizer.json").rename(folder / "vocab.json")
     with pytest.raises(ConfigError, match="custom code"):
         Tokenizer(folder)
     assert not (tmp_path / "ran").exists()

@@ -9,7 +9,7 @@ from npu_runtime import EngineConfig, SamplingParams
 from npu_runtime.platforms.capture_rules import CaptureError
 from npu_runtime.platforms.cpu.library import Kernels
 from npu_runtime.platforms.cpu.platform import CpuPlatform
-from npu_runtime.platforms.operators import OPERATOR_NAMES
+from npu_runtime.platforms.operators import OPERATOR_NAMES, POOLING_OPERATOR_NAMES
 from npu_runtime.runner.operator_sizes import TYPICAL_MODEL
 from tests.support import checkpoints, oracle
 from tests.support.checkpoints import random_prompts
@@ -33,7 +33,7 @@ def step():
     return attention_step([1, 1], [1, 1], [[0], [0]], 16)
 
 
-@pytest.mark.parametrize("name", OPERATOR_NAMES)
+@pytest.mark.parametrize("name", [name for name in OPERATOR_NAMES if name not in POOLING_OPERATOR_NAMES])
 def test_any_operator_can_fall_back_in_a_graph_that_equals_eager(tiny, load, name):
     variant = checkpoints.VARIANT_WITH.get(name, "qwen2")
     keys = {"dtype": "float16", "fallback_operators": name.upper()}
@@ -71,7 +71,7 @@ def test_by_default_only_a_fallback_for_attention_decodes_eagerly(load, name, re
     assert (llm.stats.replayed_steps > 0) == replays
 
 
-@pytest.mark.parametrize("variant", ["qwen3.5-moe", "deepseek-v3"])
+@pytest.mark.parametrize("variant", ["qwen3.5-moe", "deepseek-v3", "minimax-m2", "glm-5.2", "gpt-oss"])
 def test_without_fallbacks_no_graph_holds_a_torch_call(load, monkeypatch, variant):
     host_calls = []
     monkeypatch.setattr(Kernels, "launch_on_host", lambda _, call: host_calls.append(call))

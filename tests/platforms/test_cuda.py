@@ -11,7 +11,7 @@ from npu_runtime.diagnostics.selftest import Selftest
 from npu_runtime.platforms.cuda.platform import CudaDevice, CudaPlatform
 from tests.emulator import scenarios
 from tests.emulator.runtime import EmulatedDevice
-from tests.support import checkpoints, heads, prompt_logprobs, quantised
+from tests.support import checkpoints, heads, int4, pooling, prompt_logprobs, quantised
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 ON_BOTH = pytest.mark.parametrize("platform", ["emulated_cuda", pytest.param("cuda", marks=needs_gpu)])
@@ -51,6 +51,26 @@ def test_a_crowded_batch_agrees_with_transformers(tiny, load, platform, variant,
 
 
 @ON_BOTH
+@pytest.mark.parametrize(("name", "dtype"), [("bert", "float16"), ("qwen3", "float32")])
+def test_an_embedder_replays_short_steps_and_runs_long_ones(
+    tiny_pooling, load_pooling, platform, name, dtype
+):
+    llm = load_pooling(name, platform=platform, dtype=dtype, max_num_batched_tokens=64)
+    pooling.check_outputs(llm, tiny_pooling(name), name, 1e-2, (1, 3, 3, 7, 70, 9))
+    assert min(llm.stats.replayed_steps, llm.stats.eager_steps) > 0
+
+
+@ON_BOTH
+@pytest.mark.full
+def test_a_crowded_batch_on_an_int8_cache_agrees_with_transformers(tiny, load, platform):
+    keys = {"kv_cache_dtype": "int8", "dtype": "float16", **scenarios.CROWDED, **scenarios.TWO_SIZES}
+    llm = load("qwen3", platform=platform, **keys)
+    assert llm._engine.runner.caches.kv[0].keys.dtype == torch.int8
+    scenarios.check_crowded_batch(llm, tiny("qwen3"))
+    assert llm.stats.replayed_steps > 0
+
+
+@ON_BOTH
 def test_prompt_logprobs_agree_with_transformers(tiny, load, platform):
     llm = load(platform=platform, dtype="float32", **scenarios.CROWDED, **scenarios.TWO_SIZES)
     prompt_logprobs.check_crowded_batch(llm, tiny())
@@ -70,6 +90,15 @@ def test_int8(tiny, load, tmp_path, platform, variant):
     llm = load(variant, platform=platform, quantization="int8", **scenarios.CROWDED, **scenarios.TWO_SIZES)
     # Only the weights are rounded here, so the float model with those weights agrees to float32's tolerance.
     scenarios.check_crowded_batch(llm, quantised.as_loaded(tiny(variant), tmp_path / "twin", False))
+    assert llm.stats.replayed_steps > 0
+
+
+@ON_BOTH
+@pytest.mark.full
+def test_4_bit_weights_with_reordered_groups(tiny, load, tmp_path, platform):
+    pair = int4.gptq(tiny("qwen3-moe"), tmp_path, int4.Rule(shuffle=0), {"k_proj": None})
+    llm = load(pair.quantised, platform=platform, **scenarios.CROWDED, **scenarios.TWO_SIZES)
+    scenarios.check_crowded_batch(llm, pair.dequantised)
     assert llm.stats.replayed_steps > 0
 
 

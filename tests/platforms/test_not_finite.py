@@ -12,7 +12,13 @@ from tests.support.checkpoints import random_prompts
 
 FULL = pytest.mark.full
 SMALL = scenarios.CROWDED | {"max_model_len": 160, "compilation_config": {"cudagraph_capture_sizes": [2]}}
-MODELS = [("llama", None), ("llama", "eagle"), ("qwen3.5-moe", "mtp"), ("deepseek-v3", "ngram")]
+MODELS = [
+    ("llama", None),
+    ("llama", "eagle"),
+    ("qwen3.5-moe", "mtp"),
+    ("deepseek-v3", "ngram"),
+    ("glm-5.2", "mtp"),
+]
 QUICK = [("cpu", "llama", None), ("cpu", "qwen3.5-moe", "mtp"), ("emulated_cuda", "qwen3.5-moe", "mtp")]
 
 

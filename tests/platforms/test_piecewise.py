@@ -29,7 +29,9 @@ GREEDY = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=3
         ("emulated_cuda", "deepseek-v3"),
         pytest.param("reference", "deepseek-v3", marks=FULL),
         pytest.param("emulated_cuda", "qwen3.5-moe", marks=FULL),
+        pytest.param("emulated_cuda", "glm-5.2", marks=FULL),
         pytest.param("cuda", "deepseek-v3", marks=needs_gpu),
+        pytest.param("cuda", "glm-5.2", marks=needs_gpu),
         pytest.param("cuda", "qwen3.5-moe", marks=needs_gpu),
     ],
 )

@@ -8,7 +8,7 @@ from npu_runtime.platforms.cpu.operators import CpuOperators
 from npu_runtime.platforms.operators import OPERATOR_NAMES
 from npu_runtime.runner import operator_trial
 from npu_runtime.runner.operator_bench import Bench
-from npu_runtime.runner.operator_sizes import Format, OperatorSizes
+from npu_runtime.runner.operator_sizes import Format, OperatorSizes, format_of
 from tests.support import quantised
 
 
@@ -29,7 +29,7 @@ def test_the_sizes_are_those_that_a_load_packs(tiny, load, tmp_path, monkeypatch
     pack = CpuOperators.pack_linear
 
     def noting(ops, weight, bias):
-        packed.add((*weight.shape, Format.of(weight)))
+        packed.add((*weight.shape, format_of(weight)))
         return pack(ops, weight, bias)
 
     monkeypatch.setattr(CpuOperators, "pack_linear", noting)

@@ -17,7 +17,7 @@ import tritonclient.http as triton_http
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException, shared_memory
 
-from npu_runtime.serving.guard.limits import STALL_SECONDS
+from npu_runtime.request_limits import STALL_SECONDS
 from tests.server.harness import GREEDY, PROMPT, Footprint, Server, wait_for, write_repository
 from tests.server.wire import call, connect, head_of, post_of, read_response
 

@@ -21,6 +21,14 @@ from tests.support import drafts, oracle
 from tests.support.checkpoints import random_prompts
 
 PARAMS = SamplingParams(temperature=0, max_tokens=9, ignore_eos=True)
+EVERY_HEAD = [
+    *WITH_HEADS,
+    ("glm-5.2", "mtp"),
+    *(
+        pytest.param(name, "mtp", marks=pytest.mark.full)
+        for name in ("glm4-moe-lite", "deepseek-v3.2", "glm-5")
+    ),
+]
 
 
 def prompts():
@@ -42,7 +50,7 @@ def logged_drafts(load, monkeypatch, folder, settings, **keys):
 
 
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("reference", marks=pytest.mark.full)])
-@pytest.mark.parametrize(("variant", "method"), WITH_HEADS)
+@pytest.mark.parametrize(("variant", "method"), EVERY_HEAD)
 def test_draft_logits_are_those_of_transformers_layers(
     speculating, load, monkeypatch, variant, method, platform
 ):
@@ -67,8 +75,11 @@ def test_replayed_drafts_equal_eager_ones_at_every_position(speculating, load, m
         assert torch.equal(ours[2], theirs[2])
 
 
-def test_a_head_drafts_as_well_after_accepted_runs_and_steps_without_drafts(speculating, load, monkeypatch):
-    folder, head, settings = speculating("deepseek-v3", "mtp")
+@pytest.mark.parametrize("variant", ["deepseek-v3", pytest.param("glm-5.2", marks=pytest.mark.full)])
+def test_a_head_drafts_as_well_after_accepted_runs_and_steps_without_drafts(
+    speculating, load, monkeypatch, variant
+):
+    folder, head, settings = speculating(variant, "mtp")
     params = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
     expected = load(folder).generate(prompts()[:2], params)
     log = drafts.DraftLog(monkeypatch)
@@ -119,8 +130,8 @@ def test_the_profile_run_balances_the_heads_experts_too(speculating, load, monke
 
     monkeypatch.setattr(TorchOperators, "experts", counting)
     load(folder, platform="reference", speculative_config=settings, enforce_eager=True)
-    # The model's two layers of experts in both profiled steps, and the head's in three passes.
-    assert len(spreads) == 2 * 2 + 3
+    # The model's two layers of experts in the three profiled steps, and the head's in three passes.
+    assert len(spreads) == 2 * 3 + 3
     assert max(spreads) <= 1
 
 
@@ -128,6 +139,8 @@ def test_a_steady_step_runs_nothing_outside_its_replay(speculating, load, monkey
     folder, _, settings = speculating("qwen3.5-moe", "mtp")
     llm = load(folder, speculative_config=settings | FIXED_DEPTH)
     stream = llm.stream([5, 6, 7], SamplingParams(seed=0, presence_penalty=1, logprobs=1, ignore_eos=True))
+    # The prefill, and the step that captures the graph.
+    next(stream)
     next(stream)
     kernels, calls = llm._engine.runner.platform._kernels, []
     run = kernels._library.npu_run

@@ -10,7 +10,7 @@ from npu_runtime import SamplingParams
 from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.speculation.proposer import Suggestion
 from tests.support import drafts, oracle
-from tests.support.checkpoints import VARIANTS, random_prompts
+from tests.support.checkpoints import CORE_VARIANTS, random_prompts
 
 OPTIONS = [
     {"temperature": 0},
@@ -45,7 +45,13 @@ ARCHITECTURES = [
     "qwen3.5-moe",
     "deepseek-v3",
 ]
-EVERY = [*product(VARIANTS, ["ngram"]), *product(ARCHITECTURES, ["suffix", "eagle", "eagle3"])]
+EVERY = [
+    *product([*CORE_VARIANTS, "gpt-oss", "minimax-m2", "qwen3-next"], ["ngram"]),
+    *product(ARCHITECTURES, ["suffix", "eagle", "eagle3"]),
+    ("deepseek-v3.2", "mtp"),
+    ("glm-5.2", "mtp"),
+    ("kimi-k2.5", "eagle3"),
+]
 CASES = [
     *((*case, False) for case in QUICK),
     *(pytest.param(*case, True, marks=pytest.mark.full) for case in QUICK),
@@ -90,6 +96,7 @@ def test_on_the_cpu_no_bit_changes(speculating, load, monkeypatch, variant, meth
     [
         ("qwen3.5-moe", "mtp"),
         ("deepseek-v3", "ngram"),
+        pytest.param("glm-5.2", "mtp", marks=pytest.mark.full),
         *(pytest.param("llama", method, marks=pytest.mark.full) for method in ("suffix", "eagle", "eagle3")),
     ],
 )

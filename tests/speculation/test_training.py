@@ -15,7 +15,7 @@ from npu_runtime.training.train import Training
 from npu_runtime.training.workspace import Workspace
 from tests.server.harness import COMMAND, Server, text_of, write_repository
 from tests.speculation.test_drafts import logged_drafts
-from tests.support import heads, sliding
+from tests.support import heads, oracle, sliding
 
 
 class Trained(heads.Head):
@@ -23,7 +23,7 @@ class Trained(heads.Head):
         super().__init__()
         tensors = load_file(folder / "model.safetensors")
         self.target, self.lm_head, self.d2t = (
-            [heads._load(target)],
+            [oracle.load_model(target)],
             tensors.pop("lm_head.weight"),
             tensors.pop("d2t"),
         )
@@ -104,7 +104,7 @@ def test_a_head_of_format_version_1_opens(load, tmp_path):
 
 
 def test_the_recorded_states_are_the_models(tiny, trained):
-    model = heads._load(tiny())
+    model = oracle.load_model(tiny())
     texts = Workspace(trained, str(tiny())).texts()
     for text in (texts[0], texts[len(texts) // 2], texts[-1]):
         expected = model.model(text.token_ids[None].long()).last_hidden_state[0]

@@ -6,14 +6,10 @@ import random
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    PreTrainedTokenizerFast,
-)
+from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
-from tests.support import routers
+from tests.support import gqa_variants, latent_variants, routers
+from tests.support.variant import Variant
 
 VOCAB_SIZE = 331
 CONTEXT = 640
@@ -91,46 +87,70 @@ _DEEPSEEK_PLAIN = {
     "rope_parameters": None,
 }
 
-VARIANTS = {
-    "llama": ("llama", {}),
-    "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6}),
-    "llama3-rope": ("llama", {"rope_parameters": _LLAMA3, "head_dim": 32, "tie_word_embeddings": True}),
-    "llama-linear-rope": (
+
+def _build_with_vision(model_type, keys):
+    tied = keys.get("tie_word_embeddings", False)
+    config = AutoConfig.for_model(
+        model_type, text_config=keys, vision_config=_VISION, tie_word_embeddings=tied
+    )
+    return AutoModelForImageTextToText.from_config(config)
+
+
+def _save_with_stacked_experts(model, folder):
+    model.save_pretrained(folder, save_original_format=False)
+
+
+def _save_in_shards(model, folder):
+    model.save_pretrained(folder, max_shard_size="100KB")
+
+
+_NESTED = {"build": _build_with_vision, "save": _save_with_stacked_experts}
+
+# Between them these use each shared layer, so the default suite runs them more widely than the others.
+CORE_VARIANTS = {
+    "llama": Variant("llama", {}),
+    "llama-biased": Variant("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6}),
+    "llama3-rope": Variant(
+        "llama", {"rope_parameters": _LLAMA3, "head_dim": 32, "tie_word_embeddings": True}
+    ),
+    "llama-linear-rope": Variant(
         "llama",
         {"rope_parameters": {"rope_type": "linear", "rope_theta": 5e3, "factor": 4.0}},
     ),
-    "llama-yarn": ("llama", {"rope_parameters": {"rope_type": "yarn", **_SCALED, **_YARN_TUNED}}),
-    "qwen2": ("qwen2", {"num_key_value_heads": 1, "tie_word_embeddings": True}),
-    "qwen3": ("qwen3", {"head_dim": 64}),
-    "qwen3-yarn": ("qwen3", {"head_dim": 40, "rope_parameters": {"rope_type": "yarn", **_SCALED}}),
-    "granite-moe": ("granitemoe", _GRANITE),
-    "qwen3-moe": ("qwen3_moe", {**_EXPERTS, "head_dim": 32, "num_hidden_layers": 3, "mlp_only_layers": [1]}),
-    "qwen3.5": ("qwen3_5", {**_HYBRID, "tie_word_embeddings": True}),
-    "qwen3.5-moe": ("qwen3_5_moe", {**_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 43}),
-    "deepseek-v3": ("deepseek_v3", _DEEPSEEK),
-    "deepseek-v3-plain": ("deepseek_v3", _DEEPSEEK | _DEEPSEEK_PLAIN),
+    "llama-yarn": Variant(
+        "llama", {"rope_parameters": {"rope_type": "yarn", **_SCALED, **_YARN_TUNED}}, save=_save_in_shards
+    ),
+    "qwen2": Variant("qwen2", {"num_key_value_heads": 1, "tie_word_embeddings": True}, save=_save_in_shards),
+    "qwen3": Variant("qwen3", {"head_dim": 64}),
+    "qwen3-yarn": Variant("qwen3", {"head_dim": 40, "rope_parameters": {"rope_type": "yarn", **_SCALED}}),
+    "granite-moe": Variant("granitemoe", _GRANITE),
+    "qwen3-moe": Variant(
+        "qwen3_moe",
+        {**_EXPERTS, "head_dim": 32, "num_hidden_layers": 3, "mlp_only_layers": [1]},
+        save=_save_in_shards,
+    ),
+    "qwen3.5": Variant("qwen3_5", {**_HYBRID, "tie_word_embeddings": True}, **_NESTED),
+    "qwen3.5-moe": Variant(
+        "qwen3_5_moe", {**_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 43}, **_NESTED
+    ),
+    "deepseek-v3": Variant("deepseek_v3", _DEEPSEEK),
+    "deepseek-v3-plain": Variant("deepseek_v3", _DEEPSEEK | _DEEPSEEK_PLAIN),
 }
+VARIANTS = CORE_VARIANTS | gqa_variants.VARIANTS | latent_variants.VARIANTS
 # For the operators that a dense model does not use.
 VARIANT_WITH = {
     **dict.fromkeys(("gate", "add", "causal_conv1d", "gated_delta_rule", "route", "experts"), "qwen3.5-moe"),
     "latent_attention": "deepseek-v3",
+    "rms_norm_across": "minimax-m2",
+    **dict.fromkeys(("layer_norm", "choose_positions", "sparse_attention"), "glm-5.2"),
 }
-_SHARDED = {"qwen2", "llama-yarn", "qwen3-moe"}
 
 
 def write(folder, name, router=routers.make_decisive, **overrides):
-    """In the layout of the released checkpoints. Those of Qwen3.5 have a vision tower and fused experts."""
-    model_type, keys = VARIANTS[name]
-    keys = copy.deepcopy({**_COMMON, **keys, **overrides})
+    """In the layout of the released checkpoints."""
+    variant = VARIANTS[name]
     torch.manual_seed(0)
-    if nested := model_type.startswith("qwen3_5"):
-        tied = keys.get("tie_word_embeddings", False)
-        config = AutoConfig.for_model(
-            model_type, text_config=keys, vision_config=_VISION, tie_word_embeddings=tied
-        )
-        model = AutoModelForImageTextToText.from_config(config)
-    else:
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **keys))
+    model = variant.build(variant.model_type, copy.deepcopy({**_COMMON, **variant.keys, **overrides}))
     for parameter_name, parameter in model.named_parameters():
         # Norms start at one and biases at zero, which would hide a layer that ignores them.
         if parameter.ndim == 1:
@@ -139,9 +159,7 @@ def write(folder, name, router=routers.make_decisive, **overrides):
         if parameter_name.endswith("A_log"):
             parameter.data = torch.linspace(-5, 1, len(parameter))
     router(model)
-    model.save_pretrained(
-        folder, max_shard_size="100KB" if name in _SHARDED else "1GB", save_original_format=not nested
-    )
+    variant.save(model, folder)
     write_byte_level_tokenizer(folder)
     return folder
 

@@ -42,8 +42,8 @@ class DraftLog:
         self._tables, self._rows = {}, None
         start, draft = Runner.__init__, Drafter.draft
 
-        def allocate_tables(runner, model, limits, caches):
-            start(runner, model, limits, caches)
+        def allocate_tables(runner, model, limits, caches, *rest):
+            start(runner, model, limits, caches, *rest)
             if runner.head:
                 ops, rows = runner.platform.ops, caches.layout.slot_rows
                 self._tables = [

@@ -7,11 +7,11 @@ import shutil
 import torch
 from safetensors.torch import save_file
 from torch import nn
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import LlamaConfig
 from transformers.modeling_layers import MtpModel
 from transformers.models.llama import modeling_llama as llama
 
-from tests.support import checkpoints
+from tests.support import checkpoints, latent_layer, oracle
 
 
 def _randomise(module, norm_weight=1):
@@ -24,11 +24,6 @@ def _randomise(module, norm_weight=1):
                 noise * 0.15 + norm_weight if tensor.dim() == 1 else noise * tensor.shape[-1] ** -0.5
             )
     return module.eval()
-
-
-def _load(folder):
-    keys = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **keys)
 
 
 def _causal(length):
@@ -75,6 +70,50 @@ class DeepseekMtp(Head):
             name = name.removeprefix("mtp_block.").replace("post_norm", "shared_head.norm")
             tensors |= per_expert(prefix + name, tensor)
         return tensors
+
+
+class LatentMtp(Head):
+    """Computes as vLLM's heads do, from the tensors by their released names.
+
+    vLLM also zeroes the embedding at position 0, and in GLM-4.7-Flash it passes on the state before the last
+    norm. Here both are as in the head that transformers has for DeepSeek-V3.
+    """
+
+    def __init__(self, target):
+        super().__init__()
+        self.target = [target]
+        body = target.model
+        width = target.config.hidden_size
+        # The layer only holds the tensors. It is one with experts, and with an indexer if the model has any.
+        self.layer = copy.deepcopy(body.layers[-1])
+        self.layer.self_attn = copy.deepcopy(body.layers[0].self_attn)
+        self.layer.enorm = copy.deepcopy(body.norm)
+        self.layer.hnorm = copy.deepcopy(body.norm)
+        self.layer.shared_head = nn.ModuleDict({"norm": copy.deepcopy(body.norm)})
+        self.layer.eh_proj = nn.Linear(2 * width, width, bias=False)
+        _randomise(self)
+        self._last_to_choose = None
+
+    def draft_logits(self, token_ids, drafts):
+        shares_choice = getattr(self.target[0].config, "index_share_for_mtp_iteration", False)
+        self._last_to_choose = len(token_ids) - 2 if shares_choice else None
+        return super().draft_logits(token_ids, drafts)
+
+    def forward(self, token_ids, hidden):
+        target = self.target[0]
+        layer = latent_layer.LatentLayer(self._stored(), target.config, target.model.rotary_emb)
+        embedded = layer.norm("enorm", target.model.embed_tokens(token_ids[0]))
+        x = layer.linear("eh_proj", torch.cat([embedded, layer.norm("hnorm", hidden[0])], -1))
+        states = layer.norm("shared_head.norm", layer(x, self._last_to_choose))[None]
+        return target.lm_head(states), states
+
+    def tensors(self):
+        prefix = f"model.layers.{self.target[0].config.num_hidden_layers}."
+        return {prefix + name: tensor for name, tensor in self._stored().items()}
+
+    def _stored(self):
+        parts = (per_expert(name, tensor) for name, tensor in self.layer.state_dict().items())
+        return {name: tensor for part in parts for name, tensor in part.items()}
 
 
 def per_expert(name, tensor):
@@ -186,12 +225,18 @@ class Eagle3(Head):
         return self.lm_head(self.norm(states)), states
 
 
+_BUILT_IN = {
+    "deepseek_v3": DeepseekMtp,
+    **dict.fromkeys(("glm4_moe_lite", "deepseek_v32", "glm_moe_dsa"), LatentMtp),
+}
+
+
 def add_head(source, folder, method):
     """Copies the checkpoint into `folder` with a head. Returns that, and its `speculative_config`."""
     shutil.copytree(source, folder)
-    target = _load(folder)
+    target = oracle.load_model(folder, attn_implementation="eager")
     if method == "mtp":
-        head = (DeepseekMtp if target.config.model_type == "deepseek_v3" else QwenMtp)(target)
+        head = _BUILT_IN.get(target.config.model_type, QwenMtp)(target)
         checkpoints.edit_tensors(
             folder, lambda all_: all_.update({name: each.clone() for name, each in head.tensors().items()})
         )

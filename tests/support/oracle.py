@@ -1,17 +1,19 @@
 """Logits from transformers, and the tolerances within which ours must agree."""
 
+import json
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
+from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DeepseekV3Config
 
 from npu_runtime.sampling.randomness import stream_key, uniforms
 
 # The largest error in a logit, as a share of the largest logit. docs/architecture.md states them too.
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
-# The cpu platform computes in float32 whatever the weights are; only its KV cache is rounded.
+# Without `allow_bf16_products` the cpu platform computes in float32, and rounds only its KV cache.
 CPU_16_BIT_TOLERANCE = 5e-3
 _ALWAYS_FLOAT32 = ("A_log", "dt_bias")
 
@@ -24,16 +26,34 @@ def tolerance(platform, dtype):
     return CPU_16_BIT_TOLERANCE if platform == "cpu" and dtype != "float32" else TOLERANCES[dtype]
 
 
+def _in_place_of_own_code(folder):
+    """Kimi's checkpoints name code of their own, which is a copy of DeepSeek's."""
+    keys = json.loads((Path(folder) / "config.json").read_text())
+    if not keys["model_type"].startswith("kimi"):
+        return {}
+    text = keys.get("text_config", keys)
+    config = DeepseekV3Config(**{key: text[key] for key in text.keys() - {"model_type", "auto_map"}})
+    return {"config": config, "key_mapping": {r"^language_model\.": ""}}
+
+
+def load_model(folder, **options):
+    """The text model of a checkpoint, in float32."""
+    options |= {"dtype": torch.float32, "experts_implementation": "eager", **_in_place_of_own_code(folder)}
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    assert not report["missing_keys"]
+    return model
+
+
 @lru_cache(maxsize=2)
 def _model(folder, dtype):
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
-    )
-    assert not report["missing_keys"]
+    model = load_model(folder)
     for name, parameter in model.named_parameters():
         if not name.endswith(_ALWAYS_FLOAT32):
             parameter.data = parameter.data.to(getattr(torch, dtype)).float()
     return model
+
+
+forget_models = _model.cache_clear
 
 
 @torch.no_grad()

@@ -14,7 +14,9 @@ from tests.support.checkpoints import random_prompts
 # Where inputs are rounded to 8 bits too, as a share of the largest logit. docs/quantization.md states it.
 W8A8_TOLERANCE = 1e-1
 
-_PROJECTION = re.compile(r"(_proj(_qkv|_z|_with_mqa)?|_linear|mtp\.fc)(\.weight)?$")
+_PROJECTION = re.compile(
+    r"((?<!weights)_proj(_qkvz?|_z|_with_mqa)?|\.w[123]|_linear|wq_b|mtp\.fc)(\.weight)?$"
+)
 _ENDS = ("embed_tokens.weight", "lm_head.weight")
 _INT8 = {"num_bits": 8, "type": "int", "symmetric": True, "group_size": None, "dynamic": False}
 
@@ -24,24 +26,24 @@ class Pair(NamedTuple):
     dequantised: object
 
 
-def _read(source):
+def read_tensors(source):
     return {name: x.clone() for file in source.glob("*.safetensors") for name, x in load_file(file).items()}
 
 
-def _copy(source, folder, tensors=None, file="model.safetensors"):
+def copy_checkpoint(source, folder, tensors=None, file="model.safetensors"):
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*.safetensors*"))
     if tensors:
         save_file({name: x.contiguous().clone() for name, x in tensors.items()}, folder / file)
     return folder
 
 
-def _round(weight, per_tensor=False):
+def round_to_int8(weight, per_tensor=False):
     scales = (weight.abs().max()[None] if per_tensor else weight.abs().amax(-1, keepdim=True)) / 127
     scales = scales.masked_fill(scales == 0, 1e-7)
     return (weight / scales).round().to(torch.int8), scales
 
 
-def _projections(tensors):
+def projection_names(tensors):
     return [name for name in tensors if _PROJECTION.search(name) and "visual" not in name]
 
 
@@ -65,33 +67,33 @@ def _affine(low, high):
 
 def as_loaded(source, folder, ends):
     """The float checkpoint that `"quantization": "int8"` amounts to."""
-    tensors = _read(source)
-    for name in _projections(tensors) + [name for name in tensors if ends and name.endswith(_ENDS)]:
+    tensors = read_tensors(source)
+    for name in projection_names(tensors) + [name for name in tensors if ends and name.endswith(_ENDS)]:
         if "kv_b_proj" not in name:
-            tensors[name] = torch.mul(*_round(tensors[name]))
-    return _copy(source, folder, tensors)
+            tensors[name] = torch.mul(*round_to_int8(tensors[name]))
+    return copy_checkpoint(source, folder, tensors)
 
 
 def modelslim(source, folder, kind, floats="no layer", shifted=False, int64_scales=False, wrapped=None):
-    """Experts are always dynamic. `shifted` moves a bias into the attention's norm, as smoothing does.
+    """Experts are never static. `shifted` moves a bias into the attention's norm, as smoothing does.
 
     `wrapped` keeps that norm below another, as the older format does: a "plain" one, or a "copy" of itself.
     """
-    plain, ranges = _read(source), _input_ranges(source)
+    plain, ranges = read_tensors(source), _input_ranges(source)
     stored, kinds = dict(plain), {}
-    for name in _projections(plain):
+    for name in projection_names(plain):
         if re.search(floats, name):
             continue
-        values, scales = _round(plain[name])
+        values, scales = round_to_int8(plain[name])
         plain[name] = values * scales
         del stored[name]
-        for module, own in _one_by_one(name, values, scales).items():
+        for module, own in one_by_one(name, values, scales).items():
             bias, seen = plain.get(f"{module}.bias", torch.zeros(len(own[0]))), ranges(module)
             if shifted and module.endswith(("q_proj", "k_proj", "v_proj")):
                 shift = torch.linspace(-0.3, 0.3, values.shape[1])
                 stored[re.sub(r"self_attn.*", "input_layernorm.bias", module)] = shift
                 bias = bias - plain[name] @ shift
-            own_kind = kind if seen else "W8A8_DYNAMIC"
+            own_kind = kind if seen or kind == "W8A16" else "W8A8_DYNAMIC"
             parts = _modelslim_parts(own_kind, *own, bias, seen, int64_scales)
             stored.pop(f"{module}.bias", None)
             stored |= {f"{module}.{part}": tensor for part, tensor in parts.items()}
@@ -102,7 +104,7 @@ def modelslim(source, folder, kind, floats="no layer", shifted=False, int64_scal
             del stored[name]
         elif wrapped == "plain":
             stored[name] = torch.ones_like(plain[name])
-    quantised = _copy(source, folder / "quantised")
+    quantised = copy_checkpoint(source, folder / "quantised")
     description = {"model_quant_type": kind, "version": "1.0.0", "metadata": {}, "group_size": 0}
     description |= dict.fromkeys(stored, "FLOAT") | kinds
     (quantised / "quant_model_description.json").write_text(json.dumps(description))
@@ -112,10 +114,10 @@ def modelslim(source, folder, kind, floats="no layer", shifted=False, int64_scal
     for file in set(files.values()):
         save_file({name: stored[name].clone() for name in stored if files[name] == file}, quantised / file)
     (quantised / "quant_model_weights.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    return Pair(quantised, _copy(source, folder / "dequantised", plain))
+    return Pair(quantised, copy_checkpoint(source, folder / "dequantised", plain))
 
 
-def _one_by_one(name, values, scales):
+def one_by_one(name, values, scales):
     """ModelSlim takes Qwen3.5's stacks of experts apart."""
     if name.endswith(".weight"):
         return {name.removesuffix(".weight"): (values, scales)}
@@ -129,10 +131,10 @@ def _one_by_one(name, values, scales):
 
 def _modelslim_parts(kind, values, scales, bias, seen, int64_scales):
     parts = {"weight": values}
-    if kind != "W8A8":
+    if kind not in ("W8A8", "W8A8S"):
         parts |= {"weight_scale": scales, "weight_offset": torch.zeros_like(scales)}
         parts |= {"bias": bias} if bias.any() else {}
-    if kind != "W8A8_DYNAMIC":
+    if kind not in ("W8A8_DYNAMIC", "W8A16"):
         input_scale, offset = _affine(*seen)
         steps = input_scale * scales[:, 0]
         parts |= {
@@ -145,13 +147,13 @@ def _modelslim_parts(kind, values, scales, bias, seen, int64_scales):
 
 
 def compressed(source, folder, static=False, per_tensor=False, ignore=()):
-    plain, ranges = _read(source), _input_ranges(source)
+    plain, ranges = read_tensors(source), _input_ranges(source)
     stored = dict(plain)
-    for name in _projections(plain):
+    for name in projection_names(plain):
         module = name.removesuffix(".weight")
         if any(re.match(pattern.removeprefix("re:"), module) for pattern in ignore):
             continue
-        stored[name], stored[f"{name}_scale"] = values, scales = _round(plain[name], per_tensor)
+        stored[name], stored[f"{name}_scale"] = values, scales = round_to_int8(plain[name], per_tensor)
         plain[name] = values * scales
         if static and ranges(module):
             stored[f"{module}.input_scale"], offset = _affine(*ranges(module))
@@ -173,9 +175,9 @@ def compressed(source, folder, static=False, per_tensor=False, ignore=()):
         "sparsity_config": {},
         "transform_config": {},
     }
-    quantised = _copy(source, folder / "quantised", stored)
+    quantised = copy_checkpoint(source, folder / "quantised", stored)
     edit_json(quantised / "config.json", lambda config: config.update(quantization_config=settings))
-    return Pair(quantised, _copy(source, folder / "dequantised", plain))
+    return Pair(quantised, copy_checkpoint(source, folder / "dequantised", plain))
 
 
 def rotate_deepseek(tensors):

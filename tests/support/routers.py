@@ -7,6 +7,8 @@ still differ by token and by layer, but never by a narrow margin.
 
 import torch
 
+from tests.support import indexers
+
 _ROUTERS = ("mlp.gate.weight", "router.weight")
 _WRITERS = ("o_proj.weight", "out_proj.weight", "down_proj.weight", "down_proj")
 
@@ -35,11 +37,17 @@ def make_decisive(model, skewed=False):
     for router in routers:
         order = torch.arange(count) if skewed else torch.randperm(count)
         router.zero_()[torch.arange(count), order] = 8 if sigmoid else 4
+    unwritten = count
+    if hasattr(model.config, "index_topk"):
+        indexers.make_decisive(model, spare_feature=count)
+        unwritten += 1
     for name, tensor in tensors.items():
         if name.endswith(_WRITERS):
-            tensor[..., :count, :] = 0
-        if name.endswith("o_proj.bias"):
-            tensor[:count] = 0
+            # gpt-oss holds its experts as [inputs, outputs].
+            is_transposed = model.config.model_type == "gpt_oss" and tensor.dim() == 3
+            (tensor.mT if is_transposed else tensor)[..., :unwritten, :] = 0
+        if name.endswith(("o_proj.bias", "down_proj_bias")):
+            tensor[..., :unwritten] = 0
         if name.endswith("post_attention_layernorm.weight"):
             tensor[:count] = 1
 

@@ -1,8 +1,9 @@
 """What the bodies of all routes share. A key that no field names may be a sampling parameter."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, model_validator
 
@@ -28,7 +29,7 @@ _GUIDED_KEYS = {
     "guided_whitespace_pattern": "whitespace_pattern",
     "structural_tag": "structural_tag",
 }
-SAMPLING_KEYS = frozenset({*SamplingParams.model_fields, *_GUIDED_KEYS, "guided_decoding", "lora_name"})
+SAMPLING_KEYS = frozenset({*SamplingParams.model_fields, *_GUIDED_KEYS, "guided_decoding"})
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,30 @@ class Context:
     model_name: str
     model: ServedModel
     sampling_keys: Json
+    # The images that have been fetched for it, by their URLs.
+    fetched: Mapping[str, bytes] = field(default_factory=dict)
 
 
-class Body(Settings, ABC):
+class BaseBody(Settings):
     subject = "the request"
     error = InvalidRequestError
+    # The keys that are no fields, and that go to the engine as its parameters.
+    parameter_keys: ClassVar[frozenset[str]] = frozenset()
+    # The tasks of the engines that can answer.
+    tasks: ClassVar[tuple[str, ...]] = ("generate", "embed", "classify")
 
     model: str = ""
 
+
+class QueuedBody(BaseBody):
+    priority: int = Field(default=0, ge=0, lt=1 << 64)
+    timeout: int = Field(default=0, ge=0, lt=1 << 64)
+
+    def queueing(self) -> dict[str, int]:
+        return {"priority": self.priority, "timeout": self.timeout}
+
+
+class Body(BaseBody, ABC):
     @abstractmethod
     def prepare(self, context: Context) -> Job | Json:
         """The work for the engine, or the whole answer if the engine has no part in it."""
@@ -74,11 +91,12 @@ class _StreamOptions(Section):
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(Body):
+class GenerationBody(Body, QueuedBody):
+    parameter_keys = SAMPLING_KEYS
+    tasks: ClassVar[tuple[str, ...]] = ("generate",)
+
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    priority: int = Field(default=0, ge=0, lt=1 << 64)
-    timeout: int = Field(default=0, ge=0, lt=1 << 64)
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
     truncation_side: Literal["left", "right"] = "left"
 
@@ -115,9 +133,6 @@ class GenerationBody(Body):
         if self.truncation_side == "right":
             return token_ids[:kept]
         return token_ids[max(len(token_ids) - kept, 0) :]
-
-    def queueing(self) -> dict[str, int]:
-        return {"priority": self.priority, "timeout": self.timeout}
 
 
 def _structure_of(response_format: Json) -> Json | None:

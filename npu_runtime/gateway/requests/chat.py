@@ -7,12 +7,13 @@ from pydantic import Field
 
 from npu_runtime.chat.conversation import Conversation
 from npu_runtime.chat.model import PreparedChat
+from npu_runtime.chat.prompt import Prompt
 from npu_runtime.errors import InvalidRequestError, UnsupportedRequestError
 from npu_runtime.gateway.answers.chat import ChatWriter
 from npu_runtime.gateway.answers.openai import Options
 from npu_runtime.gateway.answers.writer import Writer
-from npu_runtime.gateway.job import Job
-from npu_runtime.gateway.requests.body import Context, GenerationBody, Json
+from npu_runtime.gateway.job import Job, JobImages
+from npu_runtime.gateway.requests.body import Body, Context, GenerationBody, Json
 from npu_runtime.gateway.requests.keys import refuse_near_misses
 from npu_runtime.gateway.requests.tokens import encode_text
 from npu_runtime.sampling.params import SamplingParams
@@ -25,6 +26,9 @@ class ConversationBody(GenerationBody):
 
     chat_template_kwargs: Json = Field(default_factory=dict)
     include_reasoning: bool = True
+    # vLLM's keys, which matter only beside images.
+    mm_processor_kwargs: Any = None
+    media_io_kwargs: Any = None
 
     @abstractmethod
     def conversation(self) -> Conversation: ...
@@ -47,7 +51,30 @@ class ConversationBody(GenerationBody):
         return context.model.chat.prepare(self.conversation(), params)
 
     def job(self, context: Context, chat: PreparedChat, writer: Writer) -> Job:
-        return Job.of(context.model.engine, [chat.token_ids], chat.answer.params, self.queueing(), writer)
+        engine = context.model.engine
+        images = self._read_images(context, chat, engine.max_model_len) if chat.images else None
+        return Job.of(engine, [chat.token_ids], chat.answer.params, self.queueing(), writer, images)
+
+    def all_token_ids(self, context: Context) -> list[int]:
+        """With those of the images. They may be more than the model takes."""
+        model = context.model
+        prompt = model.chat_for_counting.prompt(self.conversation())
+        if not prompt.images:
+            return prompt.token_ids
+        return self._read_images(context, prompt, model.most_counted_tokens).token_ids
+
+    def _read_images(self, context: Context, prompt: PreparedChat | Prompt, max_length: int) -> JobImages:
+        if self.mm_processor_kwargs or self.media_io_kwargs:
+            raise UnsupportedRequestError(
+                "a request cannot change how its images are read; set 'mm_processor_kwargs' in model.json"
+            )
+        # Imported with the first image, since it brings Pillow.
+        from npu_runtime.gateway.images import read_images
+
+        model = context.model
+        return read_images(
+            model.engine, model.tokenizer, prompt.token_ids, prompt.images, context.fetched, max_length
+        )
 
 
 class ChatBody(ConversationBody):
@@ -112,6 +139,8 @@ class ChatBody(ConversationBody):
 class TokenizeBody(ChatBody):
     """Takes a text, or whatever a chat takes."""
 
+    tasks = Body.tasks
+
     messages: list[Any] = Field(default_factory=list)
     prompt: str | None = None
     add_special_tokens: bool = True
@@ -128,7 +157,7 @@ class TokenizeBody(ChatBody):
         elif "add_special_tokens" in given and self.add_special_tokens:
             raise UnsupportedRequestError("with 'messages', the chat template writes the special tokens")
         else:
-            token_ids = context.model.chat_for_counting.token_ids(self.conversation())
+            token_ids = self.all_token_ids(context)
         return {
             "count": len(token_ids),
             "max_model_len": context.model.engine.max_model_len,

@@ -31,7 +31,7 @@ _NO_BEAMS = "there is no beam search"
 # pass.
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "audio": ((), "answers are text"),
-    "image": ((), "prompts are text"),
+    "image": ((), "an image is a part of a message's content"),
     "modalities": ((["text"],), "answers are text"),
     "functions": ((), "use 'tools'"),
     "function_call": (("none",), "use 'tool_choice'"),

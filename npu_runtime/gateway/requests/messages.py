@@ -113,7 +113,7 @@ class MessageBody(ConversationBody):
 
 class CountTokensBody(MessageBody):
     def prepare(self, context: Context) -> Json:
-        return {"input_tokens": len(context.model.chat_for_counting.token_ids(self.conversation()))}
+        return {"input_tokens": len(self.all_token_ids(context))}
 
 
 def _blocks_of(content: Any) -> list[Any]:
@@ -132,7 +132,7 @@ def _add_message(turns: Turns, message: Any) -> None:
             pass
         case _:
             raise InvalidRequestError(f"a message needs a 'role' and 'content', unlike {quote(message)}")
-    # The chat's own check refuses those among them that are not text.
+    # The chat's own check refuses those among them that are neither text nor images.
     others = []
     blocks: list[Any] = content if isinstance(content, list) else [content]
     for block in blocks:

@@ -141,7 +141,7 @@ def _add_item(turns: Turns, item: Any) -> None:
 
 
 def _parts_of(content: Any) -> Any:
-    """Renames the parts that hold text. The chat's own check refuses any other."""
+    """Renames the parts that hold text. The chat reads images itself, and refuses any other."""
     if not isinstance(content, list):
         return content
     parts = []

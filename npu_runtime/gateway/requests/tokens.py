@@ -4,9 +4,9 @@ from pydantic import StrictInt
 
 from npu_runtime.errors import InvalidRequestError
 from npu_runtime.gateway.requests.body import Body, Context, Json, List
+from npu_runtime.request_limits import ID_BYTES
 from npu_runtime.validation import check_utf8
 
-_ID_BYTES = 4
 _LARGEST_ID = (1 << 31) - 1
 
 
@@ -25,7 +25,7 @@ def check_token_ids(token_ids: list[int], name: str, context: Context) -> list[i
     """The engine also checks them against its vocabulary."""
     limits = context.model.limits
     limits.check(
-        "max_prompt_bytes", len(token_ids) * _ID_BYTES, f"{name} is too long: its ids have {{}} bytes"
+        "max_prompt_bytes", len(token_ids) * ID_BYTES, f"{name} is too long: its ids have {{}} bytes"
     )
     if token_ids and not 0 <= min(token_ids) <= max(token_ids) <= _LARGEST_ID:
         raise InvalidRequestError(f"{name} holds a number that is no token id")

@@ -31,6 +31,7 @@ class AcceleratorTraits(Traits):
     # costs arithmetic, so the sizes lie closer, and they end where a device outlasts the host's launches.
     default_piecewise_sizes = (128, 256, 64, 192, 32, 320, 384)
     default_max_num_batched_tokens = 2048
+    default_pooling_tokens = 8192
 
     def cache_budget(self, memory: Memory, step: StepMemory, collective_bytes: int = 0) -> int:
         total, free, own = memory

@@ -3,24 +3,27 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F  # noqa: N812
 import torch_npu
 from torch import Tensor
 
 from npu_runtime.platforms.ascend import preflight
 from npu_runtime.platforms.ascend.device import NpuDevice
-from npu_runtime.platforms.ascend.operators import MASK_SIZE, AscendOperators, future_mask
+from npu_runtime.platforms.ascend.operators import MASK_SIZE, AscendOperators, future_mask, with_head_size
+from npu_runtime.platforms.ascend.requirements import SPLIT_KEY_SIZE
 from npu_runtime.platforms.operands import KvCache, LatentProjections, PackedWeight
 from npu_runtime.platforms.pytorch.attention import project_heads
 from npu_runtime.platforms.pytorch.runs import equal_length_runs, join
-from npu_runtime.step import Step
+from npu_runtime.step import Step, TextStep
 
 HEAD_MATMUL = "npu_transpose_batchmatmul"
 
 # Sequences may lie end to end (TND) over a paged cache for heads up to this size.
 _MAX_TND_HEAD_SIZE = 256
-# The vendor's values of `sparse_mode`, and its default for `pre_tokens` and `next_tokens`.
-_NO_MASK, _CAUSAL_FROM_THE_END, _BAND = 0, 3, 4
-_UNLIMITED_TOKENS = 2**31 - 1
+# Without a cache, older releases take only heads of 64, 128 and 192 in that layout.
+_UNPAGED_HEAD_SIZE_STEP = 64
+# The vendor's values of `sparse_mode`.
+_NO_MASK, CAUSAL_FROM_THE_END, _BAND = 0, 3, 4
 # Up to this many queries, a sequence's latents are not worth expanding into keys and values.
 _MAX_ABSORBED_QUERIES = 16
 # A long context is expanded for as few heads at a time as keep its keys to this many elements.
@@ -49,16 +52,26 @@ class AclnnAttention(AscendOperators):
         )
         return rotated_query.view(query.shape), rotated_key.view(key.shape)
 
-    def write_kv(self, key: Tensor, value: Tensor, cache: KvCache, slots: Tensor) -> None:
+    def scatter_kv(self, key: Tensor, value: Tensor, cache: KvCache, slots: Tensor) -> None:
+        """Stores keys and values that already have the cache's dtype."""
         torch_npu.npu_scatter_pa_kv_cache(
             key.contiguous(), value.contiguous(), cache.keys, cache.values, slots, cache_mode="Norm"
         )
 
     def paged_attention(
-        self, query: Tensor, key: Tensor, value: Tensor, cache: KvCache, step: Step, scale: float
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: KvCache,
+        step: Step,
+        scale: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        preflight.check_tensors(query, cache, step, _cache_layout(cache), self.dtype)
+        preflight.check_tensors(query, cache, step, cache_layout(cache), self.dtype)
         query = query.contiguous()
+        if sinks is not None:
+            return self._attend_with_sinks(query, cache, step, scale, sinks)
         if cache.shape.head_size <= _MAX_TND_HEAD_SIZE:
             return self._attend_rows(query, None, cache, step, slice(None), scale)
         if step.window:
@@ -70,6 +83,24 @@ class AclnnAttention(AscendOperators):
                 for run in equal_length_runs(step)
             ]
         )
+
+    def packed_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, step: TextStep, scale: float, is_causal: bool
+    ) -> Tensor:
+        size = query.shape[2]
+        ends = list(step.host_query_ends)
+        output: Tensor = torch_npu.npu_fused_infer_attention_score(
+            *(with_head_size(x, size + -size % _UNPAGED_HEAD_SIZE_STEP) for x in (query, key, value)),
+            input_layout="TND",
+            actual_seq_lengths=ends,
+            actual_seq_lengths_kv=ends,
+            atten_mask=self._mask if is_causal else None,
+            sparse_mode=CAUSAL_FROM_THE_END if is_causal else _NO_MASK,
+            num_heads=query.shape[1],
+            num_key_value_heads=key.shape[1],
+            scale=scale,
+        )[0]
+        return output[..., :size]
 
     def latent_attention(
         self,
@@ -93,10 +124,10 @@ class AclnnAttention(AscendOperators):
                 ]
                 continue
             absorbed = self.project_heads(query[run.tokens], up.query)
-            preflight.check_tensors(absorbed, cache, step, _cache_layout(cache), self.dtype)
-            absorbed = absorbed.unflatten(0, (-1, run.query_len))
-            latents = self._attend_rows(absorbed, own_rope, cache, step, run.rows, scale)
-            outputs.append(self.project_heads(latents.flatten(0, 1), up.value))
+            preflight.check_tensors(absorbed, cache, step, cache_layout(cache), self.dtype)
+            absorbed = pad_heads(absorbed).unflatten(0, (-1, run.query_len))
+            latents = self._attend_rows(absorbed, pad_heads(own_rope), cache, step, run.rows, scale)
+            outputs.append(self.project_heads(latents.flatten(0, 1)[:, : query.shape[1]], up.value))
         return join(outputs)
 
     def project_heads(self, x: Tensor, stack: PackedWeight) -> Tensor:
@@ -114,7 +145,6 @@ class AclnnAttention(AscendOperators):
         """The query is [T, H, D] for the whole step, or [B, Q, H, D] for some of its sequences."""
         end_to_end = query.dim() == 3
         masked = end_to_end or query.shape[1] > 1
-        sparse_mode = _CAUSAL_FROM_THE_END if masked else _NO_MASK
         attention, query_ends, context_lens = self.attention_call(step)
         keys, values = cache.keys.flatten(2), cache.values.flatten(2)
         output: Tensor = attention(
@@ -129,13 +159,34 @@ class AclnnAttention(AscendOperators):
             actual_seq_lengths=query_ends if end_to_end else None,
             actual_seq_lengths_kv=context_lens[rows],
             atten_mask=self._mask if masked else None,
-            sparse_mode=_BAND if step.window else sparse_mode,
-            # The window counts the query's own key, and `pre_tokens` does not.
-            pre_tokens=step.window - 1 if step.window else _UNLIMITED_TOKENS,
-            next_tokens=0 if step.window else _UNLIMITED_TOKENS,
+            **_visible_keys(step.window, masked),
             num_heads=query.shape[-2],
             num_key_value_heads=cache.shape.kv_heads,
             scale=scale,
+        )[0]
+        return output
+
+    def _attend_with_sinks(
+        self, query: Tensor, cache: KvCache, step: Step, scale: float, sinks: Tensor
+    ) -> Tensor:
+        """Only the second version of the fused call takes sinks, and it names its arguments differently."""
+        attention, query_ends, context_lens = self.attention_call(step, with_sinks=True)
+        output: Tensor = attention(
+            query,
+            cache.keys.flatten(2),
+            cache.values.flatten(2),
+            input_layout="TND",
+            block_table=step.block_table,
+            block_size=cache.shape.block_size,
+            actual_seq_qlen=query_ends,
+            actual_seq_kvlen=context_lens,
+            atten_mask=self._mask,
+            **_visible_keys(step.window, masked=True),
+            # The kernel reads them as bfloat16, also beside float16 queries.
+            learnable_sink=sinks.to(torch.bfloat16),
+            num_query_heads=query.shape[1],
+            num_key_value_heads=cache.shape.kv_heads,
+            softmax_scale=scale,
         )[0]
         return output
 
@@ -161,32 +212,51 @@ class AclnnAttention(AscendOperators):
         self, query: Tensor, query_rope: Tensor, context: tuple[Tensor, Tensor, Tensor], scale: float
     ) -> Tensor:
         keys, key_ropes, values = context
+        if query.shape[2] == SPLIT_KEY_SIZE:
+            rotated_parts = {"query_rope": query_rope.contiguous(), "key_rope": key_ropes}
+        else:
+            rotated_parts = {}
+            query = torch.cat([query, query_rope], dim=2)
+            keys = torch.cat([keys, key_ropes], dim=2)
         output: Tensor = torch_npu.npu_fused_infer_attention_score(
             query.contiguous(),
             keys,
             values,
-            query_rope=query_rope.contiguous(),
-            key_rope=key_ropes,
+            **rotated_parts,
             input_layout="TND",
             actual_seq_lengths=[len(query)],
             actual_seq_lengths_kv=[len(keys)],
             atten_mask=self._mask,
-            sparse_mode=_CAUSAL_FROM_THE_END,
+            sparse_mode=CAUSAL_FROM_THE_END,
             num_heads=query.shape[1],
             num_key_value_heads=query.shape[1],
             scale=scale,
         )[0]
         return output
 
-    def attention_call(self, step: Step) -> tuple[Any, Any, Any]:
+    def attention_call(self, step: Step, with_sinks: bool = False) -> tuple[Any, Any, Any]:
         """The fused call, with the step's query ends and context lengths in the form that it takes."""
         if self._attended is not None:
             self._attended.append(step)
-        return (
-            torch_npu.npu_fused_infer_attention_score,
-            list(step.host_query_ends),
-            list(step.host_context_lens),
-        )
+        call = torch_npu.npu_fused_infer_attention_score
+        if with_sinks:
+            call = torch_npu.npu_fused_infer_attention_score_v2
+        return call, list(step.host_query_ends), list(step.host_context_lens)
+
+
+def pad_heads(x: Tensor) -> Tensor:
+    """Adds heads of zeros to [..., H, D], since attention over latents takes only a power of two of them."""
+    heads = x.shape[-2]
+    missing = (1 << (heads - 1).bit_length()) - heads
+    return F.pad(x, (0, 0, 0, missing)) if missing else x
+
+
+def _visible_keys(window: int, masked: bool) -> dict[str, int]:
+    """The arguments that tell the fused call which keys a query sees."""
+    if window:
+        # The window counts the query's own key, and `pre_tokens` does not.
+        return {"sparse_mode": _BAND, "pre_tokens": window - 1, "next_tokens": 0}
+    return {"sparse_mode": CAUSAL_FROM_THE_END if masked else _NO_MASK}
 
 
 def _read_latents(cache: KvCache, step: Step, row: int) -> tuple[Tensor, Tensor]:
@@ -211,6 +281,6 @@ def _expand(
     return keys, ropes.expand(-1, keys.shape[1], -1).contiguous(), values
 
 
-def _cache_layout(cache: KvCache) -> tuple[int, ...]:
+def cache_layout(cache: KvCache) -> tuple[int, ...]:
     shape = cache.shape
     return shape.blocks, shape.block_size, shape.kv_heads, shape.head_size

@@ -1,9 +1,10 @@
 """The 310P: float16, NZ weights and cache, and attention from the ATB library."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import pairwise
-from typing import ClassVar, NamedTuple
+from functools import partial
+from itertools import chain, pairwise
+from typing import ClassVar, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F  # noqa: N812
@@ -18,19 +19,34 @@ from npu_runtime.platforms.ascend.operators import (
     ONE_OUTPUT,
     ROW_WRITE,
     AscendOperators,
+    expert_of_each_row,
     future_mask,
+    gather_and_weigh,
     init_routing,
+    listed,
+    stack_of,
     to_nz,
+    with_head_size,
 )
 from npu_runtime.platforms.ascend.stack import release
+from npu_runtime.platforms.ascend.weight_formats import FORMATS_310P
 from npu_runtime.platforms.linear import Linear
-from npu_runtime.platforms.matrices import as_float, own_copy
-from npu_runtime.platforms.operands import CacheShape, Experts, KvCache, Matrix, PackedWeight, Routing
+from npu_runtime.platforms.lora import LoraSlots
+from npu_runtime.platforms.operands import (
+    CacheShape,
+    Experts,
+    Int8Matrix,
+    KvCache,
+    Matrix,
+    PackedWeight,
+    Routing,
+)
 from npu_runtime.platforms.pytorch.attention import hidden_keys
+from npu_runtime.platforms.pytorch.lora import StackedSlots
 from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.platforms.pytorch.runs import equal_length_runs, join
 from npu_runtime.platforms.pytorch.sliding_window import blocks_in_window
-from npu_runtime.step import Step
+from npu_runtime.step import Step, TextStep
 
 TILE = 16
 _FIXED_MASK_CALLS = ("_npu_flash_attention_v3", "_npu_paged_attention_splitfuse_v2")
@@ -41,6 +57,10 @@ _SPLITFUSE_HIDDEN = -10000
 _MAX_ROUTED_ROWS = 1024
 _SWIGLU_WIDTH_STEP = 64
 _SLOTS_CLEARED_AT_ONCE = 2048
+# A matmul reads plain matrices in place only if they consist of whole tiles of this size.
+_MATMUL_TILE = 16
+# The widths that the fused call for the experts' weighted sum takes.
+_COMBINED_WIDTHS = range(128, 10241, 128)
 
 
 class _Prefill(NamedTuple):
@@ -80,17 +100,20 @@ class AtbOperators(AscendOperators):
         "linear": ("npu_format_cast",),
         "write_kv": ("_npu_reshape_and_cache",),
         "paged_attention": ("_npu_paged_attention", "_npu_flash_attention", "_npu_paged_attention_splitfuse"),
+        "packed_attention": ("_npu_flash_attention_unpad", "_npu_flash_attention"),
         "route": ("npu_moe_gating_top_k_softmax",),
     }
     int8_calls: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "linear": ("npu_quant_grouped_matmul_dequant", *static_int8.CALLS),
         "experts": ("npu_quant_grouped_matmul_dequant",),
     }
+    # This chip has no 4-bit matmul, so it requantises such weights to int8.
+    int4_calls = int8_calls
     optional_calls: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "causal_conv1d": (ROW_WRITE,),
         "gated_delta_rule": (ROW_WRITE,),
     }
-    int8_width_step = TILE
+    weight_formats = FORMATS_310P
     max_rotated_width = 127 * 128
     shared_layouts = (
         frozenset({"write_kv", "paged_attention", "allocate_kv", "read_kv"}),
@@ -113,29 +136,47 @@ class AtbOperators(AscendOperators):
         if isinstance(weight, Tensor):
             plain = super().pack_linear(weight, bias)
             return NzLinear(_to_nz(plain.weight), plain.bias)
+        assert isinstance(weight, Int8Matrix)
         if weight.static_input:
             # This chip wants the tiles of the untransposed matrix.
             return static_int8.pack(self, weight, bias, to_nz(self.place_integers(weight.values)).T)
-        stack = self._pack_int8(weight.values[None], weight.scales[None])
+        stack = self._pack_int8([weight], 1)
         return GroupedInt8Linear(stack, None if bias is None else self.place(bias))
 
     def pack_tied_head(self, embedding: PackedWeight) -> Linear:
         # A copy, since look-ups need the plain layout.
         return NzLinear(_to_nz(embedding), None)
 
-    def pack_experts(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:
-        given = [own_copy(self.fit(matrix)) for matrix in matrices]
-        if quantised := [matrix for matrix in given if not isinstance(matrix, Tensor)]:
-            return self._pack_int8(
-                torch.stack([matrix.values for matrix in quantised]),
-                torch.stack([matrix.scales for matrix in quantised]),
-            )
-        stack = self.pack_stack((as_float(matrix, self.dtype) for matrix in given), count)
-        return replace(stack, data=to_nz(stack.data))
+    def add_lora(self, out: Tensor, x: Tensor, lora: LoraSlots, slots: Tensor) -> Tensor:
+        """Pads the rows to whole tiles, or each matmul would first convert all the slots to NZ."""
+        assert isinstance(lora, StackedSlots)
+        rows = len(x)
+        if padding := -rows % _MATMUL_TILE:
+            x = F.pad(x, (0, 0, 0, padding))
+            slots = self.once_a_step("in whole tiles", slots, partial(F.pad, slots, (0, padding)))
+        return out + (lora.reduce(self, x, slots) @ lora.up)[:rows]
 
-    def _pack_int8(self, values: Tensor, scales: Tensor) -> PackedWeight:
-        _, outputs, inputs = values.shape
-        return PackedWeight(to_nz(self.place_integers(values)), outputs, inputs, self.place_exact(scales))
+    def pack_experts(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:
+        later = map(self.fit, matrices)
+        first = next(later)
+        fitted = chain([first], later)
+        if isinstance(first, Tensor):
+            stack = super().pack_experts(fitted, count)
+            return replace(stack, data=to_nz(stack.data))
+        return self._pack_int8(cast(Iterable[Int8Matrix], fitted), count)
+
+    def _pack_int8(self, matrices: Iterable[Int8Matrix], count: int) -> PackedWeight:
+        scales = []
+
+        def values() -> Iterator[Tensor]:
+            for matrix in matrices:
+                # A view would keep the matrix's whole file mapped.
+                scales.append(matrix.scales.clone())
+                yield matrix.values
+
+        data = to_nz(self.place_stack(values(), count))
+        _, outputs, inputs = data.shape
+        return PackedWeight(data, outputs, inputs, self.place_exact(stack_of(scales, count)))
 
     def allocate_kv(self, shape: CacheShape) -> KvCache:
         keys, values = (self.npu.empty_nz(_cache_layout(shape), self.dtype) for _ in range(2))
@@ -145,16 +186,25 @@ class AtbOperators(AscendOperators):
             self.clear_kv(cache, self.place_integers(part))
         return cache
 
-    def grouped_linear(self, rows: Tensor, ends: Tensor, stack: PackedWeight) -> Tensor:
+    def grouped_linear(
+        self, rows: Tensor, ends: Tensor, stack: PackedWeight, biases: Tensor | None
+    ) -> Tensor:
         """`ends` holds prefix sums. The rows past the last group come back unwritten."""
         output: Tensor
         if stack.scales is None:
             output = torch_npu.npu_grouped_matmul(
-                [rows], [stack.data], group_list=ends, split_item=ONE_OUTPUT, group_type=BY_ROWS
+                [rows],
+                [stack.data],
+                bias=listed(biases),
+                group_list=ends,
+                split_item=ONE_OUTPUT,
+                group_type=BY_ROWS,
             )[0]
-        else:
-            output = torch_npu.npu_quant_grouped_matmul_dequant(rows, stack.data, stack.scales, ends)
-        return output
+            return output
+        output = torch_npu.npu_quant_grouped_matmul_dequant(rows, stack.data, stack.scales, ends)
+        if biases is None:
+            return output
+        return output + biases.index_select(0, expert_of_each_row(ends, len(rows)))
 
     def swiglu(self, x: Tensor) -> Tensor:
         return TorchOperators.swiglu(self, x) if x.shape[1] % _SWIGLU_WIDTH_STEP else super().swiglu(x)
@@ -178,8 +228,16 @@ class AtbOperators(AscendOperators):
         return read(cache.keys), read(cache.values)
 
     def paged_attention(
-        self, query: Tensor, key: Tensor, value: Tensor, cache: KvCache, step: Step, scale: float
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: KvCache,
+        step: Step,
+        scale: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
+        assert sinks is None, "a model with sinks gets the PyTorch attention on this chip"
         preflight.check_tensors(query, cache, step, _cache_layout(cache.shape), self.dtype)
         query = query.contiguous()
         out = torch.empty_like(query)
@@ -229,8 +287,38 @@ class AtbOperators(AscendOperators):
             torch_npu._npu_paged_attention_splitfuse(**common, **paged)
         return out
 
+    def packed_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, step: TextStep, scale: float, is_causal: bool
+    ) -> Tensor:
+        size = query.shape[2]
+        # 128 is what vllm-ascend pads such heads of a vision tower to.
+        padded = 128 if 64 < size < 128 and not is_causal else size + -size % TILE
+        query, key, value = (with_head_size(x, padded) for x in (query, key, value))
+        out = torch.empty_like(query)
+        lengths = self.once_a_step(
+            "text lengths", step.query_lens, lambda: torch.tensor(_query_lens(step), dtype=torch.int32)
+        )
+        common = {
+            "query": query,
+            "key": key,
+            "value": value,
+            "seq_len": lengths,
+            "num_heads": query.shape[1],
+            "num_kv_heads": key.shape[1],
+            "scale_value": scale,
+            "out": out,
+        }
+        if not is_causal:
+            torch_npu._npu_flash_attention_unpad(**common)
+        elif self._has_fixed_masks:
+            torch_npu._npu_flash_attention_v3(**common, mask=self._flash_mask, mask_type=_FLASH_FIXED_MASK)
+        else:
+            mask = self.once_a_step("text mask", step.query_lens, lambda: self._mask_for_texts(step))
+            torch_npu._npu_flash_attention(**common, mask=mask)
+        return out[..., :size]
+
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        if routing.sigmoid or routing.groups > 1 or bias is not None:
+        if routing.sigmoid or routing.groups > 1 or bias is not None or logits.dtype != self.dtype:
             return super().route(logits, routing, bias)
         parts = [
             torch_npu.npu_moe_gating_top_k_softmax(rows, k=routing.top_k)
@@ -246,14 +334,17 @@ class AtbOperators(AscendOperators):
         # On this chip routing ignores a range of experts. So they are renumbered, with those held here first.
         if held.start:
             ids = (ids + (total - held.start)) % total
-        if len(held) < total:
-            # The combining kernel does not read the row of a weight of zero, which is unwritten.
-            weights = self.zero_unless(ids < len(held), weights)
         # It also gives int32 prefix sums in place of counts.
         rows, places, ends, _ = init_routing(x, ids, range(total), total)
         ends = ends[: len(held)].long()
-        hidden = self.swiglu(self.grouped_linear(rows, ends, experts.gate_up))
-        outputs = self.grouped_linear(hidden, ends, experts.down)
+        projected = self.grouped_linear(rows, ends, experts.gate_up, experts.gate_up_bias)
+        hidden = self.activation_of(experts)(projected)
+        outputs = self.grouped_linear(hidden, ends, experts.down, experts.down_bias)
+        if x.shape[1] not in _COMBINED_WIDTHS:
+            return gather_and_weigh(outputs, places, weights, ids < len(held))
+        if len(held) < total:
+            # The combining kernel does not read the row of a weight of zero, which is unwritten.
+            weights = self.zero_unless(ids < len(held), weights)
         combined: Tensor = torch_npu.npu_moe_token_unpermute(outputs, places, weights)
         return combined
 
@@ -273,8 +364,13 @@ class AtbOperators(AscendOperators):
         rows = columns if nothing_cached else step.positions
         return _tiled_mask(columns > rows[:, None])
 
+    def _mask_for_texts(self, step: TextStep) -> Tensor:
+        longest = max(_query_lens(step))
+        columns = torch.arange(longest + -longest % TILE, dtype=torch.int32, device=self.device)
+        return _tiled_mask(columns > columns[:, None])
 
-def _query_lens(step: Step) -> tuple[int, ...]:
+
+def _query_lens(step: Step | TextStep) -> tuple[int, ...]:
     return tuple(end - begin for begin, end in pairwise((0, *step.host_query_ends)))
 
 

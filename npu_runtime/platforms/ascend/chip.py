@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from npu_runtime.platforms.ascend.weight_formats import WeightFormats
 from npu_runtime.platforms.operands import Routing
 from npu_runtime.platforms.traits import PeakRates
 
@@ -49,23 +50,25 @@ class Chip:
     torchair_operators: OperatorsLoader | None
 
     dtypes: tuple[torch.dtype, ...]  # the first is for checkpoints in any other
+    weight_formats: WeightFormats
     block_sizes: tuple[int, ...]  # in order of preference
     max_block_elements: int  # block size times head size
     max_head_size: int
     max_query_width: int  # heads times head size
     max_sequences: int
     max_context: int
-    # The fused calls for experts take only multiples of these, and no wider a model.
+    # The fused calls for experts take only multiples of these.
     expert_count_step: int
     expert_width_step: int
     expert_hidden_step: int
-    max_expert_hidden_size: int
     # If one of these falls back, attention does.
     attention_operators: frozenset[str]
     # Whether attention takes its lengths from the host, so that each replay must refresh them.
     lengths_on_host: bool
     fuses_delta_rule: bool
     has_nz_cache: bool
+    has_int8_cache: bool
+    takes_sinks: bool
 
     default_max_num_seqs: int
     usual_memory: int

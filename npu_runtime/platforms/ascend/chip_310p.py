@@ -3,6 +3,7 @@
 import torch
 
 from npu_runtime.platforms.ascend.chip import Chip
+from npu_runtime.platforms.ascend.weight_formats import FORMATS_310P
 from npu_runtime.platforms.traits import PeakRates
 
 
@@ -18,6 +19,7 @@ ASCEND_310P = Chip(
     operators=_operators,
     torchair_operators=None,
     dtypes=(torch.float16,),
+    weight_formats=FORMATS_310P,
     block_sizes=(128, 64),
     max_block_elements=16384,
     max_head_size=256,
@@ -26,12 +28,13 @@ ASCEND_310P = Chip(
     max_context=262144,
     expert_count_step=16,
     expert_width_step=16,
-    expert_hidden_step=128,
-    max_expert_hidden_size=10240,
+    expert_hidden_step=32,
     attention_operators=frozenset({"paged_attention", "write_kv"}),
     lengths_on_host=False,
     fuses_delta_rule=False,
     has_nz_cache=True,
+    has_int8_cache=False,
+    takes_sinks=False,
     default_max_num_seqs=32,
     # What torch_npu reports of the 48 GB.
     usual_memory=43 << 30,

@@ -3,6 +3,7 @@
 import torch
 
 from npu_runtime.platforms.ascend.chip import Chip, Mc2Limits
+from npu_runtime.platforms.ascend.weight_formats import FORMATS_A2_A3
 from npu_runtime.platforms.traits import UNLIMITED, PeakRates
 
 
@@ -24,6 +25,7 @@ ASCEND_A2 = Chip(
     operators=_operators,
     torchair_operators=_torchair_operators,
     dtypes=(torch.bfloat16, torch.float16),
+    weight_formats=FORMATS_A2_A3,
     block_sizes=(128, 256, 384, 512),
     max_block_elements=512 * 512,
     max_head_size=512,
@@ -33,11 +35,12 @@ ASCEND_A2 = Chip(
     expert_count_step=1,
     expert_width_step=1,
     expert_hidden_step=1,
-    max_expert_hidden_size=UNLIMITED,
     attention_operators=frozenset({"paged_attention", "latent_attention"}),
     lengths_on_host=True,
     fuses_delta_rule=True,
     has_nz_cache=False,
+    has_int8_cache=True,
+    takes_sinks=True,
     default_max_num_seqs=256,
     # What torch_npu reports of the 64 GB.
     usual_memory=61 << 30,

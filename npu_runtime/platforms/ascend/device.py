@@ -2,7 +2,7 @@
 
 import atexit
 import faulthandler
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -18,6 +18,8 @@ from npu_runtime.platforms.platform import Result
 
 FORMAT_ND, FORMAT_NZ = 2, 29
 _EXIT_SECONDS, _STDERR = 10, 2
+# The two versions of the fused attention call have these names for the lengths. Each ignores the other's.
+_LENGTH_KEYS = ("actual_seq_lengths_kv", "actual_seq_kvlen")
 
 
 class NpuDevice(Device):
@@ -68,9 +70,9 @@ class NpuDevice(Device):
         with self.runtime.graph(graph, pool=self.graph_pool, auto_dispatch_capture=refreshable):
             return graph, run()
 
-    def refresh_lengths(self, graph: Any, context_lens: list[tuple[int, ...]]) -> None:
+    def refresh_lengths(self, graph: Any, context_lens: list[Sequence[int]]) -> None:
         """Those of each recorded call, in order."""
-        graph.update(cpu_update_input=[{"actual_seq_lengths_kv": list(lengths)} for lengths in context_lens])
+        graph.update(cpu_update_input=[dict.fromkeys(_LENGTH_KEYS, each) for each in map(list, context_lens)])
 
     def compile(
         self, method: Callable[..., Result], options: Any, cache: Path | None

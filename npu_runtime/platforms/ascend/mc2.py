@@ -3,7 +3,7 @@
 import torch_npu
 from torch import Tensor
 
-from npu_runtime.platforms.ascend.aclnn_matmuls import AclnnMatmuls
+from npu_runtime.platforms.ascend.aclnn_matmuls import AclnnMatmuls, takes_int8_rows
 from npu_runtime.platforms.ascend.chip import Mc2Limits
 from npu_runtime.platforms.ascend.operators import COUNTS
 from npu_runtime.platforms.group import Group
@@ -31,8 +31,8 @@ class Mc2Exchange:
             self._in_both_calls |= {"group_tp": name, "tp_world_size": 1, "tp_rank_id": 0}
 
     def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts, active: Tensor) -> Tensor:
-        # For int8 experts the tokens travel as int8, in half the bytes.
-        int8 = experts.gate_up.scales is not None
+        # For experts that take int8 rows, the tokens travel as int8, in half the bytes.
+        int8 = takes_int8_rows(experts.gate_up)
         rows, scales, origins, counts, ep_counts, tp_counts, _ = torch_npu.npu_moe_distribute_dispatch_v2(
             x,
             ids,

@@ -6,14 +6,18 @@ from contextlib import contextmanager
 from typing import ClassVar
 
 import torch
+import torch.nn.functional as F  # noqa: N812
 import torch_npu
 from torch import Tensor
 
 from npu_runtime.platforms.ascend import preflight
 from npu_runtime.platforms.ascend.device import FORMAT_NZ, NpuDevice
-from npu_runtime.platforms.matrices import as_float
-from npu_runtime.platforms.operands import CacheShape, Matrix
+from npu_runtime.platforms.ascend.weight_formats import WeightFormats
+from npu_runtime.platforms.group import Group
+from npu_runtime.platforms.operands import CacheShape, Matrix, PackedWeight
+from npu_runtime.platforms.operators import Operators
 from npu_runtime.platforms.pytorch import recurrence
+from npu_runtime.platforms.pytorch.mixture import weighted_sum
 from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.step import Step
 
@@ -26,7 +30,6 @@ COUNTS = 1
 UNQUANTISED = -1
 # The optional call that `write_rows` makes.
 ROW_WRITE = "index_copy_"
-_MAX_INT8_WIDTH = 65535
 # Assumed: for rows shorter than this, a gather is slower than copying each part by itself.
 _SHORTEST_GATHERED_ROW = 64
 
@@ -40,17 +43,59 @@ def to_nz(tensor: Tensor) -> Tensor:
     return tiled
 
 
+def with_head_size(heads: Tensor, size: int) -> Tensor:
+    """Pads [T, H, D] with zeros, which change no score, and only add zeros to the end of each output."""
+    missing = size - heads.shape[2]
+    return F.pad(heads, (0, missing)) if missing else heads.contiguous()
+
+
+def stack_of(parts: list[Tensor], count: int) -> Tensor:
+    """For what was noted while `place_stack` ran. Of matrices without memory, that reads only the first."""
+    stack = torch.stack(parts)
+    return stack.new_empty((count, *stack.shape[1:])) if stack.is_meta else stack
+
+
+def weight_only_grouped_matmul(
+    rows: Tensor, stack: PackedWeight, offsets: Tensor, counts: Tensor, biases: Tensor | None
+) -> Tensor:
+    """Multiplies float rows, sorted by expert, by experts whose weights are int8 or 4-bit."""
+    output: Tensor = torch_npu.npu_grouped_matmul(
+        [rows],
+        [stack.data],
+        bias=listed(biases),
+        antiquant_scale=[stack.scales],
+        antiquant_offset=[offsets],
+        group_list=counts,
+        group_list_type=COUNTS,
+        split_item=ONE_OUTPUT,
+        group_type=BY_ROWS,
+    )[0]
+    return output
+
+
+def listed(tensor: Tensor | None) -> list[Tensor] | None:
+    """The grouped matmul takes each optional tensor in a list."""
+    return None if tensor is None else [tensor]
+
+
+def place_matmul_bias(ops: Operators, bias: Tensor) -> Tensor:
+    """The fused matmuls take a float32 bias with bfloat16 inputs, and a float16 one with float16 inputs."""
+    return ops.place_exact(bias) if ops.dtype == torch.bfloat16 else ops.place(bias)
+
+
 class AscendOperators(TorchOperators):
     calls: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "rms_norm": ("npu_rms_norm",),
         "add_rms_norm": ("npu_add_rms_norm",),
+        "rms_norm_across": ("npu_rms_norm",),
+        "add_layer_norm": ("npu_add_layer_norm",),
         "swiglu": ("npu_swiglu",),
         "rotary": ("npu_apply_rotary_pos_emb",),
         "experts": ("npu_moe_init_routing_v2", "npu_grouped_matmul", "npu_moe_token_unpermute"),
     }
     # The first CANN release with a kernel for each of these calls. A newer torch_npu lists the call anyway.
     calls_from_cann: ClassVar[Mapping[str, tuple[int, int]]] = {}
-    int8_width_step = 1
+    weight_formats: ClassVar[WeightFormats]
     # The rotated features of a token's query and key heads must fit one core's buffer.
     max_rotated_width = 76 * 128
 
@@ -70,9 +115,7 @@ class AscendOperators(TorchOperators):
             self._attended = None
 
     def fit(self, matrix: Matrix) -> Matrix:
-        """Dequantises a matrix whose size the chip's int8 matmuls do not take."""
-        fits = all(width % self.int8_width_step == 0 and width <= _MAX_INT8_WIDTH for width in matrix.shape)
-        return matrix if fits else as_float(matrix, self.dtype)
+        return self.weight_formats.fit(matrix, self.dtype)
 
     def check_step(self, step: Step, cache: CacheShape) -> None:
         for on_table in (step, *step.other_tables):
@@ -124,6 +167,19 @@ class AscendOperators(TorchOperators):
         normed, _, total = torch_npu.npu_add_rms_norm(x, residual, weight, epsilon)
         return normed, total
 
+    def rms_norm_across(
+        self, parts: Sequence[Tensor], weights: Sequence[Tensor], epsilon: float, group: Group
+    ) -> list[Tensor]:
+        if group.size > 1:
+            return super().rms_norm_across(parts, weights, epsilon, group)
+        return [self.rms_norm(part, weight, epsilon) for part, weight in zip(parts, weights, strict=True)]
+
+    def add_layer_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, epsilon: float
+    ) -> Tensor:
+        normed: Tensor = torch_npu.npu_add_layer_norm(x, residual, weight, bias, epsilon)[0]
+        return normed
+
     def swiglu(self, x: Tensor) -> Tensor:
         gated: Tensor = torch_npu.npu_swiglu(x)
         return gated
@@ -170,3 +226,20 @@ def init_routing(
         active_expert_range=[held.start, held.stop],
     )
     return routed
+
+
+def expert_of_each_row(ends: Tensor, rows: int) -> Tensor:
+    """`ends` has the running totals of the experts' rows. The rows past them count as the last expert's."""
+    places = torch.arange(rows, dtype=ends.dtype, device=ends.device)
+    # The 310P would sum int32 on the AI CPU.
+    return (places[:, None] >= ends[:-1]).sum(1, dtype=torch.float32).int()
+
+
+def running_totals(counts: Tensor) -> Tensor:
+    """They are int32, since an int64 cumsum runs on the AI CPU."""
+    return counts.int().cumsum(0, dtype=torch.int32)
+
+
+def gather_and_weigh(outputs: Tensor, places: Tensor, weights: Tensor, is_held: Tensor) -> Tensor:
+    """Does what `npu_moe_token_unpermute` does, in PyTorch. The places must all be rows of `outputs`."""
+    return weighted_sum(outputs.index_select(0, places).unflatten(0, weights.shape), weights, is_held)

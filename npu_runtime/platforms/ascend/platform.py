@@ -2,18 +2,19 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError, UnavailableError
 from npu_runtime.platforms.accelerator.platform import AcceleratorPlatform
-from npu_runtime.platforms.ascend import hccl, mc2
+from npu_runtime.platforms.ascend import hccl, mc2, requirements
 from npu_runtime.platforms.ascend.aclnn_matmuls import AclnnMatmuls
 from npu_runtime.platforms.ascend.chip import Chip
 from npu_runtime.platforms.ascend.chips import chip_for
 from npu_runtime.platforms.ascend.device import NpuDevice
+from npu_runtime.platforms.ascend.int8_cache_reads import host_token_lens
 from npu_runtime.platforms.ascend.operators import AscendOperators
 from npu_runtime.platforms.ascend.settings import AscendSettings
 from npu_runtime.platforms.ascend.stack import OLDEST_TESTED_CANN, release
@@ -27,11 +28,13 @@ from npu_runtime.step import Step
 logger = logging.getLogger(__name__)
 
 _BREAKS_CAPTURE = {"TASK_QUEUE_ENABLE": "2", "ASCEND_LAUNCH_BLOCKING": "1"}
+# In a graph, the PyTorch forms of these operators read every block that a sequence could ever have.
+_READ_WHOLE_TABLES = ("paged_attention", "latent_attention", "choose_positions")
 
 
 class _AclGraph(NamedTuple):
     recorded: Any
-    # For each call that takes its lengths from the host: 0 if it is the model's, or its draft pass from 1.
+    # For each call that takes its lengths from the host: the place of its step in `_parts_of`.
     attention_parts: list[int]
 
 
@@ -62,6 +65,7 @@ class AscendPlatform(AcceleratorPlatform):
         if not all(map(device.has_operator, mc2.CALLS)):
             unavailable.append("mc2")
         super().__init__(AscendTraits(config, model, chip, unavailable), device)
+        _warn_of_unfit_attention(self.traits, model)
         with device.activate():
             device.configure()
             self.ops = with_fallbacks(operators, self.traits.fallbacks - {"mc2"})(device, self.traits.dtype)
@@ -109,9 +113,7 @@ class AscendPlatform(AcceleratorPlatform):
     def record(self, forward: Callable[[Step], Result], step: Step) -> tuple[Any, Result]:
         with self.ops.noting_attention() as attended:
             graph, result = self.device.record(lambda: forward(step), refreshable=self._lengths_on_host)
-        places = {id(part): place for place, part in enumerate((step, *step.draft_passes))}
-        # A step has the same context lengths on each of its block tables.
-        places |= dict.fromkeys(map(id, step.other_tables), 0)
+        places = {id(part): place for place, part in enumerate(_parts_of(step))}
         return _AclGraph(graph, [places[id(part)] for part in attended]), result
 
     def launch(self, graph: _AclGraph, step: Step) -> None:
@@ -120,7 +122,7 @@ class AscendPlatform(AcceleratorPlatform):
         # step's read-back has ended its replay, so these lengths cannot reach that one.
         if graph.attention_parts:
             self._awaits_refresh = True
-            lengths = [part.host_context_lens for part in (step, *step.draft_passes)]
+            lengths = [self._host_lengths(part) for part in _parts_of(step)]
             self.device.refresh_lengths(graph.recorded, [lengths[place] for place in graph.attention_parts])
             self._awaits_refresh = False
 
@@ -131,6 +133,12 @@ class AscendPlatform(AcceleratorPlatform):
                 "the NPU is blocked in a graph whose length refresh failed; restart the process"
             )
         return super().activate()
+
+    def _host_lengths(self, step: Step) -> Sequence[int]:
+        """What a fused attention call takes as its context lengths."""
+        if self.traits.config.wants_int8_cache:
+            return host_token_lens(step, self.traits.block_size)
+        return step.host_context_lens
 
     def _check_capture(self) -> None:
         cann = release(self.device.cann_version)
@@ -147,6 +155,11 @@ class AscendPlatform(AcceleratorPlatform):
                 )
 
 
+def _parts_of(step: Step) -> tuple[Step, ...]:
+    """Every step that an attention call may get while this one runs."""
+    return (step, *step.other_tables, *step.draft_passes)
+
+
 def _choose_operators(chip: Chip, config: EngineConfig) -> type[AscendOperators]:
     compiles = AscendSettings.model_validate(config.additional_config).compiles(config)
     if not (compiles and chip.torchair_operators):
@@ -157,13 +170,30 @@ def _choose_operators(chip: Chip, config: EngineConfig) -> type[AscendOperators]
         raise ConfigError(f"torchair needs the packages protobuf and packaging: {cause}") from cause
 
 
+def _warn_of_unfit_attention(traits: AscendTraits, model: ModelShape) -> None:
+    for name in requirements.unfit_operators(traits.chip, model, traits.dtype):
+        if name in _READ_WHOLE_TABLES and name not in traits.config.fallback_operators:
+            logger.warning(
+                "%s runs in PyTorch, as no fused call of %s takes this model's %s. A decode step then takes "
+                "time in proportion to 'max_model_len', so set that no higher than you need",
+                name,
+                traits.chip.name,
+                "sinks" if model.sinks else "sizes",
+            )
+
+
 def _unavailable(
     operators: type[AscendOperators], device: NpuDevice, config: EngineConfig, model: ModelShape
 ) -> list[str]:
     chosen = with_fallbacks(operators, config.fallback_operators)
+    needed = list(chosen.calls.items())
+    if model.int8:
+        needed += chosen.int8_calls.items()
+    if model.int4:
+        needed += chosen.int4_calls.items()
     missing = {
         name: absent
-        for name, calls in (*chosen.calls.items(), *(chosen.int8_calls.items() if model.int8 else ()))
+        for name, calls in needed
         if name in model.operator_names
         and (absent := [call for call in calls if not device.has_operator(call)])
     }

@@ -59,10 +59,11 @@ def check_tensors(
         and step.context_lens.shape == (rows,),
         f"the block table is {list(step.block_table.shape)}; give it and the context lengths {rows} rows",
     )
+    cache_dtype = torch.int8 if shape.int8 else dtype
     for name, tensor, wanted in (
         ("query", query, dtype),
-        ("key cache", cache.keys, dtype),
-        ("value cache", cache.values, dtype),
+        ("key cache", cache.keys, cache_dtype),
+        ("value cache", cache.values, cache_dtype),
         ("block table", step.block_table, torch.int32),
         ("tensor of context lengths", step.context_lens, torch.int32),
     ):

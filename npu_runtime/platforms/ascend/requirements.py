@@ -7,10 +7,22 @@ from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.ascend.chip import Chip
 from npu_runtime.platforms.traits import LatentShape, ModelShape
 
+# Attention takes a key's rotated part as a tensor of its own only if the rest has this size.
+SPLIT_KEY_SIZE = 128
+
 _HEAD_SIZE_STEP = 16
+_INT8_HEAD_SIZE_STEP = 32
+_MAX_HEADS_PER_INT8_KV_HEAD = 64
 _MAX_HEADS = 256
-_LATENT_SIZE, _LATENT_SHAPE = 512, LatentShape(rope_size=64, query_size=128, value_size=128)
-_LATENT_HEADS = (1, 2, 4, 8, 16, 32, 64, 128)
+_MAX_PACKED_HEAD_SIZE = 256
+_LATENT_SIZE = 512
+_LATENT_ROPE_SIZE = 64
+_MAX_LATENT_HEADS = 128
+_MAX_EXPANDED_HEAD_SIZE = 256
+_INDEX_HEAD_SIZE = 128
+_MAX_INDEX_HEADS = 64
+_CHOSEN_COUNTS = {*range(1, 2048), *range(2048, 8193, 1024)}
+_SINK_HEAD_SIZES = {torch.bfloat16: (64, 128), torch.float16: (64,)}
 _MAX_DELTA_HEADS, _MAX_DELTA_HEAD_SIZE = 64, 128
 _MAX_EXPERTS, _GROUP_STEP = 2048, 32
 _MAX_GROUPED_EXPERTS = 1024
@@ -21,6 +33,22 @@ def check_architecture(chip: Chip, model: ModelShape) -> None:
         raise ConfigError(
             f"{chip.name} cannot run this model: it has no latent attention (MLA), which needs an A2 or an A3"
         )
+
+
+def check_int8_cache(chip: Chip, model: ModelShape) -> None:
+    if not chip.has_int8_cache:
+        cause = "its attention calls read only floats"
+    elif model.latent:
+        cause = "its latent attention (MLA) has no call that takes a scale for each token of a paged cache"
+    elif model.sinks:
+        cause = "its attention takes sinks only with a cache of floats"
+    elif model.head_size % _INT8_HEAD_SIZE_STEP:
+        cause = f"it needs a head size that is a multiple of {_INT8_HEAD_SIZE_STEP}, not {model.head_size}"
+    elif model.heads > _MAX_HEADS_PER_INT8_KV_HEAD * model.kv_heads:
+        cause = f"at most {_MAX_HEADS_PER_INT8_KV_HEAD} query heads may share a KV head"
+    else:
+        return
+    raise ConfigError(f"model.json: 'kv_cache_dtype' cannot be int8 on {chip.name}, since {cause}; remove it")
 
 
 def check_layout(chip: Chip, config: EngineConfig, model: ModelShape) -> None:
@@ -36,9 +64,21 @@ def check_layout(chip: Chip, config: EngineConfig, model: ModelShape) -> None:
 def unfit_operators(chip: Chip, model: ModelShape, dtype: torch.dtype) -> list[str]:
     """Those whose fused calls do not take this model's sizes."""
     fits = {}
-    if model.latent:
-        sizes = (model.head_size, model.latent)
-        fits["latent_attention"] = sizes == (_LATENT_SIZE, _LATENT_SHAPE) and model.heads in _LATENT_HEADS
+    if model.pooling:
+        fits["packed_attention"] = model.head_size <= _MAX_PACKED_HEAD_SIZE
+    if model.tower:
+        fits["packed_attention"] = model.tower.head_size <= _MAX_PACKED_HEAD_SIZE
+    if model.sinks:
+        fits["paged_attention"] = chip.takes_sinks and model.head_size in _SINK_HEAD_SIZES[dtype]
+    if indexer := model.indexer:
+        fits["sparse_attention"] = _takes_absorbed_queries(model)
+        fits["choose_positions"] = (
+            indexer.head_size == _INDEX_HEAD_SIZE
+            and indexer.heads <= _MAX_INDEX_HEADS
+            and indexer.positions in _CHOSEN_COUNTS
+        )
+    elif model.latent:
+        fits["latent_attention"] = _takes_absorbed_queries(model) and _takes_expanded_keys(model.latent)
     if recurrent := model.recurrent:
         fits["gated_delta_rule"] = (
             dtype == torch.bfloat16
@@ -56,9 +96,25 @@ def unfit_operators(chip: Chip, model: ModelShape, dtype: torch.dtype) -> list[s
             routing.experts <= _MAX_GROUPED_EXPERTS
             and model.expert_size % chip.expert_width_step == 0
             and model.hidden_size % chip.expert_hidden_step == 0
-            and model.hidden_size <= chip.max_expert_hidden_size
         )
     return [name for name, fit in fits.items() if not fit]
+
+
+def _takes_absorbed_queries(model: ModelShape) -> bool:
+    assert model.latent
+    rope_size, query_size, value_size = model.latent
+    return (
+        (model.head_size, rope_size) == (_LATENT_SIZE, _LATENT_ROPE_SIZE)
+        and model.heads <= _MAX_LATENT_HEADS
+        and query_size % _HEAD_SIZE_STEP == value_size % _HEAD_SIZE_STEP == 0
+    )
+
+
+def _takes_expanded_keys(latent: LatentShape) -> bool:
+    """A prefill's values must be as wide as its keys, or as their part that is not rotated."""
+    if latent.query_size == SPLIT_KEY_SIZE:
+        return latent.value_size == SPLIT_KEY_SIZE
+    return latent.query_size + latent.rope_size == latent.value_size <= _MAX_EXPANDED_HEAD_SIZE
 
 
 def choose_dtype(chip: Chip, config: EngineConfig, requested: torch.dtype) -> torch.dtype:
@@ -77,7 +133,7 @@ def check_attention(chip: Chip, config: EngineConfig, model: ModelShape) -> None
         raise ConfigError(
             f"model.json: the largest valid 'max_num_seqs' on {chip.name} is {chip.max_sequences}"
         )
-    if model.latent:
+    if model.latent or model.pooling:
         return
     if model.head_size % _HEAD_SIZE_STEP or model.head_size > chip.max_head_size:
         limit = f"head sizes in steps of {_HEAD_SIZE_STEP} up to {chip.max_head_size}, not {model.head_size}"

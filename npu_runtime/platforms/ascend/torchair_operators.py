@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 import torch_npu
 from torch import Tensor
-from torchair.ops import npu_fused_infer_attention_score
+from torchair.ops import npu_fused_infer_attention_score, npu_fused_infer_attention_score_v2
 
 from npu_runtime.platforms.ascend.aclnn_operators import AclnnOperators
-from npu_runtime.platforms.ascend.operators import AscendOperators
+from npu_runtime.platforms.ascend.int8_cache_reads import TokenRows
+from npu_runtime.platforms.ascend.operators import AscendOperators, gather_and_weigh
 from npu_runtime.platforms.linear import Linear
 from npu_runtime.platforms.operands import Experts, KvCache, Matrix, PackedWeight, Routing
-from npu_runtime.platforms.pytorch.mixture import weighted_sum
 from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.step import SamplingBatch, Step
 
@@ -39,14 +39,21 @@ class TorchairOperators(AclnnOperators):
         operators = AscendOperators if torch.compiler.is_compiling() else AclnnOperators
         return operators.rotary(self, query, key, positions, cos_sin)
 
-    def write_kv(self, key: Tensor, value: Tensor, cache: KvCache, slots: Tensor) -> None:
+    def scatter_kv(self, key: Tensor, value: Tensor, cache: KvCache, slots: Tensor) -> None:
         if not torch.compiler.is_compiling():
-            return super().write_kv(key, value, cache, slots)
+            return super().scatter_kv(key, value, cache, slots)
         # The torchair of torch-npu 2.10.0 converts the fused call only for caches in the NZ layout.
-        blocks = slots // cache.shape.block_size
-        places = torch.stack([blocks, slots - blocks * cache.shape.block_size], dim=1)
+        places = _blocks_and_offsets(slots, cache)
         torch_npu.npu_scatter_nd_update_(cache.keys, places, key.contiguous())
         torch_npu.npu_scatter_nd_update_(cache.values, places, value.contiguous())
+        return None
+
+    def write_index_keys(self, keys: Tensor, cache: KvCache, slots: Tensor) -> None:
+        if not torch.compiler.is_compiling():
+            return super().write_index_keys(keys, cache, slots)
+        # A write through a view would make the graph copy the whole cache.
+        places = _blocks_and_offsets(slots, cache)
+        torch_npu.npu_scatter_nd_update_(cache.index_keys, places, keys.contiguous())
         return None
 
     def top_k_top_p(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
@@ -74,14 +81,25 @@ class TorchairOperators(AclnnOperators):
     def combine(self, outputs: Tensor, places: Tensor, weights: Tensor, experts: Experts) -> Tensor:
         if not torch.compiler.is_compiling():
             return super().combine(outputs, places, weights, experts)
-        in_order = outputs.index_select(0, places.masked_fill(places < 0, 0)).unflatten(0, weights.shape)
-        return weighted_sum(in_order, weights, places.view(weights.shape) >= 0)
+        is_held = places.view(weights.shape) >= 0
+        return gather_and_weigh(outputs, places.masked_fill(places < 0, 0), weights, is_held)
 
-    def attention_call(self, step: Step) -> tuple[Any, Any, Any]:
+    def attention_call(self, step: Step, with_sinks: bool = False) -> tuple[Any, Any, Any]:
         if not torch.compiler.is_compiling():
-            return super().attention_call(step)
+            return super().attention_call(step, with_sinks)
         # This form reads the lengths on the device, so that nothing in the graph changes between steps.
-        return npu_fused_infer_attention_score, step.query_ends.long(), step.context_lens.long()
+        call = npu_fused_infer_attention_score_v2 if with_sinks else npu_fused_infer_attention_score
+        return call, step.query_ends.long(), step.context_lens.long()
+
+    def token_attention_call(self, step: Step, rows: TokenRows, block_size: int) -> tuple[Any, Any]:
+        if not torch.compiler.is_compiling():
+            return super().token_attention_call(step, rows, block_size)
+        return npu_fused_infer_attention_score, rows.context_lens.long()
+
+
+def _blocks_and_offsets(slots: Tensor, cache: KvCache) -> Tensor:
+    blocks = slots // cache.shape.block_size
+    return torch.stack([blocks, slots - blocks * cache.shape.block_size], dim=1)
 
 
 def _frozen(constant: Tensor) -> Tensor:

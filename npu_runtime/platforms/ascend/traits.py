@@ -10,13 +10,15 @@ from npu_runtime.cache_spec import Sharing
 from npu_runtime.config import EngineConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.accelerator.platform import AcceleratorTraits
-from npu_runtime.platforms.ascend import hccl, requirements
+from npu_runtime.platforms.ascend import hccl, requirements, weight_formats
 from npu_runtime.platforms.ascend.chip import Chip
 from npu_runtime.platforms.ascend.settings import AscendSettings
+from npu_runtime.platforms.operands import Int4Matrix, Matrix
 from npu_runtime.platforms.traits import (
     UNLIMITED,
     USUAL_HEAD_DEPTH,
     DispatchRules,
+    Footprint,
     Memory,
     ModelShape,
     StepMemory,
@@ -49,14 +51,25 @@ class AscendTraits(AcceleratorTraits):
         super().__init__(config, model)
         requirements.check_architecture(chip, model)
         requirements.check_layout(chip, config, model)
+        if config.wants_int8_cache:
+            requirements.check_int8_cache(chip, model)
         self.chip = chip
         self._model = model
         self.peak_rates = chip.peak_rates
         self.settings = AscendSettings.model_validate(config.additional_config)
         self.compiles = self.settings.compiles(config)
+        if (
+            model.pooling
+            and model.pooling.is_encoder
+            and self.dtype == torch.float32
+            and config.dtype == "auto"
+        ):
+            # An encoder normalises after every sum, so float16 has the range, and it has more precision.
+            self.dtype = torch.float16
         self.dtype = requirements.choose_dtype(chip, config, self.dtype)
         self.default_max_num_seqs, self.max_context = chip.default_max_num_seqs, chip.max_context
         self.usual_memory, self.copies_tied_head = chip.usual_memory, chip.copies_tied_head
+        self.holds_int4 = chip.weight_formats.has_int4
         unfit = requirements.unfit_operators(chip, model, self.dtype)
         self.fallbacks = {*config.fallback_operators, *unavailable, *unfit}
         if chip.fuses_delta_rule and "gated_delta_rule" not in self.fallbacks:
@@ -65,6 +78,7 @@ class AscendTraits(AcceleratorTraits):
         self.block_size = config.block_size or chip.block_sizes[0]
         if self.fuses_attention:
             requirements.check_attention(chip, config, model)
+        if self.fuses_attention and not model.pooling:
             self.block_size = requirements.choose_block_size(chip, config, model)
         # The vector cores, on which the first group runs, are slow for a prefill's all-to-all.
         self.separates_all_to_all = chip.has_all_to_all and config.enable_expert_parallel
@@ -78,8 +92,19 @@ class AscendTraits(AcceleratorTraits):
     def fuses_attention(self) -> bool:
         return self.chip.attention_operators.isdisjoint(self.fallbacks)
 
+    def fit(self, matrix: Matrix) -> Matrix:
+        return self.chip.weight_formats.fit(matrix, self.dtype)
+
+    def int4_footprint(self, matrix: Int4Matrix, is_expert: bool) -> Footprint:
+        if ("experts" if is_expert else "linear") in self.fallbacks:
+            return super().int4_footprint(matrix, is_expert)
+        int8_arithmetic = is_expert and weight_formats.runs_as_w4a8(matrix)
+        return Footprint(weight_formats.int4_bytes(matrix, is_expert), int8_arithmetic)
+
     def check_draft_head(self, head: ModelShape) -> None:
         requirements.check_architecture(self.chip, head)
+        if self.config.wants_int8_cache:
+            requirements.check_int8_cache(self.chip, head)
         unfit = set(requirements.unfit_operators(self.chip, head, self.dtype)) - self.fallbacks
         if self.fuses_attention:
             requirements.check_attention(self.chip, self.config, head)
@@ -148,7 +173,10 @@ class AscendTraits(AcceleratorTraits):
         streams += sum(min(size, _MAX_STREAMS_PER_COMMUNICATOR) for size in sizes)
         # Each kind of parallelism has two collectives in a layer. Each pass also gathers its embedding
         # and its logits.
-        collectives = 2 * min(len(sizes), 2) * (layers + passes) + 2 * (1 + passes) * bool(sizes)
+        in_a_layer = 2 * min(len(sizes), 2)
+        if self._model.norms_across_ranks and self.config.tensor_parallel_size > 1:
+            in_a_layer += 1
+        collectives = in_a_layer * (layers + passes) + 2 * (1 + passes) * bool(sizes)
         return _GraphCost(streams, collectives * _EVENTS_PER_COLLECTIVE)
 
     def _whole_graph_cost(self) -> _GraphCost:
@@ -169,6 +197,11 @@ class AscendTraits(AcceleratorTraits):
         listed = min(len(set(self.requested_graph_sizes)), _ALWAYS_ALLOWED_SIZES)
         self.max_graphs = max(self._count_fitting(self._whole_graph_cost()), listed, 1)
         if self.compiles:
+            if model.pooling:
+                raise ConfigError(
+                    "torchair compiles only decode steps, and a model that embeds or scores has none; "
+                    "remove 'torchair_graph_config' to use ACL graphs"
+                )
             if not chip.torchair_operators:
                 raise ConfigError(
                     f"torchair cannot compile the attention calls of {chip.name}; "

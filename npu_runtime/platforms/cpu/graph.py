@@ -37,6 +37,23 @@ class NativeGraph(Generic[Result]):
         return self._result
 
 
+class DeferredGraph(Generic[Result]):
+    """A graph that is captured at its first replay. Capturing all batch sizes at load takes over a second.
+
+    A request waits for the capture, so it skips the slow check that no value is read on the host. A larger
+    graph, which runs the same code, has passed that check at load.
+    """
+
+    def __init__(self, kernels: Kernels, forward: Callable[[Step], Result], step: Step) -> None:
+        self._capture = partial(NativeGraph[Result], kernels, forward, step)
+        self._graph: NativeGraph[Result] | None = None
+
+    def __call__(self, step: Step) -> Result:
+        if self._graph is None:
+            self._graph = self._capture()
+        return self._graph(step)
+
+
 @dataclass(frozen=True)
 class RecordableGroup(Group):
     kernels: Kernels = field(kw_only=True)

@@ -1,6 +1,7 @@
 """Loads the native kernels, and runs or records calls to them. csrc/library.h is the other side."""
 
 import ctypes
+import os
 import struct
 import weakref
 from collections.abc import Callable, Iterator
@@ -12,13 +13,26 @@ from importlib import resources
 import torch
 from torch import Tensor
 
+from npu_runtime.errors import ConfigError
 from npu_runtime.platforms.cpu.memory import ActivationPool
+from npu_runtime.validation import quote
 
 # A tensor stands for its address, and None for a null pointer.
 Argument = Tensor | int | float | None
 
 ELEMENT_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
+INT8_CODE = ELEMENT_CODES[torch.int8]
 ROUNDING_BFLOAT16_CODE = 4
+INT4_CODE = 5
+# The builds that multiply bfloat16 by bfloat16.
+BFLOAT16_BUILDS = frozenset({"avx512_bf16", "amx", "neon_i8mm"})
+# The builds that keep bfloat16 weights in about 12 bits, as in csrc/compact_panel.h.
+COMPACTING_BUILDS = frozenset({"avx512_bf16", "avx512_vnni", "avx512", "avx2"})
+_BEST_FIRST = (
+    ("amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable"),
+    ("neon_i8mm", "neon_dot", "neon", "portable"),
+)
+_BUILD_VARIABLE = "TRITON_NPU_CPU_KERNELS"
 
 
 class KernelError(RuntimeError):
@@ -57,6 +71,23 @@ def _load(instruction_set: str) -> ctypes.CDLL:
 def best_instruction_set() -> str:
     name: bytes = _load("portable").npu_best_instruction_set()
     return name.decode()
+
+
+def usable_instruction_sets() -> tuple[str, ...]:
+    """The builds that this CPU can run, the best first."""
+    best = best_instruction_set()
+    family = next(family for family in _BEST_FIRST if best in family)
+    return family[family.index(best) :]
+
+
+def chosen_instruction_set() -> str:
+    usable = usable_instruction_sets()
+    name = os.environ.get(_BUILD_VARIABLE, "").strip().lower() or usable[0]
+    if name not in usable:
+        raise ConfigError(
+            f"{_BUILD_VARIABLE} is {quote(name)}, but this CPU can run only {', '.join(usable)}"
+        )
+    return name
 
 
 class Kernels:

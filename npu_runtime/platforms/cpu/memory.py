@@ -45,6 +45,8 @@ class ActivationPool:
         self._buffers: dict[int, NDArray[np.uint8]] = {}
         self._unused: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
         self._unused_reserved: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
+        # For each buffer in use: the weak reference to its array, the buffer, and the list to return it to.
+        self._leases: dict[int, tuple[object, NDArray[np.uint8], list[NDArray[np.uint8]]]] = {}
 
     @property
     def num_bytes(self) -> int:
@@ -56,7 +58,9 @@ class ActivationPool:
         buffer = unused.pop() if unused else self._grow(size)
         # The tensor's storage holds this array, so the array dies with the tensor's last view.
         array: NDArray[np.generic] = np.ndarray(shape, dtype, buffer)
-        weakref.finalize(array, unused.append, buffer)
+        # `weakref.finalize` would do the same, but takes as long as all the rest of this method.
+        lease = weakref.ref(array, self._take_back)
+        self._leases[id(lease)] = (lease, buffer, unused)
         return torch.from_numpy(array)
 
     def empty_strided(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -89,6 +93,10 @@ class ActivationPool:
             return torch.empty(tensor.shape, dtype=tensor.dtype)
         whole = torch.from_numpy(self._buffers[tensor.untyped_storage().data_ptr()]).view(tensor.dtype)
         return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def _take_back(self, lease: object) -> None:
+        _, buffer, unused = self._leases.pop(id(lease))
+        unused.append(buffer)
 
     def _grow(self, size: int) -> NDArray[np.uint8]:
         padded = np.empty(size + _CACHE_LINE, np.uint8)

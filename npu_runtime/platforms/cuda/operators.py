@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
-from npu_runtime.platforms.operands import Experts
+from npu_runtime.platforms.operands import Experts, PackedWeight
 from npu_runtime.platforms.pytorch.attention import DenseAttention
 from npu_runtime.platforms.pytorch.mixture import weighted_sum
 from npu_runtime.platforms.pytorch.operators import TorchOperators
@@ -41,17 +41,23 @@ class CudaOperators(TorchOperators):
         "rms_norm": ("rms_norm",),
         "paged_attention": ("scaled_dot_product_attention",),
         "latent_attention": ("scaled_dot_product_attention",),
+        "sparse_attention": ("scaled_dot_product_attention",),
+        "packed_attention": ("scaled_dot_product_attention",),
         "experts": ("grouped_mm",),
     }
-    shared_layouts = (frozenset({"paged_attention", "latent_attention", "dense_attention"}),)
+    shared_layouts = (
+        frozenset(
+            {"paged_attention", "latent_attention", "sparse_attention", "packed_attention", "dense_attention"}
+        ),
+    )
     dense_attention = _FusedAttention()
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return F.rms_norm(x, weight.shape, weight, epsilon)
 
     def experts(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
-        int8 = experts.gate_up.scales is not None or experts.down.scales is not None
-        if int8 or x.shape[1] % _WIDTH_STEP or experts.down.in_features % _WIDTH_STEP:
+        quantised = experts.gate_up.scales is not None or experts.down.scales is not None
+        if quantised or x.shape[1] % _WIDTH_STEP or experts.down.in_features % _WIDTH_STEP:
             return super().experts(x, weights, ids, experts)
         count, local_ids = len(experts.held), ids - experts.held.start
         held = (local_ids >= 0) & (local_ids < count)
@@ -60,6 +66,11 @@ class CudaOperators(TorchOperators):
         groups = torch.arange(count, dtype=torch.int32, device=x.device)
         ends = torch.searchsorted(in_order, groups, right=True, out_int32=True)
         rows = x.index_select(0, order // ids.shape[1])
-        hidden = self.swiglu(F.grouped_mm(rows, experts.gate_up.data, offs=ends))
-        outputs = F.grouped_mm(hidden, experts.down.data, offs=ends).index_select(0, order.argsort())
+
+        def project(rows: Tensor, stack: PackedWeight, bias: Tensor | None) -> Tensor:
+            outputs = F.grouped_mm(rows, stack.data, offs=ends)
+            return outputs if bias is None else outputs + bias.index_select(0, in_order.clamp(max=count - 1))
+
+        hidden = self.activation_of(experts)(project(rows, experts.gate_up, experts.gate_up_bias))
+        outputs = project(hidden, experts.down, experts.down_bias).index_select(0, order.argsort())
         return weighted_sum(outputs.view(*ids.shape, -1), weights, held)

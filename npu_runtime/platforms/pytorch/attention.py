@@ -4,6 +4,7 @@ Shapes: T tokens, B sequences, Q queries of each, L keys of each, H heads, D hea
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from npu_runtime.platforms.pytorch.sliding_window import blocks_in_window
 from npu_runtime.step import Step
 
 # Attention takes as many sequences and queries at a time as keep its temporary tensors to this size.
-_ATTENTION_ELEMENTS = 1 << 26
+ATTENTION_ELEMENTS = 1 << 26
 
 
 class DenseAttention:
@@ -30,10 +31,27 @@ class DenseAttention:
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float) -> Tensor:
         """[B, Q, H, D] queries over [B, L, kv_heads, D] keys, except where the [B, Q, L] `hidden` is set."""
-        grouped = queries.float().unflatten(2, (keys.shape[2], -1))
-        scores = torch.einsum("bqhgd,blhd->bhgql", grouped * scale, keys)
-        weights = scores.masked_fill(hidden[:, None, None], -torch.inf).softmax(-1)
-        return torch.einsum("bhgql,blhd->bqhgd", weights, values).flatten(2, 3).to(queries.dtype)
+        return _weigh_values(_scores(queries, keys, hidden, scale).softmax(-1), values).to(queries.dtype)
+
+
+def _attend_with_sinks(
+    queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float, sinks: Tensor
+) -> Tensor:
+    """As `DenseAttention.attend`, in float32."""
+    scores = _scores(queries, keys, hidden, scale)
+    sink_scores = sinks.float().view(keys.shape[2], -1, 1, 1).expand(*scores.shape[:-1], 1)
+    weights = torch.cat([scores, sink_scores], dim=-1).softmax(-1)[..., :-1]
+    return _weigh_values(weights, values).to(queries.dtype)
+
+
+def _scores(queries: Tensor, keys: Tensor, hidden: Tensor, scale: float) -> Tensor:
+    grouped = queries.float().unflatten(2, (keys.shape[2], -1))
+    scores = torch.einsum("bqhgd,blhd->bhgql", grouped * scale, keys)
+    return scores.masked_fill(hidden[:, None, None], -torch.inf)
+
+
+def _weigh_values(weights: Tensor, values: Tensor) -> Tensor:
+    return torch.einsum("bhgql,blhd->bqhgd", weights, values).flatten(2, 3)
 
 
 def attend_to_cache(
@@ -43,8 +61,14 @@ def attend_to_cache(
     cache: KvCache,
     step: Step,
     scale: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Causal attention of [T, H, D] queries, within the step's sliding window if it has one."""
+    attend = dense.attend
+    if sinks is not None:
+        # PyTorch's fused calls take no sinks.
+        dense = DenseAttention()
+        attend = partial(_attend_with_sinks, sinks=sinks)
     shape, runs, outputs = cache.shape, equal_length_runs(step), []
     for run in runs:
         table, context_lens = step.block_table[run.rows], step.context_lens[run.rows]
@@ -60,11 +84,11 @@ def attend_to_cache(
         queries = run.rectangle(query)
         key_positions = torch.arange(table.shape[1] * shape.block_size, device=query.device)
         query_positions = context_lens[:, None] + torch.arange(-run.query_len, 0, device=query.device)
-        per_key = _ATTENTION_ELEMENTS // len(key_positions)
+        per_key = ATTENTION_ELEMENTS // len(key_positions)
         widest = max(shape.kv_heads * shape.head_size, run.query_len * query.shape[1])
         # A sequence's queries are cut only where it has the call to itself, so the outputs stay in order.
-        parts = _slices(run.query_len, per_key // dense.held_scores(query.shape[1], shape.kv_heads))
-        for rows in _slices(len(table), per_key // widest):
+        parts = slices_of(run.query_len, per_key // dense.held_scores(query.shape[1], shape.kv_heads))
+        for rows in slices_of(len(table), per_key // widest):
             # No mask cancels a NaN that lies past the end of a context, or behind its window.
             unused = key_positions >= context_lens[rows, None]
             if step.window:
@@ -75,7 +99,7 @@ def attend_to_cache(
                 keys, values = torch.cat([keys, values], dim=-1), keys
             for part in parts:
                 hidden = hidden_keys(key_positions, query_positions[rows, part, None], step.window)
-                outputs.append(dense.attend(queries[rows, part], keys, values, hidden, scale).flatten(0, 1))
+                outputs.append(attend(queries[rows, part], keys, values, hidden, scale).flatten(0, 1))
             # Or they would still be held while the next are read.
             del keys, values
     return join(outputs)
@@ -92,6 +116,6 @@ def project_heads(x: Tensor, stack: PackedWeight) -> Tensor:
     return torch.bmm(x.transpose(0, 1), stack.data).transpose(0, 1)
 
 
-def _slices(count: int, most: int) -> list[slice]:
+def slices_of(count: int, most: int) -> list[slice]:
     size = max(most, 1)
     return [slice(first, first + size) for first in range(0, count, size)]

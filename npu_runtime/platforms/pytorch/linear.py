@@ -12,6 +12,11 @@ class FloatLinear(Linear):
         return F.linear(x, self.weight.data, self.bias)
 
 
+class Float32Linear(Linear):
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x.float(), self.weight.data, self.bias)
+
+
 class DequantisingLinear(Linear):
     """Converts its int8 weight to floats at each call, and does not quantise the input."""
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from npu_runtime.platforms.matrices import dequantise
-from npu_runtime.platforms.operands import Experts, PackedWeight, Routing
+from npu_runtime.platforms.operands import ClampedSwiglu, Experts, PackedWeight, Routing
+from npu_runtime.platforms.pytorch.int4 import Int4Stack
 
 LEAST_TOTAL_WEIGHT = 1e-20
 # As many experts run at a time as keep a temporary tensor to this size.
@@ -36,6 +37,12 @@ def weigh(chosen_scores: Tensor, routing: Routing) -> Tensor:
     return weights if routing.scale == 1 else weights * routing.scale
 
 
+def clamped_swiglu(clamp: ClampedSwiglu, x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    gate = gate.clamp(max=clamp.limit)
+    return gate * torch.sigmoid(gate * clamp.alpha) * (up.clamp(-clamp.limit, clamp.limit) + 1)
+
+
 def run_experts(x: Tensor, weights: Tensor, ids: Tensor, experts: Experts, activate: Activation) -> Tensor:
     """Static shapes leave two ways: copy each choice's weights, or run every expert on every token."""
     local_ids = ids - experts.held.start
@@ -52,11 +59,8 @@ def weighted_sum(outputs: Tensor, weights: Tensor, held: Tensor) -> Tensor:
 
 def _by_choice(x: Tensor, weights: Tensor, ids: Tensor, experts: Experts, activate: Activation) -> Tensor:
     nearest = ids.clamp(0, len(experts.held) - 1)
-    gate_up, down = (
-        _matrices(stack, nearest.flatten(), x.dtype) for stack in (experts.gate_up, experts.down)
-    )
     rows = x[:, None].expand(-1, ids.shape[1], -1).reshape(-1, 1, x.shape[1])
-    outputs = activate((rows @ gate_up)[:, 0])[:, None] @ down
+    outputs = _run(rows, experts, nearest.flatten(), activate)
     return weighted_sum(outputs.view(*ids.shape, -1), weights, nearest == ids)
 
 
@@ -64,21 +68,32 @@ def _by_expert(x: Tensor, weights: Tensor, ids: Tensor, experts: Experts, activa
     count, tokens = len(experts.held), len(x)
     matches = ids[:, None] == torch.arange(count, device=x.device)[:, None]
     shares, chosen = (matches * weights[:, None]).sum(-1), matches.any(-1)
-    # Dequantised int8 weights are temporary tensors too.
+    # Dequantised weights are temporary tensors too.
     rows = tokens if experts.gate_up.scales is None else max(tokens, experts.down.in_features)
     at_once = max(_SLAB_ELEMENTS // (rows * max(x.shape[1], experts.gate_up.out_features)), 1)
     total = torch.zeros_like(x)
     for first in range(0, count, at_once):
         slab = slice(first, first + at_once)
-        gate_up = _matrices(experts.gate_up, slab, x.dtype)
-        hidden = activate(torch.bmm(x.expand(len(gate_up), -1, -1), gate_up).flatten(0, 1))
-        outputs = hidden.unflatten(0, (-1, tokens)) @ _matrices(experts.down, slab, x.dtype)
+        outputs = _run(x.expand(min(at_once, count - first), -1, -1), experts, slab, activate)
         total = total + weighted_sum(outputs.transpose(0, 1), shares[:, slab], chosen[:, slab])
     return total
 
 
-def _matrices(stack: PackedWeight, chosen: Tensor | slice, dtype: torch.dtype) -> Tensor:
+def _run(rows: Tensor, experts: Experts, chosen: Tensor | slice, activate: Activation) -> Tensor:
+    """Runs each of the chosen experts on its own matrix of [chosen, rows, width]."""
+    projected = _project(rows, experts.gate_up, experts.gate_up_bias, chosen)
+    hidden = activate(projected.flatten(0, 1)).unflatten(0, rows.shape[:2])
+    return _project(hidden, experts.down, experts.down_bias, chosen)
+
+
+def _project(rows: Tensor, stack: PackedWeight, bias: Tensor | None, chosen: Tensor | slice) -> Tensor:
     def select(tensor: Tensor) -> Tensor:
         return tensor[chosen] if isinstance(chosen, slice) else tensor.index_select(0, chosen)
 
-    return dequantise(select(stack.data), None if stack.scales is None else select(stack.scales), dtype)
+    if isinstance(stack, Int4Stack):
+        matrices = stack.widen(select, rows.dtype).mT
+    else:
+        scales = None if stack.scales is None else select(stack.scales)
+        matrices = dequantise(select(stack.data), scales, rows.dtype)
+    outputs = torch.bmm(rows, matrices)
+    return outputs if bias is None else outputs + select(bias)[:, None]

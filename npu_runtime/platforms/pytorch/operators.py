@@ -1,22 +1,27 @@
 """Every operator in plain, static-shape PyTorch: the oracle for each platform, and its fallback.
 
-Int8 weights are dequantised at each use, and activations keep their dtype. A platform may quantise those too.
+Quantised weights are widened at each use, and activations keep their dtype. A platform may quantise them too.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import ClassVar
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial, reduce
+from itertools import chain
+from typing import ClassVar, cast
 
 import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
+from npu_runtime.platforms.group import Group
 from npu_runtime.platforms.linear import Linear
-from npu_runtime.platforms.matrices import as_float, own_copy
+from npu_runtime.platforms.lora import LoraShape, LoraSlots
+from npu_runtime.platforms.matrices import as_float
 from npu_runtime.platforms.operands import (
     CacheShape,
     Decay,
     DeltaHeads,
     Experts,
+    Int4Matrix,
     Int8Matrix,
     KvCache,
     LatentProjections,
@@ -27,11 +32,14 @@ from npu_runtime.platforms.operands import (
     StateShape,
 )
 from npu_runtime.platforms.operators import Operators
-from npu_runtime.platforms.pytorch import mixture, recurrence, token_choice
+from npu_runtime.platforms.pytorch import kv_cache, mixture, recurrence, sparse_attention, token_choice
 from npu_runtime.platforms.pytorch.attention import DenseAttention, attend_to_cache, project_heads
-from npu_runtime.platforms.pytorch.linear import DequantisingLinear, FloatLinear
+from npu_runtime.platforms.pytorch.int4 import Int4Stack, WideningLinear
+from npu_runtime.platforms.pytorch.linear import DequantisingLinear, Float32Linear, FloatLinear
+from npu_runtime.platforms.pytorch.lora import StackedSlots
+from npu_runtime.platforms.pytorch.packed_attention import attend_within_texts
 from npu_runtime.platforms.pytorch.runs import Run, equal_length_runs, join
-from npu_runtime.step import NO_TOKEN, REJECTED, REJECTED_NO_TOKEN, SamplingBatch, Step
+from npu_runtime.step import NO_TOKEN, REJECTED, REJECTED_NO_TOKEN, SamplingBatch, Step, TextStep
 
 
 class TorchOperators(Operators):
@@ -60,9 +68,16 @@ class TorchOperators(Operators):
         bias = None if bias is None else self.place(bias)
         if isinstance(weight, Tensor):
             return FloatLinear(PackedWeight(self.place(weight), outputs, inputs), bias)
+        if isinstance(weight, Int4Matrix):
+            return WideningLinear(Int4Stack.pack(self, [weight]), bias)
         scales = self.place_exact(weight.scales[:, None])
         values = self.place_integers(weight.values)
         return DequantisingLinear(PackedWeight(values, outputs, inputs, scales), bias)
+
+    def pack_float32_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        outputs, inputs = weight.shape
+        bias = None if bias is None else self.place_exact(bias)
+        return Float32Linear(PackedWeight(self.place_exact(weight), outputs, inputs), bias)
 
     def pack_embedding(self, weight: Matrix) -> PackedWeight:
         tokens, width = weight.shape
@@ -72,27 +87,61 @@ class TorchOperators(Operators):
         return FloatLinear(embedding, None)
 
     def pack_experts(self, matrices: Iterable[Matrix], count: int) -> PackedWeight:
-        given = [own_copy(matrix) for matrix in matrices]
-        quantised = [matrix for matrix in given if isinstance(matrix, Int8Matrix)]
-        if not quantised:
-            return self.pack_stack((as_float(matrix, self.dtype) for matrix in given), count)
-        values = self.place_integers(torch.stack([matrix.values.T for matrix in quantised]))
-        scales = self.place_exact(torch.stack([matrix.scales for matrix in quantised])[:, None])
-        return PackedWeight(values, values.shape[2], values.shape[1], scales)
+        later = iter(matrices)
+        first = next(later)
+        matrices = chain([first], later)
+        if isinstance(first, Int4Matrix):
+            return Int4Stack.pack(self, cast(Iterable[Int4Matrix], matrices))
+        if isinstance(first, Tensor):
+            return self.pack_stack((as_float(matrix, self.dtype) for matrix in matrices), count)
+        scales = first.scales.new_empty((count, 1, len(first.scales)))
+
+        def transposed_values() -> Iterator[Tensor]:
+            for index, matrix in enumerate(cast(Iterable[Int8Matrix], matrices)):
+                scales[index] = matrix.scales
+                yield matrix.values.T
+
+        values = self.place_stack(transposed_values(), count)
+        return PackedWeight(values, values.shape[2], values.shape[1], self.place_exact(scales))
 
     def pack_heads(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
         return self.pack_stack(matrices, count)
 
     def pack_stack(self, matrices: Iterable[Tensor], count: int) -> PackedWeight:
         """Stacks matrices of [out_features, in_features] as [count, in_features, out_features]."""
-        stack = torch.stack([matrix.T for matrix in matrices])
-        return PackedWeight(self.place(stack), stack.shape[2], stack.shape[1])
+        stack = self.place_stack((matrix.T for matrix in matrices), count)
+        return PackedWeight(stack, stack.shape[2], stack.shape[1])
+
+    def place_stack(self, matrices: Iterable[Tensor], count: int) -> Tensor:
+        """Copies each matrix to the device as it comes, so that the host never holds the whole stack."""
+        later = iter(matrices)
+        first = next(later)
+        shape = (count, *first.shape)
+        is_float = first.is_floating_point()
+        if first.is_meta:
+            outline = first.new_empty(shape)
+            return self.place(outline) if is_float else self.place_integers(outline)
+        stack = self.allocate_rows(*shape) if is_float else self.zeros(shape, first.dtype)
+        for index, matrix in enumerate(chain([first], later)):
+            stack[index].copy_(matrix.to(stack.dtype).contiguous())
+        return stack
+
+    def allocate_lora(self, shape: LoraShape) -> LoraSlots:
+        return StackedSlots.allocate(self, shape)
 
     def allocate_kv(self, shape: CacheShape) -> KvCache:
         outer = (shape.blocks, shape.block_size, shape.kv_heads)
-        keys = self.zeros((*outer, shape.head_size), self.dtype)
-        values = self.zeros((*outer, shape.rope_size or shape.head_size), self.dtype)
-        return KvCache(keys, values, shape)
+        dtype = torch.int8 if shape.int8 else self.dtype
+        keys = self.zeros((*outer, shape.head_size), dtype)
+        values = self.zeros((*outer, shape.rope_size or shape.head_size), dtype)
+        if not shape.int8:
+            return KvCache(keys, values, shape)
+        key_scales = self.zeros((shape.blocks, shape.kv_heads, shape.block_size), torch.float32)
+        value_scales = self.zeros(key_scales.shape, torch.float32)
+        return KvCache(keys, values, shape, key_scales=key_scales, value_scales=value_scales)
+
+    def allocate_index_keys(self, shape: CacheShape) -> Tensor:
+        return self.zeros((shape.blocks, shape.block_size, 1, shape.head_size), self.dtype)
 
     def allocate_state(self, shape: StateShape) -> RecurrentState:
         window = self.allocate_rows(shape.slots, shape.taps - 1, shape.channels)
@@ -114,8 +163,8 @@ class TorchOperators(Operators):
         state.matrices[target].copy_(state.matrices[source])
 
     def discard_blocks(self, cache: KvCache, blocks: slice) -> None:
-        cache.keys[blocks].zero_()
-        cache.values[blocks].zero_()
+        for tensor in (cache.keys, cache.values, *cache.scales):
+            tensor[blocks].zero_()
 
     def clear_kv(self, cache: KvCache, slots: Tensor) -> None:
         shape = cache.shape
@@ -132,6 +181,10 @@ class TorchOperators(Operators):
         rows = embedding.data.index_select(0, token_ids)
         return rows if scale == 1 else rows * scale
 
+    def add_lora(self, out: Tensor, x: Tensor, lora: LoraSlots, slots: Tensor) -> Tensor:
+        stacked = cast(StackedSlots, lora)
+        return torch.addmm(out, stacked.reduce(self, x, slots), stacked.up)
+
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
 
@@ -147,6 +200,20 @@ class TorchOperators(Operators):
     ) -> tuple[Tensor, Tensor]:
         total = x + residual
         return self.rms_norm(total, weight, epsilon), total
+
+    def rms_norm_across(
+        self, parts: Sequence[Tensor], weights: Sequence[Tensor], epsilon: float, group: Group
+    ) -> list[Tensor]:
+        wide_parts = [part.float() for part in parts]
+        own_means = torch.cat([wide.square().mean(-1, keepdim=True) for wide in wide_parts], dim=1)
+        factors = torch.rsqrt(group.sum(own_means) / group.size + epsilon).split(1, dim=1)
+        return [
+            (wide * factor).to(parts[0].dtype) * weight
+            for wide, factor, weight in zip(wide_parts, factors, weights, strict=True)
+        ]
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        return F.layer_norm(x, weight.shape, weight, bias, epsilon)
 
     def swiglu(self, x: Tensor) -> Tensor:
         gate, up = x.chunk(2, dim=-1)
@@ -171,16 +238,27 @@ class TorchOperators(Operators):
         return rotate(query), rotate(key)
 
     def write_kv(self, key: Tensor, value: Tensor, cache: KvCache, slots: Tensor) -> None:
-        cache.keys.flatten(0, 1)[slots] = key.to(self.dtype)
-        cache.values.flatten(0, 1)[slots] = value.to(self.dtype)
+        keys, values = kv_cache.parts_of(cache)
+        keys.write(key, slots)
+        values.write(value, slots)
 
     def read_kv(self, cache: KvCache, block_table: Tensor) -> tuple[Tensor, Tensor]:
-        return cache.keys[block_table].flatten(1, 2), cache.values[block_table].flatten(1, 2)
+        block_ids = block_table.flatten()
+        keys, values = (part.read(block_ids, self.dtype) for part in kv_cache.parts_of(cache))
+        outer = (len(block_table), -1, cache.shape.kv_heads)
+        return keys.view(*outer, keys.shape[3]), values.view(*outer, values.shape[3])
 
     def paged_attention(
-        self, query: Tensor, key: Tensor, value: Tensor, cache: KvCache, step: Step, scale: float
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: KvCache,
+        step: Step,
+        scale: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        return attend_to_cache(self.dense_attention, self.read_kv, query, cache, step, scale)
+        return attend_to_cache(self.dense_attention, self.read_kv, query, cache, step, scale, sinks)
 
     def latent_attention(
         self,
@@ -193,6 +271,31 @@ class TorchOperators(Operators):
     ) -> Tensor:
         absorbed = torch.cat([project_heads(query, up.query), query_rope], dim=-1)
         latents = attend_to_cache(self.dense_attention, self.read_kv, absorbed, cache, step, scale)
+        return project_heads(latents, up.value)
+
+    def write_index_keys(self, keys: Tensor, cache: KvCache, slots: Tensor) -> None:
+        assert cache.index_keys is not None
+        cache.index_keys.flatten(0, 1)[slots] = keys.to(cache.index_keys.dtype)
+
+    def choose_positions(
+        self, query: Tensor, weights: Tensor, cache: KvCache, step: Step, count: int
+    ) -> Tensor:
+        return sparse_attention.choose_positions(query, weights, cache, step, count)
+
+    def sparse_attention(
+        self,
+        query: Tensor,
+        query_rope: Tensor,
+        up: LatentProjections,
+        chosen: Tensor,
+        cache: KvCache,
+        step: Step,
+        scale: float,
+    ) -> Tensor:
+        absorbed = torch.cat([project_heads(query, up.query), query_rope], dim=-1)
+        latents = sparse_attention.attend_to_chosen(
+            self.dense_attention, absorbed, chosen, cache, step, scale
+        )
         return project_heads(latents, up.value)
 
     def causal_conv1d(self, x: Tensor, weight: Tensor, window: Tensor, step: Step) -> Tensor:
@@ -251,9 +354,43 @@ class TorchOperators(Operators):
         return mixture.route(logits, routing, bias)
 
     def experts(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
-        return mixture.run_experts(x, weights, ids, experts, self.swiglu)
+        return mixture.run_experts(x, weights, ids, experts, self.activation_of(experts))
+
+    def activation_of(self, experts: Experts) -> mixture.Activation:
+        return self.swiglu if experts.clamp is None else partial(mixture.clamped_swiglu, experts.clamp)
+
+    # Pooling models and vision towers.
+
+    def add_layer_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, epsilon: float
+    ) -> Tensor:
+        return F.layer_norm(x + residual, weight.shape, weight, bias, epsilon)
+
+    def gelu(self, x: Tensor, with_tanh: bool = False) -> Tensor:
+        return F.gelu(x, approximate="tanh" if with_tanh else "none")
+
+    def packed_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, step: TextStep, scale: float, is_causal: bool
+    ) -> Tensor:
+        return attend_within_texts(self.dense_attention, query, key, value, step, scale, is_causal)
+
+    def mean_rows(self, x: Tensor, step: TextStep) -> Tensor:
+        sums = x.new_zeros((len(step.query_lens), x.shape[1]), dtype=torch.float32)
+        sums.index_add_(0, step.owners, x.float())
+        return (sums / step.query_lens[:, None].float()).to(x.dtype)
+
+    def normalise_pixels(self, pixels: Tensor, scales: Tensor, shifts: Tensor, dtype: torch.dtype) -> Tensor:
+        return (pixels.to(self.device).float() * scales + shifts).to(dtype)
+
+    def blend_rows(self, table: Tensor, rows: Tensor, shares: Tensor) -> Tensor:
+        parts = table.index_select(0, rows.flatten()).view(*rows.shape, -1).float() * shares[..., None]
+        # The order of a reduction could depend on the number of rows.
+        return reduce(torch.add, parts.unbind(1)).to(table.dtype)
 
     # Bookkeeping.
+
+    def copy_rows(self, target: Tensor, x: Tensor) -> None:
+        target.copy_(x)
 
     def tally(self, counts: Tensor, ids: Tensor) -> None:
         counts.index_add_(0, ids, torch.ones_like(ids, dtype=torch.float32))

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import cast
 
-from npu_runtime.serving.guard.limits import STALL_SECONDS
+from npu_runtime.request_limits import STALL_SECONDS
 
 logger = logging.getLogger(__name__)
 

@@ -16,12 +16,13 @@ from urllib.parse import quote
 
 import hpack
 
+from npu_runtime.request_limits import STALL_SECONDS
 from npu_runtime.serving.endpoints import Endpoints
 from npu_runtime.serving.guard import http2
 from npu_runtime.serving.guard.connection import PIECE_BYTES, Client, Upstream
 from npu_runtime.serving.guard.grpc_messages import MessageMeter
 from npu_runtime.serving.guard.http2 import FRAME_HEADER, ProtocolError, ResponseWindow
-from npu_runtime.serving.guard.limits import STALL_SECONDS, Limits, RefusedError
+from npu_runtime.serving.guard.limits import Limits, RefusedError
 from npu_runtime.serving.guard.readiness import Readiness
 from npu_runtime.serving.guard.triton_calls import check_classification
 

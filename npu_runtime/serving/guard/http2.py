@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 import hpack
 
-from npu_runtime.serving.guard.limits import STALL_SECONDS
+from npu_runtime.request_limits import STALL_SECONDS
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 

@@ -10,11 +10,12 @@ from http import HTTPStatus
 
 import httptools
 
+from npu_runtime.request_limits import STALL_SECONDS
 from npu_runtime.serving.endpoints import Endpoints
 from npu_runtime.serving.guard.connection import PIECE_BYTES, Client
 from npu_runtime.serving.guard.http_request import Body, Head, read_body, read_head
 from npu_runtime.serving.guard.json_outline import MOST_KEYS
-from npu_runtime.serving.guard.limits import STALL_SECONDS, Limits, RefusedError, Upload
+from npu_runtime.serving.guard.limits import Limits, RefusedError, Upload
 from npu_runtime.serving.guard.readiness import NOT_SERVING, Readiness
 from npu_runtime.serving.guard.triton_calls import check_classification, control_model
 

@@ -13,10 +13,11 @@ from http import HTTPStatus
 
 import httptools
 
+from npu_runtime.request_limits import STALL_SECONDS
 from npu_runtime.serving.guard.connection import PIECE_BYTES, Client
 from npu_runtime.serving.guard.inflater import Inflater
 from npu_runtime.serving.guard.json_outline import JsonOutline
-from npu_runtime.serving.guard.limits import NO_LIMIT, STALL_SECONDS, Limits, RefusedError, Upload
+from npu_runtime.serving.guard.limits import NO_LIMIT, Limits, RefusedError, Upload
 
 _MODEL_ROUTE = re.compile(rb"/v2/models/[^/]+(?:/versions/[0-9]+)?/(infer|generate|generate_stream)")
 _CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,16})[ \t]*(;.*)?\r\n")

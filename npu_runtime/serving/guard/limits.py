@@ -6,9 +6,6 @@ from http import HTTPStatus
 
 from npu_runtime.triton.loaded import LoadedEngines
 
-# A client that neither reads its responses nor goes on with its body for this long is dropped.
-STALL_SECONDS = 30
-
 _DEFAULT_REQUEST_BYTES = 64 << 20
 # Up to this size, the engine refuses a request itself and names the exact limit.
 _LEAST_TEXT_BYTES = 16 << 20
@@ -52,20 +49,22 @@ class Limits:
         most_bytes = self._max_request_bytes
         if most_bytes is None:
             # JSON's escapes take up to six bytes for one. Parameters are JSON already, and so grow less.
-            escaped = [6 * prompt + 4 * parameters for prompt, parameters in self._engine_limits()]
+            escaped = [6 * prompt + 4 * parameters for prompt, parameters, _ in self._engine_limits()]
+            escaped += map(sum, self._engine_limits())
             most_bytes = max([_DEFAULT_REQUEST_BYTES, *escaped])
         return SizeLimit(most_bytes, f"the server's limit --max-request-bytes is {most_bytes}")
 
     def for_text(self) -> SizeLimit:
         """Limits a prompt with its parameters, which would stall decoding on its way to being refused."""
-        allowed = [prompt + 2 * parameters for prompt, parameters in self._engine_limits()]
+        allowed = [prompt + 2 * parameters + images for prompt, parameters, images in self._engine_limits()]
         if self._max_request_bytes is not None or not allowed:
             return NO_LIMIT
         most_bytes = max(_LEAST_TEXT_BYTES, *allowed) + _ENVELOPE_BYTES
         return SizeLimit(
             most_bytes,
             f"the server's limit for a prompt with its parameters is {most_bytes}; "
-            "it follows 'max_prompt_bytes' and 'max_parameter_bytes', unless --max-request-bytes is set",
+            "it follows 'max_prompt_bytes' and 'max_parameter_bytes', and 'max_image_bytes' for a model that "
+            "takes images, unless --max-request-bytes is set",
         )
 
     def check_message(self, model: str, size: int) -> None:
@@ -73,9 +72,15 @@ class Limits:
         if size > _LEAST_TEXT_BYTES and model in self._engines.current():
             self.for_text().check(size)
 
-    def _engine_limits(self) -> list[tuple[int, int]]:
-        limits = [engine.config.request_limits for engine in self._engines.current().values()]
-        return [(each.max_prompt_bytes, each.max_parameter_bytes) for each in limits]
+    def _engine_limits(self) -> list[tuple[int, int, int]]:
+        """The bytes that each engine takes of a prompt, of parameters, and of images in base64."""
+        sizes = []
+        for engine in self._engines.current().values():
+            limits = engine.config.request_limits
+            # Base64 makes four characters of three bytes, and may have line breaks.
+            images = limits.max_image_bytes * 3 // 2 if engine.image_format else 0
+            sizes.append((limits.max_prompt_bytes, limits.max_parameter_bytes, images))
+        return sizes
 
 
 class Upload:

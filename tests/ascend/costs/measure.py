@@ -22,15 +22,16 @@ REQUESTS = {
     "greedy": (SamplingParams(temperature=0), SamplingOptions()),
     "top-p": (SamplingParams(temperature=1, top_p=0.9), SamplingOptions(random=True, top_p=True)),
 }
-# The engine is started a second time with this limit, to see what changes with it.
-SHORT_MODEL_LEN = 2 * CONTEXT
+# The engine is started a second time with this limit, to see what changes with it. Up to 2,048 tokens, a
+# model with sparse attention would have no indexer.
+SHORT_MODEL_LEN = 3 * CONTEXT
 
 
 @dataclass(frozen=True)
 class StepCost:
     # Pairs of an operator's name and one of its kernels.
     kernels: list
-    # The same for the last layer of each kind, which has none of the work that is done once a step.
+    # The same for the last layer of each kind. The model's first is left out, as it has each step's own work.
     layers: dict
     needed_bytes: float
     unused_options: list
@@ -76,7 +77,7 @@ def measure(config, architecture, total_bytes=None):
         memory = _memory_use(rank, outline)
         steps = _steps(rank, outline)
     short = config.model_copy(update={"max_model_len": SHORT_MODEL_LEN})
-    with start_rank(short, architecture, total_bytes) as rank:
+    with start_rank(short, architecture, total_bytes, measures_memory=False) as rank:
         short_steps = _steps(rank, outline)
     growth = Counter()
     for case, step in steps.items():
@@ -131,7 +132,7 @@ def _kernels_by_layer(log, touched):
                 for call in calls
                 for kernel in touched.kernels(call, is_draft=is_layer and entry.is_draft)
             ]
-            if is_layer and not entry.is_draft:
+            if is_layer and not entry.is_draft and kernels:
                 layers[entry.kind] = own
             kernels += own
             calls = []

@@ -36,6 +36,12 @@ _PART_NAMES = {
 }
 
 
+def _name_of(part):
+    if indexer := getattr(part, "indexer", None):
+        return "sparse MLA" if indexer.borrowed else "indexer + sparse MLA"
+    return _PART_NAMES[type(part)]
+
+
 class LayerEnd(NamedTuple):
     """In a step's log, it follows the last call of a decoder layer."""
 
@@ -58,6 +64,8 @@ class _Layers:
         self._count = count
         self._ends = {}
         self._of_kind = defaultdict(list)
+        self._repeats = set()
+        self._borrowers = set()
 
     @contextmanager
     def watching(self):
@@ -66,16 +74,23 @@ class _Layers:
         def build_and_note(block, *args):
             build(block, *args)
             spec = next(each for each in args if isinstance(each, LayerSpec))
-            kind = " + ".join(_PART_NAMES[type(part)] for part in spec)
+            kind = " + ".join(map(_name_of, spec))
             self._ends[block] = LayerEnd(kind, is_draft=len(self._ends) >= self._count)
-            self._of_kind[self._ends[block]].append(block)
+            indexer = getattr(spec.mixer, "indexer", None)
+            alike = self._of_kind[self._ends[block], indexer]
+            alike.append(block)
+            if len(alike) > 2:
+                self._repeats.add(block)
+            if indexer and indexer.borrowed:
+                self._borrowers.add(block)
 
-        def run_or_skip(block, x, residual, *rest):
-            end = self._ends[block]
-            if self._memory.log is None and block not in self._of_kind[end][:2]:
+        def run_or_skip(block, x, residual, cache, step, choice, *rest):
+            lacks_positions = block in self._borrowers and not choice.is_lent
+            if self._memory.log is None and (block in self._repeats or lacks_positions):
+                choice.is_lent = False
                 return x, residual
-            output = run(block, x, residual, *rest)
-            self._memory.note(end)
+            output = run(block, x, residual, cache, step, choice, *rest)
+            self._memory.note(self._ends[block])
             return output
 
         with mock.patch.multiple(DecoderLayer, __init__=build_and_note, __call__=run_or_skip):
@@ -85,8 +100,9 @@ class _Layers:
 class _Platform(AscendPlatform):
     """Captures each graph with a few layers, for its limits and memory, and whole if a step replays it."""
 
-    def __init__(self, config, model, device):
+    def __init__(self, config, model, device, measures_memory):
         super().__init__(config, model, device, forced=None)
+        self._measures_memory = measures_memory
         self._sketches = []
         for name in ("sample", "report"):
             setattr(self.ops, name, partial(self._note_sampling, getattr(self.ops, name)))
@@ -102,7 +118,8 @@ class _Platform(AscendPlatform):
 
     def capture(self, forward, step):
         capture = super().capture
-        self._sketches.append(capture(forward, step))
+        if self._measures_memory:
+            self._sketches.append(capture(forward, step))
 
         @cache
         def whole():
@@ -160,16 +177,19 @@ class MetaRank:
 
 
 @contextmanager
-def start_rank(config, architecture, total_bytes=None):
+def start_rank(config, architecture, total_bytes=None, measures_memory=True):
     """The peers agree to all that this rank proposes, as they do when its replica is the busiest."""
     # Without values, no fused call can be compared with the reference.
     config = config.on_device(0).model_copy(update={"check_operators": False})
     npu = MetaNpu(config.platform.removeprefix("ascend_"), total_bytes=total_bytes)
     dtype = create_traits(config, architecture.shape(config)).dtype
-    checkpoint = SimpleNamespace(architecture=architecture, tensors=AbsentTensors(dtype, architecture.scheme))
+    checkpoint = SimpleNamespace(
+        has_cache_scales=False, architecture=architecture, tensors=AbsentTensors(dtype, architecture.scheme)
+    )
+    platform = partial(_Platform, device=npu, measures_memory=measures_memory)
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ))
-        stack.enter_context(mock.patch.dict(PLATFORMS, {config.platform: partial(_Platform, device=npu)}))
+        stack.enter_context(mock.patch.dict(PLATFORMS, {config.platform: platform}))
         stack.enter_context(_Layers(npu.emulated, len(architecture.spec.layers)).watching())
         if config.world_size > 1:
             dist.init_process_group("fake", rank=0, world_size=config.world_size, store=FakeStore())

@@ -81,6 +81,12 @@ def vector_norm(launcher, x, result):
     return launcher.run("LpNormUpdateV2", sums, sums)
 
 
+@rule("native_layer_norm", "ops-nn norm/layer_norm_v4/op_host/op_api/aclnn_layer_norm.cpp")
+def layer_norm(launcher, x, weight, bias, result):
+    expect(weight is not None and bias is not None, "no verdict for a norm without a weight or a bias")
+    launcher.launch("LayerNorm", Unit.AI_CORE, list(map(launcher.contiguous, (x, weight, bias))), result)
+
+
 @rule("cumsum", "ops-math math/cumsum/op_api/aclnn_cumsum.cpp")
 def running_sum(launcher, x, result):
     return _reduce(launcher, "Cumsum", x, result.dtype, result)

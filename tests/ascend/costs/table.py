@@ -1,8 +1,8 @@
 """Prints what a decode step costs at released sizes, beside the targets. Exits with 1 if one is missed."""
 
 import argparse
+import json
 import logging
-import shutil
 import sys
 from collections import Counter
 from pathlib import Path
@@ -22,14 +22,81 @@ _MOVERS_SHOWN = 12
 
 
 class SetUp(NamedTuple):
-    config_file: str
+    # A file in the folder of configs, or the keys that differ from the defaults of `transformers`.
+    model: str | dict
     # All others have their defaults.
     settings: dict
+    # For a quantised checkpoint, it replaces the one in the model's config.json.
+    quantization_config: dict | None = None
 
 
 _TWO_RANKS = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+_DEEPSEEK_ON_16 = {
+    "platform": "ascend_a3",
+    "tensor_parallel_size": 4,
+    "data_parallel_size": 4,
+    "enable_expert_parallel": True,
+    "speculative_config": {"method": "mtp"},
+}
+_W4A8 = {
+    "quant_method": "compressed-tensors",
+    "format": "int-quantized",
+    "ignore": ["lm_head"],
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "channel"},
+            "input_activations": {
+                "num_bits": 8,
+                "type": "int",
+                "symmetric": True,
+                "strategy": "token",
+                "dynamic": True,
+            },
+        }
+    },
+}
+_EIGHT_A2 = {"platform": "ascend_a2", "tensor_parallel_size": 8, "enable_expert_parallel": True}
+_INT8_ON_16 = {"quantization": "int8", **_DEEPSEEK_ON_16}
+_INT8_ON_32 = _INT8_ON_16 | {"data_parallel_size": 8}
+_GLM_47 = {
+    "model_type": "glm4_moe",
+    "hidden_size": 5120,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 92,
+    "first_k_dense_replace": 3,
+    "head_dim": 128,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "n_routed_experts": 160,
+    "moe_intermediate_size": 1536,
+    "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 1,
+    "max_position_embeddings": 202752,
+}
+_QWEN3_NEXT = {"model_type": "qwen3_next", "max_position_embeddings": 262144}
+_MISTRAL_7B = {"model_type": "mistral", "sliding_window": None, "max_position_embeddings": 32768}
+_GRANITE_8B = {
+    "model_type": "granite",
+    "vocab_size": 49155,
+    "intermediate_size": 12800,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 8,
+    "attention_multiplier": 0.0078125,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 16.0,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 131072,
+}
 SET_UPS = {
     "Qwen3-8B, A2": SetUp("Qwen--Qwen3-8B.json", {"platform": "ascend_a2"}),
+    "Qwen3-8B with an int8 KV cache, A2": SetUp(
+        "Qwen--Qwen3-8B.json", {"platform": "ascend_a2", "kv_cache_dtype": "int8"}
+    ),
+    "Qwen3-8B with 8 adapters of rank 16, A2": SetUp(
+        "Qwen--Qwen3-8B.json", {"platform": "ascend_a2", "enable_lora": True, "max_loras": 8}
+    ),
     "Qwen3-30B-A3B, 2 x A2": SetUp(
         "Qwen--Qwen3-30B-A3B.json", {"platform": "ascend_a2", "quantization": "int8", **_TWO_RANKS}
     ),
@@ -37,17 +104,27 @@ SET_UPS = {
         "Qwen--Qwen3.5-35B-A3B.json", {"platform": "ascend_310p", **_TWO_RANKS}
     ),
     "Qwen3.5-35B-A3B, 2 x A2": SetUp("Qwen--Qwen3.5-35B-A3B.json", {"platform": "ascend_a2", **_TWO_RANKS}),
-    "DeepSeek-V3, 16 x A3": SetUp(
-        "deepseek-ai--DeepSeek-V3.json",
-        {
-            "platform": "ascend_a3",
-            "quantization": "int8",
-            "tensor_parallel_size": 4,
-            "data_parallel_size": 4,
-            "enable_expert_parallel": True,
-            "speculative_config": {"method": "mtp"},
-        },
+    "DeepSeek-V3, 16 x A3": SetUp("deepseek-ai--DeepSeek-V3.json", _INT8_ON_16),
+    "Qwen3-8B, A2, int4": SetUp("Qwen--Qwen3-8B.json", {"platform": "ascend_a2", "quantization": "int4"}),
+    "Qwen3-30B-A3B, 2 x A2, int4": SetUp(
+        "Qwen--Qwen3-30B-A3B.json", {"platform": "ascend_a2", "quantization": "int4", **_TWO_RANKS}
     ),
+    "DeepSeek-V3, 16 x A3, W4A8": SetUp("deepseek-ai--DeepSeek-V3.json", _DEEPSEEK_ON_16, _W4A8),
+    "Mistral-7B, A2": SetUp(_MISTRAL_7B, {"platform": "ascend_a2"}),
+    "Granite-3.1-8B, A2": SetUp(_GRANITE_8B, {"platform": "ascend_a2"}),
+    "Mixtral-8x7B, 2 x A2": SetUp(
+        "mistralai--Mixtral-8x7B-v0.1.json", {"platform": "ascend_a2", **_TWO_RANKS}
+    ),
+    "gpt-oss-120b, 8 x A2": SetUp("openai--gpt-oss-120b.json", _EIGHT_A2),
+    "MiniMax-M2.5, 8 x A2": SetUp("MiniMaxAI--MiniMax-M2.5.json", {"quantization": "int8", **_EIGHT_A2}),
+    "Qwen3-Next-80B-A3B, 4 x A2": SetUp(_QWEN3_NEXT, _EIGHT_A2 | {"tensor_parallel_size": 4}),
+    "GLM-4.7-Flash, 2 x A2": SetUp({"model_type": "glm4_moe_lite"}, {"platform": "ascend_a2", **_TWO_RANKS}),
+    "GLM-4.7, 32 x A3": SetUp(_GLM_47, _INT8_ON_32 | {"quantization": None}),
+    "Kimi-K2, 32 x A3": SetUp(
+        "moonshotai--Kimi-K2-Instruct.json", _INT8_ON_32 | {"speculative_config": None}
+    ),
+    "DeepSeek-V3.2, 32 x A3": SetUp("deepseek-ai--DeepSeek-V3.2.json", _INT8_ON_32),
+    "GLM-5.2, 32 x A3": SetUp("zai-org--GLM-5.2.json", _INT8_ON_32),
 }
 COLUMNS = (
     "AI CPU or legacy kernels",
@@ -114,14 +191,19 @@ def _layer_kernels(costs, their_layers):
 
 
 def measure_set_up(configs, name):
-    config_file, settings = SET_UPS[name]
+    given, settings, quantization_config = SET_UPS[name]
+    model = (
+        json.loads((configs / given).read_text()) if isinstance(given, str) else given | {"dtype": "bfloat16"}
+    )
+    if quantization_config:
+        model["quantization_config"] = quantization_config
     with TemporaryDirectory() as folder:
-        shutil.copy(configs / config_file, Path(folder) / "config.json")
+        (Path(folder) / "config.json").write_text(json.dumps(model))
         return measure(EngineConfig(model=folder, **settings), Architecture(Path(folder)))
 
 
 def label(name, costs):
-    int8 = ", int8" if SET_UPS[name].settings.get("quantization") else ""
+    int8 = ", int8" if SET_UPS[name].settings.get("quantization") == "int8" else ""
     drafts = f", {costs.depth} MTP drafts" if costs.depth else ""
     return name + int8 + drafts
 
@@ -172,7 +254,8 @@ def main(argv=None):
     if not names:
         parser.error(f"no set-up has {arguments.set_up!r} in its name; these are: {'; '.join(SET_UPS)}")
     for name in names:
-        if not (path := arguments.configs / SET_UPS[name].config_file).is_file():
+        model = SET_UPS[name].model
+        if isinstance(model, str) and not (path := arguments.configs / model).is_file():
             parser.error(f"{path} is missing")
     rows = {}
     for name in names:

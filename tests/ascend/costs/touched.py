@@ -4,10 +4,12 @@ Tokens are spread evenly over the experts. A padding row takes experts as a real
 keeps it out, and its context is its own tokens. A call that is not listed here moves all of its tensors.
 """
 
+import torch
 from torch import Tensor
 
 from npu_runtime.diagnostics.needs import chosen_share
 from tests.ascend.costs.kernels import size_of
+from tests.ascend.int8_cache_stand_ins import BY_TOKEN_AND_HEAD_IN_BLOCKS
 from tests.ascend.stand_in import named_arguments
 from tests.emulator.memory import tensors_in
 
@@ -56,6 +58,13 @@ class Touched:
         block_size = named.get("block_size") or keys.shape[2]
         real = min(self._streams, len(table))
         tokens = real * (self._load.context - 1) + len(table) * self._queries
+        is_int8 = keys.dtype == torch.int8
+        if is_int8:
+            # Each query is a row of its own, and reads its whole context.
+            real = min(self._streams * self._queries, len(table))
+            tokens = real * (self._load.context - 1) + len(table)
+        if is_int8 and named["key_antiquant_mode"] == BY_TOKEN_AND_HEAD_IN_BLOCKS:
+            caches += ["key_antiquant_scale", "value_antiquant_scale"]
         shares = dict.fromkeys(caches, tokens / (len(keys) * block_size))
         if named[caches[1]] is keys:
             # A latent is both key and value.
@@ -67,6 +76,26 @@ class Touched:
             if isinstance(mask := named.get(name), Tensor)
         }
         return shares | masks | {"block_table": tokens / block_size / table.numel()}
+
+    def _paged_share(self, named, most_keys):
+        """Of the cache and of the block table, if each sequence reads its keys once."""
+        table = named["block_table"]
+        real = min(self._streams, len(table))
+        tokens = real * min(self._load.context - 1, most_keys) + len(table) * self._queries
+        blocks, block_size = named["key"].shape[:2]
+        return tokens / (blocks * block_size), tokens / block_size / table.numel()
+
+    def _indexer(self, named):
+        of_cache, of_table = self._paged_share(named, self._load.context)
+        return {"key": of_cache, "block_table": of_table}
+
+    def _sparse_attention(self, named):
+        """The kernel gathers the keys of each query by itself, and takes the latents as values too."""
+        of_cache, of_table = self._paged_share(named, named["sparse_indices"].shape[-1])
+        return dict.fromkeys(("key", "key_rope"), of_cache * self._queries) | {
+            "value": 0,
+            "block_table": of_table,
+        }
 
     def _cache_write(self, named):
         return {
@@ -106,7 +135,15 @@ class Touched:
             # The 310P's int8 projection, which is one group of all rows.
             return {}
         self._grouped_rows = self._routed_tokens * self._routing.top_k * len(stack) / self._routing.experts
-        by_expert = ("weight", "quantized_weight", "scale", "weight_scale")
+        by_expert = (
+            "weight",
+            "quantized_weight",
+            "scale",
+            "weight_scale",
+            "antiquant_scale",
+            "antiquant_offset",
+            "bias",
+        )
         by_row = ("x", "per_token_scale", "x_scale", OUTPUT)
         rows = len(tensors_in(named["x"])[0])
         experts_share = chosen_share(self._routing, self._routed_tokens)
@@ -124,6 +161,8 @@ _RULES = {
     "_npu_paged_attention": Touched._attention,
     "_npu_paged_attention_splitfuse": Touched._attention,
     "_npu_paged_attention_splitfuse_v2": Touched._attention,
+    "npu_lightning_indexer": Touched._indexer,
+    "npu_sparse_flash_attention": Touched._sparse_attention,
     "npu_scatter_pa_kv_cache": Touched._cache_write,
     "_npu_reshape_and_cache": Touched._cache_write,
     "npu_kv_rmsnorm_rope_cache": Touched._latent_cache_write,

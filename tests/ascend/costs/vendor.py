@@ -33,15 +33,22 @@ _FUSED = {
     "npu_rms_norm": _nn("norm/rms_norm"),
     "npu_add_rms_norm": _nn("norm/add_rms_norm"),
     "npu_add_rms_norm_dynamic_quant": _nn("norm/add_rms_norm_dynamic_quant"),
+    "npu_add_layer_norm": _nn("norm/add_layer_norm"),
     "npu_swiglu": _nn("activation/swi_glu"),
+    "npu_clipped_swiglu": _nn("activation/clipped_swiglu"),
     "npu_dequant_swiglu_quant": _nn("quant/dequant_swiglu_quant"),
     "npu_dynamic_quant": _nn("quant/dynamic_quant"),
     "npu_quantize": _nn("quant/ascend_quant_v2"),
     "npu_trans_quant_param": _nn("quant/trans_quant_param_v2"),
+    # Its stand-in refuses a strided input, as the call does.
+    "npu_weight_quant_batchmatmul": _nn("matmul/weight_quant_batch_matmul_v2"),
     "npu_transpose_batchmatmul": _nn("matmul/transpose_batch_mat_mul"),
     "npu_apply_rotary_pos_emb": _transformer("posembedding/apply_rotary_pos_emb"),
     "npu_interleave_rope": _transformer("posembedding/interleave_rope"),
     "npu_fused_infer_attention_score": _transformer("attention/fused_infer_attention_score"),
+    "npu_fused_infer_attention_score_v2": _transformer("attention/fused_infer_attention_score"),
+    "npu_lightning_indexer": _transformer("attention/lightning_indexer"),
+    "npu_sparse_flash_attention": _transformer("attention/sparse_flash_attention"),
     "npu_moe_gating_top_k": _transformer("moe/moe_gating_top_k"),
     "npu_moe_gating_top_k_softmax": _transformer("moe/moe_gating_top_k_softmax"),
     "npu_moe_gating_top_k_softmax_v2": _transformer("moe/moe_gating_top_k_softmax_v2"),
@@ -66,7 +73,7 @@ _FUNCTIONAL = {
     "npu_kv_rmsnorm_rope_cache_v2_functional": ("k_cache", "ckv_cache"),
 }
 _ATB = (
-    "_npu_reshape_and_cache _npu_flash_attention _npu_flash_attention_v3 "
+    "_npu_reshape_and_cache _npu_flash_attention _npu_flash_attention_v3 _npu_flash_attention_unpad "
     "_npu_paged_attention _npu_paged_attention_splitfuse _npu_paged_attention_splitfuse_v2"
 )
 _HCCL = "pytorch torch_npu/csrc/distributed/ProcessGroupHCCL.cpp"
@@ -91,7 +98,8 @@ for _name, _source in _FUSED.items():
     rule(_name, _source, "npu")(_fused)
 for _name in _FUNCTIONAL:
     rule(_name, _FUSED[_name.removesuffix("_functional")], "npu")(_functional)
-rule("npu_fused_infer_attention_score", _FUSED["npu_fused_infer_attention_score"], "air")(_fused)
+for _name in ("npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2"):
+    rule(_name, _FUSED[_name], "air")(_fused)
 
 
 @rule(_ATB, "op-plugin op_plugin/utils/custom_functions/atb/AtbCommon.h", "atb")

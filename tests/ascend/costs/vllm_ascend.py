@@ -31,6 +31,8 @@ GEMMA_ADD_NORM = ["add 1 to the weight", *ADD_NORM]
 # _310p/ops/layernorm.py, AscendGemmaRMSNorm310.forward_oot
 GEMMA_NORM_310P = ["add 1 to the weight", "npu_rms_norm"]
 GEMMA_ADD_NORM_310P = ["add the residual", *GEMMA_NORM_310P]
+# vllm/model_executor/models/granite.py, GraniteDecoderLayer.forward
+SCALED_ADD_NORM = ["scale the branch", "add the residual", "npu_rms_norm"]
 
 # Projections
 
@@ -38,6 +40,12 @@ GEMMA_ADD_NORM_310P = ["add the residual", *GEMMA_NORM_310P]
 INT8_LINEAR = ["npu_dynamic_quant", "npu_quant_matmul"]
 # vllm/model_executor/models/qwen2.py, Qwen2MLP.forward, with ops/activation.py
 MLP = ["matmul gate_up", "npu_swiglu", "matmul down"]
+
+
+def _lora(*modules):
+    """lora/punica_npu.py, add_lora_linear. Its own kernels have no stock equal, and count as one each."""
+    return [f"{step} for {module}" for module in modules for step in ("zeros", "shrink", "expand")]
+
 
 # Attention
 
@@ -48,6 +56,8 @@ SPLIT_NORM_ROPE = ["index_select the heads", "npu_rms_norm q", "npu_rms_norm k",
 QK_NORM_ROPE = _own("qkv_rmsnorm_rope", *SPLIT_NORM_ROPE)
 # attention/attention_v1.py, AscendAttentionBackendImpl.reshape_and_cache and full_graph_fia
 PAGED_ATTENTION = ["npu_scatter_pa_kv_cache", "npu_fused_infer_attention_score"]
+# The same file, AscendC8AttentionBackendImpl._quantize_kv_to_int8. It takes only static scales.
+ROUND_KV = [f"{step} {part}" for part in "kv" for step in ("mul", "add", "round", "clamp", "cast")]
 OUTPUT_GATE = ["sigmoid of the gate", "mul by the gate"]
 
 # patch/worker/patch_qwen3_5.py, AscendQwen3NextAttention.forward
@@ -211,6 +221,49 @@ MLA = [
     "copy into the output",
 ]
 
+# In float, with 10 heads on a rank, which _forward_decode pads to 16.
+PADDED_MLA = [
+    *(kernel for kernel in MLA if kernel != "npu_dynamic_quant"),
+    "pad q_nope",
+    "pad q_pe",
+]
+
+# attention/sfa_v1.py, AscendSFAImpl.forward. Its fused prologs need static W8A8 or a decode-only server.
+SPARSE_MLA = [
+    *INT8_LINEAR,
+    "copy the query latent",
+    "npu_rms_norm",
+    # exec_kv
+    "copy the KV latent",
+    "cast the slots to int64",
+    "npu_kv_rmsnorm_rope_cache",
+    # _q_proj_and_k_up_proj and rope_single
+    *INT8_LINEAR,
+    "copy q_nope",
+    "bmm with W_UK",
+    "copy q_pe",
+    "npu_interleave_rope",
+    "copy the absorbed query to token-major",
+    *_own("npu_sparse_flash_attention", "npu_sparse_flash_attention"),
+    *_own("batch_matmul_transpose", "npu_transpose_batchmatmul"),
+    *INT8_LINEAR,
+    "copy into the output",
+]
+INDEXER = [
+    # indexer_select_pre_process
+    "matmul wk and weights_proj",
+    "copy k",
+    "layer_norm",
+    *_own("rope_forward_triton_siso", "npu_mrope"),
+    "npu_scatter_nd_update_",
+    # indexer_select_post_process
+    "matmul wk and weights_proj",
+    *INT8_LINEAR,
+    *_own("rope_forward_triton_siso", "npu_mrope"),
+    "copy the weights",
+    "npu_lightning_indexer",
+]
+
 # Experts
 
 # ops/fused_moe/router/fused_topk_router.py, AscendFusedTopKRouter._compute_routing
@@ -284,6 +337,17 @@ MC2_MOE = [
     *_own("muls_add", "addcmul"),
 ]
 
+
+def _with_int8_mlp(attention):
+    mlp = [*ADD_NORM_QUANT, "npu_quant_matmul", "npu_swiglu", *INT8_LINEAR]
+    return [*ADD_NORM, *attention, *ALL_REDUCE, *mlp, *ALL_REDUCE]
+
+
+def _with_mc2(attention, moe=MC2_MOE):
+    scatter = ["pad to a multiple of the TP size", "reduce_scatter"]
+    return [*ADD_NORM, "all_gather", *attention, *scatter, *ADD_NORM, *moe]
+
+
 LAYERS: dict[str, dict[str, list[str]]] = {
     # patch/worker/patch_qwen3vl.py, forward_with_split_qkv_rmsnorm_mrope, is the attention of both Qwen3s.
     "Qwen3-8B, A2": {
@@ -295,6 +359,32 @@ LAYERS: dict[str, dict[str, list[str]]] = {
             "matmul o",
             *ADD_NORM,
             *MLP,
+        ],
+    },
+    "Qwen3-8B with an int8 KV cache, A2": {
+        "attention + MLP": [
+            *ADD_NORM,
+            "matmul qkv",
+            *QK_NORM_ROPE,
+            *ROUND_KV,
+            *PAGED_ATTENTION,
+            "matmul o",
+            *ADD_NORM,
+            *MLP,
+        ],
+    },
+    "Qwen3-8B with 8 adapters of rank 16, A2": {
+        "attention + MLP": [
+            *ADD_NORM,
+            "matmul qkv",
+            *_lora("q", "k", "v"),
+            *QK_NORM_ROPE,
+            *PAGED_ATTENTION,
+            "matmul o",
+            *_lora("o"),
+            *ADD_NORM,
+            *MLP,
+            *_lora("gate", "up", "down"),
         ],
     },
     "Qwen3-30B-A3B, 2 x A2": {
@@ -325,24 +415,127 @@ LAYERS: dict[str, dict[str, list[str]]] = {
     # vllm/model_executor/models/deepseek_v2.py, DeepseekV2DecoderLayer.forward. With DP, TP and expert
     # parallelism together, the MoE layers are sequence parallel by default.
     "DeepSeek-V3, 16 x A3": {
-        "MLA + MLP": [
-            *ADD_NORM,
-            *MLA,
-            *ALL_REDUCE,
-            *ADD_NORM_QUANT,
-            "npu_quant_matmul",
-            "npu_swiglu",
-            *INT8_LINEAR,
-            *ALL_REDUCE,
-        ],
-        "MLA + MoE": [
-            *ADD_NORM,
-            "all_gather",
-            *MLA,
-            "pad to a multiple of the TP size",
-            "reduce_scatter",
-            *ADD_NORM,
-            *MC2_MOE,
-        ],
+        "MLA + MLP": _with_int8_mlp(MLA),
+        "MLA + MoE": _with_mc2(MLA),
+    },
+}
+
+# vllm-ascend has no 4-bit scheme for dense layers, so those count as its 16-bit ones, and in DeepSeek as its
+# int8 ones. Its W4A16 experts take the same kernels as its 16-bit ones, and its W4A8 experts as its int8 ones
+# (ops/fused_moe/moe_mlp.py, quant_apply_mlp).
+LAYERS["Qwen3-8B, A2, int4"] = LAYERS["Qwen3-8B, A2"]
+LAYERS["Qwen3-30B-A3B, 2 x A2, int4"] = {
+    "attention + MoE": [
+        *ADD_NORM,
+        "matmul qkv",
+        *QK_NORM_ROPE,
+        *PAGED_ATTENTION,
+        "matmul o",
+        *ALL_REDUCE,
+        *ADD_NORM,
+        *SOFTMAX_ROUTER,
+        *LOCAL_DISPATCH,
+        *EXPERTS,
+        *LOCAL_COMBINE,
+        *ALL_REDUCE,
+    ],
+}
+LAYERS["DeepSeek-V3, 16 x A3, W4A8"] = LAYERS["DeepSeek-V3, 16 x A3"]
+
+# Without a norm of the heads, no pass fuses the split. rope_forward_oot in ops/rotary_embedding.py runs.
+PLAIN_ATTENTION = [
+    "matmul qkv",
+    *_own("rope_forward_triton", "index_select the heads", "npu_mrope"),
+    *PAGED_ATTENTION,
+    "matmul o",
+]
+# ops/fused_moe/gate_linear.py, and AscendRoutedExperts._select_experts in ops/fused_moe/routed_experts.py
+SIGMOID_ROUTER = [
+    "cast x to float32",
+    "matmul router",
+    *_own("moe_gating_top_k", "npu_moe_gating_top_k"),
+    "cast the weights to bfloat16",
+]
+# ops/fused_moe/moe_mlp.py, unquant_apply_mlp, with vLLM's SwigluOAIAndMul.forward_native
+CLAMPED_EXPERTS = [
+    "cast the bias to float32",
+    "npu_grouped_matmul gate_up",
+    *(
+        "copy the gates",
+        "clamp",
+        "copy the inputs",
+        "clamp",
+        "mul by alpha",
+        "sigmoid",
+        "mul",
+        "add 1",
+        "mul",
+    ),
+    "cast the bias to float32",
+    "npu_grouped_matmul down",
+]
+# patch/worker/patch_minimax_m2.py, _patch_forward
+NORM_ACROSS_RANKS = _own(
+    "split_qkv_tp_rmsnorm_rope",
+    "index_select the heads",
+    *("npu_rms_norm q", "npu_rms_norm k", "cat their factors", "pow", *ALL_REDUCE),
+    *("div by the ranks", "rsqrt", "div by the factors", "mul q", "cast q", "mul k", "cast k"),
+    "npu_mrope",
+)
+NORMED_ATTENTION = ["matmul qkv", *QK_NORM_ROPE, *PAGED_ATTENTION, "matmul o"]
+FLOAT_MC2_MOE = [
+    *SIGMOID_ROUTER,
+    "npu_moe_distribute_dispatch_v2",
+    *EXPERTS,
+    "cast the weights to float32",
+    "npu_moe_distribute_combine_v2",
+    *("all_gather", *MLP, "reduce_scatter"),
+    *_own("muls_add", "addcmul"),
+]
+
+
+def _with_local_experts(attention, router, experts):
+    moe = [*router, *LOCAL_DISPATCH, *experts, *LOCAL_COMBINE]
+    return [*ADD_NORM, *attention, *ALL_REDUCE, *ADD_NORM, *moe, *ALL_REDUCE]
+
+
+LAYERS |= {
+    "Mistral-7B, A2": {"attention + MLP": [*ADD_NORM, *PLAIN_ATTENTION, *ADD_NORM, *MLP]},
+    "Granite-3.1-8B, A2": {"attention + MLP": [*SCALED_ADD_NORM, *PLAIN_ATTENTION, *SCALED_ADD_NORM, *MLP]},
+    "Mixtral-8x7B, 2 x A2": {
+        "attention + MoE": _with_local_experts(PLAIN_ATTENTION, SOFTMAX_ROUTER, EXPERTS)
+    },
+    "gpt-oss-120b, 8 x A2": {
+        "attention + MoE": _with_local_experts(PLAIN_ATTENTION, SOFTMAX_ROUTER, CLAMPED_EXPERTS)
+    },
+    "MiniMax-M2.5, 8 x A2": {
+        # The first quantisation is fused with the input norm.
+        "attention + MoE": _with_local_experts(
+            ["npu_quant_matmul", *NORM_ACROSS_RANKS, *PAGED_ATTENTION, *INT8_LINEAR],
+            SIGMOID_ROUTER,
+            ["cumsum the counts", *INT8_EXPERTS],
+        )
+    },
+    # Qwen3.5 has Qwen3-Next's layers.
+    "Qwen3-Next-80B-A3B, 4 x A2": LAYERS["Qwen3.5-35B-A3B, 2 x A2"],
+    "GLM-4.7-Flash, 2 x A2": {
+        "MLA + MLP": [*ADD_NORM, *PADDED_MLA, *ALL_REDUCE, *ADD_NORM, *MLP, *ALL_REDUCE],
+        "MLA + MoE": _with_local_experts(
+            PADDED_MLA, SIGMOID_ROUTER, [*EXPERTS, *MLP, "add the shared expert"]
+        ),
+    },
+    "GLM-4.7, 32 x A3": {
+        "attention + MLP": [*ADD_NORM, *NORMED_ATTENTION, *ALL_REDUCE, *ADD_NORM, *MLP, *ALL_REDUCE],
+        "attention + MoE": _with_mc2(NORMED_ATTENTION, FLOAT_MC2_MOE),
+    },
+    "Kimi-K2, 32 x A3": LAYERS["DeepSeek-V3, 16 x A3"],
+    "DeepSeek-V3.2, 32 x A3": {
+        "indexer + sparse MLA + MLP": _with_int8_mlp([*INDEXER, *SPARSE_MLA]),
+        "indexer + sparse MLA + MoE": _with_mc2([*INDEXER, *SPARSE_MLA]),
+    },
+    "GLM-5.2, 32 x A3": {
+        "indexer + sparse MLA + MLP": _with_int8_mlp([*INDEXER, "copy the positions", *SPARSE_MLA]),
+        "indexer + sparse MLA + MoE": _with_mc2([*INDEXER, "copy the positions", *SPARSE_MLA]),
+        "sparse MLA + MoE": _with_mc2(SPARSE_MLA),
     },
 }

@@ -12,24 +12,62 @@ namespace npu {
 // Null on success, else a message with static lifetime.
 using Error = const char*;
 
+// As in operands.py.
+constexpr int32_t kNoPosition = -1;
+
 // As in step.py.
 constexpr int32_t kNoToken = -1, kRejected = -2, kRejectedNoToken = -3;
+constexpr int32_t kNoAdapter = 0, kFirstAdapterSlot = 1;
 
-// [panels, in_features, 16], padded as elements.h says.
+// Panels of 16 outputs, padded as elements.h says. Floats are [depth, 16], and integer_panel.h has the
+// others.
 struct PackedWeight {
   const void* panels;
-  const float* scales;  // of each output, for int8
+  // Either may be null. They have the input of each column, where `in_features` stands for a zero, and its
+  // scale.
+  const int32_t* order;
+  const float* input_scales;
+  const uint8_t* raw_highs;  // if set, the panels are those of compact_panel.h
   Element element;
   int64_t out_features, in_features;
+  int64_t depth;       // the columns, with padding
+  int64_t group_size;  // of integer weights and their inputs; the last group may be shorter
+  int64_t has_group_scales, has_zero_points;
+  int64_t is_rotated;  // each group of 64, as rotation.h does it
+  Levels levels;       // of 4-bit weights
 };
 
 // Fills zeroed panels from a plain matrix of the same element type.
 struct Pack {
   void* panels;
+  // For compact panels, or else null. `raw_highs` has room for every run, and `raw_runs` counts those in it.
+  uint8_t* raw_highs;
+  int64_t* raw_runs;
   const void* matrix;
   Element element;
   int64_t out_features, in_features;
 };
+
+// Fills zeroed panels from the fields of an Int8Matrix or an Int4Matrix.
+struct PackIntegers {
+  const uint8_t* values;
+  const float* scales;
+  const uint8_t* zero_points;
+  int64_t columns, group_size, panel_bytes;
+  PackedWeight weight;
+};
+
+// To 4 bits if there are input scales to fill, and else to int8. Rows are padded to whole groups.
+struct Quantise {
+  uint8_t* values;
+  float* scales;
+  float* input_scales;
+  const void* matrix;
+  Element element;
+  int64_t out_features, in_features;
+};
+
+enum class GeluKind : int64_t { kNone, kExact, kTanh };
 
 struct Linear {
   float* out;
@@ -37,6 +75,30 @@ struct Linear {
   int64_t rows, x_stride;
   PackedWeight weight;
   const float* bias;  // may be null
+  int64_t is_gated;   // as in Product
+  GeluKind gelu;
+};
+
+// Successive outputs that belong to one module.
+struct LoraSegment {
+  int32_t width, module;
+};
+
+// The adapters of one linear layer. lora.cpp has the layout of a slot.
+struct LoraSlots {
+  const void* weights;
+  const int32_t* ranks;  // of each slot and module, in multiples of 4
+  const LoraSegment* segments;
+  Element element;
+  int64_t count, slot_elements, max_rank, in_features, modules, num_segments;
+};
+
+struct AddLora {
+  float* out;
+  const float* x;
+  const int32_t* slots;
+  int64_t rows, out_stride, x_stride;
+  LoraSlots lora;
 };
 
 // Head h of each row times matrix h of a stack.
@@ -72,6 +134,30 @@ struct RmsNorm {
   double epsilon;
 };
 
+// The two halves of a norm over features that several ranks share. Between them, the ranks add their means.
+struct MeanSquare {
+  float* out;
+  const float* x;
+  int64_t rows, out_stride, x_stride, width;
+};
+
+struct NormaliseByMeans {
+  float* out;
+  const float *x, *weight, *summed_means;
+  int64_t rows, x_stride, means_stride, width, ranks;
+  double epsilon;
+};
+
+// Of x, or of the sum of x and a contiguous residual.
+struct LayerNorm {
+  float* out;
+  const float* x;
+  const float* residual;  // may be null
+  const float *weight, *bias;
+  int64_t rows, x_stride, width;
+  double epsilon;
+};
+
 // In place.
 struct Rotary {
   float *query, *key;
@@ -81,10 +167,32 @@ struct Rotary {
   int64_t max_positions, rotary_size;
 };
 
+// Plain SwiGLU, or operands.ClampedSwiglu with these fields.
+struct Activation {
+  int64_t is_clamped;
+  double alpha, limit;
+};
+
 struct SwiGlu {
   float* out;
   const float* x;
   int64_t rows, width;
+  Activation activation;
+};
+
+struct Gelu {
+  float* out;
+  const float* x;
+  int64_t rows, width;
+  GeluKind kind;
+};
+
+// The mean of each text's rows.
+struct MeanRows {
+  float* out;
+  const float* x;
+  const int32_t* query_ends;
+  int64_t rows, texts, width;
 };
 
 // x times the sigmoid of the gate, or its SiLU. A gate is as wide as x, or one number for each row.
@@ -115,9 +223,11 @@ struct Experts {
   float* out;
   const float *x, *weights;
   const int32_t* ids;
-  float* workspace;  // rows * top_k * (hidden + 3 * inner)
+  float* workspace;  // rows * top_k * (hidden + inner), or 3 * inner if `can_gate` is false
   int64_t rows, top_k, first, count;
   PackedWeight gate_up, down;
+  const float *gate_up_bias, *down_bias;  // [count, outputs], or null
+  Activation activation;
 };
 
 // Sequences that lie end to end, each with a slot of recurrent state.
@@ -139,16 +249,15 @@ struct CausalConv1d {
 struct GatedDeltaRule {
   float* out;
   const float *query, *key, *value, *a, *b, *decay_rate, *step_bias;
-  float* state;  // [slots, value_heads, value panels padded to four, key_size, 16]
+  // [slots, value_heads, value panels padded to four, key_size + 1, 16]. The last row is for a scale.
+  float* state;
   int64_t query_stride, key_stride, value_stride, a_stride, b_stride;
   int64_t key_heads, key_size, value_heads, value_size;
   StatefulBatch batch;
 };
 
-// Both are panels, so that attention is two matrix products.
-//   keys:   [kv_heads, blocks, block_size / 16, head_size, 16 tokens]
-//   values: [kv_heads, blocks, ceil(head_size / 16), block_size, 16 features]
-// A latent cache has only keys: `head_size` features that are the values too, then `rope_size` more.
+// head_cache.h has the layout. A latent cache has only keys: `head_size` features that are the values too,
+// then `rope_size` more. An indexer's cache has neither values nor such features.
 struct KvCache {
   void *keys, *values;
   Element element;
@@ -163,13 +272,46 @@ struct WriteKv {
   KvCache cache;
 };
 
+// Sequences that lie end to end, each with its blocks of the cache.
+struct PagedBatch {
+  const int32_t *query_ends, *context_lens, *block_table;
+  int64_t rows, sequences, table_width;
+
+  const int32_t* blocks_of(int64_t sequence) const { return block_table + sequence * table_width; }
+  int64_t position_of(int64_t sequence, int64_t row) const {
+    return context_lens[sequence] - query_ends[sequence] + row;
+  }
+};
+
 struct PagedAttention {
   float* out;
   const float *query, *query_rope;  // the second is for a latent cache
-  const int32_t *query_ends, *context_lens, *block_table;
-  int64_t rows, query_stride, query_rope_stride, query_heads, sequences, table_width;
+  const float* sinks;               // one more score for each query head, or null
+  // Null, or for a latent cache [rows, chosen_width]: the only positions that a row sees, then kNoPosition.
+  const int32_t* chosen;
+  int64_t query_stride, query_rope_stride, query_heads, chosen_width;
   int64_t window;  // above zero, a query sees only this many keys, its own included
   double scale;
+  PagedBatch batch;
+  KvCache cache;
+};
+
+// Each of the texts, which lie end to end, attends to its own keys and values.
+struct PackedAttention {
+  float* out;
+  const float *query, *key, *value;
+  const int32_t* query_ends;
+  int64_t query_stride, key_stride, value_stride;
+  int64_t rows, texts, heads, kv_heads, head_size, is_causal;
+  double scale;
+};
+
+// Gives each row its `count` best positions in rising order, then kNoPosition. Ties go to the earlier one.
+struct ChoosePositions {
+  int32_t* out;
+  const float *query, *weights;
+  int64_t query_stride, weights_stride, heads, count;
+  PagedBatch batch;
   KvCache cache;
 };
 
@@ -233,13 +375,21 @@ struct FillIn {
 };
 
 Error run(const Pack&, ThreadPool&);
+Error run(const PackIntegers&, ThreadPool&);
+Error run(const Quantise&, ThreadPool&);
 Error run(const Linear&, ThreadPool&);
+Error run(const AddLora&, ThreadPool&);
 Error run(const HeadLinear&, ThreadPool&);
 Error run(const Embed&, ThreadPool&);
 Error run(const SelectRows&, ThreadPool&);
 Error run(const RmsNorm&, ThreadPool&);
+Error run(const MeanSquare&, ThreadPool&);
+Error run(const NormaliseByMeans&, ThreadPool&);
+Error run(const LayerNorm&, ThreadPool&);
 Error run(const Rotary&, ThreadPool&);
 Error run(const SwiGlu&, ThreadPool&);
+Error run(const Gelu&, ThreadPool&);
+Error run(const MeanRows&, ThreadPool&);
 Error run(const Gate&, ThreadPool&);
 Error run(const Add&, ThreadPool&);
 Error run(const Route&, ThreadPool&);
@@ -249,6 +399,8 @@ Error run(const CausalConv1d&, ThreadPool&);
 Error run(const GatedDeltaRule&, ThreadPool&);
 Error run(const WriteKv&, ThreadPool&);
 Error run(const PagedAttention&, ThreadPool&);
+Error run(const PackedAttention&, ThreadPool&);
+Error run(const ChoosePositions&, ThreadPool&);
 Error run(const Sample&, ThreadPool&);
 Error run(const Report&, ThreadPool&);
 Error run(const CopyRows&, ThreadPool&);
@@ -259,8 +411,8 @@ Error run(const FillIn&, ThreadPool&);
 // Says that this call comes soon.
 void expect(const Linear&, ThreadPool&);
 
-// The most that kernels allocate for themselves: attention once, and products in each thread.
-int64_t attention_scratch_bytes();
+// The most that kernels allocate for themselves: attention in all threads, and products in each.
+int64_t attention_scratch_bytes(int64_t threads);
 int64_t product_scratch_bytes(int64_t in_features);
 
 inline bool all_within(const int32_t* values, int64_t count, int64_t low, int64_t end) {

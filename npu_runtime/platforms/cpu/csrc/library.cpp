@@ -1,7 +1,5 @@
 #include "library.h"
 
-#include <sys/auxv.h>
-
 #include <iterator>
 #include <new>
 #include <string_view>
@@ -27,12 +25,20 @@ constexpr Kernel kernel(std::string_view name) {
 constexpr Kernel kKernels[] = {
     kernel<Pack>("pack"),
     kernel<Linear>("linear"),
+    kernel<PackIntegers>("pack_integers"),
+    kernel<Quantise>("quantise"),
+    kernel<AddLora>("add_lora"),
     kernel<HeadLinear>("head_linear"),
     kernel<Embed>("embed"),
     kernel<SelectRows>("select_rows"),
     kernel<RmsNorm>("rms_norm"),
+    kernel<MeanSquare>("mean_square"),
+    kernel<NormaliseByMeans>("normalise_by_means"),
+    kernel<LayerNorm>("layer_norm"),
     kernel<Rotary>("rotary"),
     kernel<SwiGlu>("swiglu"),
+    kernel<Gelu>("gelu"),
+    kernel<MeanRows>("mean_rows"),
     kernel<Gate>("gate"),
     kernel<Add>("add"),
     kernel<Route>("route"),
@@ -42,6 +48,8 @@ constexpr Kernel kKernels[] = {
     kernel<GatedDeltaRule>("gated_delta_rule"),
     kernel<WriteKv>("write_kv"),
     kernel<PagedAttention>("paged_attention"),
+    kernel<PackedAttention>("packed_attention"),
+    kernel<ChoosePositions>("choose_positions"),
     kernel<Sample>("sample"),
     kernel<Report>("report"),
     kernel<CopyRows>("copy_rows"),
@@ -65,30 +73,12 @@ void expect_next_linear(const char* call, const char* end, ThreadPool& pool) {
 }  // namespace
 }  // namespace npu
 
-const char* npu_best_instruction_set() {
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl")) {
-#ifdef NPU_HAS_ZEN4
-    if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16")) return "zen4";
-#endif
-    return __builtin_cpu_supports("avx512vnni") ? "avx512_vnni" : "avx512";
-  }
-  // Every CPU with these two also has F16C.
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? "avx2" : "portable";
-#elif defined(__aarch64__)
-  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? "neon_dot" : "neon";
-#else
-  return "portable";
-#endif
-}
-
 void* npu_create_pool(int threads) { return new npu::ThreadPool(threads); }
 
 void npu_destroy_pool(void* pool) { delete static_cast<npu::ThreadPool*>(pool); }
 
 int64_t npu_scratch_bytes(int64_t threads, int64_t in_features) {
-  return npu::attention_scratch_bytes() + threads * npu::product_scratch_bytes(in_features);
+  return npu::attention_scratch_bytes(threads) + threads * npu::product_scratch_bytes(in_features);
 }
 
 int64_t npu_find_kernel(const char* name, int64_t num_arguments) {

@@ -110,30 +110,40 @@ struct Grouping {
   std::vector<Run> runs;
 };
 
+// A row's gated inner features, and before them its gates and ups, unless the product gates them itself.
+int64_t projected_width(const Experts& args) {
+  return (can_gate(args.gate_up) ? 1 : 3) * args.down.in_features;
+}
+
 // Puts the outputs of some successive runs into their places in the workspace.
-// `projected` has room for three times their inner features.
+// `projected` has room for `projected_width` of each of their rows.
 void run_mlps(const Experts& args, const Grouping& grouping, Range runs, float* projected, ThreadPool& pool) {
   const int64_t hidden = args.gate_up.in_features, inner = args.down.in_features;
   const int64_t first = grouping.runs[runs.begin].places.begin;
   const int64_t rows = grouping.runs[runs.end - 1].places.end - first;
-  float* const gated = projected + rows * 2 * inner;
+  float* const gated = projected + rows * (projected_width(args) - inner);
   Product* const ups = scratch<Product>(2 * runs.size());
   Product* const downs = ups + runs.size();
   for (int64_t i = 0; i < runs.size(); ++i) {
     const auto [expert, places] = grouping.runs[runs.begin + i];
     const int64_t row = places.begin - first;
-    ups[i] = {projected + row * 2 * inner,    args.x, places.size(), 2 * inner, hidden,
-              matrix_of(args.gate_up, expert)};
+    const bool gates = can_gate(args.gate_up);
+    const int64_t width = gates ? inner : 2 * inner;
+    ups[i] = {projected + row * width, args.x, places.size(), width, hidden, matrix_of(args.gate_up, expert)};
     ups[i].x_rows = grouping.rows.data() + places.begin;
+    ups[i].is_gated = gates;
+    ups[i].activation = args.activation;
+    if (args.gate_up_bias) ups[i].bias = args.gate_up_bias + expert * 2 * inner;
     downs[i] = {args.workspace + places.begin * hidden,
                 gated + row * inner,
                 places.size(),
                 hidden,
                 inner,
                 matrix_of(args.down, expert)};
+    if (args.down_bias) downs[i].bias = args.down_bias + expert * hidden;
   }
   multiply(ups, runs.size(), pool);
-  run(SwiGlu{gated, projected, rows, inner}, pool);
+  if (!can_gate(args.gate_up)) run(SwiGlu{gated, projected, rows, inner, args.activation}, pool);
   multiply(downs, runs.size(), pool);
 }
 
@@ -151,8 +161,8 @@ Error run(const Experts& args, ThreadPool& pool) {
     // A thread takes a run through both products, so what lies between them stays in its cache.
     pool.parallel_for(runs, [&](int64_t index) {
       thread_local ThreadPool alone(1);
-      run_mlps(args, grouping, {index, index + 1}, scratch<float>(kMostRowsInRun * 3 * args.down.in_features),
-               alone);
+      run_mlps(args, grouping, {index, index + 1},
+               scratch<float>(grouping.runs[index].places.size() * projected_width(args)), alone);
     });
   } else if (runs > 0) {
     run_mlps(args, grouping, {0, runs}, args.workspace + args.rows * args.top_k * hidden, pool);

@@ -1,8 +1,7 @@
-// Kernels that treat each token alone: norms, rotary, gates, sums and row selection.
+// Kernels that work row by row: norms, rotary, activations, sums, and the selection or mean of rows.
 #include <cmath>
 
-#include "kernels.h"
-#include "vec.h"
+#include "activation.h"
 
 namespace npu {
 namespace {
@@ -11,8 +10,17 @@ void add_in_place(float* sum, const float* x, int64_t width) {
   for (int64_t i = 0; i < width; ++i) sum[i] += x[i];
 }
 
-void normalise(float* out, const float* x, const float* weight, int64_t width, float epsilon) {
-  const float scale = 1 / std::sqrt(sum_of_squares(x, width) / width + epsilon);
+float mean_of(const float* x, int64_t width) {
+  Vec sums = splat(0);
+  for (int64_t i = 0; i < width; i += kLanes) sums = sums + load_up_to(x + i, width - i);
+  return lane_sum(sums) / width;
+}
+
+float mean_square_of(const float* x, int64_t width) { return sum_of_squares(x, width) / width; }
+
+void normalise(float* out, const float* x, const float* weight, int64_t width, float mean_square,
+               float epsilon) {
+  const float scale = 1 / std::sqrt(mean_square + epsilon);
   for (int64_t i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
 }
 
@@ -42,8 +50,41 @@ Error run(const RmsNorm& args, ThreadPool& pool) {
     }
     for (int64_t start = 0; start < row_width; start += args.width) {
       normalise(args.out + row * row_width + start, x + start, args.weight, args.width,
-                static_cast<float>(args.epsilon));
+                mean_square_of(x + start, args.width), static_cast<float>(args.epsilon));
     }
+  });
+  return nullptr;
+}
+
+Error run(const MeanSquare& args, ThreadPool& pool) {
+  for_each_row(pool, args.rows, args.width, [&](int64_t row) {
+    args.out[row * args.out_stride] = mean_square_of(args.x + row * args.x_stride, args.width);
+  });
+  return nullptr;
+}
+
+Error run(const NormaliseByMeans& args, ThreadPool& pool) {
+  for_each_row(pool, args.rows, args.width, [&](int64_t row) {
+    normalise(args.out + row * args.width, args.x + row * args.x_stride, args.weight, args.width,
+              args.summed_means[row * args.means_stride] / args.ranks, static_cast<float>(args.epsilon));
+  });
+  return nullptr;
+}
+
+Error run(const LayerNorm& args, ThreadPool& pool) {
+  const int64_t width = args.width;
+  for_each_row(pool, args.rows, width, [&](int64_t row) {
+    const float* x = args.x + row * args.x_stride;
+    float* const out = args.out + row * width;
+    if (args.residual) {
+      const float* const residual = args.residual + row * width;
+      for (int64_t i = 0; i < width; ++i) out[i] = x[i] + residual[i];
+      x = out;
+    }
+    const float mean = mean_of(x, width);
+    for (int64_t i = 0; i < width; ++i) out[i] = x[i] - mean;
+    normalise(out, out, args.weight, width, mean_square_of(out, width), static_cast<float>(args.epsilon));
+    add_in_place(out, args.bias, width);
   });
   return nullptr;
 }
@@ -66,10 +107,34 @@ Error run(const SwiGlu& args, ThreadPool& pool) {
   for_each_row(pool, args.rows, 2 * width, [&](int64_t row) {
     const float* x = args.x + row * 2 * width;
     float* out = args.out + row * width;
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const Vec gate = load_up_to(x + i, width - i), up = load_up_to(x + width + i, width - i);
-      store_up_to(out + i, width - i, silu(gate) * up);
-    }
+    with_activation(args.activation, [&](auto activate) {
+      for (int64_t i = 0; i < width; i += kLanes) {
+        const Vec gate = load_up_to(x + i, width - i), up = load_up_to(x + width + i, width - i);
+        store_up_to(out + i, width - i, activate(gate, up));
+      }
+    });
+  });
+  return nullptr;
+}
+
+Error run(const Gelu& args, ThreadPool& pool) {
+  for_each_row(pool, args.rows, args.width, [&](int64_t row) {
+    store_gelu(args.out + row * args.width, args.x + row * args.width, args.width, args.kind);
+  });
+  return nullptr;
+}
+
+Error run(const MeanRows& args, ThreadPool& pool) {
+  if (!covers_rows(args.query_ends, args.texts, args.rows))
+    return "mean_rows: the texts do not cover the rows";
+  const int64_t width = args.width;
+  pool.parallel_for(args.texts, [&](int64_t text) {
+    const Range rows = rows_of(args.query_ends, text);
+    float* const out = args.out + text * width;
+    std::fill_n(out, width, 0.0f);
+    for (int64_t row = rows.begin; row < rows.end; ++row) add_in_place(out, args.x + row * width, width);
+    const float count = rows.size();
+    for (int64_t i = 0; i < width; ++i) out[i] /= count;
   });
   return nullptr;
 }

@@ -1,4 +1,4 @@
-// The one matrix-product loop, under both `linear` and attention.
+// The inner loop of a product of floats.
 //
 // A panel is a matrix of `depth` rows by 16 columns, stored row by row. Each output is one running sum
 // over the depth, in order. Tile shapes therefore change the speed and never the result.
@@ -72,52 +72,53 @@ NPU_INLINE void accumulate_row(Vec (&sums)[Rows][Panels], const float* x, int64_
 }
 
 template <int Rows, int Panels, class T>
-NPU_INLINE void accumulate_pair(Vec (&sums)[Rows][Panels], const float* x, int64_t x_stride,
-                                const T* const (&panels)[Panels], int64_t k, Prefetch& ahead) {
-  NPU_UNROLL
-  for (const T* panel : panels) prefetch(panel, ahead.offset);
-  ahead.offset += ahead.stride;
+NPU_INLINE void add_pair(Vec (&sums)[Rows][Panels], const float* x, int64_t x_stride,
+                         const T* const (&panels)[Panels], int64_t k) {
   accumulate_row<0>(sums, x, x_stride, panels, k);
   accumulate_row<1>(sums, x, x_stride, panels, k);
 }
 
 #ifdef NPU_DOTS_BFLOAT16
 NPU_INLINE void store_group(BFloat16 (&to)[kGroup], const Vec& low, const Vec& high) {
-  isa::round_to_bfloat16(to, low.part[0], high.part[0]);
+  const Vec halves[] = {low, high};
+  NPU_UNROLL
+  for (int i = 0; i < 2 * kParts; i += 2) {
+    isa::round_to_bfloat16(to + i * kRegisterLanes, halves[i / kParts].part[i % kParts],
+                           halves[(i + 1) / kParts].part[(i + 1) % kParts]);
+  }
 }
 
 template <int Rows, int Panels>
-NPU_INLINE void accumulate_pair(Vec (&sums)[Rows][Panels], const BFloat16* x, int64_t x_stride,
-                                const BFloat16* const (&panels)[Panels], int64_t k, Prefetch& ahead) {
-  isa::Ints weights[Panels];
+NPU_INLINE void add_pair(Vec (&sums)[Rows][Panels], const BFloat16* x, int64_t x_stride,
+                         const BFloat16* const (&panels)[Panels], int64_t k) {
+  isa::Ints weights[Panels * kParts];
   NPU_UNROLL
-  for (int i = 0; i < Panels; ++i) {
-    prefetch(panels[i], ahead.offset);
-    weights[i] = read_unaligned<isa::Ints>(panels[i] + k * kLanes);
+  for (int i = 0; i < Panels * kParts; ++i) {
+    weights[i] = read_unaligned<isa::Ints>(panels[i / kParts] + k * kLanes + i % kParts * 2 * kRegisterLanes);
   }
-  ahead.offset += ahead.stride;
   NPU_UNROLL
   for (int row = 0; row < Rows; ++row) {
     const isa::Ints pair = isa::Ints{} + read_unaligned<int32_t>(x + row * x_stride + k);
     NPU_UNROLL
-    for (int i = 0; i < Panels; ++i) isa::add_pair_product(sums[row][i].part[0], weights[i], pair);
+    for (int i = 0; i < Panels * kParts; ++i) {
+      isa::add_pair_product(sums[row][i / kParts].part[i % kParts], weights[i], pair);
+    }
   }
 }
 #endif
 
+template <int Rows, int Panels, class Input, class T>
+NPU_INLINE void accumulate_pair(Vec (&sums)[Rows][Panels], const Input* x, int64_t x_stride,
+                                const T* const (&panels)[Panels], int64_t k, Prefetch& ahead) {
+  NPU_UNROLL
+  for (const T* panel : panels) prefetch(panel, ahead.offset);
+  ahead.offset += ahead.stride;
+  add_pair(sums, x, x_stride, panels, k);
+}
+
 NPU_INLINE void store_group(float (&to)[kGroup], const Vec& low, const Vec& high) {
   store(to, low);
   store(to + kLanes, high);
-}
-
-// sums[row][panel] += x[row, :depth] . panels[panel]
-template <int Rows, int Panels, class T>
-NPU_INLINE void accumulate(Vec (&sums)[Rows][Panels], const float* x, int64_t x_stride,
-                           const T* const (&panels)[Panels], int64_t depth, Prefetch ahead) {
-  int64_t k = 0;
-#pragma GCC unroll 1
-  for (; k + 2 <= depth; k += 2) accumulate_pair(sums, x, x_stride, panels, k, ahead);
-  if (k < depth) accumulate_row<0>(sums, x, x_stride, panels, k);
 }
 
 // Calls `body` with `rows`, from `Least` to `Most`, as a compile-time constant.

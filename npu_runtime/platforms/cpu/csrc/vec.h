@@ -1,7 +1,10 @@
 // Sixteen floats, in as many registers as the instruction set needs. Every kernel is written once on this.
 //
-// Among an instruction set's primitives, `dot_bytes` adds each lane's four products of bytes to its sum. It
-// takes weights that were increased by kWeightOffset, and inputs from -64 to 64.
+// Among an instruction set's primitives, `dot_bytes` adds kDotDepth products of bytes to each lane's sum. It
+// takes weights that were increased by kWeightOffset. With int8 weights, inputs reach ±kLargestInput.
+// `dot_shorts` adds two products of int16 to each lane's sum, and `widen_to_shorts` reads int8 as such pairs.
+// `look_up_bytes` replaces each byte, from 0 to 15, by that entry of a table. `interleave_bytes` takes
+// 16 bytes of each of two registers in turn, and puts the 32 back in the same places.
 #pragma once
 
 #include <algorithm>
@@ -12,10 +15,11 @@
 #ifndef NPU_PREFETCH_LOCALITY
 #define NPU_PREFETCH_LOCALITY 3
 #endif
-#ifndef NPU_STREAMS_LONE_ROW
-#define NPU_STREAMS_LONE_ROW false
+#ifndef NPU_LONE_ROW_STREAMS
+#define NPU_LONE_ROW_STREAMS 4
 #endif
 #define NPU_INLINE inline __attribute__((always_inline))
+#define NPU_NOINLINE __attribute__((noinline))
 #define NPU_UNROLL _Pragma("GCC unroll 16")
 
 namespace npu {
@@ -56,6 +60,9 @@ NPU_INLINE Vec operator/(const Vec& a, const Vec& b) {
 NPU_INLINE Vec max(const Vec& a, const Vec& b) {
   return map([](auto x, auto y) { return x > y ? x : y; }, a, b);
 }
+NPU_INLINE Vec min(const Vec& a, const Vec& b) {
+  return map([](auto x, auto y) { return x < y ? x : y; }, a, b);
+}
 NPU_INLINE Vec multiply_add(const Vec& a, const Vec& b, const Vec& c) {
   return map([](auto x, auto y, auto z) { return isa::multiply_add(x, y, z); }, a, b, c);
 }
@@ -83,6 +90,16 @@ NPU_INLINE Vec load(const Half* from) {
 NPU_INLINE void prefetch(const void* base, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0,
                      NPU_PREFETCH_LOCALITY);
+}
+
+// Into the L1 cache on every CPU.
+NPU_INLINE void prefetch_closely(const void* base, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+}
+
+NPU_INLINE void prefetch_range(const void* start, int64_t bytes) {
+  constexpr int64_t kLineBytes = 64;
+  for (int64_t offset = 0; offset < bytes; offset += kLineBytes) prefetch(start, offset);
 }
 
 NPU_INLINE void store(float* to, const Vec& values) {

@@ -16,6 +16,31 @@ inline Floats splat(float value) { return Floats{value, value, value, value}; }
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 inline Ints dot_bytes(Ints weights, Ints x, Ints sums) { return generic_dot_bytes(weights, x, sums); }
 
+inline void interleave_bytes(Ints& first, Ints& second) {
+  const auto even = bit_cast<ByteTable>(first), odd = bit_cast<ByteTable>(second);
+  int8_t both[32];
+  for (int i = 0; i < 32; ++i) both[i] = i % 2 ? odd[i / 2] : even[i / 2];
+  first = read_unaligned<Ints>(both);
+  second = read_unaligned<Ints>(both + 16);
+}
+
+inline Ints look_up_bytes(ByteTable table, Ints places) {
+  ByteTable bytes = bit_cast<ByteTable>(places);
+  for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
+  return bit_cast<Ints>(bytes);
+}
+
+inline Ints widen_to_shorts(const int8_t* from) {
+  return bit_cast<Ints>(__builtin_convertvector(read_unaligned<Vector<int8_t, 8>>(from), Vector<int16_t, 8>));
+}
+
+inline Ints dot_shorts(Ints a, Ints b, Ints sums) {
+  const auto low = [](Ints pairs) {
+    return bit_cast<Ints>(bit_cast<Vector<uint32_t, 4>>(pairs) << 16) >> 16;
+  };
+  return sums + low(a) * low(b) + (a >> 16) * (b >> 16);
+}
+
 inline Floats widen(const Half* from) {
   using Words = Vector<uint32_t, 4>;
   const Words half{from[0].bits, from[1].bits, from[2].bits, from[3].bits};
