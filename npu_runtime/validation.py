@@ -3,7 +3,7 @@
 import difflib
 import json
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, ClassVar
@@ -40,6 +40,19 @@ def nearest(wrong: str, valid: Collection[str]) -> str:
 
 def choose_from(wrong: str, valid: Collection[str]) -> str:
     return f"the nearest valid value is {nearest(wrong, valid)!r} (choose from {', '.join(valid)})"
+
+
+def with_own_names(
+    given: Mapping[str, Any], other_names: Mapping[str, str], subject: str, error: type[NpuError]
+) -> dict[str, Any]:
+    """Renames the keys that `other_names` has. Two names of one key must agree on its value."""
+    renamed: dict[str, Any] = {}
+    for key, value in given.items():
+        name = other_names.get(key, key)
+        if name in renamed and renamed[name] != value:
+            raise error(f"{subject}: {name!r} has two values, under two of its names")
+        renamed[name] = value
+    return renamed
 
 
 def check_utf8(text: str, name: str) -> str:

@@ -1,7 +1,8 @@
 """What a checkpoint's config.json says: the model's layers, its dtype and its stop tokens."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -62,6 +63,28 @@ def with_weight_formats(shape: ModelShape, scheme: Scheme, config: EngineConfig)
     )
 
 
+@contextmanager
+def blaming_config(path: Path, overrides: Mapping[str, Any]) -> Iterator[None]:
+    """Reports any failure inside as a fault of this config.json."""
+    # transformers imports them too, and would blame config.json for their failure.
+    import_device_libraries()
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as cause:  # the validators of transformers raise unrelated types
+        subject = f"{path} with 'hf_overrides'" if overrides else path
+        raise ConfigError(f"{subject} is not valid: {' '.join(str(cause).split())}") from cause
+
+
+def check_override_key(key: str, known_keys: Collection[str]) -> None:
+    if key not in known_keys:
+        raise ConfigError(
+            f"'hf_overrides' has {quote(key)}, which is no key of this model's config.json; "
+            f"the nearest is {nearest(key, known_keys)!r}"
+        )
+
+
 class _Reading(NamedTuple):
     """What the engine takes from a config.json."""
 
@@ -91,20 +114,13 @@ def _read(folder: Path, overrides: Mapping[str, Any], is_draft_head: bool = Fals
     describe = resolve_name(f"npu_runtime.models.{MODEL_TYPES[model_type]}")
     scheme = read_scheme(folder, keys)
     keys.pop("quantization_config", None)
-    # transformers imports them too, and would blame config.json for their failure.
-    import_device_libraries()
-    try:
+    with blaming_config(path, overrides):
         completed = complete_config(model_type, keys)
         text = completed.text_model
         _check_sizes(text)
         spec, warnings = describe_checked(describe, completed, is_draft_head)
         # transformers only warns of wrong values among the parameters of RoPE.
         rotary_table(spec.rope, spec.rotary_size, 1)
-    except ConfigError:
-        raise
-    except Exception as cause:  # its validators raise unrelated types
-        subject = f"{path} with 'hf_overrides'" if overrides else path
-        raise ConfigError(f"{subject} is not valid: {' '.join(str(cause).split())}") from cause
     known_keys = {*keys, *completed.outer_keys, *vars(text), *ROPE_KEYS, "torch_dtype"}
     dtype = checkpoint_dtype(text)
     return _Reading(
@@ -124,11 +140,7 @@ def _check_overrides(folder: Path, overrides: Mapping[str, Any], reading: _Readi
             continue
         if without_it.effect() != reading.effect():
             continue
-        if key not in without_it.known_keys:
-            raise ConfigError(
-                f"'hf_overrides' has {quote(key)}, which is no key of this model's config.json; "
-                f"the nearest is {nearest(key, without_it.known_keys)!r}"
-            )
+        check_override_key(key, without_it.known_keys)
         logger.warning("%s in 'hf_overrides' changes nothing in how this model runs", quote(key))
 
 

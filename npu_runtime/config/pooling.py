@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 from pydantic import PositiveInt, field_validator, model_validator
 
 from npu_runtime.errors import ConfigError
-from npu_runtime.validation import Settings, choose_from
+from npu_runtime.validation import Settings, choose_from, with_own_names
 
 PoolingType = Literal["CLS", "MEAN", "LAST"]
 
@@ -41,16 +41,13 @@ class PoolerConfig(Settings):
     def _translate_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        keys: dict[str, Any] = {}
-        for key, value in given.items():
-            if key in _UNSUPPORTED_KEYS and str(value).strip().lower() not in ("none", "false"):
+        for key in _UNSUPPORTED_KEYS:
+            if str(given.get(key)).strip().lower() not in ("none", "false"):
                 raise ConfigError(f"{cls.subject}: {key!r} is not supported")
-            if key in _UNSUPPORTED_KEYS or value is None:
-                continue
-            name = _OTHER_NAMES.get(key) or key
-            if keys.setdefault(name, value) != value:
-                raise ConfigError(f"{cls.subject}: {name!r} has two values, under two of its names")
-        return keys
+        keys = {
+            key: value for key, value in given.items() if key not in _UNSUPPORTED_KEYS and value is not None
+        }
+        return with_own_names(keys, _OTHER_NAMES, cls.subject, cls.error)
 
     @field_validator("pooling_type", mode="before")
     @classmethod

@@ -8,7 +8,13 @@ from typing import Any
 
 import torch
 
-from npu_runtime.checkpoint.architecture import Architecture, checkpoint_dtype, with_weight_formats
+from npu_runtime.checkpoint.architecture import (
+    Architecture,
+    blaming_config,
+    check_override_key,
+    checkpoint_dtype,
+    with_weight_formats,
+)
 from npu_runtime.checkpoint.completed_config import complete_config
 from npu_runtime.checkpoint.model_types import ENCODER_TYPES, POOLING_DECODER_TYPES, read_model_config
 from npu_runtime.checkpoint.schemes import Scheme, check_choice, read_scheme
@@ -19,10 +25,8 @@ from npu_runtime.layers.weights import Weights
 from npu_runtime.models.bert import Encoder, EncoderSpec
 from npu_runtime.models.decoder_body import DecoderBody
 from npu_runtime.models.spec import DecoderSpec
-from npu_runtime.platforms.registry import import_device_libraries
 from npu_runtime.platforms.traits import ModelShape, PoolingShape
 from npu_runtime.pooling.recipe import RECIPE_KEYS, Recipe
-from npu_runtime.validation import nearest, quote
 
 Body = Encoder | DecoderBody
 
@@ -91,17 +95,10 @@ def _read_encoder(
 ) -> tuple[EncoderSpec, torch.dtype]:
     path = folder / "config.json"
     keys = {key: value for key, value in keys.items() if key != "quantization_config"}
-    # transformers imports them too, and would blame config.json for their failure.
-    import_device_libraries()
-    try:
+    describe = resolve_name(f"npu_runtime.models.{ENCODER_TYPES[model_type]}")
+    with blaming_config(path, overrides):
         completed = complete_config(model_type, keys)
-        spec: EncoderSpec = resolve_name(f"npu_runtime.models.{ENCODER_TYPES[model_type]}")(
-            completed.text_model
-        )
-    except ConfigError:
-        raise
-    except Exception as cause:  # its validators raise unrelated types
-        raise ConfigError(f"{path} is not valid: {' '.join(str(cause).split())}") from cause
+        spec: EncoderSpec = describe(completed.text_model)
     stored = read_model_config(path, {"model_type": model_type})[1]
     known = {
         *stored,
@@ -111,9 +108,6 @@ def _read_encoder(
         "torch_dtype",
         "quantization_config",
     }
-    if unknown := [key for key in overrides if key not in known]:
-        raise ConfigError(
-            f"'hf_overrides' has {quote(unknown[0])}, which is no key of this model's config.json; "
-            f"the nearest is {nearest(unknown[0], known)!r}"
-        )
+    for key in overrides:
+        check_override_key(key, known)
     return spec, checkpoint_dtype(completed.text_model)

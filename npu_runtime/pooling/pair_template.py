@@ -86,10 +86,10 @@ class PairTemplate:
         documents = list(encoder.shortened(documents, params.max_tokens_per_doc, params.truncation_side))
         pairs = [(queries[index % len(queries)], document) for index, document in enumerate(documents)]
         prompts = [self._render(query, document, variables) for query, document in pairs]
+        unescaped = encoder.tokenize(each for each in prompts if BREAK not in each)
         texts = []
-        for index, token_ids in enumerate(encoder.tokenize(prompts)):
-            if BREAK in prompts[index]:
-                token_ids = self._tokenize(prompts[index])
+        for index, written in enumerate(prompts):
+            token_ids = self._tokenize(written) if BREAK in written else next(unescaped)
             texts.append(encoder.text_of(self._fit(token_ids, pairs[index], index, variables, params), index))
         return texts
 

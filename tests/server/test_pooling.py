@@ -153,7 +153,7 @@ def test_rerank_and_score(server, scores):
         ("/v1/embeddings", "embedder", {"input": "\ud800"}, "UTF-8"),
         ("/v1/embeddings", "embedder", {"input": "a", "dimension": 8}, "'dimensions'"),
         ("/v1/embeddings", "embedder", {"input": "a", "embed_dtype": "float16"}, "'embed_dtype'"),
-        ("/v1/embeddings", "embedder", {"input": "a", "normalize": True, "use_activation": False}, "twice"),
+        ("/v1/embeddings", "embedder", {"input": "a", "normalize": True, "use_activation": False}, "names"),
         ("/v1/embeddings", "embedder", {"messages": [{"role": "user", "content": "a"}]}, "another route"),
         ("/v1/embeddings", "embedder", {"input": "a", "dimensions": np.nan}, "cannot be nan"),
         ("/v1/embeddings", "embedder", {"input": "a", "precision": "int8"}, "'precision'"),
@@ -161,6 +161,9 @@ def test_rerank_and_score(server, scores):
         ("/v1/completions", "embedder", {"prompt": "a"}, "cannot generate"),
         ("/v1/rerank", "embedder", {"query": "a", "documents": [{"image": "x"}]}, "list of texts"),
         ("/v1/score", "embedder", {"text_1": "a"}, "exactly one of"),
+        ("/v1/embeddings", "embedder", {"input": "a", "lora_name": "x"}, "'lora_name'"),
+        ("/v1/rerank", "embedder", {"query": "a", "documents": ["b"], "lora_name": "x"}, "'lora_name'"),
+        ("/v1/score", "embedder", {"text_1": "a", "text_2": "b", "lora_name": "x"}, "'lora_name'"),
     ],
 )
 def test_the_gateway_refuses(server, path, model, body, message):

@@ -14,6 +14,7 @@ from npu_runtime.pooling.inputs import list_inputs, list_pairs
 from npu_runtime.pooling.params import AnyCase, PoolingParams
 from npu_runtime.request_limits import RequestLimits
 from npu_runtime.triton.loaded import LoadedEngine
+from npu_runtime.validation import with_own_names
 
 # The names that older releases of vLLM, sentence-transformers and other servers have for a parameter.
 _OTHER_NAMES = {
@@ -41,7 +42,8 @@ class PoolingBody(QueuedBody, ABC):
     def job(self, engine: LoadedEngine, request_id: str, model_name: str, parameters: Json) -> PoolingJob:
         limits = engine.config.request_limits
         texts = self._texts(limits)
-        request = {**texts, "pooling_params": _with_own_names(parameters) | self.queueing()}
+        renamed = with_own_names(parameters, _OTHER_NAMES, self.subject, self.error)
+        request = {**texts, "pooling_params": renamed | self.queueing()}
         # The engine refuses half of a surrogate pair.
         content = json.dumps(request, ensure_ascii=False, separators=(",", ":")).encode(
             errors="surrogatepass"
@@ -136,13 +138,3 @@ def _pairs(given_queries: Any, given_documents: Any, limits: RequestLimits) -> J
 def _counted(texts: list[Any], limits: RequestLimits) -> list[Any]:
     limits.check("max_texts", len(texts), "the request has {} texts")
     return texts
-
-
-def _with_own_names(parameters: Json) -> Json:
-    renamed: Json = {}
-    for key, value in parameters.items():
-        name = _OTHER_NAMES.get(key, key)
-        if name in renamed and renamed[name] != value:
-            raise InvalidRequestError(f"{name!r} is given twice, under two of its names")
-        renamed[name] = value
-    return renamed
