@@ -35,6 +35,11 @@ def test_add_layer_norm_and_gelu(ops, shape):
         )
 
 
+def test_gelu_is_close_everywhere_and_keeps_nan(ops):
+    x = torch.cat([torch.linspace(-12, 12, 20001), torch.tensor([-1e30, 1e30, 0, torch.nan])])[None]
+    assert_close(ops.gelu(x), F.gelu(x.double()).float(), atol=3e-7, rtol=2e-7, equal_nan=True)
+
+
 @pytest.mark.parametrize("rows", [1, 7, 45])
 def test_a_matmul_with_gelu_equals_the_two_kernels(ops, rows):
     x = torch.randn(rows, 50)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels.h"
+#include "rounding.h"
 #include "vec.h"
 
 namespace npu {
@@ -20,18 +21,47 @@ NPU_INLINE void with_activation(const Activation& activation, const Body& body) 
   });
 }
 
-// x times the normal distribution function. Its tail is formula 7.1.26 of Abramowitz and Stegun, which is
-// within 1e-7 of the exact one.
-NPU_INLINE Vec gelu(const Vec& x) {
-  const Vec magnitude = max(x, splat(0) - x);
-  const Vec t = splat(1) / multiply_add(magnitude, splat(0.3275911f * 0.70710678f), splat(1));
-  Vec series = splat(1.061405429f / 2);
+// Sets each of `sums` to the polynomial of its `x`. The highest power's coefficient comes first.
+template <int Count, int Terms>
+NPU_INLINE void polynomials(Vec (&sums)[Count], const Vec (&x)[Count], const float (&coefficients)[Terms]) {
   NPU_UNROLL
-  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
-    series = multiply_add(series, t, splat(term / 2));
+  for (int term = 0; term < Terms; ++term) {
+    const Vec coefficient = splat(coefficients[term]);
+    NPU_UNROLL
+    for (int i = 0; i < Count; ++i) sums[i] = term ? multiply_add(sums[i], x[i], coefficient) : coefficient;
   }
-  const Vec tail = series * t * exp(x * x * splat(-0.5f));
-  return max(x, splat(0)) - magnitude * tail;
+}
+
+// x times the normal distribution function. Its tail is 2 to the power of a polynomial, which needs no
+// division. The coefficients are minimax fits, with which the tail is within 3e-7 of the exact one.
+// Each step waits for the one before, so several vectors take their steps together.
+template <int Count>
+NPU_INLINE void gelu(Vec (&x)[Count]) {
+  static constexpr float kLogOfTail[] = {6.12061194e-06f, -3.24936154e-05f, -0.00049464422f, 0.00750814239f,
+                                         -0.052784536f,   -0.459120393f,    -1.15111494f,    -0.999999821f};
+  static constexpr float kPowerOfTwo[] = {0.00132765365f, 0.00967556611f, 0.0555071346f,
+                                          0.240221187f,   0.693146944f,   1.00000012f};
+  // The tail beyond this is below 1e-9.
+  constexpr float kFarthest = 6;
+  const auto absolute = [](auto each) { return bit_cast<isa::Floats>(bit_cast<Words>(each) & INT32_MAX); };
+  const auto times_power = [](auto fraction, auto biased) {
+    return bit_cast<isa::Floats>(bit_cast<Words>(fraction) + (bit_cast<Words>(biased) << 23));
+  };
+  Vec magnitudes[Count], exponents[Count], biased[Count], fractions[Count];
+  // With the limit first, a NaN passes through.
+  NPU_UNROLL
+  for (int i = 0; i < Count; ++i) magnitudes[i] = min(splat(kFarthest), map(absolute, x[i]));
+  polynomials(exponents, magnitudes, kLogOfTail);
+  NPU_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    biased[i] = exponents[i] + splat(kRounder);
+    exponents[i] = exponents[i] - (biased[i] - splat(kRounder));
+  }
+  polynomials(fractions, exponents, kPowerOfTwo);
+  NPU_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    x[i] = max(x[i], splat(0)) - magnitudes[i] * map(times_power, fractions[i], biased[i]);
+  }
 }
 
 // (1 + tanh(u)) / 2 is the sigmoid of 2u.
@@ -41,9 +71,24 @@ NPU_INLINE Vec tanh_gelu(const Vec& x) {
 }
 
 NPU_INLINE void store_gelu(float* out, const float* x, int64_t width, GeluKind kind) {
-  for (int64_t i = 0; i < width; i += kLanes) {
-    const Vec inputs = load_up_to(x + i, width - i);
-    store_up_to(out + i, width - i, kind == GeluKind::kTanh ? tanh_gelu(inputs) : gelu(inputs));
+  constexpr int kAtOnce = std::max(4 / kParts, 1);
+  int64_t i = 0;
+  for (; kind != GeluKind::kTanh && i + kAtOnce * kLanes <= width; i += kAtOnce * kLanes) {
+    Vec values[kAtOnce];
+    NPU_UNROLL
+    for (int j = 0; j < kAtOnce; ++j) values[j] = load(x + i + j * kLanes);
+    gelu(values);
+    NPU_UNROLL
+    for (int j = 0; j < kAtOnce; ++j) store(out + i + j * kLanes, values[j]);
+  }
+  for (; i < width; i += kLanes) {
+    Vec values[] = {load_up_to(x + i, width - i)};
+    if (kind == GeluKind::kTanh) {
+      values[0] = tanh_gelu(values[0]);
+    } else {
+      gelu(values);
+    }
+    store_up_to(out + i, width - i, values[0]);
   }
 }
 
