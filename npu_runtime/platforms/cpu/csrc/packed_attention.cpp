@@ -9,6 +9,38 @@
 namespace npu {
 namespace {
 
+// Writes the columns of `from`, times `factor`, as the rows of `to`.
+void transpose_scaled(float* to, int64_t to_stride, const float* from, int64_t from_stride, int64_t rows,
+                      int64_t columns, float factor) {
+  using Quad = Vector<float, 4>;
+  const int64_t whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
+  for (int64_t row = 0; row < whole_rows; row += 4) {
+    for (int64_t column = 0; column < whole_columns; column += 4) {
+      Quad quads[4];
+      NPU_UNROLL
+      for (int i = 0; i < 4; ++i) quads[i] = read_unaligned<Quad>(from + (row + i) * from_stride + column);
+      NPU_UNROLL
+      for (int round = 0; round < 2; ++round) {
+        const Quad a = quads[0], b = quads[1], c = quads[2], d = quads[3];
+        quads[0] = Quad{a[0], c[0], a[1], c[1]};
+        quads[1] = Quad{a[2], c[2], a[3], c[3]};
+        quads[2] = Quad{b[0], d[0], b[1], d[1]};
+        quads[3] = Quad{b[2], d[2], b[3], d[3]};
+      }
+      NPU_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const Quad scaled = quads[i] * factor;
+        std::memcpy(to + (column + i) * to_stride + row, &scaled, sizeof(scaled));
+      }
+    }
+  }
+  for (int64_t row = whole_columns == columns ? whole_rows : 0; row < rows; ++row) {
+    for (int64_t column = row < whole_rows ? whole_columns : 0; column < columns; ++column) {
+      to[column * to_stride + row] = from[row * from_stride + column] * factor;
+    }
+  }
+}
+
 class QueryBlock {
  public:
   static constexpr int kPanels = 4;
@@ -61,10 +93,8 @@ class QueryBlock {
     const int64_t size = args_.head_size;
     const float scale = args_.scale;
     for (int64_t i = 0; i < size; ++i) store(queries_[i].panel(panels_ - 1), splat(0));
-    for (int64_t lane = 0; lane < count_; ++lane) {
-      const float* query = args_.query + (text_.begin + first_ + lane) * args_.query_stride + head_ * size;
-      for (int64_t i = 0; i < size; ++i) queries_[i].lanes[lane] = query[i] * scale;
-    }
+    const float* const query = args_.query + (text_.begin + first_) * args_.query_stride + head_ * size;
+    transpose_scaled(queries_->lanes, kTokens, query, args_.query_stride, count_, size, scale);
   }
 
   void hide_later_keys(int64_t keys) {
@@ -99,10 +129,8 @@ class QueryBlock {
   void write_outputs() {
     const int64_t size = args_.head_size;
     for (int64_t panel = 0; panel < panels_; ++panel) scale_sums(panel, splat(1) / totals_[panel]);
-    for (int64_t lane = 0; lane < count_; ++lane) {
-      float* const out = args_.out + ((text_.begin + first_ + lane) * args_.heads + head_) * size;
-      for (int64_t i = 0; i < size; ++i) out[i] = sums_[i].lanes[lane];
-    }
+    float* const out = args_.out + ((text_.begin + first_) * args_.heads + head_) * size;
+    transpose_scaled(out, args_.heads * size, sums_->lanes, kTokens, size, count_, 1);
   }
 
   // Sets `out` to the product of `x`, which is [rows, depth], and `y`. With `adds`, it adds that to `out`.
