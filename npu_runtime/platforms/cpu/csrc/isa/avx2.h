@@ -41,7 +41,10 @@ inline int64_t narrow_to_bytes(Ints values) {
 
 inline Ints dot_bytes(Ints weights, Ints x, Ints sums) {
   const __m256i pairs = _mm256_maddubs_epi16(bit_cast<__m256i>(weights), bit_cast<__m256i>(x));
-  return sums + bit_cast<Ints>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  sums += bit_cast<Ints>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  // Without this, GCC finds a tile's products first and adds them last, and so keeps sums on the stack.
+  asm("" : "+x"(sums));
+  return sums;
 }
 
 inline Ints widen_to_shorts(const int8_t* from) {
