@@ -12,7 +12,7 @@ void add_in_place(float* sum, const float* x, int64_t width) {
 
 float mean_of(const float* x, int64_t width) {
   Vec sums = splat(0);
-  for (int64_t i = 0; i < width; i += kLanes) sums = sums + load_up_to(x + i, width - i);
+  for_each_vec(width, [&](int64_t i, int64_t count) { sums = sums + load_up_to(x + i, count); });
   return lane_sum(sums) / width;
 }
 
@@ -82,9 +82,13 @@ Error run(const LayerNorm& args, ThreadPool& pool) {
       x = out;
     }
     const float mean = mean_of(x, width);
+    // The next row arrives while this one waits for its sums.
+    prefetch_range(args.x + (row + 1) * args.x_stride, width * sizeof(float));
+    if (args.residual) prefetch_range(args.residual + (row + 1) * width, width * sizeof(float));
+    prefetch_range(out + width, width * sizeof(float));
     for (int64_t i = 0; i < width; ++i) out[i] = x[i] - mean;
-    normalise(out, out, args.weight, width, mean_square_of(out, width), static_cast<float>(args.epsilon));
-    add_in_place(out, args.bias, width);
+    const float scale = 1 / std::sqrt(mean_square_of(out, width) + static_cast<float>(args.epsilon));
+    for (int64_t i = 0; i < width; ++i) out[i] = out[i] * scale * args.weight[i] + args.bias[i];
   });
   return nullptr;
 }

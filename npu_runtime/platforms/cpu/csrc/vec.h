@@ -142,6 +142,15 @@ NPU_INLINE void store_up_to(float* to, int64_t count, const Vec& values) {
   copy_lanes(to, lanes, count);
 }
 
+// Calls `body` with the start and the lanes of each vector in a row. The ragged end has a call of its own,
+// since a loop that may call `copy_lanes` keeps its sums on the stack.
+template <class Body>
+NPU_INLINE void for_each_vec(int64_t width, Body body) {
+  int64_t i = 0;
+  for (; i + kLanes <= width; i += kLanes) body(i, kLanes);
+  if (i < width) body(i, width - i);
+}
+
 template <class Register, class Operation>
 NPU_INLINE auto fold_register(Register values, Operation operation) {
   using Lane = std::decay_t<decltype(values[0])>;
@@ -201,10 +210,10 @@ NPU_INLINE Vec silu(const Vec& x) { return x / (splat(1) + exp(splat(0) - x)); }
 
 NPU_INLINE float sum_of_squares(const float* x, int64_t width) {
   Vec squares = splat(0);
-  for (int64_t i = 0; i < width; i += kLanes) {
-    const Vec values = load_up_to(x + i, width - i);
+  for_each_vec(width, [&](int64_t i, int64_t count) {
+    const Vec values = load_up_to(x + i, count);
     squares = multiply_add(values, values, squares);
-  }
+  });
   return lane_sum(squares);
 }
 
