@@ -34,15 +34,24 @@ NPU_NOINLINE inline const Vec* arrange_columns(const float* x, const PackedWeigh
   auto* const floats = reinterpret_cast<float*>(columns);
   if (const int32_t* const order = weight.order) {
     for (int64_t k = 0; k < weight.depth; ++k) floats[k] = order[k] < width ? x[order[k]] : 0;
-  } else {
+    x = floats;
+  } else if (width < weight.depth || !(weight.input_scales || weight.is_rotated)) {
     std::fill(std::copy_n(x, width, floats), floats + weight.depth, 0.0f);
+    x = floats;
   }
   if (const float* const scales = weight.input_scales) {
-    for (int64_t i = 0; i < count; ++i) columns[i] = columns[i] * load(scales + i * kLanes);
+    for (int64_t i = 0; i < count; ++i) columns[i] = load(x + i * kLanes) * load(scales + i * kLanes);
+    x = floats;
   }
   if (weight.is_rotated) {
-    for (int64_t i = 0; i < count; i += kRotatedVecs)
-      rotate(reinterpret_cast<Vec(&)[kRotatedVecs]>(columns[i]));
+    for (int64_t i = 0; i < count; i += kRotatedVecs) {
+      Vec block[kRotatedVecs];
+      NPU_UNROLL
+      for (int j = 0; j < kRotatedVecs; ++j) block[j] = load(x + (i + j) * kLanes);
+      rotate(block);
+      NPU_UNROLL
+      for (int j = 0; j < kRotatedVecs; ++j) store(floats + (i + j) * kLanes, block[j]);
+    }
   }
   return columns;
 }
@@ -64,28 +73,45 @@ class InputTile {
 
   // An input that is not finite spoils its group's scale, and so shows in the result.
   NPU_NOINLINE void fill_row(int64_t row, const float* x, const PackedWeight& weight) const {
+    // The loops unroll for the usual size of a group.
+    constexpr int kUsualSize = 64;
+    if (weight.group_size == kUsualSize && weight.depth % kUsualSize == 0) {
+      round_row<kUsualSize>(row, x, weight);
+    } else {
+      round_row<0>(row, x, weight);
+    }
+  }
+
+ private:
+  // `Size` is that of every group, or 0 for any sizes.
+  template <int Size>
+  NPU_INLINE void round_row(int64_t row, const float* x, const PackedWeight& weight) const {
     constexpr float kLeastPeak = 1e-30f;
     constexpr int kRun = std::min(Chunk, kLanes);
     const bool is_int4 = weight.element == Element::kInt4;
     const float largest = is_int4 ? INT8_MAX : isa::kLargestInput;
     const int32_t weight_offset = is_int4 ? kInt4Offset : isa::kWeightOffset;
-    const int64_t depth = weight.depth, group_size = weight.group_size;
+    const uint64_t depth = weight.depth, group_size = Size ? Size : weight.group_size;
+    const auto vecs_from = [&](uint64_t k) {
+      return (Size ? Size : std::min(group_size, depth - k)) / kLanes;
+    };
     const InputTile tile = *this;
     const Vec* const columns = arrange_columns(x, weight);
     // The peaks have a loop of their own, so that the rounding never waits for one.
-    for (int64_t k = 0, group = 0; k < depth; k += group_size, ++group) {
-      const int count = std::min(group_size, depth - k) / kLanes;
-      tile.groups(group)[row].scale = peak_of(columns + k / kLanes, count, kLeastPeak);
+    for (uint64_t k = 0, group = 0; k < depth; k += group_size, ++group) {
+      tile.groups(group)[row].scale = peak_of(columns + k / kLanes, vecs_from(k), kLeastPeak);
     }
-    for (int64_t k = 0, group = 0; k < depth; ++group) {
+    for (uint64_t k = 0, group = 0; k < depth; ++group) {
       InputGroup& own = tile.groups(group)[row];
       const float peak = own.scale;
       const Vec factor = splat(largest / peak);
       isa::Ints totals{};
-#pragma GCC unroll 2
-      for (const int64_t end = std::min(k + group_size, depth); k < end; k += kLanes) {
+#pragma GCC unroll 4
+      for (uint64_t left = vecs_from(k); left > 0; --left, k += kLanes) {
+        // The next row of x usually follows this one.
+        if (tile.height_ > 1) prefetch_closely(x, (depth + k) * sizeof(float));
         int8_t bytes[kLanes], *const to = tile.values(k) + row * Chunk;
-        totals += store_rounded(bytes, columns[uint64_t(k) / kLanes] * factor);
+        totals += store_rounded(bytes, columns[k / kLanes] * factor);
         for (int lane = 0; lane < kLanes; lane += kRun)
           std::memcpy(to + lane * tile.height_, bytes + lane, kRun);
       }
@@ -95,7 +121,6 @@ class InputTile {
     }
   }
 
- private:
   int8_t* values_;
   InputGroup* groups_;
   int64_t height_;

@@ -62,7 +62,12 @@ class IntegerProduct {
         with_tile_rows<kTileRows>(part.size(), [&](auto count) {
           // A block of many rows has tiles of half the most rows or more.
           constexpr int kFewest = panels_for(2 * count >= kTileRows ? kTileRows : count);
-          if (block.panels == kFewest) {
+          if (kParts == 1 && count > 4 && tiles > 1) {
+            // With two panels at a time, the float sums stay in registers beside the totals.
+            for (int i = 0; i < block.panels; i += 2) {
+              sum_tile<count, 2>(sums + i * count, tile, panels + i, args.weight, {offset, stride});
+            }
+          } else if (block.panels == kFewest) {
             sum_tile<count, kFewest>(sums, tile, panels, args.weight, {offset, stride});
           } else {
             sum_tile<count, panels_for(count)>(sums, tile, panels, args.weight, {offset, stride});
@@ -93,9 +98,10 @@ class IntegerProduct {
     return rows <= 2 ? kTileRows / 2 : 1;
   }
 
-  // `sums` is [Panels, Rows].
+  // `out` is [Panels, Rows]. By value, `tile` would be copied with a load that spans two stores. Such a load
+  // waits for all earlier stores, and so for the outputs of the tile before.
   template <int Rows, int Panels>
-  NPU_NOINLINE static void sum_tile(Vec* __restrict sums, const Inputs tile, const PanelReader* panels,
+  NPU_NOINLINE static void sum_tile(Vec* __restrict out, const Inputs& tile, const PanelReader* panels,
                                     const PackedWeight& weight, Prefetch ahead) {
     constexpr int kRuns = ceil_div(Rows, kRowsAtOnce);
     const int64_t depth = weight.depth, group_size = weight.group_size;
@@ -108,6 +114,10 @@ class IntegerProduct {
     };
     const ByteTable table = unpacking_table(weight);
     const int8_t *const first_x = tile.values(0), *x = first_x;
+    // Whether the sums fit in registers beside the totals, the weights and an input.
+    constexpr bool kHolds = kParts == 1 && Rows * Panels <= 12;
+    Vec held[Rows * Panels];
+    Vec* const sums = kHolds ? held : out;
     NPU_UNROLL
     for (int i = 0; i < Panels; ++i) {
       NPU_UNROLL
@@ -137,7 +147,7 @@ class IntegerProduct {
       } while (x < first_x + k * Rows);
       // The totals fill the registers. Without this barrier, GCC keeps a second copy of the sums on the
       // stack.
-      if (Rows * Panels * kParts > isa::kRegisters / 4) asm volatile("" : : "r"(sums) : "memory");
+      if (!kHolds && Rows * Panels * kParts > isa::kRegisters / 4) asm volatile("" : : "r"(sums) : "memory");
       Vec scales[Panels];
       NPU_UNROLL
       for (int i = 0; i < Panels; ++i) scales[i] = panels[i].group_scales(group);
@@ -151,6 +161,10 @@ class IntegerProduct {
           sum = add_group(sum, total, scales[i].part[part], inputs[row].scale);
         }
       }
+    }
+    if constexpr (kHolds) {
+      NPU_UNROLL
+      for (int i = 0; i < Rows * Panels; ++i) store(reinterpret_cast<float*>(out + i), held[i]);
     }
   }
 
