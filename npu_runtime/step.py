@@ -1,7 +1,7 @@
 """The description of one step. The model gets the same object in eager mode and in a graph.
 
-Shapes: T tokens, B sequences, R sampled rows, V vocabulary size. R is B, or T in a step with drafts.
-Integer tensors are int32 and the others float32.
+Shapes: T tokens, B sequences, R sampled rows, V vocabulary size. A sequence with drafts samples at each of
+its tokens, and any other only at its last. Integer tensors are int32 and the others float32.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,6 +33,8 @@ REJECTED_NO_TOKEN = -3
 # come `max_logprobs` ids, likeliest first, and then their logprobs. Unless the step is `scored`, only the
 # first column need be there.
 TOKEN_COLUMN, LOGPROB_COLUMN, RANK_COLUMN, TOP_COLUMN = range(4)
+# A step with a `guess_pass` ends each row with the head's guess at the token after it, and its probability.
+GUESS_COLUMNS = slice(-2, None)
 
 
 class SamplingOptions(NamedTuple):
@@ -68,7 +70,8 @@ class SamplingBatch:
     seats: Tensor
     lengths: Tensor  # tokens so far, which is the position of the token to choose
     prompt_lens: Tensor
-    ban_until: Tensor  # the seat's `banned` row applies while the length is below this
+    ban_rows: Tensor  # its row of `banned`, which is its seat's unless it follows a draft
+    ban_until: Tensor  # that row applies while the length is below this
     top_k: Tensor  # V when off
     num_biases: Tensor
     num_logprobs: Tensor  # -1 when none are wanted
@@ -80,7 +83,7 @@ class SamplingBatch:
     frequency: Tensor
     uniform: Tensor  # the row's random number, in [0, 1)
     history: Tensor  # [seats, positions] token ids; complete only for requests with penalties
-    banned: Tensor  # [seats, V] bool
+    banned: Tensor  # [rows, V] bool
     bias_ids: Tensor  # [seats, most] the first `num_biases` count
     biases: Tensor  # [seats, most]
     max_logprobs: int
@@ -109,8 +112,8 @@ class Step:
     """Sequences lie end to end along T. Each attends to its cached context and to its own new tokens."""
 
     purpose: Purpose
-    depth: int  # above zero, each sequence has its last token and this many drafts
-    token_ids: Tensor  # [T] without the drafts that the step makes itself
+    depth: int  # above zero, each decoding sequence has its last token and this many drafts
+    token_ids: Tensor  # [T] with -1 - n in place of draft n of those that the step makes itself
     next_token_ids: Tensor  # [T] for a draft head: the token after each, or -1 - r for that of sampled row r
     positions: Tensor  # [T]
     slots: Tensor  # [T] block * block_size + offset, where each token's key and value go
@@ -132,6 +135,10 @@ class Step:
     host_block_table: NDArray[np.int32]
     # A draft head's one-token steps, which come before the model's. Only their attention fields are valid.
     draft_passes: tuple["Step", ...]
+    # The same tokens, for a head that goes over them after the model, to guess the next step's first drafts.
+    guess_pass: "Step | None" = None
+    # In a step with drafts, this many sequences at the end are chunks of prefills, and have none.
+    num_prefills: int = 0
     # Above zero, a query sees only this many keys, its own included. The blocks before them may have been
     # freed, and their columns of the table then hold PADDING_BLOCK.
     window: int = 0
@@ -150,6 +157,11 @@ class Step:
     # Set while the model is captured in pieces. Only `token_ids`, `positions`, `active` and `adapter_slots`
     # are then valid, and the other tensors may be read only inside `run_on_sequences`.
     cut: Cut | None = None
+
+    @property
+    def verified_tokens(self) -> int:
+        """How many tokens belong to sequences with drafts. They are the first along both T and R."""
+        return len(self.row_slots) - self.num_prefills if self.depth else 0
 
     def run_on_sequences(
         self, work: EagerWork, inputs: Sequence[Tensor], token_shape: tuple[int, ...]

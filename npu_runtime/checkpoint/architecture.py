@@ -168,7 +168,7 @@ class Architecture:
         check_choice(self.scheme, config.quantization)
         stored = self.scheme if isinstance(self.scheme, IntegerScheme) else None
         drafts = config.speculative_config
-        if stored and stored.rotated and drafts and not self._suits_rotation(drafts, stored):
+        if drafts and not self.suits_rotation(drafts):
             raise ConfigError(
                 "ModelSlim has rotated this checkpoint's hidden states, which a released draft head cannot "
                 "read; make a head with `triton-npu train-mtp`, or use the method 'ngram' or 'suffix'"
@@ -181,7 +181,11 @@ class Architecture:
         shape = replace(self.spec.shape(self.dtype, config), lora=config.enable_lora)
         return with_weight_formats(shape, self.scheme, config)
 
-    def _suits_rotation(self, drafts: SpeculativeConfig, scheme: IntegerScheme) -> bool:
+    def suits_rotation(self, drafts: SpeculativeConfig) -> bool:
+        """False if the checkpoint's hidden states are rotated in a way that this head cannot read."""
+        scheme = self.scheme
+        if not (isinstance(scheme, IntegerScheme) and scheme.rotated):
+            return True
         if drafts.method != "mtp":
             return not drafts.has_head
         if drafts.model:

@@ -9,6 +9,8 @@ from npu_runtime.errors import ConfigError
 from npu_runtime.validation import Settings, choose_from
 
 MAX_DEPTH = 15
+USUAL_HEAD_DEPTH = 3
+AUTO = "auto"
 
 
 class Method(NamedTuple):
@@ -20,6 +22,8 @@ class Method(NamedTuple):
 
 
 METHODS = {
+    # Once the checkpoint is known, speculation/auto.py adds a head to this lookup.
+    AUTO: Method(proposer="suffix:SuffixProposer"),
     "mtp": Method(head="mtp:load_trained", built_in_head="mtp:load_built_in"),
     "eagle": Method(head="eagle:load"),
     "eagle3": Method(head="eagle:load_version_3"),
@@ -47,6 +51,19 @@ class SpeculativeConfig(Settings):
     def has_head(self) -> bool:
         return METHODS[self.method].proposer is None
 
+    @property
+    def lookup(self) -> str | None:
+        """Where the code is that drafts on the host."""
+        return METHODS[self.method].proposer
+
+    @property
+    def most_head_drafts(self) -> int:
+        """Each costs a pass of the head. Beside a lookup, the deepest steps are left to that lookup."""
+        if not self.has_head:
+            return 0
+        asked = self.num_speculative_tokens or USUAL_HEAD_DEPTH
+        return min(asked, USUAL_HEAD_DEPTH) if self.lookup and self.adaptive_depth else asked
+
     @field_validator("method")
     @classmethod
     def _spell_method(cls, method: str) -> str:
@@ -61,8 +78,16 @@ class SpeculativeConfig(Settings):
         method = METHODS[self.method]
         if not (self.model or method.proposer or method.built_in_head):
             raise ValueError(f"method {self.method!r} needs 'model', the head's folder or Hugging Face id")
-        if self.model and not method.head:
+        if self.model and not method.head and self.method != AUTO:
             raise ValueError(f"method {self.method!r} takes no 'model'")
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise ValueError("'prompt_lookup_min' must not exceed 'prompt_lookup_max'")
         return self
+
+
+class HeadWithLookup(SpeculativeConfig):
+    """What `auto` becomes where there is a head. `method` is then the kind of that head."""
+
+    @property
+    def lookup(self) -> str | None:
+        return METHODS[AUTO].proposer

@@ -66,7 +66,8 @@ def compare_graph_with_eager(llm: Subject, lora_name: str | None = None) -> tupl
         scored = (step.sampling.num_logprobs.cpu() >= 0).tolist()
         # Of each sequence that is no padding, the first row, which no draft can change.
         width = 1 + step.depth
-        for row in (row * width for row, context in enumerate(step.host_context_lens) if context > width):
+        contexts = step.host_context_lens[: len(step.host_context_lens) - step.num_prefills]
+        for row in (row * width for row, context in enumerate(contexts) if context > width):
             columns = (LOGPROB_COLUMN if scored[row] else TOKEN_COLUMN) + 1
             agreements[variant].append(bool(same[row, :columns].all()))
         return replayed

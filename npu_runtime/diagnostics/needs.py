@@ -47,18 +47,22 @@ def step_needs(outline: Outline, load: Load) -> Needs:
     # A state is read once, and written after each token, since any draft may be the last accepted.
     state_bytes = len(spec.state_layers) * (sizes.matrices + sizes.conv_window)
     parts.append(Needs(streams * (1 + queries) * state_bytes))
-    for draft in range(load.depth):
-        parts += _matmul_needs(outline, outline.head_matmuls, streams, load.streams)
-        # A head's first pass pairs the last token with the position before it.
-        context = load.context - 1 + draft
+    limits = outline.blueprint.limits
+    # For each pass of the head: its tokens for a stream, and their context. A head pairs each token with the
+    # position before it.
+    passes = [(1, load.context - 1 + draft) for draft in limits.head_drafts(load.depth)]
+    if limits.head_guesses and load.depth:
+        passes.append((queries, load.context + load.depth))
+    for index, (tokens, context) in enumerate(passes):
+        parts += _matmul_needs(outline, outline.head_matmuls, streams * tokens, load.streams * tokens)
         # It has the window of the model's first block table.
         context = min(context, spec.windows[0] or context)
         if spec.head:
             block_bytes = sizes.head_kv - (sizes.index_keys if spec.head.kv.index_size else 0)
-            parts.append(_attention_needs(outline, spec.head.kv, block_bytes, streams, 1, context))
+            parts.append(_attention_needs(outline, spec.head.kv, block_bytes, streams, tokens, context))
             # Later passes may reuse the first one's positions.
-            if draft == 0:
-                parts.append(_indexer_needs(outline, spec.head.kv, streams, 1, context))
+            if index == 0:
+                parts.append(_indexer_needs(outline, spec.head.kv, streams, tokens, context))
     return Needs(*map(sum, zip(*parts, strict=True)))
 
 

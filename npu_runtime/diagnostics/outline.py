@@ -29,6 +29,7 @@ from npu_runtime.platforms.traits import Footprint, Traits
 from npu_runtime.runner.blueprint import Blueprint, cache_spec_of
 from npu_runtime.runner.cache_sizing import CacheSizer
 from npu_runtime.runner.caches import measure_bytes
+from npu_runtime.speculation.auto import resolve_auto
 from npu_runtime.speculation.head_files import HeadFiles
 
 
@@ -202,6 +203,7 @@ class Outline:
     """The layers of rank 0."""
 
     def __init__(self, config: EngineConfig, architecture: Architecture) -> None:
+        config = resolve_auto(config, architecture, AbsentTensors(architecture.dtype))
         self.shape = architecture.shape(config)
         self.traits = traits = create_traits(config.on_device(0), self.shape)
         self.blueprint = Blueprint(architecture.spec, traits)

@@ -32,6 +32,8 @@ class CacheManager:
         self._states = StateSlots(layout, self._slots, self._index, self.commands)
         # For each running sequence, by block table: the blocks before this column have been freed.
         self._first_columns: dict[Sequence, list[int]] = {}
+        # The sequences whose state slots are already those of the step after the one to be committed.
+        self._turned_ahead: set[Sequence] = set()
 
     @property
     def usage(self) -> float:
@@ -76,7 +78,7 @@ class CacheManager:
     def grow(self, sequence: Sequence, ahead: int = 0) -> bool:
         """Gives a sequence the blocks for its next step, and returns whether they fit.
 
-        With `ahead` of 1, the blocks are for the step that follows the step in flight.
+        With `ahead`, the blocks are for the step after the one in flight, which may add that many tokens.
         """
         if not self._has_windows:
             return self._grow_single_table(sequence, ahead)
@@ -105,23 +107,23 @@ class CacheManager:
             sequence.num_computed = end
             if end % size < end - begin:
                 self._finish_blocks(sequence, begin, end)
-            if end - begin > 1 and sequence.state_slots:
-                # The step wrote the state after each of its tokens to the next slot. The state after the
-                # last accepted one becomes the current state, and rejected drafts need no undoing.
-                slots = sequence.state_slots
-                accepted = end - begin - 1
-                sequence.state_slots = slots[accepted:] + slots[:accepted]
-                sequence.mark_changed()
+            if end - begin > 1 and sequence not in self._turned_ahead:
+                _turn_state_slots(sequence, end - begin - 1)
+        self._turned_ahead.clear()
+
+    def accept_ahead(self, sequence: Sequence, accepted: int) -> None:
+        """Readies the state for the next step, before the step that accepted these drafts is committed."""
+        self._copy_state_at_boundary(sequence, sequence.num_computed, sequence.num_computed + 1 + accepted)
+        _turn_state_slots(sequence, accepted)
+        self._turned_ahead.add(sequence)
 
     def prepare_to_run_ahead(self, sequences: list[Sequence]) -> None:
         """Copies the states that the step in flight leaves at a block boundary.
 
         The next step of these sequences overwrites those states before the step in flight is committed.
         """
-        size = self.layout.block_size
         for sequence in sequences if self.keeps_states else ():
-            if (sequence.num_computed + 1) % size == 0:
-                self._states.copy_answer_state(sequence, sequence.num_computed + 1, sequence.state_slots[0])
+            self._copy_state_at_boundary(sequence, sequence.num_computed, sequence.num_computed + 1)
 
     def release(self, sequence: Sequence) -> None:
         self._states.release(sequence)
@@ -228,6 +230,21 @@ class CacheManager:
         """Publishes the blocks that a decode step has filled, and keeps the state at their end."""
         self._publish_blocks(sequence, begin, end)
         if self.keeps_states:
-            boundary = end - end % self.layout.block_size
-            self._states.copy_answer_state(sequence, boundary, sequence.state_slots[boundary - begin - 1])
+            self._copy_state_at_boundary(sequence, begin, end)
             self._states.publish_answer_state(sequence)
+
+    def _copy_state_at_boundary(self, sequence: Sequence, begin: int, end: int) -> None:
+        """If a step from `begin` to `end` reaches the end of a block, copies the state there, once."""
+        boundary = end - end % self.layout.block_size
+        if self.keeps_states and boundary > begin:
+            self._states.copy_answer_state(sequence, boundary, sequence.state_slots[boundary - begin - 1])
+
+
+def _turn_state_slots(sequence: Sequence, accepted: int) -> None:
+    """Makes the state after the last accepted draft the current one.
+
+    A step writes the state after each of its tokens to the next slot, so rejected drafts need no undoing.
+    """
+    if slots := sequence.state_slots:
+        sequence.state_slots = slots[accepted:] + slots[:accepted]
+        sequence.mark_changed()

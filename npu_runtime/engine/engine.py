@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from operator import add
@@ -14,8 +14,10 @@ from npu_runtime.checkpoint.checkpoint import Checkpoint
 from npu_runtime.checkpoint.download import checkpoint_folder
 from npu_runtime.config import EngineConfig
 from npu_runtime.engine.cache_manager import CacheManager
+from npu_runtime.engine.draft_plan import DraftPlan
 from npu_runtime.engine.intake import Intake
 from npu_runtime.engine.matchers import MatcherPool
+from npu_runtime.engine.overlap import give_next_tokens, move_past_drafts, rows_in
 from npu_runtime.engine.pacer import Arrivals, Load, Pacer
 from npu_runtime.engine.request import Request
 from npu_runtime.engine.routing import choose_replica
@@ -67,6 +69,7 @@ class _InFlightStep(NamedTuple):
     load: Load
     prefill_tokens: int
     started: float
+    plan: DraftPlan | None  # None if no drafts were looked for
 
 
 class Engine:
@@ -113,7 +116,8 @@ class Engine:
             )
             for _ in range(config.data_parallel_size)
         ]
-        self.speculator = Speculator(config.speculative_config, self.runner)
+        self._requests: dict[Sequence, Request] = {}
+        self.speculator = Speculator(self.runner, self._requests)
         self._pacer = Pacer(limits.max_num_batched_tokens)
         self._tower_turns = self._create_tower_turns()
         self._arrivals = Arrivals()
@@ -123,7 +127,6 @@ class Engine:
         self.is_offline = False
         # Taking the load resets it, so the tokens of the profile run and the captures do not count.
         self.expert_tokens = [0] * len(self.runner.take_expert_load())
-        self._requests: dict[Sequence, Request] = {}
         self._scheduler_of: dict[Sequence, Scheduler] = {}
         if config.world_size > 1:
             logger.info("%s", describe_layout(config, self.runner.dispatch))
@@ -290,7 +293,7 @@ class Engine:
 
     def _run(self, batches: list[Batch], load: Load, in_flight: _InFlightStep | None) -> list[Request]:
         try:
-            in_flight = in_flight or self._launch(batches, load, self.speculator.prepare(batches))
+            in_flight = in_flight or self._launch(batches, load, self.speculator.plan(batches))
             samples = self._complete(in_flight)
         except UnavailableError as loss:
             return self._fail_everything(loss)
@@ -299,8 +302,9 @@ class Engine:
             return self._fail_all(batches, NpuError(f"the engine failed in a step of this request: {cause}"))
         advanced: list[Request] = []
         for scheduler, batch, batch_samples in zip(self._schedulers, batches, samples, strict=True):
-            advanced += self._advance(scheduler, batch, batch_samples)
-        self.speculator.record([batch_samples.token_ids for batch_samples in samples])
+            advanced += self._advance(scheduler, batch, batch_samples, in_flight.plan)
+        if in_flight.plan:
+            self.speculator.record(in_flight.plan, samples)
         return advanced
 
     def _load(self) -> Load:
@@ -315,39 +319,45 @@ class Engine:
         allowance = self._pacer.allowance(load)
         return [scheduler.schedule(allowance) for scheduler in self._schedulers], load
 
-    def _launch(self, batches: list[Batch], load: Load, depth: int) -> _InFlightStep:
+    def _launch(self, batches: list[Batch], load: Load, plan: DraftPlan | None) -> _InFlightStep:
         # A chunk of one token fits a decode graph, so it does not count as a prefill.
         prefills = [each.num_tokens - len(each.decoding) for each in batches if each.num_tokens > len(each)]
-        step = _InFlightStep(batches, load, max(prefills, default=0), time.perf_counter())
+        step = _InFlightStep(batches, load, max(prefills, default=0), time.perf_counter(), plan)
         self._pacer.count(load, step.prefill_tokens)
-        self.replicas.launch(batches, depth)
+        self.replicas.launch(plan.batches if plan else batches, plan.depth if plan else 0)
         return step
 
     def _complete(self, step: _InFlightStep) -> list[Samples]:
         """Prepares the next step while this one runs, and launches it as soon as this one's tokens are in."""
+        drafts = step.plan.most_drafts if step.plan else 0
         try:
-            following = self._schedule_ahead(step.batches) if self.runner.platform.is_asynchronous else []
+            following = (
+                self._schedule_ahead(step.batches, drafts) if self.runner.platform.is_asynchronous else []
+            )
             # By replica: for each row of the next step, the row of this step that samples its token.
-            source_rows = list(map(_rows_in, step.batches, following))
-            if following:
+            source_rows = list(map(rows_in, step.batches, following))
+            # Without drafts in either step, the next one's positions are known already.
+            is_plain = bool(following) and not drafts and self.speculator.skips_drafts()
+            if is_plain:
                 self.replicas.prepare(following)
         finally:
             samples = self.replicas.collect()
         self._pacer.record(step.load, step.prefill_tokens, time.perf_counter() - step.started)
-        for batch, rows, sampled in zip(following, source_rows, samples, strict=False):
-            batch.token_ids = [sampled.token_ids[row][0] for row in rows]
-            if min(batch.token_ids, default=0) < 0:
-                # A request without a token is about to fail, so any valid token will do.
-                batch.token_ids = [max(token_id, 0) for token_id in batch.token_ids]
-        # A sequence that stops now computes one row in vain, but no step is run for such rows alone.
-        if any(map(_has_unfinished_rows, following)):
-            self._in_flight = self._launch(following, self._load(), 0)
+        samples = self.speculator.collect(step.plan, samples)
+        if is_plain:
+            if give_next_tokens(following, source_rows, samples):
+                self._in_flight = self._launch(following, self._load(), None)
+        elif following:
+            caches = [scheduler.cache for scheduler in self._schedulers]
+            if unappended := move_past_drafts(following, source_rows, samples, caches):
+                plan = self.speculator.plan(following, unappended)
+                self._in_flight = self._launch(following, self._load(), plan)
         return samples
 
-    def _schedule_ahead(self, running: list[Batch]) -> list[Batch]:
+    def _schedule_ahead(self, running: list[Batch], drafts: int) -> list[Batch]:
         """Only whole graphs overlap, since launching any other step would hold back this step's tokens."""
         is_eager = (running[0] or self.runner.in_lockstep) and not self.runner.has_replayed
-        if is_eager or self.speculator.depth or any(batch.chunks for batch in running):
+        if is_eager or any(batch.chunks for batch in running):
             return []
         # The tower runs only while no step is in flight.
         if self._tower_turns and self._tower_turns.has_work:
@@ -358,15 +368,17 @@ class Engine:
         allowance = self._pacer.allowance(self._load())
         batches = []
         for scheduler in self._schedulers:
-            batch = scheduler.schedule_ahead(allowance)
+            batch = scheduler.schedule_ahead(allowance, drafts)
             if batch is None:
                 return []
             batches.append(batch)
-        return batches if any(batches) and self.speculator.skips_drafts() else []
+        return batches if any(batches) else []
 
-    def _advance(self, scheduler: Scheduler, batch: Batch, samples: Samples) -> list[Request]:
+    def _advance(
+        self, scheduler: Scheduler, batch: Batch, samples: Samples, plan: DraftPlan | None
+    ) -> list[Request]:
         """Gives each request its tokens, and commits the step."""
-        token_ids, scores, prompt_scores = samples
+        token_ids, scores, prompt_scores, _ = samples
         sampled = list(enumerate(batch.decoding))
         advanced = []
         for row, chunk in enumerate(batch.chunks, start=len(sampled)):
@@ -390,7 +402,7 @@ class Engine:
             new_ids = token_ids[row]
             try:
                 if len(new_ids) > 1 or new_ids[0] < 0 or row in scores or request.matcher:
-                    self._append_each(request, new_ids, scores.get(row))
+                    self._append_each(request, new_ids, scores.get(row), plan)
                 else:
                     request.append(new_ids[0], None)
             except (KeyboardInterrupt, SystemExit):
@@ -406,14 +418,19 @@ class Engine:
         return advanced
 
     def _append_each(
-        self, request: Request, token_ids: list[int], scores: list[list[ScoredToken]] | None
+        self,
+        request: Request,
+        token_ids: list[int],
+        scores: list[list[ScoredToken]] | None,
+        plan: DraftPlan | None,
     ) -> None:
         """Appends a row's tokens, and removes from `token_ids` those that the constraints rule out."""
+        assumed = plan.allowed.get(request.sequence) if plan else None
         for place, token_id in enumerate(token_ids):
             if token_id < 0:
-                self._retry_or_fail(request)
+                self._retry_or_fail(request, had_drafts=bool(plan and plan.has_drafts_for(request.sequence)))
                 return
-            if place and not request.keeps_free_sample(token_id):
+            if place and assumed and not request.keeps_sample(token_id, assumed[place]):
                 del token_ids[place:]
                 return
             request.append(token_id, scores[place] if scores else None)
@@ -422,9 +439,9 @@ class Engine:
             if request.matcher:
                 self._matchers.follow(request)
 
-    def _retry_or_fail(self, request: Request) -> None:
+    def _retry_or_fail(self, request: Request, had_drafts: bool) -> None:
         """Handles logits that are not finite. A draft may be to blame, and a recomputation has no drafts."""
-        if self.speculator.depth:
+        if had_drafts:
             self._scheduler_of[request.sequence].preempt(request.sequence)
         else:
             self._fail(request, NpuError("the model's logits for this request are not finite"))
@@ -466,16 +483,3 @@ def _error_of(cause: BaseException) -> NpuError:
         return cause
     logger.error("a token could not be added to its answer", exc_info=cause)
     return NpuError(f"the engine failed on this request's answer: {cause}")
-
-
-def _rows_in(running: Batch, following: Batch) -> Iterable[int]:
-    """The row in `running` of each sequence of `following`."""
-    if following.decoding == running.decoding:
-        return range(len(running))
-    rows = {sequence: row for row, sequence in enumerate(running.decoding)}
-    return [rows[sequence] for sequence in following.decoding]
-
-
-def _has_unfinished_rows(batch: Batch) -> bool:
-    pairs = zip(batch.decoding, batch.token_ids, strict=True)
-    return any(token_id not in sequence.stop_token_ids for sequence, token_id in pairs)

@@ -109,16 +109,19 @@ class Request:
             output.token_ids += sequence.token_ids[self._num_released :]
             self._num_released = length
 
-    def keeps_free_sample(self, token_id: int) -> bool:
-        """Whether a token that was sampled without the request's constraints may be kept.
+    def keeps_sample(self, token_id: int, assumed: int | None) -> bool:
+        """Whether to keep a token that followed a draft. It was chosen from `assumed`, or from all tokens.
 
-        The rows after a draft are sampled that way. If a greedy sample is allowed, it is also the best of the
-        allowed tokens.
+        If a greedy choice from all tokens is allowed, it is also the best of the allowed ones.
         """
-        sequence = self.sequence
-        return sequence.allowed is None or (
-            sequence.can_use_drafts and not self._awaits_matcher and bool(sequence.allowed >> token_id & 1)
-        )
+        allowed = self.sequence.allowed
+        if allowed is None:
+            return True
+        if self._awaits_matcher:
+            return False
+        if assumed is None:
+            return self.sequence.params.temperature == 0 and bool(allowed >> token_id & 1)
+        return assumed == allowed
 
     def constrain(self, allowed: int) -> None:
         self.sequence.allowed = self._budget.narrow(allowed) if self._budget else allowed

@@ -133,9 +133,10 @@ class Scheduler:
         token_ids = [sequence.token_ids[-1] for sequence in decoding]
         return Batch(decoding, positions, token_ids, chunks, self.cache.commands)
 
-    def schedule_ahead(self, prefill_tokens: int) -> Batch | None:
-        """The step after the one in flight, which must have no chunks and no drafts. It lacks its token ids.
+    def schedule_ahead(self, prefill_tokens: int, drafts: int = 0) -> Batch | None:
+        """The step after the one in flight, which must have no chunks, and up to `drafts` for a sequence.
 
+        The batch lacks its token ids, and its positions hold if no draft is accepted.
         Returns None if it has to wait for that step: for a grammar's next tokens, a preemption or a prefill.
         """
         decoding = self.decoding.copy()
@@ -145,10 +146,11 @@ class Scheduler:
                 return None
             if sequence.num_computed + 2 >= sequence.max_length:
                 _vacate_row(decoding, sequence)
-            elif sequence.num_computed + 1 >= sequence.capacity:
+            elif sequence.num_computed + 1 + drafts >= sequence.capacity:
                 outgrowing.append(sequence)
         for sequence in outgrowing:
-            if not self.cache.grow(sequence, ahead=1):
+            ahead = min(1 + drafts, sequence.max_length - 1 - len(sequence.token_ids))
+            if not self.cache.grow(sequence, ahead):
                 return None
         if prefill_tokens and (self.prefilling or self._admit_first(self.waiting)):
             return None

@@ -103,6 +103,10 @@ class StateSlots:
         kept = self._kept[sequence]
         if kept.copied_at >= position:
             return
+        if kept.unpublished_slot is not None:
+            # One step has passed two boundaries.
+            self._pool.release(kept.unpublished_slot)
+            kept.unpublished_slot = None
         # The next turn of a chat needs the state at the prompt's end, however long the answer takes.
         for key in kept.prompt_keys:
             self._pool.touch(key)
@@ -120,7 +124,9 @@ class StateSlots:
     def publish_answer_state(self, sequence: Sequence) -> None:
         """Call once the step that computed the copied state has succeeded."""
         kept = self._kept[sequence]
-        kept.answer_key = self._publish_copy(sequence, kept)
+        # A copy that was made ahead may lie past a stop string.
+        if kept.copied_at <= sequence.num_computed:
+            kept.answer_key = self._publish_copy(sequence, kept)
 
     def give_up_resume_states(self, until: Callable[[], bool]) -> bool:
         """Makes held states evictable one by one, and returns whether `until` became true.

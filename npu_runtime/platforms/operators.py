@@ -421,11 +421,16 @@ class Operators(ABC):
         """Returns each row's best token. `token_ids` names the columns of a reduced vocabulary."""
 
     @abstractmethod
+    def guess(self, logits: Tensor, token_ids: Tensor | None) -> Tensor:
+        """Returns float32 [T, 2]: each row's token as `likeliest` finds it, and its probability."""
+
+    @abstractmethod
     def accept(self, token_ids: Tensor, sampled: Tensor, depth: int) -> Tensor:
         """Verifies drafts. Each sequence has 1 + `depth` rows in `token_ids` and in `sampled`.
 
         A row keeps its sampled token if every draft up to it equals the token sampled one row earlier.
-        Any other row becomes REJECTED, or REJECTED_NO_TOKEN.
+        Any other row becomes REJECTED, or REJECTED_NO_TOKEN. `sampled` may go on with the tokens of
+        sequences that have no drafts, and those are kept.
         """
 
     @abstractmethod

@@ -20,8 +20,6 @@ from npu_runtime.step import EVERY_OPTION, SamplingOptions
 logger = logging.getLogger(__name__)
 
 UNLIMITED = sys.maxsize
-# The default depth of speculation where each further draft is costly.
-USUAL_HEAD_DEPTH = 3
 # No platform turns down a matrix for having this many rows and columns.
 _PLAIN_WIDTH = 32
 _OF_DECODER_LAYERS = ("rms_norm", "add_rms_norm", "swiglu", "rotary")
@@ -200,6 +198,8 @@ class Traits(ABC):
     copies_tied_head = False
     # Whether the embedding and the logit head may be int8. One scale for a whole token costs logits most.
     int8_vocabulary = False
+    # Whether a draft head that is stored apart from a 16-bit model is rounded to int8 while it loads.
+    quantises_draft_heads = False
     # Whether the device multiplies by 4-bit weights. If not, `fit` requantises them, and `int4` means int8.
     holds_int4 = True
     # Whether the kernels of an int8 cache always find their own scales, and spread the keys' outliers.

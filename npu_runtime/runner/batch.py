@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections import deque
+from collections import abc, deque
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
@@ -10,6 +10,8 @@ from typing import NamedTuple
 from npu_runtime.sampling.params import SamplingParams
 
 NO_SEAT = -1
+# The rows after a step's drafts may be sampled under this many different sets of allowed tokens.
+MOST_DRAFT_MASKS = 32
 # No two sequences ever have the same revision, and none has 0.
 _next_revision = count(1).__next__
 
@@ -40,7 +42,6 @@ class Sequence:
     max_length: int = sys.maxsize  # it ends with this many tokens, if not before
     leader: "Sequence | None" = None  # another answer to the same prompt, which computes that prompt first
     allowed: int | None = None  # if its next token is constrained, a bit for each token that it may be
-    drafts: list[int] = field(default_factory=list)  # the host's guess at the next tokens
     # For prompt logprobs: the positions whose logits have yet to score the prompt token after them.
     unscored: range = range(0)
     num_prompt_logprobs: int = 0  # how many of the likeliest tokens to report at each of those
@@ -89,11 +90,6 @@ class Sequence:
         """A prefill must compute each position whose logits are needed, and so always the last one."""
         return self.unscored.start if self.unscored else len(self.token_ids) - 1
 
-    @property
-    def can_use_drafts(self) -> bool:
-        """A constraint changes every random draw, but a greedy choice only if it rules that token out."""
-        return self.allowed is None or self.params.temperature == 0
-
 
 class Chunk(NamedTuple):
     """The tokens of a prefill that one step computes. After a preemption, they include the answer so far."""
@@ -117,6 +113,16 @@ class Chunk(NamedTuple):
         """The positions whose logits give prompt logprobs. Ask before the request is given those."""
         unscored = self.sequence.unscored
         return range(max(self.begin, unscored.start), min(self.end, unscored.stop))
+
+
+class RowDrafts(NamedTuple):
+    """What follows the first token of a decoding row."""
+
+    token_ids: abc.Sequence[int] = ()  # up to the step's depth; a head fills in the rest
+    # Above zero, this is a further row of its sequence, and earlier rows hold this many of its tokens.
+    place: int = 0
+    # For a constrained sequence: the set of tokens that each of the row's samples is chosen from, or None.
+    allowed: abc.Sequence[int | None] = ()
 
 
 class ClearState(NamedTuple):
@@ -149,6 +155,8 @@ class Batch:
     # The cache manager's own queue. Each command leaves it once it is carried out, so none is lost with a
     # batch that fails or is never launched.
     cache_commands: deque[CacheCommand] = field(default_factory=deque)
+    # Empty, or one for each decoding row. A sequence with more drafts than the step's depth has several rows.
+    drafts: list[RowDrafts] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.decoding) + len(self.chunks)
@@ -220,3 +228,5 @@ class Samples(NamedTuple):
     token_ids: list[list[int]]  # negative if the logits were not finite
     scores: ScoresByRow  # of the sampled tokens, for the rows that ask for logprobs
     prompt_scores: ScoresByRow  # of the prompt tokens that follow each chunk's `scored_positions`
+    # After a guess pass, for each token: the head's guess at the one after it, and that guess's probability.
+    guesses: abc.Sequence[list[list[float]]] = ()

@@ -34,10 +34,16 @@ class BlockTable:
         """Blanks the columns that steps from these positions on do not read. Their blocks may be freed."""
         for row, position in enumerate(positions):
             first = first_needed_block(position, self.window, self._block_size)
-            if first > self._first_columns[row]:
-                self.host[row, self._first_columns[row] : first] = PADDING_BLOCK
-                self._note_change(row, self._first_columns[row], first)
-                self._first_columns[row] = first
+            before = self._first_columns[row]
+            if first == before:
+                continue
+            if first > before:
+                self.host[row, before:first] = PADDING_BLOCK
+            else:
+                # The row held later drafts of the same sequence.
+                self.host[row, first:before] = self._sources[row][first:before]
+            self._note_change(row, min(first, before), max(first, before))
+            self._first_columns[row] = first
 
     def upload(self) -> None:
         if not self._changed:

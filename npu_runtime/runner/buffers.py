@@ -5,13 +5,14 @@ The buffers keep their contents. While a batch has the same rows, a step writes 
 
 from array import array
 from dataclasses import replace
-from itertools import compress, count
+from itertools import accumulate, compress, count, takewhile
 from operator import attrgetter, ne
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from npu_runtime.config import MAX_DEPTH
 from npu_runtime.runner.batch import Batch, Chunk, Sequence
 from npu_runtime.runner.block_table import BlockTable
 from npu_runtime.runner.seats import FLOAT_SETTINGS, INTEGER_SETTINGS, Seating, Seats
@@ -23,7 +24,7 @@ from npu_runtime.step import GREEDY, NO_ADAPTER, PADDING_SLOT, Purpose, Sampling
 _PER_TOKEN = ("token_ids", "next_token_ids", "positions", "slots", "active")
 _PER_SEQUENCE = ("query_ends", "query_lens", "context_lens", "state_slots")
 _PER_SAMPLED_ROW = ("last_rows", "row_slots", "history_places")
-_SAMPLING = ("seats", "lengths", *INTEGER_SETTINGS)
+_SAMPLING = ("seats", "ban_rows", "lengths", *INTEGER_SETTINGS)
 # A draft pass has one token for each sequence. Each pass has its own of the first fields, and all passes
 # share the second.
 _PER_PASS = ("positions", "slots", "context_lens")
@@ -39,13 +40,26 @@ class StepShape(NamedTuple):
     sequences: int
     context: int
     depth: int = 0
+    prefills: int = 0  # in a step with drafts, the sequences that have none
 
     @classmethod
     def of(cls, batch: Batch, depth: int) -> "StepShape":
         """The smallest that holds the batch. An empty batch gets one padding row."""
         sequences = max(len(batch), 1)
-        context = max([max(batch.positions, default=0) + 1, *(chunk.end for chunk in batch.chunks)])
-        return cls(max(batch.num_tokens, 1) + sequences * depth, sequences, context + depth, depth)
+        prefills = len(batch.chunks) if depth else 0
+        context = max([max(batch.positions, default=0) + 1 + depth, *(chunk.end for chunk in batch.chunks)])
+        tokens = max(batch.num_tokens, 1) + (sequences - prefills) * depth
+        return cls(tokens, sequences, context, depth, prefills)
+
+
+class PeerSizes(NamedTuple):
+    """The largest step among the replicas that share their experts."""
+
+    tokens: int = 0
+    rows: int = 0
+
+
+_ALONE = PeerSizes()
 
 
 class StepBuffers:
@@ -64,9 +78,15 @@ class StepBuffers:
         self._seats = seats
         self._shape = shape
         self._options = options
-        self._passes = shape.depth if limits.has_draft_head else 0
+        self._head_drafts = limits.head_drafts(shape.depth)
+        self._passes = len(self._head_drafts)
+        self._guesses = limits.head_guesses and shape.depth > 0
         self._slot_fields = ["slots", *(f"table {table} slots" for table in range(1, len(windows)))]
-        rows = shape.sequences * (1 + shape.depth)
+        # By row: how many of its tokens are sampled, and the first sampled row that they have.
+        self._widths = np.full(shape.sequences, 1 + shape.depth, np.int32)
+        self._widths[shape.sequences - shape.prefills :] = 1
+        self._first_samples = [0, *accumulate(self._widths.tolist())]
+        rows = self._first_samples[-1]
         pass_fields = [f"pass {index} {name}" for index in range(self._passes) for name in _PER_PASS]
         pass_fields += [f"passes {name}" for name in _OF_ALL_PASSES if self._passes]
         integer_shapes = {
@@ -115,14 +135,16 @@ class StepBuffers:
         self.upload(batch)
         return step
 
-    def write(self, batch: Batch, seating: Seating, purpose: Purpose, peer_tokens: int = 0) -> Step:
+    def write(self, batch: Batch, seating: Seating, purpose: Purpose, peers: PeerSizes = _ALONE) -> Step:
         """Writes all but the token ids, on the host. The last upload must have reached the device."""
         host = self._integers.host
         depth = self._shape.depth
         if seating is not self._seating:
             self._lay_out(batch, seating)
-        self._write_changed_rows(batch.sequences)
+        self._write_changed_rows(batch)
         self._write_positions(batch)
+        if batch.drafts and seating.options.banned:
+            self._write_draft_masks(batch)
         if seating.options.random:
             self._floats.host["uniform"][:] = uniforms(
                 self._random_keys, host["lengths"] - host["prompt_lens"]
@@ -138,36 +160,35 @@ class StepBuffers:
             **self._tensors,
             block_table=table.device,
             sampling=sampling,
-            peer_tokens=max(peer_tokens, self._query_ends[-1]),
+            peer_tokens=max(peers.tokens, self._query_ends[-1]),
             host_query_ends=self._query_ends,
             host_context_lens=context_lens,
             host_block_table=table.host,
             draft_passes=(),
+            guess_pass=None,
+            num_prefills=self._shape.prefills,
             images=(),
             other_tables=(),
             cut=None,
             window=table.window,
         )
-        if not self._passes and len(self._tables) == 1:
+        if not (self._passes or self._guesses) and len(self._tables) == 1:
             return step
         return replace(
             step,
-            draft_passes=tuple(self._write_pass(index, step, len(batch)) for index in range(self._passes)),
+            draft_passes=tuple(self._write_pass(index, step, peers) for index in range(self._passes)),
+            # A head turns by the plain positions.
+            guess_pass=replace(step, rotary_positions=None) if self._guesses else None,
             other_tables=tuple(self._on_table(index, step) for index in range(1, len(self._tables))),
         )
 
     def upload(self, batch: Batch) -> None:
         """Adds the token ids to what `write` wrote, and starts the copy to the device."""
-        depth = self._shape.depth
-        token_ids = batch.token_ids
-        if depth or batch.chunks:
-            token_ids = []
-            # Where a suggestion is too short, any token will do as a draft.
-            filler = [0] * depth
-            for sequence, token_id in zip(batch.decoding, batch.token_ids, strict=True):
-                token_ids += [token_id, *sequence.drafts, *filler][: 1 + depth]
+        token_ids = self._with_drafts(batch) if self._shape.depth else batch.token_ids
+        if batch.chunks:
+            token_ids = token_ids.copy()
             for sequence, begin, end in batch.chunks:
-                token_ids += sequence.token_ids[begin:end] + filler
+                token_ids += sequence.token_ids[begin:end]
         self._views["token_ids"][: self._real_tokens] = memoryview(array("i", token_ids))
         if self._limits.has_draft_head:
             self._write_next_tokens(batch)
@@ -175,6 +196,18 @@ class StepBuffers:
         self._floats.upload()
         for table in self._tables:
             table.upload()
+
+    def _with_drafts(self, batch: Batch) -> list[int]:
+        """The decoding rows' tokens. Where neither the host nor a head has a draft, any token will do."""
+        depth = self._shape.depth
+        made = self._head_drafts
+        token_ids = []
+        for row, token_id in enumerate(batch.token_ids):
+            known = batch.drafts[row].token_ids if batch.drafts else ()
+            first_placeholder = -1 - row * self._passes + made.start
+            token_ids += [token_id, *known]
+            token_ids += [first_placeholder - at if at in made else 0 for at in range(len(known), depth)]
+        return token_ids
 
     def _lay_out(self, batch: Batch, seating: Seating) -> None:
         """Writes what changes only with the rows."""
@@ -184,7 +217,7 @@ class StepBuffers:
         query_lens = host["query_lens"]
         query_ends = host["query_ends"]
         query_lens[:] = 1 + shape.depth
-        query_lens[len(batch.decoding) : rows] = [end - begin + shape.depth for _, begin, end in batch.chunks]
+        query_lens[len(batch.decoding) : rows] = [end - begin for _, begin, end in batch.chunks]
         np.cumsum(query_lens, out=query_ends)
         self._query_ends = tuple(query_ends.tolist())
         # For each token: its sequence's row, and its place among that row's tokens.
@@ -197,8 +230,12 @@ class StepBuffers:
             host[name][self._real_tokens :] = np.arange(shape.tokens - self._real_tokens)
         host["active"][:] = self._owners < rows
         if self._passes:
-            host["passes active"][:] = np.arange(shape.sequences) < rows
-        host["last_rows"][:] = np.arange(shape.tokens) if shape.depth else query_ends - 1
+            # For a head's passes, further rows and prefills are padding.
+            self._drafting_rows = len(set(batch.decoding))
+            host["passes active"][:] = np.arange(shape.sequences) < self._drafting_rows
+        # A row's samples are those of its last tokens.
+        to_tokens = (query_ends - self._first_samples[1:]).repeat(self._widths)
+        host["last_rows"][:] = np.arange(len(to_tokens)) + to_tokens
         if self._limits.max_loras:
             self._write_adapter_slots(batch)
         self._write_settings(seating)
@@ -215,19 +252,33 @@ class StepBuffers:
         """Copies each sampled row's settings from its seat."""
         host = self._integers.host
         seats = self._seats
-        real_seats = seating.sampling_seats.repeat(1 + self._shape.depth)
+        real_seats = seating.sampling_seats.repeat(self._widths[: len(seating.sampling_seats)])
         row_seats = host["seats"]
         row_seats[:] = seats.spare
         row_seats[: len(real_seats)] = real_seats
+        host["ban_rows"][:] = row_seats
         for name, values in zip(INTEGER_SETTINGS, seats.integers.take(row_seats, axis=1), strict=True):
             host[name][:] = values
         for name, values in zip(FLOAT_SETTINGS, seats.floats.take(row_seats, axis=1), strict=True):
             self._floats.host[name][:] = values
         self._random_keys = seats.random_keys.take(row_seats)
 
-    def _write_changed_rows(self, sequences: list[Sequence]) -> None:
+    def _write_draft_masks(self, batch: Batch) -> None:
+        views = self._views
+        for row, (sequence, drafts) in enumerate(zip(batch.decoding, batch.drafts, strict=True)):
+            for sample, allowed in enumerate(drafts.allowed, start=self._first_samples[row]):
+                views["ban_until"][sample] = 0 if allowed is None else views["lengths"][sample] + 1
+                if allowed is not None:
+                    views["ban_rows"][sample] = self._seats.ban_row(sequence.seat, allowed)
+
+    def _write_changed_rows(self, batch: Batch) -> None:
         """Writes the blocks and state slots of the rows whose sequence has changed. Few do in a step."""
+        sequences = batch.sequences
         revisions = list(map(_revision_of, sequences))
+        places = {row: drafts.place for row, drafts in enumerate(batch.drafts) if drafts.place}
+        for row, place in places.items():
+            # A further row has other state slots than its sequence's first, so it needs a number of its own.
+            revisions[row] = -(revisions[row] * (1 + MAX_DEPTH) + place)
         revisions += [0] * (self._shape.sequences - len(sequences))
         for row in compress(count(), map(ne, revisions, self._revisions)):
             if not revisions[row]:
@@ -239,15 +290,15 @@ class StepBuffers:
             for table, blocks in zip(self._tables, sequence.block_tables, strict=True):
                 table.write(row, blocks)
             if sequence.state_slots:
-                self._write_state_slots(row, sequence.state_slots)
+                self._write_state_slots(row, sequence.state_slots[places.get(row, 0) :])
         self._revisions = revisions
 
     def _write_state_slots(self, row: int, slots: tuple[int, ...]) -> None:
         """A sequence's first token overwrites its current state, and each draft takes its next slot."""
         host = self._integers.host
-        per_row = 1 + self._shape.depth
+        first, end = self._first_samples[row : row + 2]
         host["state_slots"][row] = slots[0]
-        host["row_slots"][row * per_row : (row + 1) * per_row] = slots[:per_row]
+        host["row_slots"][first:end] = slots[: end - first]
 
     def _write_positions(self, batch: Batch) -> None:
         """Writes each token's position, and where its key and value go in each block table."""
@@ -293,8 +344,9 @@ class StepBuffers:
         for name, table in zip(self._slot_fields, self._tables, strict=True):
             host[name][:real] = table.slots(self._owners[:real], host["positions"][:real])
         if self._shape.depth:
-            np.add(host["positions"], 1, out=host["lengths"])
-            host["history_places"][:] = host["seats"] * self._seats.history.shape[1] + host["positions"]
+            sampled_positions = host["positions"].take(host["last_rows"])
+            np.add(sampled_positions, 1, out=host["lengths"])
+            host["history_places"][:] = host["seats"] * self._seats.history.shape[1] + sampled_positions
         else:
             host["lengths"][:] = host["context_lens"]
 
@@ -314,14 +366,17 @@ class StepBuffers:
             if not chunk.samples:
                 following[end - 1] = chunk.sequence.token_ids[chunk.end]
         if self._passes:
-            host["passes token_ids"][:] = host["token_ids"][:: 1 + self._shape.depth]
+            # The first pass starts from the token before the first draft that the head makes.
+            starts = host["token_ids"][self._head_drafts.start :: 1 + self._shape.depth]
+            host["passes token_ids"][: self._drafting_rows] = starts[: self._drafting_rows]
 
-    def _write_pass(self, index: int, step: Step, rows: int) -> Step:
-        """A draft head's first pass pairs a sequence's last token with the position before it."""
+    def _write_pass(self, index: int, step: Step, peers: PeerSizes) -> Step:
+        """A draft head pairs each token with the position before it."""
+        rows = self._drafting_rows
         host = self._integers.host
         device = self._integers.device
         positions, slots, context_lens = (host[f"pass {index} {name}"] for name in _PER_PASS)
-        positions[:rows] = np.maximum(self._begins[:rows] - 1, 0) + index
+        positions[:rows] = np.maximum(self._begins[:rows] - 1 + self._head_drafts.start, 0) + index
         positions[rows:] = 0
         slots[:rows] = self._tables[0].slots(np.arange(rows), positions[:rows])
         slots[rows:] = np.arange(len(slots) - rows)
@@ -329,6 +384,7 @@ class StepBuffers:
         return replace(
             step,
             depth=0,
+            num_prefills=0,
             token_ids=device["passes token_ids"],
             active=device["passes active"],
             query_ends=device["passes query_ends"],
@@ -337,7 +393,7 @@ class StepBuffers:
             rotary_positions=None,
             slots=device[f"pass {index} slots"],
             context_lens=device[f"pass {index} context_lens"],
-            peer_tokens=step.peer_tokens // (1 + step.depth),
+            peer_tokens=max(peers.rows, len(positions)),
             host_query_ends=tuple(range(1, len(positions) + 1)),
             host_context_lens=tuple(context_lens.tolist()),
         )
@@ -351,6 +407,20 @@ def describe_step(
     depth: int = 0,
     windows: tuple[int, ...] = (0,),
 ) -> Step:
-    """A step of exactly these chunks, in buffers of its own. By default it has the options that they use."""
+    """A step of exactly these chunks, in buffers of its own. By default it has the options that they use.
+
+    With a depth, the first chunks that have one token decode, and get drafts.
+    """
     batch = Batch(chunks=chunks)
-    return StepBuffers(seats, StepShape.of(batch, depth), options, windows).fill(batch, purpose)
+    seating = seats.prepare(batch)
+    if depth:
+        single = list(takewhile(lambda chunk: chunk.end - chunk.begin == 1, chunks))
+        batch = Batch(chunks=chunks[len(single) :])
+        for sequence, begin, _ in single:
+            batch.decoding.append(sequence)
+            batch.positions.append(begin)
+            batch.token_ids.append(sequence.token_ids[begin])
+    buffers = StepBuffers(seats, StepShape.of(batch, depth), options, windows)
+    step = buffers.write(batch, seating, purpose)
+    buffers.upload(batch)
+    return step

@@ -14,7 +14,7 @@ from npu_runtime.runner.limits import Limits
 from npu_runtime.step import SamplingOptions
 
 _DEPTHS = (0, 1, 2, 3, 5, 7, 11, 15)
-# With less room than this for each depth, only zero and the deepest are used.
+# With less room than this for each depth, only zero and one other are used.
 _LEAST_GRAPHS_PER_DEPTH = 8
 
 
@@ -34,7 +34,9 @@ def plan_depths(traits: Traits, limits: Limits) -> list[int]:
     deepest = limits.max_depth
     depths = [*(depth for depth in _DEPTHS if depth < deepest), deepest]
     has_room = traits.max_graphs // 2 >= (len(depths) - 1) * _LEAST_GRAPHS_PER_DEPTH and not traits.compiles
-    return depths if settings and settings.adaptive_depth and has_room else sorted({0, deepest})
+    if settings and settings.adaptive_depth and has_room:
+        return depths
+    return sorted({0, limits.head_depth or deepest})
 
 
 def allowed_depths(

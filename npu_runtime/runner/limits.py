@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from npu_runtime.config import EngineConfig, SpeculativeConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.delta_net import DeltaNetSpec
+from npu_runtime.layers.latent_attention import LatentAttentionSpec
 from npu_runtime.models.spec import DecoderSpec
-from npu_runtime.platforms.traits import USUAL_HEAD_DEPTH, Traits
+from npu_runtime.platforms.traits import Traits
 
 _USUAL_DEPTH = 11
+_USUAL_RECURRENT_DEPTH = 3
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,8 @@ class Limits:
     vocab_size: int
     max_depth: int = 0  # the most drafts for one sequence in a step
     max_verified_tokens: int = 0  # the most tokens in a step with drafts
-    has_draft_head: bool = False
+    head_depth: int = 0  # the deepest step in which a draft head makes drafts
+    head_guesses: bool = False  # whether the head makes its first draft at the end of the step before
     max_loras: int = 0  # the slots for LoRA adapters
     has_mrope: bool = False  # whether images shift the positions for RoPE
 
@@ -29,6 +32,14 @@ class Limits:
     def max_positions(self) -> int:
         """Drafts may reach past the longest sequence."""
         return self.max_model_len + self.max_depth
+
+    @property
+    def has_draft_head(self) -> bool:
+        return self.head_depth > 0
+
+    def head_drafts(self, depth: int) -> range:
+        """The places, among a sequence's drafts, of those that the head makes inside a step of this depth."""
+        return range(int(self.head_guesses), depth if depth <= self.head_depth else 0)
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
@@ -52,6 +63,7 @@ def resolve_limits(config: EngineConfig, spec: DecoderSpec, traits: Traits) -> L
     )
     speculation = config.speculative_config
     useful = traits.most_useful_verified_tokens if speculation and speculation.adaptive_depth else tokens
+    max_depth = _resolve_depth(speculation, min(traits.max_depth, tokens - 1), spec)
     return Limits(
         max_model_len=config.max_model_len or longest,
         max_num_seqs=config.max_num_seqs or min(traits.default_max_num_seqs, tokens),
@@ -61,9 +73,10 @@ def resolve_limits(config: EngineConfig, spec: DecoderSpec, traits: Traits) -> L
         else min(config.max_logprobs, spec.vocab_size),
         block_size=traits.block_size,
         vocab_size=spec.vocab_size,
-        max_depth=_resolve_depth(speculation, min(traits.max_depth, tokens - 1), spec),
+        max_depth=max_depth,
         max_verified_tokens=min(tokens, useful),
-        has_draft_head=bool(speculation and speculation.has_head),
+        head_depth=min(max_depth, speculation.most_head_drafts) if speculation else 0,
+        head_guesses=bool(speculation and _head_guesses(speculation, spec)),
         max_loras=config.lora_slots,
     )
 
@@ -71,8 +84,10 @@ def resolve_limits(config: EngineConfig, spec: DecoderSpec, traits: Traits) -> L
 def _resolve_depth(settings: SpeculativeConfig | None, deepest: int, spec: DecoderSpec) -> int:
     if settings is None:
         return 0
-    # Each further draft costs a head one more pass, and a recurrent model one more copy of its state.
-    usual = USUAL_HEAD_DEPTH if settings.has_head or spec.find(DeltaNetSpec) is not None else _USUAL_DEPTH
+    # Each further draft costs a recurrent model one more copy of its state.
+    usual = _USUAL_DEPTH if spec.find(DeltaNetSpec) is None else _USUAL_RECURRENT_DEPTH
+    if settings.has_head and not (settings.lookup and settings.adaptive_depth):
+        usual = settings.most_head_drafts
     depth = settings.num_speculative_tokens or max(min(usual, deepest), 1)
     if depth > deepest:
         raise ConfigError(
@@ -80,3 +95,11 @@ def _resolve_depth(settings: SpeculativeConfig | None, deepest: int, spec: Decod
             f"model, platform and 'max_num_batched_tokens' is {deepest}"
         )
     return depth
+
+
+def _head_guesses(settings: SpeculativeConfig, spec: DecoderSpec) -> bool:
+    """To choose between a head and a lookup, the host needs the head's first draft before the step."""
+    mixer = spec.mtp.layer.mixer if spec.mtp and not settings.model else None
+    # Positions that the first draft chooses for the later ones do not outlast a step.
+    lends_positions = isinstance(mixer, LatentAttentionSpec) and mixer.indexer and mixer.indexer.lent
+    return bool(settings.has_head and settings.lookup and not lends_positions)

@@ -12,6 +12,7 @@ from npu_runtime.runner.batch import (
     CacheCommand,
     Chunk,
     PlacedImage,
+    RowDrafts,
     Samples,
     ScoredToken,
     ScoresByRow,
@@ -52,14 +53,13 @@ class BatchWriter:
         chunks = [[sequence.seat, begin, end, self._start(sequence)] for sequence, begin, end in batch.chunks]
         updates = [
             self._update(sequence)
-            for sequence in batch.sequences
-            if sequence.revision != self._sent[sequence.seat].revision
-            or depth
-            or sequence.allowed is not None
+            for sequence in (dict.fromkeys(batch.sequences) if batch.drafts else batch.sequences)
+            if sequence.revision != self._sent[sequence.seat].revision or sequence.allowed is not None
         ]
         seats = [sequence.seat for sequence in batch.decoding]
         commands = [[_COMMAND_TYPES.index(type(command)), *command] for command in batch.cache_commands]
-        return [seats, batch.positions, batch.token_ids, chunks, updates, commands, depth]
+        drafts = _write_drafts(batch.drafts)
+        return [seats, batch.positions, batch.token_ids, chunks, updates, commands, drafts, depth]
 
     def _start(self, sequence: Sequence) -> list[Any] | None:
         """The whole sequence if it has just been admitted, and otherwise None."""
@@ -83,7 +83,7 @@ class BatchWriter:
         sent.table_lengths = list(map(len, tables))
         sent.revision = sequence.revision
         allowed = sequence.allowed and hex(sequence.allowed)
-        return [sequence.seat, new_blocks, sequence.state_slots, sequence.drafts, allowed]
+        return [sequence.seat, new_blocks, sequence.state_slots, allowed]
 
 
 class BatchReader:
@@ -93,23 +93,40 @@ class BatchReader:
         self._seated: dict[int, Sequence] = {}
 
     def read(self, message: list[Any]) -> tuple[Batch, int]:
-        seats, positions, token_ids, spans, updates, commands, depth = message
+        seats, positions, token_ids, spans, updates, commands, drafts, depth = message
         chunks = []
         for seat, begin, end, start in spans:
             if start:
                 self._seated[seat] = _read_sequence(seat, start)
             chunks.append(Chunk(self._seated[seat], begin, end))
-        for seat, new_blocks, state_slots, drafts, allowed in updates:
+        for seat, new_blocks, state_slots, allowed in updates:
             sequence = self._seated[seat]
             for blocks, added in zip(sequence.block_tables, new_blocks, strict=True):
                 blocks.extend(added)
             sequence.state_slots = tuple(state_slots)
             sequence.mark_changed()
-            sequence.drafts = drafts
             sequence.allowed = allowed and int(allowed, 16)
         decoding = [self._seated[seat] for seat in seats]
         cache_commands = deque(_COMMAND_TYPES[kind](*fields) for kind, *fields in commands)
-        return Batch(decoding, positions, token_ids, chunks, cache_commands), depth
+        return Batch(decoding, positions, token_ids, chunks, cache_commands, _read_drafts(*drafts)), depth
+
+
+def _write_drafts(rows: list[RowDrafts]) -> list[Any]:
+    """A set of allowed tokens is large, and many rows share one. So each is sent once."""
+    numbers: dict[int | None, int] = {}
+    numbered = [
+        [token_ids, place, [numbers.setdefault(each, len(numbers)) for each in allowed]]
+        for token_ids, place, allowed in rows
+    ]
+    return [numbered, [each and hex(each) for each in numbers]]
+
+
+def _read_drafts(rows: list[Any], written_sets: list[str | None]) -> list[RowDrafts]:
+    sets = [int(each, 16) if each else None for each in written_sets]
+    return [
+        RowDrafts(token_ids, place, [sets[number] for number in numbers])
+        for token_ids, place, numbers in rows
+    ]
 
 
 def _read_sequence(seat: int, start: list[Any]) -> Sequence:
@@ -132,8 +149,8 @@ def _read_sequence(seat: int, start: list[Any]) -> Sequence:
 
 def read_samples_message(message: list[Any]) -> Samples:
     """Samples are tuples, so they are written as they are and need no writer."""
-    token_ids, scores, prompt_scores = message
-    return Samples(token_ids, _read_scores(scores), _read_scores(prompt_scores))
+    token_ids, scores, prompt_scores, guesses = message
+    return Samples(token_ids, _read_scores(scores), _read_scores(prompt_scores), guesses)
 
 
 def _read_scores(rows: dict[str, Any]) -> ScoresByRow:

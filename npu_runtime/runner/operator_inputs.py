@@ -27,7 +27,7 @@ from npu_runtime.platforms.operands import (
 )
 from npu_runtime.platforms.platform import Platform
 from npu_runtime.platforms.quantisers import quantise_int8
-from npu_runtime.runner.batch import Batch, Chunk, Sequence
+from npu_runtime.runner.batch import Batch, Chunk, RowDrafts, Sequence
 from npu_runtime.runner.buffers import StepBuffers, StepShape
 from npu_runtime.runner.limits import Limits
 from npu_runtime.runner.operator_sizes import Format, Int4Format, OperatorSizes, WeightFormat
@@ -229,6 +229,7 @@ class Inputs:
                 batch.decoding.append(sequence)
                 batch.positions.append(begin)
                 batch.token_ids.append(sequence.token_ids[begin])
+                batch.drafts.append(RowDrafts([0] * depth))
         return self._describe(batch, depth)
 
     def _describe(self, batch: Batch, depth: int) -> Step:

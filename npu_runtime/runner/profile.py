@@ -12,7 +12,6 @@ from npu_runtime.runner.graph_plan import largest_of_each_depth, plan_graph_shap
 from npu_runtime.runner.limits import Limits
 from npu_runtime.runner.piecewise import PiecewiseModel
 from npu_runtime.runner.runner import LoadedModel, Runner
-from npu_runtime.runner.seats import Seats
 from npu_runtime.sampling.params import SamplingParams
 from npu_runtime.step import Purpose
 
@@ -25,13 +24,13 @@ def measure_cache_budgets(model: LoadedModel, sizer: CacheSizer, tower: "TowerSi
 
     The first budget is without the vision tower, which is not loaded yet, and the last is with it.
     """
-    # The scratch caches are freed on return. The seats stay, since they count as used memory.
-    step_memory, _seats = _measure_steps(model, sizer)
+    # The scratch caches are freed on return. The runner's other tables stay, since they count as used memory.
+    step_memory, _tables = _measure_steps(model, sizer)
     needs = [step_memory, tower.beside(step_memory)] if tower else [step_memory]
     return list(map(model.platform.cache_budget, needs))
 
 
-def _measure_steps(model: LoadedModel, sizer: CacheSizer) -> tuple[StepMemory, Seats]:
+def _measure_steps(model: LoadedModel, sizer: CacheSizer) -> tuple[StepMemory, object]:
     limits = sizer.limits
     platform = model.platform
     chunks = largest_batch(limits, sizer.scratch_layout(0))
@@ -57,6 +56,9 @@ def _measure_steps(model: LoadedModel, sizer: CacheSizer) -> tuple[StepMemory, S
         runner.compute(runner.describe([shortest_prefill(chunks, limits)], Purpose.PROFILE))
         for tokens in sorted(decode_tokens):
             runner.forward(runner.describe(largest_decode(chunks, tokens, depth), Purpose.PROFILE, depth))
+        if limits.head_guesses and (mixed := largest_mixed_batch(chunks, limits)):
+            # The head then goes over a whole chunk, while the logits of all drafts are held.
+            runner.forward(runner.describe(mixed, Purpose.PROFILE, 1))
 
     def run_largest_graphs() -> None:
         for shape in largest_of_each_depth(shapes):
@@ -71,7 +73,7 @@ def _measure_steps(model: LoadedModel, sizer: CacheSizer) -> tuple[StepMemory, S
     taps = len(model.head.taps) if model.head else 0
     row_bytes = (1 + taps) * model.decoder.spec.hidden_size * platform.ops.dtype.itemsize
     kept = sum(shape.tokens * row_bytes for shape in shapes if shape.options is None)
-    return measured._replace(decode=measured.decode + kept), runner.seats
+    return measured._replace(decode=measured.decode + kept), (runner.seats, runner.prompt_scorer)
 
 
 def largest_batch(limits: Limits, layout: CacheLayout) -> list[Chunk]:
@@ -103,6 +105,14 @@ def shortest_prefill(batch: list[Chunk], limits: Limits) -> Chunk:
     longest = batch[0]
     tokens = min(2, limits.max_num_batched_tokens, longest.end)
     return Chunk(longest.sequence, longest.end - tokens, longest.end)
+
+
+def largest_mixed_batch(batch: list[Chunk], limits: Limits) -> list[Chunk]:
+    """As many sequences as can have one draft each, and a prefill of the tokens that they leave."""
+    decoding = largest_decode(batch[1:], limits.max_verified_tokens - 2, 1)
+    sequence, begin, end = batch[0]
+    begin = max(begin, end - (limits.max_num_batched_tokens - 2 * len(decoding)))
+    return [*decoding, Chunk(sequence, begin, end)] if decoding else []
 
 
 def largest_decode(batch: list[Chunk], tokens: int, depth: int) -> list[Chunk]:

@@ -1,6 +1,7 @@
 """Reads a step's result, whose columns step.py names."""
 
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,7 @@ from torch import Tensor
 from npu_runtime.runner.batch import Samples, ScoredToken, ScoresByRow
 from npu_runtime.runner.seats import Seating
 from npu_runtime.step import (
+    GUESS_COLUMNS,
     LOGPROB_COLUMN,
     NO_TOKEN,
     RANK_COLUMN,
@@ -16,6 +18,7 @@ from npu_runtime.step import (
     REJECTED_NO_TOKEN,
     TOKEN_COLUMN,
     TOP_COLUMN,
+    Step,
 )
 
 _NOT_FINITE = frozenset({NO_TOKEN, REJECTED_NO_TOKEN})
@@ -24,17 +27,18 @@ _MOST_VALUES_WITHOUT_NUMPY = 1024
 
 
 def read_samples(
-    result: Tensor, seating: Seating, depth: int, max_logprobs: int, prompt_scores: ScoresByRow
+    result: Tensor, seating: Seating, step: Step, max_logprobs: int, prompt_scores: ScoresByRow
 ) -> tuple[Samples, dict[int, int]]:
     """Returns the samples, and the failures.
 
     A failure gives a row the place of its first token whose logits were not finite, even after a wrong draft.
-    Padding rows can fail too, since a head drafts for them.
+    Padding rows can fail too, since a head makes drafts for them.
     """
     # This is the step's one read-back, and its only wait for the device.
     result = result.cpu()
+    depth = step.depth
     real_rows = len(seating.sampling_seats)
-    token_ids = _read_token_ids(result, depth)[: None if depth else real_rows]
+    token_ids = _read_token_ids(result, step)[: None if depth else real_rows]
     failures: dict[int, int] = {}
     if not _NOT_FINITE.isdisjoint(chain.from_iterable(token_ids)):
         for row, own in enumerate(token_ids):
@@ -49,25 +53,31 @@ def read_samples(
             token_ids[row] = [NO_TOKEN]
     scores: ScoresByRow = {}
     if seating.scored:
-        rows = _by_sequence(result, depth)
         for row, count in seating.scored:
+            # A sequence with drafts has 1 + depth sampled rows, and a chunk has one.
+            first = row + min(row, step.verified_tokens // (1 + depth)) * depth
+            own_rows = result.numpy()[first : first + len(token_ids[row])].tolist()
             scores[row] = [
                 read_scores(columns, count, max_logprobs) if token_id >= 0 else []
-                for token_id, columns in zip(token_ids[row], rows[row].tolist(), strict=False)
+                for token_id, columns in zip(token_ids[row], own_rows, strict=True)
             ]
-    return Samples(token_ids, scores, prompt_scores), failures
+    guesses = _by_sequence(result.numpy()[:, GUESS_COLUMNS], step)[:real_rows] if step.guess_pass else []
+    return Samples(token_ids, scores, prompt_scores, guesses), failures
 
 
-def _read_token_ids(result: Tensor, depth: int) -> list[list[int]]:
+def _read_token_ids(result: Tensor, step: Step) -> list[list[int]]:
     """For each sequence, the token of each of its sampled rows."""
-    if not depth and result.numel() <= _MOST_VALUES_WITHOUT_NUMPY:
+    if not step.depth and result.numel() <= _MOST_VALUES_WITHOUT_NUMPY:
         return [[int(columns[TOKEN_COLUMN])] for columns in result.tolist()]
-    token_ids: list[list[int]] = _by_sequence(result, depth)[..., TOKEN_COLUMN].astype(np.int32).tolist()
-    return token_ids
+    return _by_sequence(result.numpy()[:, TOKEN_COLUMN].astype(np.int32), step)
 
 
-def _by_sequence(result: Tensor, depth: int) -> NDArray[np.float32]:
-    return result.numpy().reshape(-1, 1 + depth, result.shape[1])
+def _by_sequence(sampled_rows: NDArray[Any], step: Step) -> list[list[Any]]:
+    values = sampled_rows.tolist()
+    width = 1 + step.depth
+    verified = step.verified_tokens
+    with_drafts = [values[first : first + width] for first in range(0, verified, width)]
+    return with_drafts + [[value] for value in values[verified:]]
 
 
 def read_scores(row: list[float], count: int, max_logprobs: int) -> list[ScoredToken]:

@@ -17,7 +17,7 @@ from npu_runtime.moe.dispatch import DispatchPlan
 from npu_runtime.moe.load import ExpertLoad
 from npu_runtime.platforms.platform import Forward, Platform
 from npu_runtime.runner.batch import Batch, Chunk, ResetPage, Samples, ScoresByRow
-from npu_runtime.runner.buffers import StepBuffers, StepShape, describe_step
+from npu_runtime.runner.buffers import PeerSizes, StepBuffers, StepShape, describe_step
 from npu_runtime.runner.caches import Caches
 from npu_runtime.runner.limits import Limits
 from npu_runtime.runner.prompt_scores import PromptScorer
@@ -136,7 +136,7 @@ class Runner:
             self._prepared = self._prepare(batch, 0)
 
     def launch(self, batch: Batch, depth: int) -> None:
-        """Starts a step with `depth` drafts for each row. The step before must have been collected."""
+        """Starts a step with `depth` drafts in each decoding row. The last one must have been collected."""
         prepared = self._prepared
         self._prepared = None
         with self.platform.activate():
@@ -173,7 +173,7 @@ class Runner:
             result, prompt_scores, seating, step = self._launched
             del self._launched
             max_logprobs = self.limits.max_logprobs
-            samples, failures = read_samples(result, seating, step.depth, max_logprobs, prompt_scores)
+            samples, failures = read_samples(result, seating, step, max_logprobs, prompt_scores)
             for row, place in failures.items():
                 if row < len(samples.token_ids):
                     self.caches.erase(step, row, place)
@@ -203,16 +203,22 @@ class Runner:
         ops = self._ops
         sampling = step.sampling
         token_ids, states, has_only_sampled_rows = computed
+        if step.num_prefills:
+            token_ids = token_ids[: step.verified_tokens]
         if step.depth and sampling.options.penalised:
-            ops.write_rows(sampling.history.view(-1, 1), step.history_places, token_ids[:, None])
-        samples_every_row = step.depth or has_only_sampled_rows
+            places = step.history_places[: len(token_ids)] if step.num_prefills else step.history_places
+            ops.write_rows(sampling.history.view(-1, 1), places, token_ids[:, None])
+        samples_every_row = (step.depth and not step.num_prefills) or has_only_sampled_rows
         hidden = states.hidden if samples_every_row else ops.select_rows(states.hidden, step.last_rows)
         logits = self.model.logits(hidden)
         sampled = ops.sample(logits, sampling)
-        if self.head:
-            self.head.observe(step, states, sampled, self.caches.head)
+        guesses = self.head.observe(step, states, sampled, self.caches.head) if self.head else None
         accepted = ops.accept(token_ids, sampled, step.depth) if step.depth else sampled
-        return ops.report(logits, accepted, sampling)
+        result = ops.report(logits, accepted, sampling)
+        if guesses is None:
+            return result
+        self._expert_load.add_up()
+        return ops.concat([result, guesses])
 
     def take_expert_load(self) -> list[int]:
         with self.platform.activate():
@@ -234,8 +240,7 @@ class Runner:
     def _may_skip_unsampled_rows(self, step: Step) -> bool:
         """Whether the last layer may end with only the rows that are sampled, which shortens a prefill."""
         has_unsampled_rows = len(step.last_rows) < len(step.token_ids)
-        # A draft head that taps no layer reads the last layer's output for every token.
-        head_reads_them = self.head is not None and not self.head.taps
+        head_reads_them = self.head is not None and self.head.reads_last_layer
         # Ranks that send each other tokens have agreed on one count for all layers.
         exchanges_tokens = self.in_lockstep or self.dispatch.ep_size > 1
         adds_features = any(len(image.features) > len(self.model.spec.layers) for image in step.images)
@@ -245,31 +250,33 @@ class Runner:
         """Returns the tokens that the model computes."""
         self._ops.begin_step()
         self._expert_load.begin_step()
-        return self.head.draft(step, self.caches.head) if self.head and step.depth else step.token_ids
+        return self.head.draft(step, self.caches.head) if self.head and step.draft_passes else step.token_ids
 
     def _prepare(self, batch: Batch, depth: int) -> _Prepared:
         seating = self.seats.prepare(batch)
-        tokens = batch.num_tokens
+        rows = len(batch)
+        tokens = batch.num_tokens + len(batch.decoding) * depth
         options = seating.options
-        # A chunk of one token fits a whole graph, unless its hidden state is needed for prompt logprobs.
+        # A chunk of one token fits a whole graph, unless that has drafts, or its hidden state is needed for
+        # prompt logprobs.
         has_images = self.tower is not None and batch.has_images
-        has_prefill = tokens > len(batch) or batch.scores_prompts or has_images
+        has_chunks = bool(batch.chunks) if depth else tokens > rows
+        has_prefill = has_chunks or batch.scores_prompts or has_images
         is_eager = has_images
         if self.in_lockstep:
-            tokens, any_prefill, any_images, *asked = peers.largest(
-                [tokens, has_prefill, has_images, *options]
+            rows, tokens, any_prefill, any_images, *asked = peers.largest(
+                [rows, tokens, has_prefill, has_images, *options]
             )
             is_eager = bool(any_images)
             has_prefill = bool(any_prefill)
             options = SamplingOptions(*map(bool, asked))
-        graph = None if has_prefill else self._graph_for(tokens, depth, options)
+        graph = None if has_prefill else self._graph_for(rows, depth, options)
         buffers = graph.buffers if graph else self.create_buffers(StepShape.of(batch, depth), None)
-        peer_tokens = tokens * (1 + depth)
-        step = buffers.write(batch, seating, Purpose.SERVE, 0 if graph else peer_tokens)
+        step = buffers.write(batch, seating, Purpose.SERVE, PeerSizes() if graph else PeerSizes(tokens, rows))
         self._ops.check_step(step, self.caches.kv[0].shape)
         if self.tower and has_images:
             step = self.tower.add_to(step, batch)
-        replayed = None if is_eager else graph or self._piecewise_graph_for(peer_tokens)
+        replayed = None if is_eager else graph or self._piecewise_graph_for(tokens)
         if replayed is None and self.limits.max_loras and not batch.has_adapters:
             # Unlike a graph, an eager step can leave out the work for adapters.
             step = replace(step, adapter_slots=None, sampled_adapter_slots=None)

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from npu_runtime.platforms.platform import Platform
-from npu_runtime.runner.batch import Batch, Sequence
+from npu_runtime.runner.batch import MOST_DRAFT_MASKS, Batch, Sequence
 from npu_runtime.runner.limits import Limits
 from npu_runtime.sampling.matcher import members_of
 from npu_runtime.sampling.params import MOST_BIASES, SamplingParams
@@ -42,7 +42,11 @@ class Seats:
         self.random_keys = np.zeros(count, np.uint64)
         self._options = np.zeros((count, len(SamplingOptions._fields)), np.bool_)
         self.history = platform.ops.zeros((count, limits.max_positions), torch.int32)
-        self.banned = platform.ops.zeros((count, limits.vocab_size), torch.bool)
+        # The rows after the seats' own hold the masks of the tokens that follow drafts.
+        self._draft_rows = range(count, count + (MOST_DRAFT_MASKS if limits.max_depth else 0))
+        self.banned = platform.ops.zeros((self._draft_rows.stop, limits.vocab_size), torch.bool)
+        # By set of allowed tokens, the least recently used first.
+        self._draft_masks: dict[int, int] = {}
         self.bias_ids = platform.ops.zeros((count, MOST_BIASES), torch.int32)
         self.biases = platform.ops.zeros((count, MOST_BIASES), torch.float32)
         self._allowed: list[int | None] = [None] * count
@@ -77,8 +81,21 @@ class Seats:
         self._steady = None if batch.chunks or is_constrained else (batch.decoding, seating)
         return seating
 
+    def ban_row(self, seat: int, allowed: int) -> int:
+        """The row of `banned` that allows exactly these tokens. It lasts for the step being written."""
+        if allowed == self._allowed[seat]:
+            return seat
+        masks = self._draft_masks
+        row = masks.pop(allowed, None)
+        if row is None:
+            is_full = len(masks) == len(self._draft_rows)
+            row = masks.pop(next(iter(masks))) if is_full else self._draft_rows[len(masks)]
+            self._upload(self.banned[row], ~members_of(allowed, self.limits.vocab_size))
+        masks[allowed] = row
+        return row
+
     def _constrain(self, seat: int, allowed: int, length: int) -> None:
-        """Limits only the next token. Those after a draft are sampled freely, and the engine checks them."""
+        """Limits only the next token. The rows after it bring their own sets."""
         self.integers[_BAN_UNTIL, seat] = length + 1
         if allowed != self._allowed[seat]:
             self._upload(self.banned[seat], ~members_of(allowed, self.limits.vocab_size))

@@ -32,6 +32,7 @@ from npu_runtime.runner.operator_trial import create_checked_platform
 from npu_runtime.runner.piecewise import PiecewiseModel
 from npu_runtime.runner.profile import measure_cache_budgets
 from npu_runtime.runner.runner import Graph, LoadedModel, Runner
+from npu_runtime.speculation.auto import resolve_auto
 from npu_runtime.speculation.head_files import find_head
 from npu_runtime.step import Purpose, Step
 
@@ -43,6 +44,7 @@ logger = logging.getLogger(__name__)
 
 def start_runner(config: EngineConfig, checkpoint: Checkpoint) -> Runner:
     """With several ranks, all of them call this at the same time."""
+    config = resolve_auto(config, checkpoint.architecture, checkpoint.tensors)
     shape = checkpoint.architecture.shape(config)
     tower = None
     if checkpoint.architecture.has_tower:

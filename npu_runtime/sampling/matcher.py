@@ -40,7 +40,7 @@ class GrammarMatcher:
     min_tokens: int
     # The set of special tokens that the answer's text leaves out, and that the grammar therefore cannot use.
     skipped: int = 0
-    _answer: list[int] = field(default_factory=list)
+    answer: list[int] = field(default_factory=list)
     # The time of the slowest recent call of `allowed`. The figure halves with each quicker call.
     seconds: float = 0
 
@@ -50,13 +50,19 @@ class GrammarMatcher:
         self._skipped_stops = self.permitted & self.skipped & self.stops
 
     def copy(self) -> "GrammarMatcher":
-        return replace(self, grammar=self.grammar and self.grammar.deep_copy(), _answer=[*self._answer])
+        return replace(self, grammar=self.grammar and self.grammar.deep_copy(), answer=[*self.answer])
 
     def advance(self, token_id: int) -> bool:
         """Returns whether the token completes the grammar."""
-        self._answer.append(token_id)
+        self.answer.append(token_id)
         grammar = self.grammar
         return grammar is not None and grammar.consume_token(token_id) and grammar.is_stopped()
+
+    def rewind(self, length: int) -> bool:
+        """Goes back to the answer's first tokens. Returns whether the grammar could."""
+        count = len(self.answer) - length
+        del self.answer[length:]
+        return self.grammar is None or self.grammar.rollback(count)
 
     def allowed(self) -> int:
         """The set of tokens that may come next. Raises InvalidRequestError if there is none."""
@@ -69,8 +75,8 @@ class GrammarMatcher:
             if self.grammar.is_error():
                 reason = self.grammar.get_error().strip()[:_LONGEST_REASON]
                 raise InvalidRequestError(f"'structured_outputs' cannot be followed: {reason}")
-        length = len(self._answer)
-        tails = (tuple(self._answer[length - count :]) for count in self._prefix_lengths if count <= length)
+        length = len(self.answer)
+        tails = (tuple(self.answer[length - count :]) for count in self._prefix_lengths if count <= length)
         if bad := [token_id for tail in tails for token_id in self.bad_endings.get(tail, ())]:
             allowed &= ~token_set(bad)
         self.seconds = max(time.thread_time() - started, self.seconds / 2)

@@ -1,7 +1,5 @@
 """Runs a draft head inside the step."""
 
-from collections.abc import Hashable
-
 from torch import Tensor
 
 from npu_runtime.cache_spec import HeadSpec, KvSpec
@@ -9,7 +7,7 @@ from npu_runtime.layers.sparse_attention import Choice
 from npu_runtime.models.decoder import States
 from npu_runtime.platforms.operators import Operators
 from npu_runtime.speculation.heads import DraftHead
-from npu_runtime.speculation.proposer import HeadCache, HeadProposer, HostProposer, Suggestion
+from npu_runtime.speculation.proposer import HeadCache, HeadProposer
 from npu_runtime.step import Step
 
 
@@ -24,6 +22,7 @@ class Drafter(HeadProposer):
         self._head = head
         self._ops = ops
         self.taps = head.taps
+        self.reads_last_layer = head.reads_last_layer
         kv = head.layer.mixer.cache_spec
         assert isinstance(kv, KvSpec)
         self.cache_spec = HeadSpec(kv, hidden_size)
@@ -33,28 +32,32 @@ class Drafter(HeadProposer):
         ops = self._ops
         head = self._head
         hidden = ops.select_rows(cache.hidden, step.state_slots)
-        columns = [step.draft_passes[0].token_ids]
+        token_ids = step.draft_passes[0].token_ids
+        drafts = []
         choice = Choice()
         for draft_pass in step.draft_passes:
-            x, residual = head.before_layer(columns[-1], hidden)
+            x, residual = head.before_layer(token_ids, hidden)
             features, hidden = head.after_layer(*head.layer(x, residual, cache.kv, draft_pass, choice))
-            columns.append(ops.likeliest(head.logits(features), head.token_ids))
-        return ops.concat([column[:, None] for column in columns]).flatten()
+            token_ids = ops.likeliest(head.logits(features), head.token_ids)
+            drafts.append(token_ids[:, None])
+        return ops.fill_in(step.token_ids, ops.concat(drafts).flatten())
 
-    def observe(self, step: Step, states: States, sampled: Tensor, cache: HeadCache | None) -> None:
+    def observe(self, step: Step, states: States, sampled: Tensor, cache: HeadCache | None) -> Tensor | None:
+        """It keeps the state that the next step's first pass starts from, for each token that may be kept."""
         assert cache is not None
         ops = self._ops
         head = self._head
         hidden = head.initial_hidden(states)
-        ops.write_rows(cache.hidden, step.row_slots, ops.select_rows(hidden, step.last_rows))
-        x, _ = head.before_layer(ops.fill_in(step.next_token_ids, sampled), hidden)
-        head.layer.mixer.remember(x, cache.kv, step)
-
-
-class DraftsFromHead(HostProposer):
-    """Tells the engine that a head always has drafts, whose tokens only the step knows."""
-
-    def suggest(
-        self, request: Hashable, token_ids: list[int], depth: int, salt: str | None = None
-    ) -> Suggestion:
-        return Suggestion(categories=range(depth))
+        if step.guess_pass is None:
+            ops.write_rows(cache.hidden, step.row_slots, ops.select_rows(hidden, step.last_rows))
+        x, residual = head.before_layer(ops.fill_in(step.next_token_ids, sampled), hidden)
+        if step.guess_pass is None:
+            head.layer.mixer.remember(x, cache.kv, step)
+            return None
+        # Only the host will know which row is the last to be kept, so every row guesses.
+        features, hidden = head.after_layer(*head.layer(x, residual, cache.kv, step.guess_pass, Choice()))
+        if step.num_prefills:
+            features = ops.select_rows(features, step.last_rows)
+            hidden = ops.select_rows(hidden, step.last_rows)
+        ops.write_rows(cache.hidden, step.row_slots, hidden)
+        return ops.guess(head.logits(features), head.token_ids)

@@ -40,6 +40,8 @@ class EagleHead(DraftHead):
 class Eagle3Head(DraftHead):
     """An EAGLE-3 head starts from the inputs of several layers, and its attention reads the embedding."""
 
+    reads_last_layer = False
+
     def __init__(self, source: HeadSource, taps: tuple[int, ...], norm_before_residual: bool) -> None:
         weights = source.weights
         width = source.constants.hidden_size

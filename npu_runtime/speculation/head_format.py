@@ -11,6 +11,7 @@ from npu_runtime.layers.mlp import MlpSpec
 from npu_runtime.models.spec import DecoderSpec, LayerSpec, MtpNames
 from npu_runtime.validation import Settings, quote, read_json_object
 
+FORMAT = "triton-npu-mtp"
 NAMES = MtpNames("embedding_norm", "hidden_norm", "fc", "layer", "norm")
 
 
@@ -34,7 +35,7 @@ class HeadConfig(Settings):
     @classmethod
     def read(cls, folder: Path) -> "HeadConfig":
         keys = read_json_object(folder / "config.json")
-        if keys.get("format") != "triton-npu-mtp":
+        if keys.get("format") != FORMAT:
             raise ConfigError(
                 f"{folder} is not a head from `triton-npu train-mtp`. For a head inside the model's own "
                 "checkpoint, leave 'model' out of 'speculative_config'"

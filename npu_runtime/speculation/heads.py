@@ -45,6 +45,7 @@ class HeadOutput(NamedTuple):
 class DraftHead(ABC):
     # The layers of the model whose inputs the head reads.
     taps: tuple[int, ...] = ()
+    reads_last_layer = True
     # Both are set by `attach`.
     logits: LogitHead
     _embedding: Embedding

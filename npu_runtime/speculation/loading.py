@@ -8,7 +8,7 @@ from npu_runtime.config import METHODS, SpeculativeConfig
 from npu_runtime.layers.weights import Weights
 from npu_runtime.models.decoder import Decoder
 from npu_runtime.platforms.traits import Traits
-from npu_runtime.speculation.drafter import Drafter, DraftsFromHead
+from npu_runtime.speculation.drafter import Drafter
 from npu_runtime.speculation.head_files import HeadFiles
 from npu_runtime.speculation.head_folder import HeadFolder
 from npu_runtime.speculation.heads import DraftHead, Target
@@ -17,11 +17,9 @@ from npu_runtime.speculation.proposer import HeadProposer, HostProposer
 
 
 def load_host_proposer(settings: SpeculativeConfig | None) -> HostProposer:
-    if settings is None:
+    if settings is None or settings.lookup is None:
         return HostProposer()
-    if settings.has_head:
-        return DraftsFromHead()
-    proposer: HostProposer = _resolve(METHODS[settings.method].proposer)(settings)
+    proposer: HostProposer = _resolve(settings.lookup)(settings)
     return proposer
 
 
@@ -39,7 +37,11 @@ def load_separate_head(
     if files is None:
         find_built_in(weights, target.spec)
         return None
-    folder = HeadFolder(files.folder, replace(weights, source=files.tensors), target, traits)
+    weights = replace(weights, source=files.tensors)
+    if traits.quantises_draft_heads and traits.dtype.itemsize == 2:
+        # The model checks each draft, so the rounding can cost only acceptance, and it saves more time.
+        weights = replace(weights, bits_at_load=weights.bits_at_load or 8)
+    folder = HeadFolder(files.folder, weights, target, traits)
     head: DraftHead = _resolve(METHODS[settings.method].head)(folder)
     return head
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.vocabulary import Embedding, LogitHead, Shape
-from npu_runtime.layers.weights import Outputs, Weights
+from npu_runtime.layers.weights import Outputs, TensorSource, Weights
 from npu_runtime.models.decoder import Decoder
 from npu_runtime.models.spec import DecoderSpec, MtpNames, MtpSpec
 from npu_runtime.speculation import head_format
@@ -58,9 +58,13 @@ def _differs(weights: Weights, own: str, original: str, shape: Shape) -> bool:
     return False
 
 
+def has_built_in(tensors: TensorSource, spec: DecoderSpec) -> bool:
+    return spec.mtp is not None and tensors.has(f"{spec.mtp.names.projection}.weight")
+
+
 def find_built_in(weights: Weights, spec: DecoderSpec) -> MtpSpec:
     """Raises ConfigError if the checkpoint has no head. Reads no tensor."""
-    if spec.mtp is None or not weights.has(f"{spec.mtp.names.projection}.weight"):
+    if spec.mtp is None or not has_built_in(weights.source, spec):
         raise ConfigError(
             "this checkpoint has no MTP head; make one with `triton-npu train-mtp`, and name its folder as "
             "'model' in 'speculative_config'"

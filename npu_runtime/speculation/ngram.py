@@ -1,24 +1,22 @@
 """Prompt lookup: drafts what followed the previous occurrence of the request's latest tokens."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from npu_runtime.config import SpeculativeConfig
-from npu_runtime.speculation.proposer import HostProposer, Suggestion
+from npu_runtime.speculation.proposer import LONGEST_MATCH, HostProposer, Suggestion
 
 # Only this many of a request's latest tokens are searched.
 _WINDOW = 32768
-# All matches of at least this length share one category.
-_LAST_CATEGORY = 16
 
 
-def as_text(token_ids: list[int]) -> str:
+def as_text(token_ids: Sequence[int]) -> str:
     """One character for each token, so that Python's string search does the matching."""
     return "".join(map(chr, token_ids))
 
 
-def category_of(match_length: int, position: int) -> int:
-    """A draft's category is the length that its match has once the drafts before it are accepted."""
-    return min(match_length + position, _LAST_CATEGORY)
+def match_length_at(first_length: int, position: int) -> int:
+    """The length that a draft's match has once the drafts before it are accepted."""
+    return min(first_length + position, LONGEST_MATCH)
 
 
 class RequestTexts:
@@ -66,14 +64,19 @@ class NgramProposer(HostProposer):
         self._texts = RequestTexts()
 
     def suggest(
-        self, request: Hashable, token_ids: list[int], depth: int, salt: str | None = None
+        self,
+        request: Hashable,
+        token_ids: list[int],
+        depth: int,
+        salt: str | None = None,
+        assumed: Sequence[int] = (),
     ) -> Suggestion:
-        text = self._texts.update(request, token_ids)
+        text = self._texts.update(request, token_ids) + as_text(assumed)
         length, end = longest_repeat(text, self._shortest, self._longest)
         if not length:
             return Suggestion()
-        categories = [category_of(length, position) for position in range(depth)]
-        return Suggestion(categories, list(map(ord, continuation(text, end, depth))))
+        match_lengths = [match_length_at(length, position) for position in range(depth)]
+        return Suggestion(match_lengths, list(map(ord, continuation(text, end, depth))))
 
     def finish(
         self, request: Hashable, output_ids: list[int], salt: str | None = None, was_cancelled: bool = False

@@ -1,17 +1,16 @@
-"""Chooses each step's depth, the number of drafts per sequence, for the most expected tokens per second.
+"""Chooses a step's depth, and the further rows of each sequence, for the most expected tokens per second.
 
-Two things are measured while serving: the time of a step at each depth and batch size, and the acceptance
-rate of each category of draft. Now and then a step probes a neighbouring depth, to keep its time up to date.
+The time of a step is measured while serving, at each depth and batch size. Now and then a step probes a
+neighbouring depth, to keep its time up to date.
 """
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, takewhile
+from typing import NamedTuple
 
-# A category's acceptance rate is an average over about this many of its latest drafts.
-_AVERAGED_DRAFTS = 50
-_INITIAL_ACCEPTANCE = 0.5
 # A smaller gain over plain decoding is more often an error in the measured times.
 _LEAST_GAIN = 0.06
 # The share of time that probes may waste. Each step adds this much credit, and a probe spends its cost.
@@ -20,6 +19,41 @@ _PROBING_SHARE = 0.005
 _LEAST_PROBE_COST = 0.1
 # Credit stops growing here. A probe that costs more is still made, and leaves the credit negative.
 _MOST_CREDIT = 2
+# A further row that is expected to gain fewer tokens than this is not considered.
+_LEAST_ROW_GAIN = 0.2
+# What further rows have cost beyond the estimate fades by this factor in each step, so they are tried again.
+_FADING = 0.99
+
+
+class Forecast(NamedTuple):
+    """The drafts of one sequence."""
+
+    chances: Sequence[float]  # for each, that it and all before it are accepted
+    num_known: int  # the others come from a head's passes
+    may_extend: bool = False  # whether the sequence may take further rows
+
+
+class Room(NamedTuple):
+    """What a step can hold at one depth."""
+
+    rows: int  # without further ones
+    spare_rows: int = 0
+    most_further_rows: int = 0  # of one sequence
+    has_head: bool = True  # whether a head's passes run
+    graph_sizes: Sequence[int] = ()  # ascending; empty if the step is not padded
+
+    def added_rows(self, further_rows: int) -> int:
+        """With the padding up to the next graph."""
+        sizes = self.graph_sizes
+        if not sizes:
+            return further_rows
+        return sizes[bisect_left(sizes, self.rows + further_rows)] - sizes[bisect_left(sizes, self.rows)]
+
+
+class _Option(NamedTuple):
+    tokens: float  # that the whole batch is expected to gain
+    cost: float
+    extended: Sequence[int] = ()  # for each further row, its sequence
 
 
 def _update_estimate(estimate: float, measured: float) -> float:
@@ -41,8 +75,24 @@ class _Costs:
         self.measured_at: dict[int, int] = {}
         self._scale = 0.0
         self._steps = 0
+        # How much more a token in a further row has cost than one more draft in a row does.
+        self._surcharge = 0.0
+
+    def token_cost(self, sequences: int) -> float:
+        """Of a token in a further row. Until a depth has been measured, it is that of a decoding sequence."""
+        deepest = max(self.ratios, default=0)
+        plain = self.ratios.get(0, 1)
+        per_depth = max(self.ratios[deepest] - plain, 0) / deepest if deepest else plain
+        return per_depth / sequences + self._surcharge
+
+    def record_further(self, sequences: int, depth: int, seconds: float, tokens: int) -> None:
+        if depth in self.ratios:
+            expected = self.ratios[depth] + tokens * self.token_cost(sequences)
+            error = (_update_estimate(expected, seconds / self._scale) - expected) / tokens
+            self._surcharge += max(error, -self.token_cost(sequences) / 2)
 
     def record(self, depth: int, seconds: float) -> None:
+        self._surcharge *= _FADING
         self._scale = self._scale or seconds
         if depth not in self.ratios:
             # A first run may be slow from cold caches, so it counts as at most one plain step per token.
@@ -73,53 +123,84 @@ class _Costs:
 
 class DepthPolicy:
     def __init__(self) -> None:
-        # For each category, how many drafts were accepted and how many were checked. Both counts decay.
-        self._counts: defaultdict[int, tuple[float, float]] = defaultdict(
-            lambda: (2 * _INITIAL_ACCEPTANCE, 2)
-        )
         self._costs: defaultdict[int, _Costs] = defaultdict(_Costs)
         self._credit = 0.0
 
-    def choose(self, depths: Sequence[int], categories: list[Sequence[int]]) -> int:
-        """`depths` ascend from zero. `categories` has a list for each sequence, with an entry per draft."""
-        measured = self._costs_of(len(categories))
-        costs = measured.estimates(depths)
-        tokens = self._expected_tokens(categories, max(costs))
-        margin = _LEAST_GAIN * (tokens[0] / costs[0])
-        best = max(costs, key=lambda depth: tokens[depth] / costs[depth] - (margin if depth else 0))
+    def choose(
+        self, rooms: Mapping[int, Room], forecasts: list[Forecast], bonus: float = 0, is_timed: bool = True
+    ) -> int:
+        """`rooms` has the depths that are possible, ascending from zero.
+
+        Any depth above zero gains `bonus` tokens more than its drafts do. A step with a prefill is not timed.
+        Its drafts add about as much time as in any other step, so the same depth is best.
+        """
+        measured = self._costs_of(len(forecasts))
+        costs = measured.estimates(list(rooms))
+        options = {depth: self._option(depth, rooms[depth], forecasts, cost) for depth, cost in costs.items()}
+        rates = {depth: (each.tokens + bonus * (depth > 0)) / each.cost for depth, each in options.items()}
+        margin = _LEAST_GAIN * rates[0]
+        best = max(rates, key=lambda depth: rates[depth] - (margin if depth else 0))
+        if not is_timed:
+            return best
 
         self._credit = min(self._credit + _PROBING_SHARE, _MOST_CREDIT)
+        if self._credit < _LEAST_PROBE_COST:
+            return best
+        depths = list(options)
         index = depths.index(best)
-        neighbours = [
-            depth for depth in depths[max(index - 1, 0) : index + 2] if depth != best and depth in costs
-        ]
+        neighbours = [depth for depth in depths[max(index - 1, 0) : index + 2] if depth != best]
         probe = min(neighbours, key=lambda depth: measured.measured_at.get(depth, 0), default=best)
-        probe_cost = max(costs[probe] / costs[best] - tokens[probe] / tokens[best], _LEAST_PROBE_COST)
+        waste = options[probe].cost / options[best].cost - options[probe].tokens / options[best].tokens
+        probe_cost = max(waste, _LEAST_PROBE_COST)
         if self._credit < min(probe_cost, _MOST_CREDIT):
             return best
         self._credit -= probe_cost
         return probe
 
-    def record_time(self, sequences: int, depth: int, seconds: float) -> None:
-        self._costs_of(sequences).record(depth, seconds)
+    def share_rows(self, depth: int, room: Room, forecasts: list[Forecast]) -> list[int]:
+        """How many further rows each sequence takes at this depth."""
+        counts = [0] * len(forecasts)
+        # A depth is first timed without them.
+        if cost := self._costs_of(len(forecasts)).ratios.get(depth):
+            for index in self._option(depth, room, forecasts, cost).extended:
+                counts[index] += 1
+        return counts
 
-    def record_drafts(self, categories: Sequence[int], num_accepted: int) -> None:
-        """Takes the checked drafts of one sequence. Those after the first rejected one teach nothing."""
-        for position, category in enumerate(categories[: num_accepted + 1]):
-            accepted, checked = (count * (1 - 1 / _AVERAGED_DRAFTS) for count in self._counts[category])
-            self._counts[category] = accepted + (position < num_accepted), checked + 1
+    def record_time(self, sequences: int, depth: int, seconds: float, further_tokens: int = 0) -> None:
+        if further_tokens:
+            self._costs_of(sequences).record_further(sequences, depth, seconds, further_tokens)
+        else:
+            self._costs_of(sequences).record(depth, seconds)
 
     def _costs_of(self, sequences: int) -> _Costs:
         """Similar batch sizes share their measurements, in three buckets for each doubling."""
         return self._costs[round(3 * math.log2(sequences))]
 
-    def _expected_tokens(self, categories: list[Sequence[int]], deepest: int) -> list[float]:
-        """For each depth, the tokens that the whole batch is expected to gain in a step."""
-        gains = [float(len(categories))] + [0.0] * deepest
-        for of_sequence in categories:
-            chance = 1.0
-            for depth, category in enumerate(of_sequence[:deepest], start=1):
-                accepted, checked = self._counts[category]
-                chance *= accepted / checked
-                gains[depth] += chance
-        return list(accumulate(gains))
+    def _option(self, depth: int, room: Room, forecasts: list[Forecast], cost: float) -> _Option:
+        """This depth, with as many further rows as are worth their time. The likeliest rows come first."""
+        tokens = float(len(forecasts))
+        for chances, num_known, _ in forecasts if depth else ():
+            tokens += sum(chances[: depth if room.has_head else min(depth, num_known)])
+        best = _Option(tokens, cost)
+        offers = _further_rows(depth, room, forecasts) if room.spare_rows > 0 else []
+        row_cost = self._costs_of(len(forecasts)).token_cost(len(forecasts)) * (1 + depth) if offers else 0
+        for count, (gain, _) in enumerate(offers, start=1):
+            tokens += gain
+            total_cost = cost + row_cost * room.added_rows(count)
+            if tokens / total_cost > best.tokens / best.cost:
+                best = _Option(tokens, total_cost, [index for _, index in offers[:count]])
+        return best
+
+
+def _further_rows(depth: int, room: Room, forecasts: list[Forecast]) -> list[tuple[float, int]]:
+    """The expected gain and the sequence of the best rows that fit. A sequence's own come in their order."""
+    width = 1 + depth
+    offers = []
+    for index, (chances, num_known, may_extend) in enumerate(forecasts):
+        # A row starts with a draft, which the host must know.
+        for first in range(depth, num_known if may_extend else 0, width)[: room.most_further_rows]:
+            gain = sum(chances[first : min(first + width, num_known)])
+            if gain < _LEAST_ROW_GAIN:
+                break
+            offers.append((gain, index))
+    return sorted(offers, reverse=True)[: room.spare_rows]

@@ -14,15 +14,16 @@ from npu_runtime.models.decoder import States
 from npu_runtime.platforms.operands import KvCache
 from npu_runtime.step import Step
 
+# Longer matches count as this long.
+LONGEST_MATCH = 16
+
 
 class Suggestion(NamedTuple):
-    """The drafts for one sequence."""
+    """The drafts that a lookup has found for one sequence."""
 
-    # A number for each draft, which groups it with drafts that are about as likely to be accepted. The depth
-    # policy learns each category's acceptance rate. A head uses the draft's position, and a lookup the length
-    # of its match.
-    categories: Sequence[int] = ()
-    # Empty if the drafts are made inside the step.
+    # For each draft, the length of the match that it continues, up to LONGEST_MATCH. The engine learns how
+    # often the drafts of each length are accepted.
+    match_lengths: Sequence[int] = ()
     token_ids: Sequence[int] = ()
 
 
@@ -30,9 +31,17 @@ class HostProposer:
     """Runs in the engine, on rank 0. This base class drafts nothing."""
 
     def suggest(
-        self, request: Hashable, token_ids: list[int], depth: int, salt: str | None = None
+        self,
+        request: Hashable,
+        token_ids: list[int],
+        depth: int,
+        salt: str | None = None,
+        assumed: Sequence[int] = (),
     ) -> Suggestion:
-        """Up to `depth` drafts. They may come from other requests only if those had the same `cache_salt`."""
+        """Up to `depth` drafts, to follow the request's tokens and then the `assumed` ones.
+
+        They may come from other requests only if those had the same `cache_salt`.
+        """
         return Suggestion()
 
     def finish(
@@ -51,13 +60,18 @@ class HeadProposer(ABC):
 
     # The layers whose inputs `observe` needs.
     taps: tuple[int, ...] = ()
+    # Whether it needs the state after the last norm too.
+    reads_last_layer = True
     # What it keeps between steps. The methods get a cache only if this is set.
     cache_spec: HeadSpec | None = None
 
     @abstractmethod
     def draft(self, step: Step, cache: HeadCache | None) -> Tensor:
-        """The [T] tokens to verify: each sequence's last one, and `step.depth` drafts."""
+        """The step's [T] tokens, with a draft in place of each placeholder."""
 
     @abstractmethod
-    def observe(self, step: Step, states: States, sampled: Tensor, cache: HeadCache | None) -> None:
-        """Sees what the model computed, at any depth and in prefills too."""
+    def observe(self, step: Step, states: States, sampled: Tensor, cache: HeadCache | None) -> Tensor | None:
+        """Sees what the model computed, at any depth and in prefills too.
+
+        In a step with a `guess_pass`, it returns the [R, 2] guesses of `Operators.guess`.
+        """

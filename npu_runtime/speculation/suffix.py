@@ -4,10 +4,10 @@ It searches the request itself, and the earlier outputs that have the same `cach
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 from npu_runtime.config import SpeculativeConfig
-from npu_runtime.speculation.ngram import RequestTexts, as_text, category_of, continuation, longest_repeat
+from npu_runtime.speculation.ngram import RequestTexts, as_text, continuation, longest_repeat, match_length_at
 from npu_runtime.speculation.output_store import SHORTEST_MATCH, Match, OutputStore
 from npu_runtime.speculation.proposer import HostProposer, Suggestion
 
@@ -17,7 +17,7 @@ MOST_STORED_TOKENS = 250_000
 EXTRA_CANCELLED_TOKENS = 50_000
 # How many of the latest matches inside the request itself get a vote.
 _OWN_MATCHES = 3
-# The category of a draft on which the matches disagree. No match is this short, so the number is free.
+# In place of its length, for a draft on which the matches disagree. No match is this short.
 _DISPUTED = 0
 
 
@@ -34,9 +34,14 @@ class SuffixProposer(HostProposer):
         self.cancelled = OutputStore()
 
     def suggest(
-        self, request: Hashable, token_ids: list[int], depth: int, salt: str | None = None
+        self,
+        request: Hashable,
+        token_ids: list[int],
+        depth: int,
+        salt: str | None = None,
+        assumed: Sequence[int] = (),
     ) -> Suggestion:
-        text = self._texts.update(request, token_ids)
+        text = self._texts.update(request, token_ids) + as_text(assumed)
         longest = self._settings.suffix_decoding_max_tree_depth
         # An earlier entry wins a tied vote.
         matches = [
@@ -63,7 +68,7 @@ class SuffixProposer(HostProposer):
     def _vote(self, candidates: list[str], match_length: int, depth: int) -> Suggestion:
         """Takes the commonest token at each position, among the candidates that agree with those before."""
         settings = self._settings
-        categories = []
+        lengths = []
         drafts = []
         confidence = 1.0
         for position in range(min(depth, int(match_length * settings.suffix_decoding_max_spec_factor))):
@@ -74,10 +79,10 @@ class SuffixProposer(HostProposer):
             confidence *= votes / len(candidates)
             if confidence < settings.suffix_decoding_min_token_prob:
                 break
-            categories.append(category_of(match_length, position) if votes == len(candidates) else _DISPUTED)
+            lengths.append(match_length_at(match_length, position) if votes == len(candidates) else _DISPUTED)
             drafts.append(ord(token))
             candidates = [candidate for candidate in candidates if candidate[position] == token]
-        return Suggestion(categories, drafts)
+        return Suggestion(lengths, drafts)
 
 
 def _own_matches(text: str, longest: int, count: int) -> Iterator[Match]:

@@ -21,7 +21,7 @@ SMALL_STEPS = {
 WITH_MTP = ("qwen3.5", "qwen3.5-moe", "deepseek-v3")
 
 
-def always_suggest(sequence, token_ids, depth, salt):
+def always_suggest(sequence, token_ids, depth, salt, assumed):
     return Suggestion(range(depth), [5] * depth)
 
 

@@ -9,7 +9,7 @@ from tests.ascend.conftest import MODELS
 from tests.ascend.test_engine import OLDER_NNAL
 from tests.ascend.test_torchair import torchair
 from tests.emulator import scenarios
-from tests.support import checkpoints, heads
+from tests.support import checkpoints, drafts, heads
 
 FULL = pytest.mark.full
 
@@ -79,6 +79,31 @@ def test_every_proposer(emulate, load_emulated, checkpoint, tmp_path, monkeypatc
             tmp_path / "source", "llama", **MODELS["llama-128"][1], num_hidden_layers=5
         )
     scenarios.check_proposer(partial(load_emulated, dtype="float16"), source, method, tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("chip", "model", "method", "lacks", "keys"),
+    [
+        ("a2", "llama-128", "eagle", (), {}),
+        pytest.param("a2", "qwen3.5", "mtp", (), {"dtype": "bfloat16"}, marks=FULL),
+        pytest.param("a2", "llama-128", "eagle", (), {"kv_cache_dtype": "int8"}, marks=FULL),
+        pytest.param("a3", "deepseek-v3", "mtp", (), {}, marks=FULL),
+        pytest.param("a3", "deepseek-v3", "mtp", (), torchair(graph_batch_sizes=[5]), marks=FULL),
+        pytest.param("310p", "qwen3.5-moe", "mtp", (), {}, marks=FULL),
+        pytest.param("310p", "qwen3-64", "eagle", OLDER_NNAL, {}, marks=FULL),
+    ],
+)
+def test_a_head_beside_a_lookup(
+    emulate, load_emulated, checkpoint, tmp_path, monkeypatch, chip, model, method, lacks, keys
+):
+    npu = emulate(chip, lacks=lacks)
+    folder = tmp_path / "model"
+    head, settings = heads.add_head(checkpoint(model), folder, method)
+    llm = scenarios.check_auto(partial(load_emulated, folder), folder, head, settings, monkeypatch, **keys)
+    drafts.choose_depths_at_random(llm, monkeypatch, [3])
+    decode = scenarios.count_steps(llm, npu.emulated, temperature=0)[1]
+    assert (llm.stats.depth, decode["synchronisations"]) == (3, 1)
+    assert decode["launches"] <= 4
 
 
 def test_the_fused_delta_rule_limits_the_depth(emulate, load_emulated):

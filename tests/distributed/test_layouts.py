@@ -6,7 +6,7 @@ import pytest
 
 from npu_runtime import SamplingParams
 from tests.emulator.scenarios import FIXED_DEPTH
-from tests.support import checkpoints, heads, oracle, prompt_logprobs, routers
+from tests.support import checkpoints, drafts, heads, oracle, prompt_logprobs, routers
 from tests.support.mxfp4 import mxfp4
 from tests.support.plain_heads import PLAIN_HEADS
 from tests.support.ranks import FOR_FOUR, layout, record_strategies, workers_under, workload
@@ -113,6 +113,31 @@ def test_ranks_speculate_as_one_process_does(tiny, load, tmp_path, variant, meth
         assert twice(llm) == twice(load(folder, **SMALL))
     assert llm.stats.drafted_tokens > 0
     assert method != "suffix" or min(llm.stats.accepted_by_position) > 0
+
+
+@pytest.mark.parametrize(
+    ("variant", "method", "sizes"),
+    [
+        pytest.param("gpt-oss", "eagle", layout(tp=2), marks=pytest.mark.full),
+        pytest.param("deepseek-v3", "mtp", layout(dp=2, ep=True)),
+        pytest.param("qwen3.5-moe", "mtp", layout(tp=2, dp=2, ep=True), marks=pytest.mark.full),
+    ],
+)
+def test_ranks_give_each_request_its_own_depth(tiny, load, tmp_path, monkeypatch, variant, method, sizes):
+    folder = tmp_path / "model"
+    _, settings = heads.add_head(tiny(variant), folder, method)
+    prompts, params = workload()
+    prompts = [*prompts, [5, 6]]
+    params = [*params, GUIDED.model_copy(update={"n": 1})]
+    keys = SMALL | {"max_num_seqs": 8, "compilation_config": {"cudagraph_capture_sizes": [8]}}
+    expected = load(folder, **keys).generate(prompts, params)
+    with closing(load(folder, speculative_config=settings | {"method": "auto"}, **keys, **sizes)) as llm:
+        drafts.script(llm, monkeypatch, prompts, expected, 0.9)
+        drafts.choose_depths_at_random(llm, monkeypatch)
+        guesses = drafts.guesses_of(llm, monkeypatch)
+        completions = llm.generate(prompts, params)
+    assert [each.token_ids for each in completions] == [each.token_ids for each in expected]
+    assert min(len(guesses), *llm.stats.accepted_by_position[:3]) > 0
 
 
 def family(variant, platform, *, full=True, **sizes):

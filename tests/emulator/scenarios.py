@@ -1,5 +1,7 @@
 """What every accelerator platform must get right, emulated or real."""
 
+import math
+import re
 from collections import Counter
 from functools import partial
 
@@ -27,6 +29,7 @@ CROWDED = {
 METHODS = ["mtp", "eagle", "eagle3", "ngram", "suffix"]
 FIXED_DEPTH = {"num_speculative_tokens": 3, "adaptive_depth": False}
 TWO_SIZES = {"compilation_config": {"cudagraph_capture_sizes": [2, 5]}}
+AUTO_SIZES = CROWDED | {"max_num_batched_tokens": 64, "compilation_config": {"cudagraph_capture_sizes": [5]}}
 
 
 def dtype_of(llm):
@@ -160,3 +163,37 @@ def count_steps(llm, memory, prompt_len=5, **keys):
     stream.close()
     # The second starts two steps: its own, and the one that runs ahead.
     return counts[::2]
+
+
+def check_auto(load, folder, head, settings, monkeypatch, **keys):
+    """Guesses, further rows, and drafts beside a prefill and under a grammar, at changing depths."""
+    prompts = random_prompts(7, 1, 120)
+    params = [
+        SamplingParams(temperature=0, max_tokens=count, logprobs=5, ignore_eos=True) for count in (22, 18, 9)
+    ]
+    guided = SamplingParams(seed=1, structured_outputs={"regex": "[0-9]{2}-abc-[0-9]{3}"})
+    keys = {"dtype": "float16", **AUTO_SIZES, **keys}
+    expected = load(dtype=keys["dtype"], enforce_eager=True, **CROWDED).generate(prompts, params)
+    llm = load(speculative_config=settings | {"method": "auto", "num_speculative_tokens": 5}, **keys)
+    drafts.choose_depths_at_random(llm, monkeypatch)
+    guesses = drafts.guesses_of(llm, monkeypatch)
+    launched = drafts.launches_of(llm, monkeypatch)
+    with monkeypatch.context() as patch:
+        drafts.script(llm, patch, prompts, expected, 0.9)
+        completions = llm.generate(prompts, params)
+    assert any(batch.chunks for batch, depth in launched if depth)
+    has_further_rows = any(each.place for batch, _ in launched for each in batch.drafts)
+    assert has_further_rows != bool(llm._engine.runner.caches.states)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        oracle.check_greedy_completion(folder, dtype_of(llm), tolerance_of(llm), prompt, completion)
+    head.round_to(torch.float16)
+    assert len(guesses) > 4
+    for token_ids, guess in guesses:
+        (logits,) = head.draft_logits(token_ids, [0])
+        tolerance = tolerance_of(llm) * logits.abs().max()
+        assert logits[guess.token_id] >= logits.max() - 2 * tolerance
+        assert abs(math.log(guess.probability) - logits.log_softmax(0).max()) <= 2 * tolerance
+    accepted = llm.stats.accepted_tokens
+    assert re.fullmatch(guided.structured_outputs.regex, llm.generate(prompts[:1], guided)[0].text)
+    assert llm.stats.accepted_tokens > accepted
+    return llm

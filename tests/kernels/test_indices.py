@@ -131,6 +131,7 @@ KERNELS = {
     "fill_in": {"row": (range(-2, MOST), lambda ops, at: ops.fill_in(ints([0, at]), ints([1, 2])))},
     "sample": {
         "seat": (range(2), lambda ops, at: sample(ops, seats=[0, at])),
+        "mask": (range(2), lambda ops, at: sample(ops, ban_rows=[0, at])),
         "length": (range(3), lambda ops, at: sample(ops, lengths=[0, at])),
         "prompt length": (range(3), lambda ops, at: sample(ops, prompt_lens=[0, at])),
         "history": (range(5), lambda ops, at: sample(ops, history=[0, at])),

@@ -18,6 +18,11 @@ def test_a_row_without_a_token_shows_after_a_wrong_draft_too(ops, reference):
         assert each.accept(token_ids, sampled, 2).tolist() == expected
 
 
+def test_the_samples_of_prefills_follow_the_verified_ones(ops, reference):
+    for each in (ops, reference):
+        assert each.accept(ints([9, 0]), ints([1, 2, 3, NO_TOKEN]), 1).tolist() == [1, REJECTED, 3, NO_TOKEN]
+
+
 def test_sampled_tokens_are_filled_in(ops, reference):
     for each in (ops, reference):
         assert each.fill_in(ints([7, -2, 0, -1]), ints([NO_TOKEN, 5])).tolist() == [7, 5, 0, 0]
@@ -29,6 +34,19 @@ def test_the_likeliest_token(ops, reference, width):
     for token_ids in (None, names):
         assert torch.equal(ops.likeliest(logits, token_ids), reference.likeliest(logits, token_ids))
     assert 0 <= ops.likeliest(torch.full((1, width), torch.nan), None) < width
+
+
+@pytest.mark.parametrize("width", [1, 37, 5000])
+def test_a_guess_is_the_likeliest_token_with_its_probability(ops, reference, width):
+    logits = torch.randn(9, width) * 4
+    names = torch.randperm(width).int()
+    probabilities, best = logits.double().softmax(-1).max(-1)
+    for each in (ops, reference):
+        for token_ids, expected in ((None, best), (names, names[best])):
+            guesses = each.guess(logits, token_ids)
+            assert guesses[:, 0].tolist() == expected.tolist()
+            torch.testing.assert_close(guesses[:, 1], probabilities.float())
+    assert 0 <= ops.guess(torch.full((1, width), torch.nan), None)[0, 0] < width
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int32])

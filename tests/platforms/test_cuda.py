@@ -114,6 +114,16 @@ def test_speculation(tiny, load, tmp_path, monkeypatch, platform):
 
 @pytest.mark.full
 @ON_BOTH
+@pytest.mark.parametrize(("variant", "method"), [("qwen3.5", "mtp"), ("llama", "eagle")])
+def test_a_head_beside_a_lookup(tiny, load, tmp_path, monkeypatch, platform, variant, method):
+    folder = tmp_path / "model"
+    head, settings = heads.add_head(tiny(variant), folder, method)
+    load_it = partial(load, folder, platform=platform)
+    scenarios.check_auto(load_it, folder, head, settings, monkeypatch)
+
+
+@pytest.mark.full
+@ON_BOTH
 @pytest.mark.parametrize("method", scenarios.METHODS)
 def test_every_proposer(load, tmp_path, monkeypatch, platform, method):
     variant, keys = ("qwen3.5-moe", {}) if method == "mtp" else ("llama", {"num_hidden_layers": 5})

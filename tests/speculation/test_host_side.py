@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npu_runtime.config import SpeculativeConfig
+from npu_runtime.speculation.acceptance import AcceptanceRates, Source, category
 from npu_runtime.speculation.ngram import NgramProposer
-from npu_runtime.speculation.policy import DepthPolicy
+from npu_runtime.speculation.policy import DepthPolicy, Forecast, Room
 from npu_runtime.speculation.suffix import SuffixProposer
 
 DEPTHS = [0, 1, 2, 3, 5, 7, 11]
@@ -34,6 +35,9 @@ def test_ngram_continues_the_latest_longest_match(tokens, shortest, extra):
     for end in range(1, len(tokens) + 1, 3):
         suggestion = proposer.suggest("request", tokens[:end], 4)
         assert list(suggestion.token_ids) == plain_lookup(tokens[:end], shortest, shortest + extra, 4)
+        # Assumed tokens count for this search alone.
+        further = proposer.suggest("request", tokens[:end], 4, None, [1, 0])
+        assert list(further.token_ids) == plain_lookup([*tokens[:end], 1, 0], shortest, shortest + extra, 4)
 
 
 def suffix_proposer(*outputs, **keys):
@@ -62,17 +66,20 @@ def test_a_suffix_draft_is_as_long_as_its_confidence_allows():
     assert disputed.suggest("a", [1, 2], 5).token_ids == []
 
 
-def simulate(policy, sequences, cost_of, chance, steps, source):
+def simulate(policy, sequences, cost_of, chance, steps, source, rates=None):
     """Returns the tokens in a unit of time, and the depths chosen."""
     tokens, seconds, chosen = 0, 0, Counter()
+    rates = AcceptanceRates() if rates is None else rates
+    categories = [category(Source.PASS, False, 0, place) for place in range(11)]
     for _ in range(steps):
-        depth = policy.choose(DEPTHS, [range(11)] * sequences)
+        forecast = Forecast(rates.chances(categories), 0)
+        depth = policy.choose(dict.fromkeys(DEPTHS, Room(sequences)), [forecast] * sequences)
         # Noise, and now and then a step that is held up.
         took = cost_of(depth) * source.uniform(0.9, 1.1)
         policy.record_time(sequences, depth, took * (3 if source.random() < 0.02 else 1))
         for _ in range(sequences):
             right = next((at for at in range(depth) if source.random() >= chance), depth)
-            policy.record_drafts(range(depth), right)
+            rates.record(categories[:depth], right)
             tokens += 1 + right
         seconds += took
         chosen[depth] += 1
@@ -95,9 +102,9 @@ def test_the_policy_comes_close_to_the_best_fixed_depth(sequences, cost_of, chan
 
 
 def test_the_policy_returns_from_depth_zero_when_drafts_improve():
-    policy, source = DepthPolicy(), random.Random(0)
+    policy, source, rates = DepthPolicy(), random.Random(0), AcceptanceRates()
     for chance, deep in ((0, False), (0.9, True), (0, False)):
-        _, chosen = simulate(policy, 1, lambda depth: 1 + 0.2 * depth, chance, 1500, source)
+        _, chosen = simulate(policy, 1, lambda depth: 1 + 0.2 * depth, chance, 1500, source, rates)
         assert (chosen.most_common(1)[0][0] > 0) == deep
 
 
@@ -108,3 +115,31 @@ def test_a_stall_in_a_depths_first_step_is_forgotten(stalled_depth):
         policy.record_time(1, depth, 100 if depth == stalled_depth else 1)
     rate, _ = simulate(policy, 1, lambda depth: 1 + 0.1 * depth, 0.8, 2000, random.Random(0))
     assert rate > 2
+
+
+def serve_one_that_copies(seconds_per_further_token):
+    """Fifteen sequences have poor drafts. Returns the depths, and the further rows of each sequence."""
+    policy = DepthPolicy()
+    poor = Forecast([0.1, 0.01], 2, may_extend=True)
+    forecasts = [poor] * 5 + [Forecast([0.99**at for at in range(1, 12)], 11, may_extend=True)] + [poor] * 10
+    rooms = {depth: Room(16, 20, (11 - depth) // (1 + depth)) for depth in DEPTHS}
+    depths, further = Counter(), Counter()
+    for _ in range(500):
+        depth = policy.choose(rooms, forecasts)
+        rows = policy.share_rows(depth, rooms[depth], forecasts)
+        tokens = sum(rows) * (1 + depth)
+        policy.record_time(16, depth, 1 + 0.4 * depth + tokens * seconds_per_further_token, tokens)
+        depths[depth] += 1
+        further.update(dict(enumerate(rows)))
+    return depths, +further
+
+
+def test_a_sequence_that_copies_goes_deep_alone():
+    depths, further = serve_one_that_copies(0.4 / 16)
+    assert depths[0] > 480
+    assert further.keys() == {5}
+    assert further[5] > 10 * 480
+
+
+def test_further_rows_that_cost_more_than_they_gain_become_rare():
+    assert serve_one_that_copies(0.3)[1][5] < 500

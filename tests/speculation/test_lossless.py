@@ -144,7 +144,7 @@ def chi_square_of_second_tokens(load, folder, monkeypatch):
         llm._engine.speculator.proposer, "suggest", lambda *_: Suggestion([0], [top.indices[0].item()])
     )
     params = [SamplingParams(seed=seed, top_k=6, max_tokens=2, ignore_eos=True) for seed in range(count)]
-    # In waves, since a step that has a prompt in it has no drafts.
+    # In waves, since a step that is full of prompts has no room for drafts.
     waves = (llm.generate([prompt] * 200, params[start : start + 200]) for start in range(0, count, 200))
     completions = [each for wave in waves for each in wave]
     assert llm.stats.drafted_tokens == count

@@ -63,12 +63,12 @@ def test_requests_with_and_without_drafts_share_a_sampled_batch(load, monkeypatc
     runner, counts, steps = llm._engine.runner, set(), []
     launch = runner.launch
 
-    def suggest(sequence, token_ids, depth, salt):
+    def suggest(sequence, token_ids, depth, salt, assumed):
         right = answers[sequence.prompt_len][sequence.num_generated :][: sequence.prompt_len % 4]
         return Suggestion(range(len(right)), right)
 
     def launch_and_check(batch, depth):
-        counts.add(tuple(len(each.drafts) for each in batch.decoding))
+        counts.add(tuple(len(each.token_ids) for each in batch.drafts))
         launch(batch, depth)
         assert 0 <= steps[-1].token_ids.min() <= steps[-1].token_ids.max() < VOCAB_SIZE
 

@@ -1,10 +1,12 @@
 """Drafts of a chosen quality, and a look at those that a step makes."""
 
 import random
+from types import SimpleNamespace
 
 import torch
 
 from npu_runtime.runner.runner import Runner
+from npu_runtime.speculation import proposals
 from npu_runtime.speculation.drafter import Drafter
 from npu_runtime.speculation.proposer import Suggestion
 from tests.support.checkpoints import VOCAB_SIZE
@@ -17,8 +19,8 @@ def script(llm, monkeypatch, prompts, completions, chance_right):
         tuple(prompt): prompt + each.token_ids for prompt, each in zip(prompts, completions, strict=True)
     }
 
-    def suggest(sequence, token_ids, depth, salt):
-        following = texts[tuple(token_ids[: sequence.prompt_len])][len(token_ids) :][:depth]
+    def suggest(sequence, token_ids, depth, salt, assumed):
+        following = texts[tuple(token_ids[: sequence.prompt_len])][len(token_ids) + len(assumed) :][:depth]
         drafts = [
             token if source.random() < chance_right else (token + 1) % VOCAB_SIZE for token in following
         ]
@@ -28,11 +30,8 @@ def script(llm, monkeypatch, prompts, completions, chance_right):
 
 
 def let_scripts_overrule_heads(monkeypatch):
-    """Call before loading, so that graphs capture it."""
-    draft = Drafter.draft
-    monkeypatch.setattr(
-        Drafter, "draft", lambda drafter, step, cache: (draft(drafter, step, cache), step.token_ids)[1]
-    )
+    """The head's passes still run, but a lookup's drafts are preferred as if a grammar forced them."""
+    monkeypatch.setattr(proposals, "_is_forced", lambda chain, place: place < len(chain.categories))
 
 
 class DraftLog:
@@ -57,7 +56,8 @@ class DraftLog:
             head.logits = lambda x: (out := logits(x), ops.write_rows(next(tables), step.state_slots, out))[0]
             token_ids = draft(drafter, step, cache)
             head.logits = logits
-            ops.write_rows(self._drafts, step.row_slots, token_ids[:, None])
+            verified = step.verified_tokens
+            ops.write_rows(self._drafts, step.row_slots[:verified], token_ids[:verified, None])
             return token_ids
 
         monkeypatch.setattr(Runner, "__init__", allocate_tables)
@@ -66,7 +66,13 @@ class DraftLog:
     def follow(self, llm, monkeypatch):
         """Returns a list that gains (tokens so far, drafts, their logits) for each sequence of each step."""
         runner, entries = llm._engine.runner, []
-        launch = runner.launch
+        speculator, unappended = llm._engine.speculator, {}
+        launch, plan = runner.launch, speculator.plan
+
+        def note_and_plan(batches, new_ids=()):
+            unappended.clear()
+            unappended.update(new_ids)
+            return plan(batches, unappended)
 
         def launch_and_read(batch, depth):
             launch(batch, depth)
@@ -75,7 +81,66 @@ class DraftLog:
                 with runner.platform.activate():
                     drafts = self._drafts.cpu()[later, 0].tolist()
                     logits = torch.stack([table.cpu()[slot].float() for table in self._tables[:depth]])
-                entries.append((list(sequence.token_ids), drafts, logits))
+                entries.append((sequence.token_ids + unappended.get(sequence, []), drafts, logits))
 
         monkeypatch.setattr(runner, "launch", launch_and_read)
+        monkeypatch.setattr(speculator, "plan", note_and_plan)
         return entries
+
+
+def ignore_the_matchers_time(monkeypatch):
+    monkeypatch.setattr("npu_runtime.sampling.matcher.time", SimpleNamespace(thread_time=lambda: 0))
+
+
+def choose_depths_at_random(llm, monkeypatch, depths=(0, 1, 2, 3, 5)):
+    """Each step gets one of these depths if it has room, and most sequences take further rows.
+
+    Nothing depends on the clock, and prefills leave room for drafts.
+    """
+    ignore_the_matchers_time(monkeypatch)
+    tokens = llm._engine.runner.limits.max_num_batched_tokens // 2
+    monkeypatch.setattr(llm._engine._pacer, "allowance", lambda load: tokens)
+    source = random.Random(0)
+    policy = llm._engine.speculator._policy
+
+    def share_rows(depth, room, forecasts):
+        counts = []
+        for forecast in forecasts:
+            most = min(
+                forecast.num_known // (1 + depth), room.most_further_rows, room.spare_rows - sum(counts)
+            )
+            counts.append(source.randint(0, max(most, 0)) if forecast.may_extend else 0)
+        return counts
+
+    monkeypatch.setattr(policy, "choose", lambda rooms, *_: source.choice([*rooms.keys() & depths] or [0]))
+    monkeypatch.setattr(policy, "share_rows", share_rows)
+
+
+def guesses_of(llm, monkeypatch):
+    """Returns a list that gains a sequence's tokens and the head's guess, for each guess that is used."""
+    speculator = llm._engine.speculator
+    propose = speculator._propose
+    choose = speculator._chooser.propose
+    tokens = []
+    entries = []
+
+    def note_tokens(sequence, unappended, masks):
+        tokens[:] = [*sequence.token_ids, *unappended]
+        return propose(sequence, unappended, masks)
+
+    def note_guess(look_up, is_random, guess, constraint):
+        entries.extend([(list(tokens), guess)] if guess else [])
+        return choose(look_up, is_random, guess, constraint)
+
+    monkeypatch.setattr(speculator, "_propose", note_tokens)
+    monkeypatch.setattr(speculator._chooser, "propose", note_guess)
+    return entries
+
+
+def launches_of(llm, monkeypatch):
+    """Returns a list that gains the batch and the depth of each step."""
+    runner = llm._engine.runner
+    launch = runner.launch
+    launched = []
+    monkeypatch.setattr(runner, "launch", lambda *step: launched.append(step) or launch(*step))
+    return launched

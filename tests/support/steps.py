@@ -50,6 +50,7 @@ def sampling_batch(rows, vocab_size, history=(0,), banned=(), biases=None, max_l
     integers = {
         "num_biases": len(biases),
         "seats": list(range(rows)),
+        "ban_rows": list(range(rows)),
         "lengths": len(history),
         "prompt_lens": len(history),
         "ban_until": 0,

@@ -85,15 +85,16 @@ class AclnnOperators(AclnnInt8Cache, AclnnSparseAttention, AclnnMatmuls):
         if len(inputs.query) == len(step.row_slots):
             return _recur(inputs, matrices, step.query_lens, step.row_slots)
         runs = equal_length_runs(step)
-        decodes = runs.pop(0).rows.stop if runs[0].query_len == 1 else 0
+        decodes = runs.pop(0).rows.stop if runs[0].query_len == 1 + step.depth else 0
+        tokens = decodes * (1 + step.depth)
         outputs = []
         if decodes:
-            own = DeltaInputs(*(x[:decodes] for x in inputs))
-            outputs.append(_recur(own, matrices, step.query_lens[:decodes], step.row_slots[:decodes]))
+            own = DeltaInputs(*(x[:tokens] for x in inputs))
+            outputs.append(_recur(own, matrices, step.query_lens[:decodes], step.row_slots[:tokens]))
         if _CHUNK_CALL in self.avoided_calls:
             scaled = inputs._replace(query=inputs.query.float() * inputs.key.shape[2] ** -0.5)
             return join(outputs + [self.delta_rule_of(run, scaled, matrices, step) for run in runs])
-        query, key, value, log_decay, beta = (x[decodes:] for x in inputs)
+        query, key, value, log_decay, beta = (x[tokens:] for x in inputs)
         slots = self.once_a_step("slots of prefills", step.state_slots, lambda: step.state_slots[decodes:])
         output, latest = torch_npu.npu_chunk_gated_delta_rule(
             query,

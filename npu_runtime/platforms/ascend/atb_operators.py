@@ -267,7 +267,7 @@ class AtbOperators(AscendOperators):
             torch_npu._npu_paged_attention(**common, **paged)
             return out
 
-        if step.depth and not self._has_fixed_masks:
+        if step.depth and not (step.num_prefills or self._has_fixed_masks):
             # Tiling a mask takes a legacy operator, which no graph can hold. Rows of one token need none.
             by_token = self.once_a_step(("by token", table_id), step.positions, lambda: _by_token(step))
             torch_npu._npu_paged_attention(**common, **paged | by_token)

@@ -157,7 +157,8 @@ class AscendPlatform(AcceleratorPlatform):
 
 def _parts_of(step: Step) -> tuple[Step, ...]:
     """Every step that an attention call may get while this one runs."""
-    return (step, *step.other_tables, *step.draft_passes)
+    guess_passes = (step.guess_pass,) if step.guess_pass else ()
+    return (step, *step.other_tables, *step.draft_passes, *guess_passes)
 
 
 def _choose_operators(chip: Chip, config: EngineConfig) -> type[AscendOperators]:

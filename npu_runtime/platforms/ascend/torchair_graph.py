@@ -44,7 +44,8 @@ def compile_step(
 ) -> Callable[[Step], Result]:
     # A trace holds for one purpose only.
     passes = tuple(replace(each, purpose=Purpose.SERVE) for each in step.draft_passes)
-    step = replace(step, purpose=Purpose.SERVE, draft_passes=passes)
+    guess_pass = step.guess_pass and replace(step.guess_pass, purpose=Purpose.SERVE)
+    step = replace(step, purpose=Purpose.SERVE, draft_passes=passes, guess_pass=guess_pass)
     options = torchair.CompilerConfig()
     options.experimental_config.tiling_schedule_optimize = True
     options.experimental_config.frozen_parameter = True

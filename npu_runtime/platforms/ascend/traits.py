@@ -16,7 +16,6 @@ from npu_runtime.platforms.ascend.settings import AscendSettings
 from npu_runtime.platforms.operands import Int4Matrix, Matrix
 from npu_runtime.platforms.traits import (
     UNLIMITED,
-    USUAL_HEAD_DEPTH,
     DispatchRules,
     Footprint,
     Memory,
@@ -181,8 +180,7 @@ class AscendTraits(AcceleratorTraits):
 
     def _whole_graph_cost(self) -> _GraphCost:
         drafts = self.config.speculative_config
-        passes = (drafts.num_speculative_tokens or USUAL_HEAD_DEPTH) if drafts and drafts.has_head else 0
-        return self._graph_cost(self._model.layers, passes)
+        return self._graph_cost(self._model.layers, drafts.most_head_drafts if drafts else 0)
 
     def _count_fitting(self, cost: _GraphCost, whole_graphs: int = 0) -> int:
         """How often the chip's streams and events cover this cost, beside this many whole graphs."""

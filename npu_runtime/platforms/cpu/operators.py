@@ -345,9 +345,14 @@ class CpuOperators(CpuAttention):
         self._launch("likeliest", out, dense(logits), token_ids, *logits.shape)
         return out
 
+    def guess(self, logits: Tensor, token_ids: Tensor | None) -> Tensor:
+        out = self._empty((len(logits), 2))
+        self._launch("guess", out, dense(logits), token_ids, *logits.shape)
+        return out
+
     def accept(self, token_ids: Tensor, sampled: Tensor, depth: int) -> Tensor:
         out = self._empty(sampled.shape, np.int32)
-        self._launch("accept", out, indices(token_ids), indices(sampled), len(out), depth)
+        self._launch("accept", out, indices(token_ids), indices(sampled), len(out), len(token_ids), depth)
         return out
 
     def fill_in(self, token_ids: Tensor, sampled: Tensor) -> Tensor:
@@ -357,13 +362,13 @@ class CpuOperators(CpuAttention):
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         tokens = self._empty(logits.shape[:1], np.int32)
+        bans = (batch.ban_rows, batch.ban_until)
         integers = map(
-            indices,
-            (batch.seats, batch.lengths, batch.prompt_lens, batch.ban_until, batch.top_k, batch.num_biases),
+            indices, (batch.seats, batch.lengths, batch.prompt_lens, *bans, batch.top_k, batch.num_biases)
         )
         shaping = (batch.temperature, batch.top_p, batch.min_p)
         floats = map(dense, (*shaping, batch.repetition, batch.presence, batch.frequency, batch.uniform))
-        tables = (batch.history, batch.banned, *batch.history.shape)
+        tables = (batch.history, batch.banned, *batch.history.shape, len(batch.banned))
         biases = (batch.bias_ids, batch.biases, batch.biases.shape[1])
         self._launch("sample", tokens, dense(logits), *logits.shape, *integers, *floats, *tables, *biases)
         return tokens
@@ -385,10 +390,6 @@ def _activation_fields(clamp: ClampedSwiglu | None) -> tuple[Argument, ...]:
 
 
 def _batch_fields(step: Step, state: Tensor) -> tuple[Argument, ...]:
-    sizes = (len(step.positions), len(step.query_ends), len(state))
-    return (
-        indices(step.query_ends),
-        indices(step.state_slots),
-        indices(step.row_slots) if step.depth else None,
-        *sizes,
-    )
+    sizes = (len(step.positions), len(step.query_ends), len(state), step.verified_tokens)
+    token_slots = indices(step.row_slots) if step.depth else None
+    return (indices(step.query_ends), indices(step.state_slots), token_slots, *sizes)

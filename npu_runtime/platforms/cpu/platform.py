@@ -39,6 +39,7 @@ _MOST_PIECEWISE_TOKENS = 64
 
 class CpuTraits(host.HostTraits):
     int8_vocabulary = True
+    quantises_draft_heads = True
     cache_sharing = Sharing.ON_DEMAND
     most_useful_verified_tokens = 48
     default_piecewise_sizes = (_MOST_PIECEWISE_TOKENS,)

@@ -305,10 +305,12 @@ class TorchOperators(Operators):
             slots = run.of_sequences(step.state_slots)
             output, seen = recurrence.convolve(run.rectangle(x), weight, window.index_select(0, slots))
             kept = window.shape[1]
-            if step.depth:
+            if run.has_drafts:
                 # Any draft may be the last that is accepted, so the window after each token is kept.
                 windows = [seen[:, end : end + kept] for end in range(1, run.query_len + 1)]
-                self.write_rows(window, step.row_slots, torch.stack(windows, dim=1).flatten(0, 1))
+                self.write_rows(
+                    window, run.of_tokens(step.row_slots), torch.stack(windows, dim=1).flatten(0, 1)
+                )
             else:
                 self.write_rows(window, slots, seen[:, run.query_len :])
             outputs.append(output.flatten(0, 1))
@@ -323,8 +325,8 @@ class TorchOperators(Operators):
         slots = run.of_sequences(step.state_slots)
         own = recurrence.DeltaInputs(*map(run.rectangle, inputs))
         state = matrices.index_select(0, slots).float()
-        output, latest = recurrence.delta_rule(own, state, step.depth > 0, self._masks)
-        self.write_rows(matrices, step.row_slots if step.depth else slots, latest)
+        output, latest = recurrence.delta_rule(own, state, run.has_drafts, self._masks)
+        self.write_rows(matrices, run.of_tokens(step.row_slots) if run.has_drafts else slots, latest)
         return output.flatten(0, 1).contiguous().to(inputs.value.dtype)
 
     def delta_inputs(self, heads: DeltaHeads, decay: Decay, query_length: float) -> recurrence.DeltaInputs:
@@ -402,7 +404,15 @@ class TorchOperators(Operators):
         best = logits.argmax(-1)
         return best.int() if token_ids is None else token_ids.index_select(0, best)
 
+    def guess(self, logits: Tensor, token_ids: Tensor | None) -> Tensor:
+        probabilities, best = logits.float().softmax(-1).max(-1)
+        best = best.int() if token_ids is None else token_ids.index_select(0, best)
+        return torch.stack([best.float(), probabilities], dim=1)
+
     def accept(self, token_ids: Tensor, sampled: Tensor, depth: int) -> Tensor:
+        if len(sampled) > len(token_ids):
+            verified, others = sampled.tensor_split([len(token_ids)])
+            return torch.cat([self.accept(token_ids, verified, depth), others])
         drafts = token_ids.view(-1, 1 + depth)[:, 1:]
         tokens = sampled.view(-1, 1 + depth)
         rejected = (drafts != tokens[:, :-1]).cumsum(1, dtype=torch.int32) > 0

@@ -25,7 +25,7 @@ def attend_within_texts(
     is_causal: bool,
 ) -> Tensor:
     outputs = []
-    for texts, tokens, longest in _similar_length_runs(step):
+    for texts, tokens, longest, _ in _similar_length_runs(step):
         lengths = step.query_lens[texts, None]
         positions = torch.arange(longest, dtype=torch.int32, device=query.device)
         # A text is padded with its own last token, since no mask cancels a neighbour's NaN.

@@ -40,7 +40,7 @@ def penalise(logits: Tensor, batch: SamplingBatch) -> Tensor:
 
 
 def ban(logits: Tensor, batch: SamplingBatch) -> Tensor:
-    banned = batch.banned.index_select(0, batch.seats) & (batch.lengths < batch.ban_until)[:, None]
+    banned = batch.banned.index_select(0, batch.ban_rows) & (batch.lengths < batch.ban_until)[:, None]
     return logits.masked_fill(banned, -torch.inf)
 
 

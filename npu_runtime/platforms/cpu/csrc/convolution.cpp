@@ -29,7 +29,7 @@ class Convolution {
       }
       for (; channel < channels_; channel += kLanes) convolve<1>(row, channel, channels_ - channel);
     }
-    if (!args_.batch.token_slots) return save_window(rows_.end, window_);
+    if (rows_.end > args_.batch.verified_rows) return save_window(rows_.end, window_);
     // Backwards, since the first token's window takes the place of the one that the others read.
     for (int64_t row = rows_.end - 1; row >= rows_.begin; --row) {
       save_window(row + 1, window_in(args_.batch.token_slots[row]));

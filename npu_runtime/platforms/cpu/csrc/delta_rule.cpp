@@ -47,7 +47,7 @@ class DeltaRule {
         const float* const upcoming = strip + 1 < strips ? strip_in(slot, head_, strip + 1) : next_state();
         advance(run, slot, strip, upcoming);
       }
-      if (args_.batch.token_slots) slot = args_.batch.token_slots[run.end - 1];
+      if (run.end <= args_.batch.verified_rows) slot = args_.batch.token_slots[run.end - 1];
     }
   }
 
@@ -131,7 +131,7 @@ class DeltaRule {
         changes[i] = splat(betas_[token] / scale) * (value - splat(decayed) * recalled[i]);
       }
       float* const updated =
-          args_.batch.token_slots ? strip_in(args_.batch.token_slots[row], head_, strip) : matrix;
+          row < args_.batch.verified_rows ? strip_in(args_.batch.token_slots[row], head_, strip) : matrix;
       const Pass pass{matrix,  updated,
                       token,   std::min(token + 1, run.size() - 1),
                       decayed, upcoming + kPanels * panel_size_ / 2};

@@ -233,9 +233,10 @@ struct Experts {
 // Sequences that lie end to end, each with a slot of recurrent state.
 struct StatefulBatch {
   const int32_t *query_ends, *slots;
-  // If not null, the state after each token goes to that token's slot. A sequence's first is its own.
+  // For the first `verified_rows`, the state after each token goes to that token's slot. A sequence's first
+  // is its own.
   const int32_t* token_slots;
-  int64_t rows, sequences, num_slots;
+  int64_t rows, sequences, num_slots, verified_rows;
 };
 
 struct CausalConv1d {
@@ -317,11 +318,11 @@ struct ChoosePositions {
 
 // The fields of step.SamplingBatch.
 struct SamplingBatch {
-  const int32_t *seats, *lengths, *prompt_lens, *ban_until, *top_k, *num_biases;
+  const int32_t *seats, *lengths, *prompt_lens, *ban_rows, *ban_until, *top_k, *num_biases;
   const float *temperature, *top_p, *min_p, *repetition, *presence, *frequency, *uniform;
   int32_t* history;
   const bool* banned;
-  int64_t num_seats, history_width;
+  int64_t num_seats, history_width, banned_rows;
   const int32_t* bias_ids;
   const float* biases;
   int64_t bias_width;
@@ -362,10 +363,17 @@ struct Likeliest {
   int64_t rows, width;
 };
 
+struct Guess {
+  float* out;  // [rows, 2]
+  const float* logits;
+  const int32_t* token_ids;  // may be null
+  int64_t rows, width;
+};
+
 struct Accept {
   int32_t* out;
   const int32_t *token_ids, *sampled;
-  int64_t rows, depth;
+  int64_t rows, verified_rows, depth;
 };
 
 struct FillIn {
@@ -405,6 +413,7 @@ Error run(const Sample&, ThreadPool&);
 Error run(const Report&, ThreadPool&);
 Error run(const CopyRows&, ThreadPool&);
 Error run(const Likeliest&, ThreadPool&);
+Error run(const Guess&, ThreadPool&);
 Error run(const Accept&, ThreadPool&);
 Error run(const FillIn&, ThreadPool&);
 

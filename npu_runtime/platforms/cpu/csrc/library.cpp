@@ -54,6 +54,7 @@ constexpr Kernel kKernels[] = {
     kernel<Report>("report"),
     kernel<CopyRows>("copy_rows"),
     kernel<Likeliest>("likeliest"),
+    kernel<Guess>("guess"),
     kernel<Accept>("accept"),
     kernel<FillIn>("fill_in"),
 };

@@ -159,7 +159,7 @@ int32_t choose(const float* logits, int64_t size, const SamplingBatch& batch, in
     for (int64_t i = first; i < first + batch.num_biases[row]; ++i)
       work[batch.bias_ids[i]] += batch.biases[i];
     if (has_penalties(batch, row)) penalise(work, size, batch, row);
-    const bool* banned = batch.banned + batch.seats[row] * size;
+    const bool* banned = batch.banned + batch.ban_rows[row] * size;
     for (int64_t i = 0; banning && i < size; ++i) work[i] = banned[i] ? -kInfinity : work[i];
   }
   Scores scores(logits, size);
@@ -192,6 +192,8 @@ Error check(const Sample& args) {
       !all_within(batch.prompt_lens, args.rows, 0, batch.history_width)) {
     return "sample: a seat or a length is outside the history";
   }
+  if (!all_within(batch.ban_rows, args.rows, 0, batch.banned_rows))
+    return "sample: a mask is outside its table";
   for (int64_t row = 0; row < args.rows; ++row) {
     const int32_t* history = batch.history + batch.seats[row] * batch.history_width;
     if (has_penalties(batch, row) && !all_within(history, batch.lengths[row], 0, args.vocab_size)) {

@@ -3,6 +3,20 @@
 #include "vec.h"
 
 namespace npu {
+namespace {
+
+// If every logit is NaN, this gives the last column.
+int64_t likeliest_column(const float* logits, int64_t width) {
+  Vec peaks = splat(-kInfinity);
+  for (int64_t i = 0; i < width; i += kLanes)
+    peaks = max(load_up_to(logits + i, width - i, -kInfinity), peaks);
+  const float peak = lane_max(peaks);
+  int64_t first = 0;
+  while (first + kLanes < width && lane_max(load(logits + first)) != peak) first += kLanes;
+  return std::find(logits + first, logits + width - 1, peak) - logits;
+}
+
+}  // namespace
 
 Error run(const CopyRows& args, ThreadPool& pool) {
   if (args.targets && !all_within(args.targets, args.rows, 0, args.out_rows)) {
@@ -23,13 +37,22 @@ Error run(const CopyRows& args, ThreadPool& pool) {
 
 Error run(const Likeliest& args, ThreadPool& pool) {
   for_each_row(pool, args.rows, args.width, [&](int64_t row) {
-    const float* logits = args.logits + row * args.width;
-    Vec peaks = splat(-kInfinity);
-    for (int64_t i = 0; i < args.width; i += kLanes)
-      peaks = max(load_up_to(logits + i, args.width - i, -kInfinity), peaks);
-    // If every logit is NaN, this gives the last token.
-    const int64_t best = std::find(logits, logits + args.width - 1, lane_max(peaks)) - logits;
+    const int64_t best = likeliest_column(args.logits + row * args.width, args.width);
     args.out[row] = args.token_ids ? args.token_ids[best] : static_cast<int32_t>(best);
+  });
+  return nullptr;
+}
+
+Error run(const Guess& args, ThreadPool& pool) {
+  for_each_row(pool, args.rows, args.width, [&](int64_t row) {
+    const float* logits = args.logits + row * args.width;
+    const int64_t best = likeliest_column(logits, args.width);
+    Vec total = splat(0);
+    for (int64_t i = 0; i < args.width; i += kLanes) {
+      total = total + exp(load_up_to(logits + i, args.width - i, -kInfinity) - splat(logits[best]));
+    }
+    args.out[2 * row] = args.token_ids ? args.token_ids[best] : best;
+    args.out[2 * row + 1] = 1 / lane_sum(total);
   });
   return nullptr;
 }
@@ -37,7 +60,8 @@ Error run(const Likeliest& args, ThreadPool& pool) {
 Error run(const Accept& args, ThreadPool&) {
   bool accepted = true;
   for (int64_t row = 0; row < args.rows; ++row) {
-    accepted = row % (1 + args.depth) == 0 || (accepted && args.token_ids[row] == args.sampled[row - 1]);
+    const bool follows_draft = row < args.verified_rows && row % (1 + args.depth) != 0;
+    accepted = !follows_draft || (accepted && args.token_ids[row] == args.sampled[row - 1]);
     const int32_t rejection = args.sampled[row] == kNoToken ? kRejectedNoToken : kRejected;
     args.out[row] = accepted ? args.sampled[row] : rejection;
   }

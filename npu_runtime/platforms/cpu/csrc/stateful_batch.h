@@ -10,7 +10,7 @@ inline Error check_batch(const StatefulBatch& batch) {
     return "recurrence: the query lengths do not match the tokens";
   }
   const bool inside = all_within(batch.slots, batch.sequences, 0, batch.num_slots) &&
-                      (!batch.token_slots || all_within(batch.token_slots, batch.rows, 0, batch.num_slots));
+                      all_within(batch.token_slots, batch.verified_rows, 0, batch.num_slots);
   return inside ? nullptr : "recurrence: a slot is outside the state";
 }
 

@@ -1,0 +1,43 @@
+"""Resolves the method `auto`: a lookup, and beside it the head that is named or that the checkpoint has."""
+
+import logging
+from typing import Any
+
+from npu_runtime.checkpoint.architecture import Architecture
+from npu_runtime.checkpoint.download import model_folder
+from npu_runtime.config import AUTO, EngineConfig, HeadWithLookup
+from npu_runtime.layers.weights import TensorSource
+from npu_runtime.speculation import head_format
+from npu_runtime.speculation.mtp import has_built_in
+from npu_runtime.validation import read_json_object
+
+logger = logging.getLogger(__name__)
+
+
+def resolve_auto(config: EngineConfig, architecture: Architecture, tensors: TensorSource) -> EngineConfig:
+    """Settings with another method, or without any head to add, are returned as they are."""
+    settings = config.speculative_config
+    if settings is None or settings.method != AUTO:
+        return config
+    if settings.model:
+        folder = model_folder(settings.model, ["config.json"], config.download_dir)
+        method = _method_of(read_json_object(folder / "config.json"))
+    elif has_built_in(tensors, architecture.spec):
+        method = "mtp"
+    else:
+        return config
+    resolved = HeadWithLookup.model_validate(settings.model_dump() | {"method": method})
+    if not (settings.model or architecture.suits_rotation(resolved)):
+        logger.warning(
+            "only the lookup drafts, since the MTP head cannot read this checkpoint's rotated states"
+        )
+        return config
+    return config.model_copy(update={"speculative_config": resolved})
+
+
+def _method_of(keys: dict[str, Any]) -> str:
+    """The kind of head that a config.json describes."""
+    if keys.get("format") == head_format.FORMAT:
+        return "mtp"
+    names = f"{keys.get('architectures')} {keys.get('speculators_model_type')}".lower()
+    return "eagle3" if "eagle3" in names or "draft_vocab_size" in keys else "eagle"
