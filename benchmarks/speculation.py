@@ -7,23 +7,15 @@ import random
 import statistics
 import sys
 import time
-from collections import defaultdict
-from dataclasses import replace
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from benchmarks import editing
+from benchmarks import editing, structured
 from benchmarks.workloads import markdown_table
 from npu_runtime import EngineConfig, SamplingParams
 from npu_runtime.engine.engine import Engine
 from npu_runtime.engine.request import Request
-from npu_runtime.models.decoder import States
-from npu_runtime.runner.batch import Batch
-from npu_runtime.runner.runner import Graph
-from npu_runtime.speculation.proposer import HeadCache, HeadProposer
-from npu_runtime.step import Purpose, Step
 from npu_runtime.triton.repository import default_config
 
 PLAIN = "plain"
@@ -31,7 +23,9 @@ _BUSY_STREAMS = 16
 _TURN_TOKENS = 24
 # Until the threads of the engine before have stopped spinning.
 _PAUSE_SECONDS = 0.003
-_EAGER_HEAD = "mtp, eager head"
+# An answer is cut where it first repeats this many tokens of its own, since loops flatter a lookup.
+_LOOP_TOKENS = 16
+_SPEC_BENCH = "all of Spec-Bench"
 # Spec-Bench's own categories. Its other prompts come from MT-Bench, and count as chat.
 _CATEGORIES = ("translation", "summarization", "qa", "math_reasoning", "rag")
 
@@ -39,7 +33,7 @@ _CATEGORIES = ("translation", "summarization", "qa", "math_reasoning", "rag")
 class Trial(NamedTuple):
     row: str
     prompts: list[str]
-    params: SamplingParams
+    params: list[SamplingParams]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -49,6 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--head", help="a folder from train-mtp")
     parser.add_argument("--per-category", type=int, default=8)
     parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--rows", nargs="+", help="only those whose names start so")
     return parser.parse_args()
 
 
@@ -61,28 +56,67 @@ def plan_trials(arguments: argparse.Namespace) -> list[Trial]:
     trials, spare = [], []
     for category, prompts in by_category.items():
         random.Random(0).shuffle(prompts)
-        trials += [Trial(category, [prompt], greedy) for prompt in prompts[:count]]
-        spare += prompts[count:]
-    trials += [Trial("editing", [prompt], greedy) for prompt in editing.PROMPTS]
+        trials += [Trial(category, [prompt], [greedy]) for prompt in prompts[:count]]
+        spare += prompts[count + count // 2 :]
+    warm = greedy.model_copy(update={"temperature": 0.7, "seed": 0})
+    for prompts in by_category.values():
+        trials += [
+            Trial("temperature 0.7", [prompt], [warm]) for prompt in prompts[count : count + count // 2]
+        ]
+    trials += [Trial("editing", [prompt], [greedy]) for prompt in editing.PROMPTS]
+    for prompt, schema in structured.REQUESTS:
+        guided = SamplingParams.model_validate(
+            {"temperature": 0, "max_tokens": arguments.max_tokens, "structured_outputs": {"json": schema}}
+        )
+        trials.append(Trial("JSON", [prompt], [guided]))
     spare.sort(key=len)
     unending = greedy.model_copy(update={"ignore_eos": True})
     noise = unending.model_copy(update={"temperature": 2, "seed": 0})
-    trials += [Trial("temperature 2", [spare.pop(0)], noise) for _ in range(count)]
+    trials += [Trial("temperature 2", [spare.pop(0)], [noise]) for _ in range(count)]
     short = unending.model_copy(update={"max_tokens": arguments.max_tokens // 2})
     batches = (
         [spare.pop(0) for _ in range(_BUSY_STREAMS)]
         for _ in range(min(count, len(spare) // 2 // _BUSY_STREAMS))
     )
-    return trials + [Trial(f"{_BUSY_STREAMS} streams", batch, short) for batch in batches]
+    return trials + [Trial(f"{_BUSY_STREAMS} streams", batch, [short] * len(batch)) for batch in batches]
 
 
-def decode(engines: dict[str, Engine], trial: Trial) -> dict[str, float]:
-    """Each engine's seconds from when every prompt has its first token to the end.
+def length_before_loop(prompt: list[int], answer: list[int]) -> int:
+    """Up to the start of the answer's first repeated run that is not in the prompt."""
+
+    def runs(token_ids: list[int]) -> list[tuple[int, ...]]:
+        starts = range(len(token_ids) - _LOOP_TOKENS + 1)
+        return [tuple(token_ids[start : start + _LOOP_TOKENS]) for start in starts]
+
+    quoted = set(runs(prompt))
+    seen = set()
+    for start, run in enumerate(runs(answer)):
+        if run in seen and run not in quoted:
+            return start
+        seen.add(run)
+    return len(answer)
+
+
+def without_loops(plain: Engine, trial: Trial) -> Trial:
+    sequences = [request.sequence for request in start(plain, trial)]
+    while plain.has_work:
+        plain.step()
+    lengths = (
+        length_before_loop(each.token_ids[: each.prompt_len], each.token_ids[each.prompt_len :])
+        for each in sequences
+    )
+    pairs = zip(trial.params, lengths, strict=True)
+    return trial._replace(params=[each.model_copy(update={"max_tokens": max(n, 2)}) for each, n in pairs])
+
+
+def decode(engines: dict[str, Engine], trial: Trial) -> dict[str, tuple[float, int]]:
+    """Each engine's seconds and steps, from when every prompt has its first token to the end.
 
     They take short turns in a random order, so that the machine's drift meets all alike.
     """
     started = {name: start(engine, trial) for name, engine in engines.items()}
     seconds, goal = dict.fromkeys(engines, 0.0), 0
+    steps = dict.fromkeys(engines, 0)
     while busy := [name for name, engine in engines.items() if engine.has_work]:
         goal += max(_TURN_TOKENS, 4 * len(trial.prompts))
         for name in random.sample(busy, len(busy)):
@@ -91,57 +125,22 @@ def decode(engines: dict[str, Engine], trial: Trial) -> dict[str, float]:
             began = time.perf_counter()
             while engine.has_work and sum(each.num_generated for each in sequences) < goal:
                 engine.step()
+                steps[name] += 1
             seconds[name] += time.perf_counter() - began
     texts = {name: [each.sequence.token_ids for each in requests] for name, requests in started.items()}
     if others := [name for name in texts if texts[name] != texts[PLAIN]]:
         print(f"{', '.join(others)} gave another text than plain decoding", file=sys.stderr)
-    return seconds
+    return {name: (seconds[name], steps[name]) for name in engines}
 
 
 def start(engine: Engine, trial: Trial) -> list[Request]:
     chats = (engine.tokenizer.chat_prompt([{"role": "user", "content": prompt}]) for prompt in trial.prompts)
-    requests = [engine.intake.accept(chat, trial.params)[0] for chat in chats]
+    requests = [engine.intake.accept(*each)[0] for each in zip(chats, trial.params, strict=True)]
     for request in requests:
         engine.add(request)
-    while not requests[-1].has_output:
+    while not all(request.sequence.num_generated for request in requests):
         engine.step()
     return requests
-
-
-def draft_outside_the_graph(engine: Engine) -> None:
-    """Leaves the model in its graphs, and runs the head eagerly before and after each replay."""
-    runner = engine.runner
-    drafter = runner.head
-    assert drafter
-    seen = Recorder()
-    runner.head = seen
-
-    def split(graph: Graph) -> Graph:
-        replay = runner.platform.capture(runner.forward, graph.buffers.fill(Batch(), Purpose.CAPTURE))
-        states, sampled = seen.last
-
-        def run(step: Step) -> Tensor:
-            if step.depth:
-                step.token_ids.copy_(drafter.draft(step, runner.caches.head))
-            result = replay(step)
-            drafter.observe(step, states, sampled, runner.caches.head)
-            return result
-
-        return replace(graph, replay=run)
-
-    with runner.platform.activate():
-        runner.graphs = [split(graph) for graph in runner.graphs]
-    runner.head = drafter
-
-
-class Recorder(HeadProposer):
-    """Keeps the tensors in which a graph leaves what a head observes."""
-
-    def draft(self, step: Step, cache: HeadCache | None) -> Tensor:
-        return step.token_ids
-
-    def observe(self, step: Step, states: States, sampled: Tensor, cache: HeadCache | None) -> None:
-        self.last = states, sampled
 
 
 def speed_up(plain: list[float], other: list[float]) -> str:
@@ -158,22 +157,21 @@ def speed_up(plain: list[float], other: list[float]) -> str:
 def main() -> None:
     arguments = parse_arguments()
     settings: dict[str, dict[str, Any]] = {PLAIN: {}, "plain again": {}}
-    settings |= {method: {"speculative_config": {"method": method}} for method in ("ngram", "suffix")}
-    if arguments.head:
-        settings["mtp"] = {"speculative_config": {"method": "mtp", "model": arguments.head}}
-        settings[_EAGER_HEAD] = settings["mtp"]
-    common = {"model": arguments.model, "max_num_seqs": _BUSY_STREAMS, "max_model_len": 4096}
+    settings["auto, no head"] = {"speculative_config": {"method": "auto"}}
+    for method in ("mtp", "auto") if arguments.head else ():
+        settings[method] = {"speculative_config": {"method": method, "model": arguments.head}}
+    common = {"model": arguments.model, "max_num_seqs": 4 * _BUSY_STREAMS, "max_model_len": 4096}
     engines = {name: Engine(EngineConfig.model_validate(common | keys)) for name, keys in settings.items()}
-    if arguments.head:
-        draft_outside_the_graph(engines[_EAGER_HEAD])
 
-    trials = plan_trials(arguments)
+    trials = [each for each in plan_trials(arguments) if each.row.startswith(tuple(arguments.rows or [""]))]
     seconds: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    steps: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for number, trial in enumerate(trials):
         print(f"trial {number + 1} of {len(trials)}", file=sys.stderr)
-        for name, took in decode(engines, trial).items():
-            for row in (trial.row, *["all of Spec-Bench"] * (trial.row in (*_CATEGORIES, "chat"))):
+        for name, (took, count) in decode(engines, without_loops(engines[PLAIN], trial)).items():
+            for row in (trial.row, *[_SPEC_BENCH] * (trial.row in (*_CATEGORIES, "chat"))):
                 seconds[row][name].append(took)
+                steps[row][name] += count
 
     others = [name for name in engines if name != PLAIN]
     rows = [
@@ -181,8 +179,8 @@ def main() -> None:
         for row, own in seconds.items()
     ]
     print(markdown_table(["Over plain decoding", "trials", *others], rows))
-    for name in others:
-        print(f"{name}: {engines[name].stats}")
+    gains = [[row, *(f"{own[PLAIN] / own[name]:.2f}" for name in others[1:])] for row, own in steps.items()]
+    print(markdown_table(["Tokens in a step", *others[1:]], gains))
 
 
 if __name__ == "__main__":
