@@ -30,6 +30,15 @@ def register(commands: Any) -> None:
         metavar="FILE",
         help="one on each line; default: the model writes its own",
     )
+    parser.add_argument(
+        "--texts",
+        type=user_path,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE",
+        help="documents as plain text, or logs as JSON lines (.jsonl) with 'messages', 'prompt' or 'text'",
+    )
     parser.set_defaults(run=run)
 
 
@@ -37,8 +46,10 @@ def run(arguments: argparse.Namespace) -> None:
     config, seconds, folder = config_for(arguments.model), arguments.minutes * 60, arguments.out
     prompts = read_prompts(arguments.prompts) if arguments.prompts else []
     # Imported here, since `serve` has no use for torch.
+    from npu_runtime.training.material import read_material
     from npu_runtime.training.train import Training
 
+    material = read_material(arguments.texts, prompts)
     columns = (TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn())
     with Progress(*columns, console=Console(stderr=True)) as bar:
         task = bar.add_task("loading", total=seconds)
@@ -46,11 +57,12 @@ def run(arguments: argparse.Namespace) -> None:
         def report(spent: float, activity: str) -> None:
             bar.update(task, completed=spent, description=activity)
 
-        outcome = Training(config, folder, seconds, arguments.draft_vocab_size, prompts, report).run()
+        outcome = Training(config, folder, seconds, arguments.draft_vocab_size, material, report).run()
         report(seconds, "done")
-    setting = json.dumps({"method": "mtp", "model": str(folder.absolute())})
+    setting = json.dumps({"method": "auto", "model": str(folder.absolute())})
     print(
-        f"The head learnt from {outcome.tokens:,} tokens. On held-out text, {outcome.agreement:.0%} of its "
-        "first drafts are the likeliest token. To use it, add to model.json:\n\n"
+        f"The head learnt from {outcome.tokens:,} tokens. Its first draft is the likeliest token in "
+        f"{outcome.agreement:.0%} of held-out text, and in {outcome.other_agreement:.0%} of answers to other "
+        "kinds of request. To use it, add to model.json:\n\n"
         f'  "speculative_config": {setting}'
     )

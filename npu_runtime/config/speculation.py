@@ -24,7 +24,7 @@ class Method(NamedTuple):
 METHODS = {
     # Once the checkpoint is known, speculation/auto.py adds a head to this lookup.
     AUTO: Method(proposer="suffix:SuffixProposer"),
-    "mtp": Method(head="mtp:load_trained", built_in_head="mtp:load_built_in"),
+    "mtp": Method(head="trained:load", built_in_head="mtp:load_built_in"),
     "eagle": Method(head="eagle:load"),
     "eagle3": Method(head="eagle:load_version_3"),
     "ngram": Method(proposer="ngram:NgramProposer"),

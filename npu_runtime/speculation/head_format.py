@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.attention import AttentionSpec
@@ -20,7 +20,7 @@ class HeadConfig(Settings):
     error = ConfigError
 
     format: Literal["triton-npu-mtp"]
-    version: Literal[1]
+    version: Literal[1, 2]
     trained_for: str
     vocab_size: PositiveInt
     draft_vocab_size: PositiveInt
@@ -31,6 +31,14 @@ class HeadConfig(Settings):
     head_size: PositiveInt
     rope_theta: PositiveFloat
     epsilon: PositiveFloat
+    # From version 2 on: the layers of the model whose inputs the head reads, beside the final state.
+    taps: tuple[NonNegativeInt, ...] = ()
+
+    @model_validator(mode="after")
+    def _check_taps(self) -> "HeadConfig":
+        if bool(self.taps) != (self.version > 1):
+            raise ValueError("a head of version 2 has 'taps', and one of version 1 has none")
+        return self
 
     @classmethod
     def read(cls, folder: Path) -> "HeadConfig":
@@ -40,7 +48,7 @@ class HeadConfig(Settings):
                 f"{folder} is not a head from `triton-npu train-mtp`. For a head inside the model's own "
                 "checkpoint, leave 'model' out of 'speculative_config'"
             )
-        if keys.get("version") != 1:
+        if keys.get("version") not in (1, 2):
             raise ConfigError(
                 f"the head in {folder} has format version {quote(keys.get('version'))}; upgrade triton-npu"
             )

@@ -1,6 +1,4 @@
-"""Multi-token prediction: the head inside a checkpoint, or one from `triton-npu train-mtp`."""
-
-from dataclasses import replace
+"""Multi-token prediction: the head inside a checkpoint, whose layout trained heads share."""
 
 from torch import Tensor
 
@@ -9,8 +7,6 @@ from npu_runtime.layers.vocabulary import Embedding, LogitHead, Shape
 from npu_runtime.layers.weights import Outputs, TensorSource, Weights
 from npu_runtime.models.decoder import Decoder
 from npu_runtime.models.spec import DecoderSpec, MtpNames, MtpSpec
-from npu_runtime.speculation import head_format
-from npu_runtime.speculation.head_folder import HeadFolder
 from npu_runtime.speculation.heads import DraftHead, HeadOutput, HeadSource, Target
 
 _COMPARED_ROWS = 4096
@@ -76,9 +72,3 @@ def load_built_in(weights: Weights, model: Decoder) -> DraftHead:
     mtp = find_built_in(weights, model.spec)
     target = Target(model.spec, len(model.constants.cos_sin), model.dispatcher)
     return MtpHead(HeadSource(weights, mtp.layer, model.constants, target), mtp.names)
-
-
-def load_trained(folder: HeadFolder) -> DraftHead:
-    config = head_format.HeadConfig.read(folder.path)
-    source = folder.source(config.spec(folder.target.max_positions))
-    return MtpHead(replace(source, draft_vocab_size=config.draft_vocab_size), head_format.NAMES)

@@ -1,41 +1,57 @@
 """Teaches a head the model's next hidden state, and the distribution of tokens that follows from it."""
 
 import random
+import time
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
-from npu_runtime.training.generation import Text
-from npu_runtime.training.head import TrainableHead
+from npu_runtime.training.head import Context, TrainableHead
+from npu_runtime.training.muon import Optimiser
+from npu_runtime.training.recorder import Text, unpack_taps
 
-# Texts are joined, so that the head learns to find its way in a context longer than any of them.
-_PAGE_TOKENS, _PAGES_PER_UPDATE = 2048, 2
-# One position in this many also trains a second draft, which starts from the head's own guess.
-_SECOND_DRAFT_EVERY = 4
-_MATRIX_RATE, _VECTOR_RATE, _MOMENTUM, _WEIGHT_DECAY = 0.01, 0.01, 0.9, 0.03
+# Texts are joined, so that the head learns to find its way in a context longer than most of them.
+_PAGE_TOKENS = 1024
+_PAGES_PER_UPDATE = 4
+# The head learns runs of this many drafts. A later one counts only after right ones, as it does in serving.
+_DRAFTS = 3
+# One in this many of the right first drafts is followed up.
+_RUN_EVERY = 2
 _WARM_UP_SHARE = 0.02
 # Drafts are argmaxes, so the likeliest token matters more than the tail.
 _TEACHER_TEMPERATURE = 0.7
 # A state says more than the tokens that follow from it, which counts where text is scarce.
 _STATE_WEIGHT = 2.0
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+# Logits take most of the time. So a page scores only its own tokens, the commonest ones, and a few at random.
+_COMMON_TOKENS = 1536
+_RANDOM_TOKENS = 512
+_TIMED_WIDTH = 512
+
+
+class Vocabulary(NamedTuple):
+    """The first three are [vocabulary, width]."""
+
+    embedding: Tensor
+    token_states: Tensor
+    logit_head: Tensor
+    draft_ids: Tensor  # the commonest first
 
 
 class Page(NamedTuple):
     token_ids: Tensor
     hidden: Tensor
+    tapped: Tensor
     # False where a text begins as the one before it did, such as in a chat template's opening.
     novel: Tensor
 
 
-def pages(texts: list[Text], most_tokens: int = _PAGE_TOKENS) -> Iterator[Page]:
+def pages(texts: list[Text]) -> Iterator[Page]:
     parts: list[Page] = []
     for before, text in pairwise([texts[-1], *texts]):
-        if parts and sum(len(part.token_ids) for part in parts) + len(text.token_ids) > most_tokens:
+        if parts and sum(len(part.token_ids) for part in parts) + len(text.token_ids) > _PAGE_TOKENS:
             yield Page(*map(torch.cat, zip(*parts, strict=True)))
             parts = []
         common = min(len(before.token_ids), len(text.token_ids) - 1)
@@ -49,74 +65,98 @@ def endless_pages(texts: list[Text], source: random.Random) -> Iterator[Page]:
         yield from pages(source.sample(texts, len(texts)))
 
 
-def _orthogonalise(matrix: Tensor) -> Tensor:
-    """Nearly, as Muon does, which learns more from little text than Adam. torch has it only from 2.9."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return _orthogonalise(matrix.T).T
-    x, (a, b, c) = matrix / (matrix.norm() + 1e-12), _NEWTON_SCHULZ
-    for _ in range(5):
-        gram = x @ x.T
-        x = a * x + (b * gram + c * gram @ gram) @ x
-    return x  # type: ignore[no-any-return]
-
-
 class Distiller:
-    def __init__(self, head: TrainableHead, embedding: Tensor, logit_head: Tensor, draft_ids: Tensor) -> None:
-        """`embedding` and `logit_head` are the model's, both [vocabulary, width]."""
-        self._head, self._embedding, self._logit_head, self._draft_ids = (
-            head,
-            embedding,
-            logit_head,
-            draft_ids,
-        )
-        self._draft_head = logit_head[draft_ids]
-        self._momenta = {each: torch.zeros_like(each) for each in head.parameters() if each.dim() == 2}
-        self._adam = torch.optim.Adam([each for each in head.parameters() if each.dim() == 1])
+    def __init__(self, head: TrainableHead, vocabulary: Vocabulary) -> None:
+        self._head = head
+        self._vocabulary = vocabulary
+        self._device = vocabulary.embedding.device
+        self._optimiser = Optimiser(head.parameters())
+        self._uses_bfloat16 = _is_bfloat16_quicker(self._device)
 
     def learn(self, source: Iterator[Page], progress: float) -> float:
         """One update, at this share of the whole training. Returns the loss."""
         self._head.zero_grad()
         for _ in range(_PAGES_PER_UPDATE):
-            guess, actual = map(torch.cat, zip(*self._guess(next(source)), strict=True))
-            teacher = (actual @ self._draft_head.T / _TEACHER_TEMPERATURE).softmax(-1)
-            state_error = F.mse_loss(guess, actual) / actual.square().mean()
-            loss = F.cross_entropy(guess @ self._draft_head.T, teacher) + _STATE_WEIGHT * state_error
+            page = Page(*(part.to(self._device) for part in next(source)))
+            with self._precision():
+                loss = self._loss(page)
             loss.backward()
-        self._update(min((progress + 0.002) / _WARM_UP_SHARE, 1 - progress))
+        with self._precision():
+            self._optimiser.step(min((progress + 0.002) / _WARM_UP_SHARE, 1 - progress))
         return loss.item()
 
     @torch.no_grad()
-    def agreement(self, texts: list[Text]) -> float:
-        """How often a first draft is the model's likeliest token."""
+    def agreement(self, texts: list[tuple[Text, int]]) -> float:
+        """How often a first draft is the model's likeliest token. A text counts from its given position."""
+        vocabulary = self._vocabulary
+        draft_head = vocabulary.logit_head[vocabulary.draft_ids]
         hits = []
-        for page in pages(texts, most_tokens=0):
-            guess, actual = next(self._guess(page))
-            drafts = self._draft_ids[(guess @ self._draft_head.T).argmax(-1)]
-            hits.append(drafts == (actual @ self._logit_head.T).argmax(-1))
+        for text, start in texts:
+            token_ids, hidden, tapped = (part.to(self._device) for part in text)
+            guesses, _ = self._first_pass(self._embed(token_ids[1:]), hidden, tapped)
+            counted = slice(max(start - 1, 0), None)
+            drafts = vocabulary.draft_ids[(guesses[counted] @ draft_head.T).argmax(-1)]
+            hits.append(drafts == (hidden[1:][counted].float() @ vocabulary.logit_head.T).argmax(-1))
         return torch.cat(hits).float().mean().item()
 
-    def _guess(self, page: Page) -> Iterator[tuple[Tensor, Tensor]]:
-        """The head's states beside the model's: those of first drafts, and then of second ones."""
-        token_ids, hidden, novel = (part.to(self._embedding.device) for part in page)
-        embeddings, actual, novel = self._embedding[token_ids[1:]][None], hidden[1:].float(), novel[1:]
-        positions = torch.arange(len(actual), device=actual.device)
-        first, context = self._head(embeddings, hidden[None, :-1].float(), positions)
-        yield first[0, novel], actual[novel]
-        places = positions[1:][novel[1:]][::_SECOND_DRAFT_EVERY]
-        if len(places):
-            second, _ = self._head(embeddings[:, places], first[:, places - 1], places, context)
-            yield second[0], actual[places]
+    def _precision(self) -> torch.autocast:
+        return torch.autocast(self._device.type, torch.bfloat16, enabled=self._uses_bfloat16)
 
-    @torch.no_grad()
-    def _update(self, rate: float) -> None:
-        self._adam.param_groups[0]["lr"] = _VECTOR_RATE * rate
-        self._adam.step()
-        for matrix, momentum in self._momenta.items():
-            assert matrix.grad is not None
-            direction = _orthogonalise(
-                matrix.grad.lerp(momentum.lerp_(matrix.grad, 1 - _MOMENTUM), _MOMENTUM)
-            )
-            step = _MATRIX_RATE * rate
-            matrix.mul_(1 - step * _WEIGHT_DECAY).sub_(
-                direction, alpha=step * max(1, len(matrix) / matrix.shape[1]) ** 0.5
-            )
+    def _embed(self, token_ids: Tensor) -> Tensor:
+        vocabulary = self._vocabulary
+        return self._head.embed(vocabulary.embedding[token_ids], vocabulary.token_states[token_ids].float())
+
+    def _first_pass(self, embeddings: Tensor, hidden: Tensor, tapped: Tensor) -> tuple[Tensor, Context]:
+        """Row i pairs the model's states at i with token i + 1, and guesses the state there."""
+        start = self._head.initial_hidden(hidden[:-1].float(), unpack_taps(tapped[:-1]))
+        positions = torch.arange(len(start), device=self._device)
+        guesses, context = self._head(embeddings[None], start[None], positions)
+        return guesses[0], context
+
+    def _loss(self, page: Page) -> Tensor:
+        next_ids = page.token_ids[1:]
+        embeddings = self._embed(next_ids)
+        actual = page.hidden[1:].float()
+        scored_ids = self._tokens_to_score(next_ids)
+        scorer = self._vocabulary.logit_head[scored_ids].T
+        teacher = (actual @ scorer / _TEACHER_TEMPERATURE).softmax(-1)
+        first, context = self._first_pass(embeddings, page.hidden, page.tapped)
+        places = page.novel[1:].nonzero()[:, 0]
+        guesses = first[places]
+        losses = []
+        for draft in range(_DRAFTS):
+            if draft:
+                guesses, context = self._head(embeddings[None, places], guesses[None], places, context)
+                guesses = guesses[0]
+            logits = guesses @ scorer
+            state_errors = (guesses - actual[places]).square().mean(-1) / actual.square().mean()
+            token_errors = -(teacher[places] * logits.log_softmax(-1)).sum(-1, dtype=torch.float32)
+            losses.append(token_errors + _STATE_WEIGHT * state_errors)
+            following = (places + 1).clamp(max=len(next_ids) - 1)
+            is_right = (scored_ids[logits.argmax(-1)] == next_ids[following]) & (following > places)
+            kept = is_right.nonzero()[:: 1 if draft else _RUN_EVERY, 0]
+            if not len(kept):
+                break
+            places = following[kept]
+            guesses = guesses[kept]
+            if context.visible is not None:
+                context = context._replace(visible=context.visible[kept])
+        return torch.cat(losses).mean()
+
+    def _tokens_to_score(self, token_ids: Tensor) -> Tensor:
+        by_frequency = self._vocabulary.draft_ids
+        drawn = torch.randint(len(by_frequency), (_RANDOM_TOKENS,), device=self._device)
+        unique: Tensor = torch.cat([by_frequency[:_COMMON_TOKENS], by_frequency[drawn], token_ids]).unique()
+        return unique
+
+
+def _is_bfloat16_quicker(device: torch.device) -> bool:
+    """It is several times slower where the hardware has no such products."""
+
+    def seconds(dtype: torch.dtype) -> float:
+        matrix = torch.ones(_TIMED_WIDTH, _TIMED_WIDTH, dtype=dtype, device=device)
+        started = time.perf_counter()
+        (matrix @ matrix).sum().item()
+        return time.perf_counter() - started
+
+    return min(map(seconds, [torch.bfloat16] * 5)) < min(map(seconds, [torch.float32] * 5))

@@ -19,18 +19,24 @@ from npu_runtime.layers.attention import AttentionSpec
 from npu_runtime.models.spec import DecoderSpec
 from npu_runtime.runner.runner import Runner
 from npu_runtime.speculation.head_format import HeadConfig
-from npu_runtime.training.distillation import Distiller, endless_pages
-from npu_runtime.training.generation import LONGEST_TEXT, Text, Writer
+from npu_runtime.training.distillation import Distiller, Vocabulary, endless_pages
+from npu_runtime.training.generation import LONGEST_TEXT, Writer
 from npu_runtime.training.head import TrainableHead
+from npu_runtime.training.material import Material
+from npu_runtime.training.recorder import Recorder, Text, unpack_taps
+from npu_runtime.training.requests import OTHER_KINDS
 from npu_runtime.training.workspace import Workspace
 
 _WRITING_SHARE = 0.6
+# Of the time for writing, the most that goes to showing the model each token alone.
+_TOKEN_STATES_SHARE = 0.1
 _SAVE_SECONDS = 60
-_MOST_TEXT_BYTES = 8 << 30
+_MOST_TEXT_BYTES = 16 << 30
 _HELD_OUT_EVERY, _MOST_HELD_OUT = 20, 64
-_STREAMS = 48
+_STREAMS = 96
 _LARGEST_HEAD_SIZE = 128
 _ROWS_AT_ONCE = 1024
+_LEAST_FEATURE_SCALE = 0.01
 
 # Takes the seconds spent in all, and a few words.
 Progress = Callable[[float, str], None]
@@ -38,7 +44,9 @@ Progress = Callable[[float, str], None]
 
 class Outcome(NamedTuple):
     tokens: int
+    # How often a first draft is the model's likeliest token: on held-out text, and on text of other kinds.
     agreement: float
+    other_agreement: float
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,7 @@ class Training:
     folder: Path
     seconds: float
     draft_vocab_size: int
-    prompts: list[str]
+    material: Material
     report: Progress
 
     def run(self) -> Outcome:
@@ -58,18 +66,28 @@ class Training:
         is_folder = Path(self.config.model).is_dir()
         model = str(folder.resolve()) if is_folder else self.config.model
         revision = None if is_folder else self.config.revision
-        workspace = Workspace(self.folder, model, revision, self.config.hf_overrides)
         checkpoint = Checkpoint(folder, self.config.hf_overrides)
-        engine = Engine(self._engine_config(checkpoint.architecture.spec), checkpoint)
+        spec = checkpoint.architecture.spec
+        workspace = Workspace(self.folder, model, revision, self.config.hf_overrides, _taps_of(spec))
+        engine = Engine(self._engine_config(spec), checkpoint)
         workspace.add_time()
-        self._write_texts(engine, workspace)
+        recorder = Recorder(engine, workspace.spent.taps)
+        token_states = self._token_states(recorder, workspace)
+        self._write_texts(Writer(recorder, self.material, seed=workspace.text_bytes()), workspace)
         texts = workspace.texts()
         if len(texts) < 2:
             raise ConfigError(
                 "the model wrote too little in this time; run the command again with more minutes"
             )
+        held_out = texts[::_HELD_OUT_EVERY][:_MOST_HELD_OUT]
+        lessons = [text for text in texts if not any(text is each for each in held_out)]
+        others = recorder.answers_to(OTHER_KINDS)
         with engine.runner.platform.activate():
-            return self._learn(engine.runner, workspace, texts)
+            distiller = self._learn(engine.runner, workspace, lessons, token_states)
+            agreement = distiller.agreement([(text, 0) for text in held_out])
+            return Outcome(
+                sum(len(text.token_ids) for text in lessons), agreement, distiller.agreement(others)
+            )
 
     def _engine_config(self, spec: DecoderSpec) -> EngineConfig:
         # The recorder finds a text's hidden states by its cache blocks, so no window may free them.
@@ -84,8 +102,19 @@ class Training:
             }
         )
 
-    def _write_texts(self, engine: Engine, workspace: Workspace) -> None:
-        writer = Writer(engine, self.prompts, seed=workspace.text_bytes())
+    def _token_states(self, recorder: Recorder, workspace: Workspace) -> Tensor:
+        """What the model makes of each token alone. A head could not learn that of rare tokens from texts."""
+        states = workspace.token_states()
+        if states is None:
+            started = time.monotonic()
+            self._show(workspace, 0, "reading the vocabulary")
+            seconds = self.seconds * _WRITING_SHARE * _TOKEN_STATES_SHARE if workspace.spent.taps else 0
+            states = recorder.token_states(seconds)
+            workspace.save_token_states(states)
+            workspace.add_time(writing=min(time.monotonic() - started, seconds))
+        return states
+
+    def _write_texts(self, writer: Writer, workspace: Workspace) -> None:
         while (
             left := self.seconds * _WRITING_SHARE - workspace.spent.writing_seconds
         ) > 0 and workspace.text_bytes() < _MOST_TEXT_BYTES:
@@ -97,33 +126,36 @@ class Training:
             workspace.add_time(writing=min(left, _SAVE_SECONDS))
         workspace.add_texts(list(writer.finish()))
 
-    def _learn(self, runner: Runner, workspace: Workspace, texts: list[Text]) -> Outcome:
-        held_out = texts[::_HELD_OUT_EVERY][:_MOST_HELD_OUT]
-        lessons = [text for text in texts if not any(text is each for each in held_out)]
-        config = _head_config(runner.model.spec, self.config.model, self.draft_vocab_size)
+    def _learn(
+        self, runner: Runner, workspace: Workspace, lessons: list[Text], token_states: Tensor
+    ) -> Distiller:
+        config = _head_config(
+            runner.model.spec, self.config.model, self.draft_vocab_size, workspace.spent.taps
+        )
         if (self.folder / "config.json").exists():
             # The saved parameters fit the positions that they were trained with.
             config = config.model_copy(update={"rope_theta": HeadConfig.read(self.folder).rope_theta})
         embedding, logit_head = _read_ends(runner)
-        draft_ids = _commonest_tokens(lessons, config)
-        vocabulary = {
-            "lm_head.weight": logit_head.cpu()[draft_ids],
-            "d2t": draft_ids - torch.arange(len(draft_ids)),
-        }
-        head = _start_head(config, workspace, lessons).to(embedding.device)
-        distiller = Distiller(head, embedding, logit_head, draft_ids.to(embedding.device))
+        device = embedding.device
+        by_frequency = _commonest_tokens(lessons, config).to(device)
+        vocabulary = Vocabulary(embedding, token_states.to(device), logit_head, by_frequency)
+        head = _start_head(config, workspace, lessons).to(device)
+        distiller = Distiller(head, vocabulary)
+
+        def save() -> None:
+            workspace.save_head(config, head.state_dict(), _vocabulary_tensors(config, head, vocabulary))
 
         # A run that has no time left may still change the draft vocabulary.
-        workspace.save_head(config, head.state_dict(), vocabulary)
-        budget, source = self.seconds * (1 - _WRITING_SHARE), random.Random(workspace.spent.learning_seconds)
-        endless = endless_pages(lessons, source)
+        save()
+        budget = self.seconds * (1 - _WRITING_SHARE)
+        endless = endless_pages(lessons, random.Random(workspace.spent.learning_seconds))
         while (left := budget - workspace.spent.learning_seconds) > 0:
             for elapsed in _for_seconds(min(left, _SAVE_SECONDS)):
                 loss = distiller.learn(endless, (workspace.spent.learning_seconds + elapsed) / budget)
                 self._show(workspace, elapsed, f"learning, loss {loss:.2f}")
-            workspace.save_head(config, head.state_dict(), vocabulary)
+            save()
             workspace.add_time(learning=min(left, _SAVE_SECONDS))
-        return Outcome(sum(len(text.token_ids) for text in lessons), distiller.agreement(held_out))
+        return distiller
 
     def _show(self, workspace: Workspace, elapsed: float, activity: str) -> None:
         self.report(workspace.spent.writing_seconds + workspace.spent.learning_seconds + elapsed, activity)
@@ -135,13 +167,19 @@ def _for_seconds(seconds: float) -> Iterator[float]:
         yield elapsed
 
 
-def _head_config(spec: DecoderSpec, model: str, draft_vocab_size: int) -> HeadConfig:
+def _taps_of(spec: DecoderSpec) -> tuple[int, ...]:
+    """The final state is fitted to the next token. Those of the middle layers say more about later ones."""
+    layers = len(spec.layers)
+    return tuple(sorted({layers * 2 // 5, layers * 3 // 4}))
+
+
+def _head_config(spec: DecoderSpec, model: str, draft_vocab_size: int, taps: tuple[int, ...]) -> HeadConfig:
     """With the model's own head counts, so that it splits over the same ranks."""
     width, attention = spec.hidden_size, spec.find(AttentionSpec)
     heads = attention.heads if attention else 1 << max(width // _LARGEST_HEAD_SIZE, 1).bit_length() - 1
     return HeadConfig(
         format="triton-npu-mtp",
-        version=1,
+        version=2 if taps else 1,
         trained_for=model,
         vocab_size=spec.vocab_size,
         draft_vocab_size=min(draft_vocab_size, spec.vocab_size),
@@ -152,6 +190,7 @@ def _head_config(spec: DecoderSpec, model: str, draft_vocab_size: int) -> HeadCo
         head_size=min(attention.head_size, _LARGEST_HEAD_SIZE) if attention else _LARGEST_HEAD_SIZE,
         rope_theta=1e6,
         epsilon=1e-6,
+        taps=taps,
     )
 
 
@@ -166,9 +205,24 @@ def _read_ends(runner: Runner) -> tuple[Tensor, Tensor]:
 
 
 def _commonest_tokens(texts: list[Text], config: HeadConfig) -> Tensor:
-    """Among tokens that never came up, the lower ids are the commoner ones in most tokenizers."""
+    """Commonest first. Among tokens that never came up, lower ids are commoner in most tokenizers."""
     counts = torch.cat([text.token_ids for text in texts]).bincount(minlength=config.vocab_size)
-    return counts.argsort(descending=True, stable=True)[: config.draft_vocab_size].sort().values
+    return counts.argsort(descending=True, stable=True)[: config.draft_vocab_size]
+
+
+@torch.no_grad()
+def _vocabulary_tensors(config: HeadConfig, head: TrainableHead, vocabulary: Vocabulary) -> dict[str, Tensor]:
+    """The tensors of a head's file that are no parameters."""
+    draft_ids = vocabulary.draft_ids.sort().values.cpu()
+    tensors = {
+        "lm_head.weight": vocabulary.logit_head[draft_ids].cpu(),
+        "d2t": draft_ids - torch.arange(len(draft_ids)),
+    }
+    if config.taps:
+        slices = (each.split(_ROWS_AT_ONCE) for each in (vocabulary.embedding, vocabulary.token_states))
+        rows = [head.embed(own, states.float()).half().cpu() for own, states in zip(*slices, strict=True)]
+        tensors["embed_tokens.weight"] = torch.cat(rows)
+    return tensors
 
 
 def _start_head(config: HeadConfig, workspace: Workspace, texts: list[Text]) -> TrainableHead:
@@ -176,9 +230,16 @@ def _start_head(config: HeadConfig, workspace: Workspace, texts: list[Text]) -> 
     head = TrainableHead(config)
     if parameters := workspace.parameters():
         head.load_state_dict(parameters)
-    else:
-        # Its output then has the scale of the model's states, feature by feature.
-        head.norm.weight.data = (
-            torch.cat([text.hidden for text in texts[:_MOST_HELD_OUT]]).float().square().mean(0).sqrt()
-        )
+        return head
+    sample = texts[:_MOST_HELD_OUT]
+    # Its output then has the scale of the model's states, feature by feature.
+    head.norm.weight.data = _root_mean_square(torch.cat([text.hidden for text in sample]))
+    # A few features of the residual stream are far larger than the others.
+    for index in range(len(config.taps)):
+        scales = _root_mean_square(torch.cat([unpack_taps(text.tapped[:, index]) for text in sample]))
+        head.tap_norms[index].weight.data = 1 / scales.clamp(min=_LEAST_FEATURE_SCALE)
     return head
+
+
+def _root_mean_square(rows: Tensor) -> Tensor:
+    return rows.float().square().mean(0).sqrt()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from npu_runtime.errors import ConfigError
 from npu_runtime.speculation.head_format import HeadConfig
-from npu_runtime.training.generation import Text
+from npu_runtime.training.recorder import Text
 from npu_runtime.validation import Settings, quote, read_json_object
 
 
@@ -23,6 +23,8 @@ class Spent(Settings):
     model: str
     revision: str | None = None
     hf_overrides: dict[str, Any] = Field(default_factory=dict)
+    # A run that was begun for a head of version 1 has none, and stays such a run.
+    taps: tuple[int, ...] = ()
     writing_seconds: float = 0
     learning_seconds: float = 0
 
@@ -34,11 +36,12 @@ class Workspace:
         model: str,
         revision: str | None = None,
         hf_overrides: dict[str, Any] | None = None,
+        taps: tuple[int, ...] = (),
     ) -> None:
         """The texts hold hidden states, so a run resumes only with the model that wrote them."""
         self._folder = folder
         self._work = folder / "training"
-        fresh = Spent(model=model, revision=revision, hf_overrides=hf_overrides or {})
+        fresh = Spent(model=model, revision=revision, hf_overrides=hf_overrides or {}, taps=taps)
         self.spent = fresh
         if (self._work / "progress.json").exists():
             self.spent = Spent.model_validate(read_json_object(self._work / "progress.json"))
@@ -63,7 +66,9 @@ class Workspace:
         texts: list[Text] = []
         for shard in map(_read, self._shards()):
             lengths = shard["lengths"].tolist()
-            texts += map(Text, shard["token_ids"].split(lengths), shard["hidden"].split(lengths))
+            # A run for a head of version 1 has no taps.
+            shard.setdefault("tapped", torch.zeros(sum(lengths), 0, 0, dtype=torch.uint8))
+            texts += map(Text, *(shard[name].split(lengths) for name in Text._fields))
         return texts
 
     def text_bytes(self) -> int:
@@ -71,12 +76,19 @@ class Workspace:
 
     def add_texts(self, texts: list[Text]) -> None:
         if texts:
-            token_ids, hidden = (torch.cat(part) for part in zip(*texts, strict=True))
+            joined = Text(*map(torch.cat, zip(*texts, strict=True)))
             lengths = torch.tensor([len(text.token_ids) for text in texts])
-            shard = save({"token_ids": token_ids, "hidden": hidden, "lengths": lengths})
+            shard = save(joined._asdict() | {"lengths": lengths})
             # After the last one, since an earlier one may have been deleted.
             number = max((int(path.stem[-5:]) + 1 for path in self._shards()), default=0)
             _write(self._work / f"texts-{number:05}.safetensors", shard)
+
+    def token_states(self) -> Tensor | None:
+        path = self._work / "token-states.safetensors"
+        return _read(path)["states"] if path.exists() else None
+
+    def save_token_states(self, states: Tensor) -> None:
+        _write(self._work / "token-states.safetensors", save({"states": states}))
 
     def parameters(self) -> dict[str, Tensor] | None:
         path = self._work / "parameters.safetensors"
@@ -87,8 +99,10 @@ class Workspace:
     ) -> None:
         tensors = {name: tensor.cpu().contiguous() for name, tensor in parameters.items()}
         _write(self._work / "parameters.safetensors", save(tensors))
+        tensors.pop("token_state_fc.weight", None)
         _write(self._folder / "model.safetensors", save(tensors | vocabulary))
-        _write(self._folder / "config.json", json.dumps(config.model_dump(), indent=2).encode())
+        keys = config.model_dump(exclude_defaults=True)
+        _write(self._folder / "config.json", json.dumps(keys, indent=2).encode())
 
     def _shards(self) -> list[Path]:
         return sorted(self._work.glob(f"texts-{'[0-9]' * 5}.safetensors"))

@@ -6,16 +6,20 @@ import subprocess
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from npu_runtime import ConfigError, EngineConfig, SamplingParams
 from npu_runtime.speculation.head_format import HeadConfig
-from npu_runtime.training.generation import Text
 from npu_runtime.training.head import TrainableHead
+from npu_runtime.training.material import Material, read_material
+from npu_runtime.training.recorder import Text, unpack_taps
 from npu_runtime.training.train import Training
 from npu_runtime.training.workspace import Workspace
 from tests.server.harness import COMMAND, Server, text_of, write_repository
 from tests.speculation.test_drafts import logged_drafts
 from tests.support import heads, oracle, sliding
+
+FOX = read_material([], ["the fox"])
 
 
 class Trained(heads.Head):
@@ -27,11 +31,18 @@ class Trained(heads.Head):
             tensors.pop("lm_head.weight"),
             tensors.pop("d2t"),
         )
-        self.module = TrainableHead(HeadConfig.read(folder))
-        self.module.load_state_dict(tensors)
+        self.config = HeadConfig.read(folder)
+        self.module = TrainableHead(self.config)
+        self.module.load_state_dict(load_file(folder / "training" / "parameters.safetensors"))
+        self.token_states = Workspace(folder, str(target)).token_states().float()
+
+    def condition(self, outputs):
+        tapped = torch.stack([outputs.hidden_states[tap] for tap in self.config.taps], dim=2)
+        return self.module.initial_hidden(outputs.hidden_states[-1], tapped)
 
     def forward(self, token_ids, hidden):
         embeddings = self.target[0].model.embed_tokens(token_ids)
+        embeddings = self.module.embed(embeddings, self.token_states[token_ids]).half().float()
         states, _ = self.module(embeddings, hidden, torch.arange(hidden.shape[1]))
         return states @ self.lm_head.T, states
 
@@ -39,7 +50,18 @@ class Trained(heads.Head):
 @pytest.fixture(scope="module")
 def trained(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained") / "my head"
-    command = [COMMAND, "train-mtp", tiny(), folder, "--minutes=0.1", "--draft-vocab-size=200"]
+    log = folder.with_name("log.jsonl")
+    log.write_text('{"prompt": "the fox"}\n{"text": "the lazy dog"}\n')
+    command = [
+        COMMAND,
+        "train-mtp",
+        tiny(),
+        folder,
+        "--minutes=0.1",
+        "--draft-vocab-size=200",
+        "--texts",
+        log,
+    ]
     assert (
         '"speculative_config"' in subprocess.run(command, capture_output=True, text=True, check=True).stdout
     )
@@ -56,19 +78,23 @@ def test_the_engine_computes_what_was_trained(tiny, load, monkeypatch, trained):
         torch.testing.assert_close(logits, head.draft_logits(token_ids, drafted), atol=1e-3, rtol=0)
 
 
-def test_a_second_pass_in_training_is_the_one_that_drafts(trained):
+def test_the_later_passes_in_training_are_those_that_draft(trained):
     config = HeadConfig.read(trained)
-    head, (embeddings, hidden, own) = TrainableHead(config), torch.randn(3, 1, 9, config.hidden_size)
-    _, context = head(embeddings, hidden, torch.arange(9))
-    places = torch.tensor([2, 5, 8])
-    second, _ = head(embeddings[:, places], own[:, places], places, context)
-    for index, at in enumerate(places):
-        inputs = torch.cat([hidden[:, :at], own[:, at, None]], dim=1)
-        expected, _ = head(embeddings[:, : at + 1], inputs, torch.arange(at + 1))
-        torch.testing.assert_close(second[:, index], expected[:, -1])
+    head = TrainableHead(config)
+    embeddings, hidden, own = torch.randn(3, 1, 12, config.hidden_size)
+    _, context = head(embeddings, hidden, torch.arange(12))
+    starts = torch.tensor([2, 3, 8])
+    for later in range(2):
+        places = starts + later
+        states, context = head(embeddings[:, places], own[:, places], places, context)
+        for index, (start, at) in enumerate(zip(starts, places, strict=True)):
+            inputs = torch.cat([hidden[:, :start], own[:, start : at + 1]], dim=1)
+            expected, _ = head(embeddings[:, : at + 1], inputs, torch.arange(at + 1))
+            torch.testing.assert_close(states[:, index], expected[:, -1])
 
 
-def test_a_head_of_format_version_1_opens(load, tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_head_of_each_format_version_opens(load, tmp_path, version):
     """Spelt out as docs/speculation.md has it, so that no change of the trainer can carry this test along."""
     sizes = {
         "vocab_size": 331,
@@ -78,7 +104,8 @@ def test_a_head_of_format_version_1_opens(load, tmp_path):
         "heads": 2,
         "kv_heads": 1,
     }
-    config = {"format": "triton-npu-mtp", "version": 1, "trained_for": "m", "head_size": 4, **sizes}
+    config = {"format": "triton-npu-mtp", "version": version, "trained_for": "m", "head_size": 4, **sizes}
+    config |= {"taps": [1]} if version > 1 else {}
     (tmp_path / "config.json").write_text(json.dumps(config | {"rope_theta": 1e4, "epsilon": 1e-6}))
     norms = [
         "embedding_norm",
@@ -96,6 +123,8 @@ def test_a_head_of_format_version_1_opens(load, tmp_path):
         "fc": (72, 144),
         "lm_head": (9, 72),
     }
+    if version > 1:
+        shapes |= {"embed_tokens": (331, 72), "tap_norms.0": (72,), "tap_fc": (72, 72)}
     tensors = {f"{name}.weight": torch.ones(shape) for name, shape in shapes.items()}
     save_file(tensors | {"d2t": torch.arange(9)}, tmp_path / "model.safetensors")
     llm = load(speculative_config={"method": "mtp", "model": tmp_path, "adaptive_depth": False})
@@ -107,8 +136,15 @@ def test_the_recorded_states_are_the_models(tiny, trained):
     model = oracle.load_model(tiny())
     texts = Workspace(trained, str(tiny())).texts()
     for text in (texts[0], texts[len(texts) // 2], texts[-1]):
-        expected = model.model(text.token_ids[None].long()).last_hidden_state[0]
-        torch.testing.assert_close(text.hidden.float(), expected, atol=1e-2, rtol=0)
+        outputs = model.model(text.token_ids[None].long(), output_hidden_states=True)
+        torch.testing.assert_close(text.hidden.float(), outputs.last_hidden_state[0], atol=1e-2, rtol=0)
+        tapped = torch.stack([outputs.hidden_states[tap][0] for tap in HeadConfig.read(trained).taps], dim=1)
+        normed = torch.nn.functional.rms_norm(tapped, tapped.shape[-1:])
+        torch.testing.assert_close(unpack_taps(text.tapped), normed, atol=1e-2, rtol=1 / 16)
+    line_break = AutoTokenizer.from_pretrained(tiny()).encode("\n")[-1]
+    expected = model.model(torch.tensor([[line_break, 77]])).last_hidden_state[0, 1]
+    states = Workspace(trained, str(tiny())).token_states()
+    torch.testing.assert_close(states[77].float(), expected, atol=1e-2, rtol=0)
 
 
 def test_an_interrupted_run_resumes(tiny, tmp_path, monkeypatch):
@@ -120,17 +156,65 @@ def test_an_interrupted_run_resumes(tiny, tmp_path, monkeypatch):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        Training(config, tmp_path, 5, 100, ["the fox"], interrupt).run()
+        Training(config, tmp_path, 5, 100, FOX, interrupt).run()
     before = Workspace(tmp_path, config.model).text_bytes()
-    Training(config, tmp_path, 5, 100, [], lambda seconds, activity: spent.append(seconds)).run()
+    Training(config, tmp_path, 5, 100, Material(), lambda seconds, activity: spent.append(seconds)).run()
     assert 3.5 <= spent[0] < spent[-1] <= 5
     assert Workspace(tmp_path, config.model).text_bytes() == before
+
+
+def test_a_run_for_a_head_of_version_1_resumes_as_such(tiny, load, tmp_path):
+    work = tmp_path / "training"
+    work.mkdir()
+    (work / "progress.json").write_text(json.dumps({"model": str(tiny().resolve()), "writing_seconds": 9}))
+    shard = {"token_ids": torch.arange(60).int(), "hidden": torch.randn(60, 72).half()}
+    save_file(shard | {"lengths": torch.tensor([20, 20, 20])}, work / "texts-00000.safetensors")
+    config = EngineConfig(model=tiny(), max_num_seqs=16)
+    assert Training(config, tmp_path, 0.5, 100, Material(), lambda seconds, activity: None).run().tokens == 40
+    assert "taps" not in json.loads((tmp_path / "config.json").read_text())
+    assert load(speculative_config={"method": "auto", "model": tmp_path})._engine.runner.head.taps == ()
+
+
+def test_logs_and_documents_are_read_as_users_save_them(tmp_path):
+    chat = [
+        {"role": "System", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": "a\u2028b"}, {"type": "image_url"}]},
+        {"role": "assistant", "content": None, "tool_calls": []},
+        {"role": "assistant", "content": "Yes."},
+    ]
+    lines = [
+        json.dumps(each, ensure_ascii=False) for each in ({"messages": chat}, {"prompt": "c"}, {"text": "d"})
+    ]
+    (tmp_path / "log.JSONL").write_bytes("\r\n\r\n".join(lines).encode("utf-8-sig"))
+    (tmp_path / "book.txt").write_bytes(b"one\r\n\r\ntwo\r\n \r\n" + b"x" * 2000)
+    material = read_material([tmp_path / "log.JSONL", tmp_path / "book.txt"], ["e"])
+    turns = [[(each["role"], each["content"]) for each in messages] for messages in material.conversations]
+    assert turns == [[("user", "e")], [("system", "Be brief."), ("user", "a\u2028b")], [("user", "c")]]
+    assert material.passages == ["d", "one\n\ntwo", "x" * 1500, "x" * 500]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b" \n", "holds no text"),
+        (b"\xff", "as UTF-8 text"),
+        (b'{"text": "a"}\n{"text": ', "line 2 of .* is not valid JSON"),
+        (b'{"question": "a"}', "needs 'messages' as a list"),
+        (b'{"messages": ["a"]}', "must be an object"),
+        (b'{"messages": [{"role": "assistant", "content": "a"}]}', "no text with the role 'user'"),
+        (b'{"prompt": "\\ud800"}', "line 1 of .* not valid UTF-8"),
+    ],
+)
+def test_a_fault_in_a_log_is_named(tmp_path, content, cause):
+    (tmp_path / "log.jsonl").write_bytes(content)
+    with pytest.raises(ConfigError, match=cause):
+        read_material([tmp_path / "log.jsonl"], [])
 
 
 @pytest.mark.full
 def test_a_model_with_a_sliding_window_writes_texts_within_it(tmp_path):
     config = EngineConfig(model=sliding.write(tmp_path / "model", "all-sliding"), max_model_len=200)
-    Training(config, tmp_path / "head", 4, 100, ["the fox"], lambda seconds, activity: None).run()
+    Training(config, tmp_path / "head", 4, 100, FOX, lambda seconds, activity: None).run()
     texts = Workspace(tmp_path / "head", config.model).texts()
     assert max(len(text.token_ids) for text in texts) <= sliding.WINDOW
 
@@ -138,13 +222,13 @@ def test_a_model_with_a_sliding_window_writes_texts_within_it(tmp_path):
 def test_a_damaged_file_of_texts_is_named_and_can_be_deleted(tmp_path):
     workspace = Workspace(tmp_path, "m")
     for length in (2, 3):
-        workspace.add_texts([Text(torch.zeros(length), torch.zeros(length, 1))])
+        workspace.add_texts([Text(torch.zeros(length), torch.zeros(length, 1), torch.zeros(length, 0, 1))])
     first = tmp_path / "training" / "texts-00000.safetensors"
     first.write_bytes(b"")
     with pytest.raises(ConfigError, match=f"{first.name} is damaged, so delete it"):
         workspace.texts()
     first.unlink()
-    workspace.add_texts([Text(torch.zeros(4), torch.zeros(4, 1))])
+    workspace.add_texts([Text(torch.zeros(4), torch.zeros(4, 1), torch.zeros(4, 0, 1))])
     assert [len(text.token_ids) for text in workspace.texts()] == [3, 4]
 
 
@@ -160,7 +244,7 @@ def test_a_run_resumes_only_with_the_same_revision_and_overrides(tiny, tmp_path)
     (tmp_path / "old/training/progress.json").write_text(json.dumps({"model": str(tiny().resolve())}))
     config = EngineConfig(model=tiny(), revision="idle", hf_overrides={"rms_norm_eps": 0.1})
     with pytest.raises(ConfigError, match="another 'hf_overrides'"):
-        Training(config, tmp_path / "old", 1, 100, [], lambda seconds, activity: None).run()
+        Training(config, tmp_path / "old", 1, 100, Material(), lambda seconds, activity: None).run()
 
 
 def test_other_folders_and_later_formats_are_refused(tiny, load, trained, tmp_path):
@@ -168,9 +252,9 @@ def test_other_folders_and_later_formats_are_refused(tiny, load, trained, tmp_pa
         Workspace(tiny(), "m")
     with pytest.raises(ConfigError, match="holds a run for the model"):
         Workspace(trained, "another")
-    (tmp_path / "config.json").write_text(json.dumps({"format": "triton-npu-mtp", "version": 2}))
+    (tmp_path / "config.json").write_text(json.dumps({"format": "triton-npu-mtp", "version": 3}))
     (tmp_path / "model.safetensors").symlink_to(trained / "model.safetensors")
-    with pytest.raises(ConfigError, match="format version 2; upgrade"):
+    with pytest.raises(ConfigError, match="format version 3; upgrade"):
         load(speculative_config={"method": "mtp", "model": tmp_path})
 
 
