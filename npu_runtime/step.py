@@ -5,7 +5,7 @@ its tokens, and any other only at its last. Integer tensors are int32 and the ot
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple, cast
 
@@ -171,6 +171,10 @@ class Step:
 
     def on_table(self, table: int) -> "Step":
         return self.other_tables[table - 1] if table else self
+
+    def within(self, window: int) -> "Step":
+        """For a layer of a draft head, whose window may be narrower than that of the table it borrows."""
+        return replace(self, window=window) if 0 < window < (self.window or window + 1) else self
 
 
 @dataclass(frozen=True)

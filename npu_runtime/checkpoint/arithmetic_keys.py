@@ -20,6 +20,7 @@ from npu_runtime.layers.attention import AttentionSpec
 from npu_runtime.layers.delta_net import DeltaNetSpec
 from npu_runtime.layers.latent_attention import LatentAttentionSpec
 from npu_runtime.layers.mlp import MlpSpec
+from npu_runtime.layers.rotary import rotated_size
 from npu_runtime.models.spec import DecoderSpec
 from npu_runtime.moe.spec import MoeSpec
 from npu_runtime.validation import quote
@@ -74,13 +75,16 @@ def describe_checked(
 ) -> Described:
     """Calls a family's `describe`, and refuses a key that asks for another model than the result.
 
-    A draft head changes no answer, so its keys only give warnings.
+    A draft head changes no answer, so it never shortens the context.
     """
     keys = vars(config.text_model)
     spec, unread = _describe_watched(describe, keys)
     if is_draft_head:
         # In EAGLE, this is the bias of the projection that joins the head's inputs.
         unread.pop("bias", None)
+        if attention := spec.find(AttentionSpec):
+            # Trainers and servers of heads honour this key in every family.
+            spec = replace(spec, rotary_size=rotated_size(spec.rope, attention.head_size))
     else:
         _check_layer_types(keys.get("layer_types") or [], spec)
     # A family takes RoPE's parameters as a whole, so that says nothing of each.
@@ -90,7 +94,7 @@ def describe_checked(
     for name, value in [*unread.items(), *rope.items()]:
         if not agreeing.get(name) or value is None or _agrees(name, value, agreeing[name], spec):
             continue
-        if not (is_draft_head or _is_leftover(name, config)):
+        if not _is_leftover(name, config):
             raise ConfigError(
                 f"config.json has {name!r}: {quote(value)}, but this model can be computed only with "
                 f"{json.dumps(agreeing[name][0])}. If the key is a leftover, correct it there or in "

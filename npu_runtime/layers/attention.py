@@ -105,7 +105,7 @@ class Attention(Mixer[KvCache]):
     def _store_and_attend(self, cache: KvCache, step: Step, inputs: Sequence[Tensor]) -> Tensor:
         query, key, value = inputs
         cache = self._calibrated(cache)
-        step = step.on_table(cache.table)
+        step = step.on_table(cache.table).within(self._spec.window)
         self._ops.write_kv(key, value, cache, step.slots)
         return self._ops.paged_attention(query, key, value, cache, step, self._scale, self._sinks)
 

@@ -1,15 +1,13 @@
 """Resolves the method `auto`: a lookup, and beside it the head that is named or that the checkpoint has."""
 
 import logging
-from typing import Any
 
 from npu_runtime.checkpoint.architecture import Architecture
 from npu_runtime.checkpoint.download import model_folder
 from npu_runtime.config import AUTO, EngineConfig, HeadWithLookup
 from npu_runtime.layers.weights import TensorSource
-from npu_runtime.speculation import head_format
+from npu_runtime.speculation.head_kinds import method_of
 from npu_runtime.speculation.mtp import has_built_in
-from npu_runtime.validation import read_json_object
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +19,7 @@ def resolve_auto(config: EngineConfig, architecture: Architecture, tensors: Tens
         return config
     if settings.model:
         folder = model_folder(settings.model, ["config.json"], config.download_dir)
-        method = _method_of(read_json_object(folder / "config.json"))
+        method = method_of(folder)
     elif has_built_in(tensors, architecture.spec):
         method = "mtp"
     else:
@@ -33,11 +31,3 @@ def resolve_auto(config: EngineConfig, architecture: Architecture, tensors: Tens
         )
         return config
     return config.model_copy(update={"speculative_config": resolved})
-
-
-def _method_of(keys: dict[str, Any]) -> str:
-    """The kind of head that a config.json describes."""
-    if keys.get("format") == head_format.FORMAT:
-        return "mtp"
-    names = f"{keys.get('architectures')} {keys.get('speculators_model_type')}".lower()
-    return "eagle3" if "eagle3" in names or "draft_vocab_size" in keys else "eagle"

@@ -1,5 +1,6 @@
 """Finds a draft head that is stored apart from its model."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ _CONVERSION = (
 class HeadFiles(NamedTuple):
     folder: Path
     tensors: TensorSource
+    names: Collection[str] = ()  # of all stored tensors, if the files are at hand
 
 
 def find_head(name: str, download_dir: str | None = None) -> HeadFiles:
@@ -36,4 +38,5 @@ def find_head(name: str, download_dir: str | None = None) -> HeadFiles:
             f"is never loaded. To convert one, {download}run this in the folder that holds it and its "
             f"config.json, and name that folder as the head:\n  {_CONVERSION}"
         )
-    return HeadFiles(folder, Safetensors(folder, scheme).as_source())
+    files = Safetensors(folder, scheme)
+    return HeadFiles(folder, files.as_source(), files.names)

@@ -1,8 +1,9 @@
 """Checks that a head which is stored apart from its model fits that model, before its tensors are read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from npu_runtime.checkpoint.architecture import Architecture
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.attention import AttentionSpec
 from npu_runtime.layers.mixer import ModelConstants
@@ -11,7 +12,10 @@ from npu_runtime.layers.weights import Weights
 from npu_runtime.models.spec import DecoderSpec, LayerSpec
 from npu_runtime.moe.spec import MoeSpec
 from npu_runtime.platforms.traits import Traits
+from npu_runtime.speculation.head_keys import nested_keys
 from npu_runtime.speculation.heads import HeadSource, Target
+from npu_runtime.speculation.watched_tensors import WatchedTensors
+from npu_runtime.validation import read_json_object
 
 
 @dataclass(frozen=True)
@@ -20,14 +24,26 @@ class HeadFolder:
     weights: Weights
     target: Target
     traits: Traits
+    tensors: WatchedTensors  # the source of `weights`
 
-    def source(self, spec: DecoderSpec) -> HeadSource:
-        """`spec` describes the head as a model of one layer. Raises ConfigError if it does not fit."""
+    def read_spec(self) -> DecoderSpec:
+        """Describes a published head's layers as a model."""
+        try:
+            spec = Architecture(self.path, is_draft_head=True).spec
+        except ConfigError as cause:
+            # The message may speak only of "config.json", which would be taken for the model's.
+            raise self.refusal(f"cannot be used: {cause}") from None
+        return replace(spec, layers=self._with_named_windows(spec.layers))
+
+    def source(self, spec: DecoderSpec, tap_width: int | None = None) -> HeadSource:
+        """`spec` describes the head as a model of one layer. Raises ConfigError if it does not fit.
+
+        `tap_width` is that of the states which the head reads, if it is not the head's own.
+        """
         if len(spec.layers) != 1:
             raise self.refusal(f"has {len(spec.layers)} layers, but only heads with one are supported")
-        # A head's cache uses the model's first block table, so the head has no window of its own.
-        layer = spec.layers[0].with_window(0)
-        self._check_ends(spec)
+        layer = spec.layers[0].up_to(self.target.max_positions)
+        self._check_ends(spec, tap_width or spec.hidden_size)
         self._check_attention(layer, spec.rotary_size)
         self._check_mlp(layer)
         self._check_platform(spec)
@@ -38,11 +54,22 @@ class HeadFolder:
     def refusal(self, cause: str) -> ConfigError:
         return ConfigError(f"the draft head in {self.path} {cause}")
 
-    def _check_ends(self, spec: DecoderSpec) -> None:
+    def _with_named_windows(self, layers: tuple[LayerSpec, ...]) -> tuple[LayerSpec, ...]:
+        """Trainers of heads let Llama layers slide too, although a Llama model has no such key."""
+        keys = read_json_object(self.path / "config.json")
+        keys = nested_keys(keys, "transformer_layer_config") or keys
+        window = keys.get("sliding_window")
+        kinds = keys.get("layer_types")
+        if not (isinstance(window, int) and window > 0 and isinstance(kinds, list)):
+            return layers
+        sliding = {index for index, kind in enumerate(kinds) if kind == "sliding_attention"}
+        return tuple(each.with_window(window) if at in sliding else each for at, each in enumerate(layers))
+
+    def _check_ends(self, spec: DecoderSpec, tap_width: int) -> None:
         model = self.target.spec
-        if (spec.hidden_size, spec.vocab_size) != (model.hidden_size, model.vocab_size):
+        if (tap_width, spec.vocab_size) != (model.hidden_size, model.vocab_size):
             raise self.refusal(
-                f"is for a model of width {spec.hidden_size} with {spec.vocab_size} tokens, "
+                f"is for a model of width {tap_width} with {spec.vocab_size} tokens, "
                 f"but this one has {model.hidden_size} and {model.vocab_size}"
             )
 

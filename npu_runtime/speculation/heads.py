@@ -54,6 +54,7 @@ class DraftHead(ABC):
         weights = source.weights
         self._ops = weights.ops
         self._source = source
+        self.hidden_size = source.constants.hidden_size
         self.layer = DecoderLayer(
             weights.under(layer_name), source.layer, source.constants, source.target.dispatcher, input_size
         )
@@ -91,8 +92,9 @@ class DraftHead(ABC):
     def _load_embedding_if_stored(self) -> None:
         weights = self._source.weights
         spec = self._source.target.spec
-        if weights.has("embed_tokens.weight"):
-            shape = (spec.vocab_size, spec.hidden_size)
+        # A head of another width cannot borrow the model's.
+        if weights.has("embed_tokens.weight") or self.hidden_size != spec.hidden_size:
+            shape = (spec.vocab_size, self.hidden_size)
             self._own_embedding = Embedding.load(weights, "embed_tokens.weight", shape)
 
 

@@ -11,9 +11,12 @@ from npu_runtime.platforms.traits import Traits
 from npu_runtime.speculation.drafter import Drafter
 from npu_runtime.speculation.head_files import HeadFiles
 from npu_runtime.speculation.head_folder import HeadFolder
+from npu_runtime.speculation.head_kinds import method_of
 from npu_runtime.speculation.heads import DraftHead, Target
 from npu_runtime.speculation.mtp import find_built_in
 from npu_runtime.speculation.proposer import HeadProposer, HostProposer
+from npu_runtime.speculation.watched_tensors import WatchedTensors
+from npu_runtime.validation import quote
 
 
 def load_host_proposer(settings: SpeculativeConfig | None) -> HostProposer:
@@ -37,12 +40,21 @@ def load_separate_head(
     if files is None:
         find_built_in(weights, target.spec)
         return None
-    weights = replace(weights, source=files.tensors)
+    # This refuses a kind that no method computes.
+    method_of(files.folder)
+    tensors = WatchedTensors(files.tensors)
+    weights = replace(weights, source=tensors)
     if traits.quantises_draft_heads and traits.dtype.itemsize == 2:
         # The model checks each draft, so the rounding can cost only acceptance, and it saves more time.
         weights = replace(weights, bits_at_load=weights.bits_at_load or 8)
-    folder = HeadFolder(files.folder, weights, target, traits)
+    folder = HeadFolder(files.folder, weights, target, traits, tensors)
     head: DraftHead = _resolve(METHODS[settings.method].head)(folder)
+    # The other ranks leave out the biases that only the first adds.
+    if weights.groups.tensor.rank == 0 and (unused := tensors.left_out(files.names)):
+        raise folder.refusal(
+            f"has the tensors {quote(unused)}, for which the method {settings.method!r} has no use with this "
+            "config.json; without them its drafts would be wrong"
+        )
     return head
 
 
@@ -53,7 +65,7 @@ def load_head_proposer(
         return None
     head = separate_head or _resolve(METHODS[settings.method].built_in_head)(weights, model)
     head.attach(model)
-    return Drafter(head, weights.ops, model.spec.hidden_size)
+    return Drafter(head, weights.ops, head.hidden_size)
 
 
 def _resolve(name: str | None) -> Any:

@@ -164,13 +164,15 @@ def test_a_leftover_that_transformers_ignores_only_gives_a_warning(read, model_t
     assert f"{key!r}: {value!r} is taken for a leftover" in caplog.text
 
 
-def test_no_key_refuses_a_draft_head(tmp_path, caplog):
+def test_a_draft_head_is_refused_only_for_a_key_that_changes_its_arithmetic(tmp_path, caplog):
     keys = {"model_type": "llama", "num_hidden_layers": 1, "layer_types": ["linear_attention"], **OWN_CODE}
-    keys |= {"bias": True, "swiglu_limit": 7.0, "sliding_window": 128, "max_position_embeddings": 2048}
+    keys |= {"bias": True, "sliding_window": 128, "max_position_embeddings": 2048}
     (tmp_path / "config.json").write_text(json.dumps(keys))
     assert Architecture(tmp_path, is_draft_head=True).spec.max_context == 2048
-    assert "swiglu_limit" in caplog.text
     assert "'bias'" not in caplog.text
+    (tmp_path / "config.json").write_text(json.dumps(keys | {"swiglu_limit": 7.0}))
+    with pytest.raises(ConfigError, match="swiglu_limit"):
+        Architecture(tmp_path, is_draft_head=True)
 
 
 def test_a_kind_of_layer_that_the_family_lacks_is_refused(read):

@@ -22,3 +22,9 @@ def speculating(tmp_path_factory):
         return folder, *heads.add_head(source, folder, method)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def five_layers(tmp_path_factory):
+    """A model with enough layers for a head's taps, and with gains in its norms."""
+    return checkpoints.write(tmp_path_factory.mktemp("five-layers"), "qwen3", num_hidden_layers=5)

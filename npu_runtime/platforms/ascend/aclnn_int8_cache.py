@@ -72,7 +72,7 @@ class AclnnInt8Cache(AclnnAttention):
     def token_attention_call(self, step: Step, rows: TokenRows, block_size: int) -> tuple[Any, Any]:
         """The fused call, with the rows' context lengths in the form that it takes."""
         attention, _, _ = self.attention_call(step)
-        return attention, list(host_token_lens(step, block_size)[: len(rows.block_table)])
+        return attention, list(host_token_lens(step, step.window, block_size)[: len(rows.block_table)])
 
     def _quantise(self, heads: Tensor, part: CachePart, shape: CacheShape, slots: Tensor) -> Tensor:
         """Returns [T, H, D] heads in int8. Without static scales, it also stores the scales that it finds."""

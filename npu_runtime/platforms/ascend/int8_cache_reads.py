@@ -52,13 +52,13 @@ def token_rows(step: Step, sequences: int, block_size: int) -> TokenRows:
     return TokenRows(table.gather(1, columns.long()), lengths, behind_window)
 
 
-def host_token_lens(step: Step, block_size: int) -> Sequence[int]:
+def host_token_lens(step: Step, window: int, block_size: int) -> Sequence[int]:
     """The lengths of `token_rows`, as if all of the step's sequences were decoding."""
     lengths: Sequence[int] = step.host_context_lens
     if step.depth:
         lengths = [length + offset for length in lengths for offset in range(-step.depth, 1)]
-    if step.window:
-        lengths = [length - max(length - step.window, 0) // block_size * block_size for length in lengths]
+    if window:
+        lengths = [length - max(length - window, 0) // block_size * block_size for length in lengths]
     return lengths
 
 

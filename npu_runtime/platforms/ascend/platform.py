@@ -34,8 +34,8 @@ _READ_WHOLE_TABLES = ("paged_attention", "latent_attention", "choose_positions")
 
 class _AclGraph(NamedTuple):
     recorded: Any
-    # For each call that takes its lengths from the host: the place of its step in `_parts_of`.
-    attention_parts: list[int]
+    # For each call that takes its lengths from the host: the place of its step in `_parts_of`, and its window.
+    attention_parts: list[tuple[int, int]]
 
 
 class AscendPlatform(AcceleratorPlatform):
@@ -113,8 +113,9 @@ class AscendPlatform(AcceleratorPlatform):
     def record(self, forward: Callable[[Step], Result], step: Step) -> tuple[Any, Result]:
         with self.ops.noting_attention() as attended:
             graph, result = self.device.record(lambda: forward(step), refreshable=self._lengths_on_host)
-        places = {id(part): place for place, part in enumerate(_parts_of(step))}
-        return _AclGraph(graph, [places[id(part)] for part in attended]), result
+        # A call may get a variant of a part, such as one on another block table. It has that part's lengths.
+        places = {id(part.context_lens): place for place, part in enumerate(_parts_of(step))}
+        return _AclGraph(graph, [(places[id(part.context_lens)], part.window) for part in attended]), result
 
     def launch(self, graph: _AclGraph, step: Step) -> None:
         graph.recorded.replay()
@@ -122,8 +123,12 @@ class AscendPlatform(AcceleratorPlatform):
         # step's read-back has ended its replay, so these lengths cannot reach that one.
         if graph.attention_parts:
             self._awaits_refresh = True
-            lengths = [self._host_lengths(part) for part in _parts_of(step)]
-            self.device.refresh_lengths(graph.recorded, [lengths[place] for place in graph.attention_parts])
+            parts = _parts_of(step)
+            lengths = {
+                (place, window): self._host_lengths(parts[place], window)
+                for place, window in set(graph.attention_parts)
+            }
+            self.device.refresh_lengths(graph.recorded, [lengths[each] for each in graph.attention_parts])
             self._awaits_refresh = False
 
     def activate(self) -> AbstractContextManager[object]:
@@ -134,10 +139,10 @@ class AscendPlatform(AcceleratorPlatform):
             )
         return super().activate()
 
-    def _host_lengths(self, step: Step) -> Sequence[int]:
+    def _host_lengths(self, step: Step, window: int) -> Sequence[int]:
         """What a fused attention call takes as its context lengths."""
         if self.traits.config.wants_int8_cache:
-            return host_token_lens(step, self.traits.block_size)
+            return host_token_lens(step, window, self.traits.block_size)
         return step.host_context_lens
 
     def _check_capture(self) -> None:
@@ -156,9 +161,8 @@ class AscendPlatform(AcceleratorPlatform):
 
 
 def _parts_of(step: Step) -> tuple[Step, ...]:
-    """Every step that an attention call may get while this one runs."""
-    guess_passes = (step.guess_pass,) if step.guess_pass else ()
-    return (step, *step.other_tables, *step.draft_passes, *guess_passes)
+    """A step for each set of context lengths that attention may get while this one runs."""
+    return (step, *step.draft_passes)
 
 
 def _choose_operators(chip: Chip, config: EngineConfig) -> type[AscendOperators]:
