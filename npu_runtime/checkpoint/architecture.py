@@ -170,8 +170,9 @@ class Architecture:
         drafts = config.speculative_config
         if drafts and not self.suits_rotation(drafts):
             raise ConfigError(
-                "ModelSlim has rotated this checkpoint's hidden states, which a released draft head cannot "
-                "read; make a head with `triton-npu train-mtp`, or use the method 'ngram' or 'suffix'"
+                "ModelSlim has rotated this checkpoint's hidden states, and has left out what this draft "
+                "head needs to read them; make a head with `triton-npu train-mtp`, or use the method 'ngram' "
+                "or 'suffix'"
             )
         if stored and stored.rotated and config.enable_lora:
             raise ConfigError(
@@ -186,10 +187,18 @@ class Architecture:
         scheme = self.scheme
         if not (isinstance(scheme, IntegerScheme) and scheme.rotated):
             return True
+        if drafts.method == "eagle":
+            # It reads the state after the last norm, whose gains have been folded into the logit head.
+            return False
         if drafts.method != "mtp":
-            return not drafts.has_head
+            return not drafts.has_head or self.rotation_file is not None
         if drafts.model:
             # Such a head was trained on this checkpoint.
             return True
         # A built-in head can be rotated with the model only if it has a logit head to fold its norm into.
-        return bool(self.spec.mtp and self.spec.mtp.names.logits) and not scheme.head_needs_rotation
+        return bool(self.spec.mtp and self.spec.mtp.names.logits)
+
+    @property
+    def rotation_file(self) -> Path | None:
+        name = self.scheme.rotation_file if isinstance(self.scheme, IntegerScheme) else None
+        return self.folder / name if name else None

@@ -20,6 +20,7 @@ from npu_runtime.checkpoint.file_names import (
     read_index,
 )
 from npu_runtime.checkpoint.hub_source import WEIGHTS, HubSource, Wanted
+from npu_runtime.checkpoint.integer_scheme import IntegerScheme
 from npu_runtime.checkpoint.model_types import TOWER_TYPES, read_model_config
 from npu_runtime.checkpoint.overrides import apply_overrides
 from npu_runtime.checkpoint.schemes import MODELSLIM_DESCRIPTION, QUANTISER_SETTINGS, read_scheme
@@ -112,7 +113,11 @@ def _fill(snapshot: Snapshot, wanted: Wanted) -> Path:
     _fetch_matches(snapshot, [MODELSLIM_DESCRIPTION])
     if WEIGHTS in wanted_files:
         # This refuses a quantisation that is not supported.
-        read_scheme(folder, apply_overrides(read_json_object(folder / "config.json"), wanted.hf_overrides))
+        keys = apply_overrides(read_json_object(folder / "config.json"), wanted.hf_overrides)
+        scheme = read_scheme(folder, keys)
+        if isinstance(scheme, IntegerScheme) and scheme.rotation_file:
+            # A draft head needs it, and the index of the weights leaves it out.
+            _fetch_matches(snapshot, [str(PurePath(scheme.rotation_file))])
     _fetch_matches(snapshot, [name for name in wanted_files if name not in (*VOCABULARIES, WEIGHTS)])
     if MODULES_FILE in wanted_files:
         # A checkpoint may generate in spite of a damaged file. Pooling reads it again, and reports that.

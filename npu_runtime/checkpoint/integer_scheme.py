@@ -35,6 +35,8 @@ class IntegerScheme(ABC):
     rotated = False
     # Whether the built-in MTP head expects a further rotation of its input at run time.
     head_needs_rotation = False
+    # The file with the matrix that has turned the residual stream, if the checkpoint names one.
+    rotation_file: str | None = None
 
     @abstractmethod
     def format_of(self, module: str) -> StoredFormat | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from npu_runtime.checkpoint.awq_gptq import Awq, Gptq
 from npu_runtime.checkpoint.compressed_tensors import CompressedTensors
-from npu_runtime.checkpoint.file_names import entry_file, locate_tensors
+from npu_runtime.checkpoint.file_names import entry_file, locate_tensors, stays_inside
 from npu_runtime.checkpoint.integer_scheme import (
     W8A8,
     W8A16,
@@ -95,6 +95,9 @@ class ModelSlim(IntegerScheme):
                 self.head_needs_rotation = True
             case {"optional": {"quarot": _}}:
                 self.rotated = True
+        match description:
+            case {"optional": {"quarot": {"rotation_map": {"global_rotation": str(name)}}}}:
+                self.rotation_file = name if stays_inside(name) else None
         if any(name.endswith(".div.mul_scale") for name in description):
             raise unsupported(folder, "smoothing at run time")
 

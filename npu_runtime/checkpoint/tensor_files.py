@@ -41,10 +41,11 @@ class _Load:
 
 
 class Safetensors(StoredTensors):
-    def __init__(self, folder: Path, scheme: Scheme = None) -> None:
+    def __init__(self, folder: Path, scheme: Scheme = None, entry: Path | None = None) -> None:
+        """`entry` is a file in the folder that holds or indexes the tensors, if it has an unusual name."""
         self.folder = folder
         self._scheme = scheme
-        file_names = self._index_tensors()
+        file_names = locate_tensors(entry) if entry else self._index_tensors()
         paths = {file_name: folder / file_name for file_name in set(file_names.values())}
         self._paths = {name: paths[file_name] for name, file_name in file_names.items()}
         self._checked: set[Path] = set()

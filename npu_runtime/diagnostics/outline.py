@@ -31,6 +31,7 @@ from npu_runtime.runner.cache_sizing import CacheSizer
 from npu_runtime.runner.caches import measure_bytes
 from npu_runtime.speculation.auto import resolve_auto
 from npu_runtime.speculation.head_files import HeadFiles
+from npu_runtime.speculation.rotation import GAINS, rotation_to_undo
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class AbsentTensors(TensorSource):
     names_read: set[str] = field(default_factory=set)
 
     def has(self, name: str) -> bool:
+        if name == GAINS:
+            return isinstance(self.scheme, IntegerScheme) and self.scheme.head_needs_rotation
         return name == "model.embed_tokens.weight" or name.endswith(("mtp.fc.weight", "eh_proj.weight"))
 
     def read(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
@@ -203,7 +206,7 @@ class Outline:
     """The layers of rank 0."""
 
     def __init__(self, config: EngineConfig, architecture: Architecture) -> None:
-        config = resolve_auto(config, architecture, AbsentTensors(architecture.dtype))
+        config = resolve_auto(config, architecture, AbsentTensors(architecture.dtype, architecture.scheme))
         self.shape = architecture.shape(config)
         self.traits = traits = create_traits(config.on_device(0), self.shape)
         self.blueprint = Blueprint(architecture.spec, traits)
@@ -213,9 +216,9 @@ class Outline:
         head_tensors = AbsentTensors(traits.dtype)
         head = None
         if config.head_name:
-            head = HeadFiles(
-                model_folder(config.head_name, ["config.json"], config.download_dir), head_tensors
-            )
+            folder = model_folder(config.head_name, ["config.json"], config.download_dir)
+            rotation = AbsentTensors(traits.dtype) if rotation_to_undo(config, architecture) else None
+            head = HeadFiles(folder, head_tensors, rotation=rotation)
         model, proposer = self.blueprint.build(
             ops, tensors, head, lambda partition: Group(len(partition[0])), ExpertLoad(ops, 0)
         )

@@ -34,6 +34,7 @@ from npu_runtime.runner.profile import measure_cache_budgets
 from npu_runtime.runner.runner import Graph, LoadedModel, Runner
 from npu_runtime.speculation.auto import resolve_auto
 from npu_runtime.speculation.head_files import find_head
+from npu_runtime.speculation.rotation import open_rotation, rotation_to_undo
 from npu_runtime.step import Purpose, Step
 
 if TYPE_CHECKING:
@@ -119,6 +120,8 @@ def _load_model(
     counted_experts = shape.routing.experts if shape.routing and not config.disable_log_stats else 0
     expert_load = ExpertLoad(platform.ops, counted_experts)
     head_files = find_head(config.head_name, config.download_dir) if config.head_name else None
+    if head_files and (rotation_file := rotation_to_undo(config, checkpoint.architecture)):
+        head_files = head_files._replace(rotation=open_rotation(rotation_file))
     _wait_for_peers(config)
     mc2 = platform.open_mc2(dispatch.capacity // config.tensor_parallel_size) if dispatch.uses_mc2 else None
     layers = len(checkpoint.architecture.spec.layers)

@@ -83,6 +83,7 @@ class _Fusion:
             return RmsNorm(weights.under(name), width, constants.epsilon, constants.norm_offset)
 
         self._ops = weights.ops
+        self._turn_back = source.turn_back
         self._tap_norms = [load_norm(f"fc_norm.{tap}", tap_width) for tap in range(count) if keys.fc_norm]
         self._joint_norm = load_norm("input_norm", count * tap_width) if keys.norm_before_fc else None
         self._projection = weights.linear(
@@ -90,6 +91,8 @@ class _Fusion:
         )
 
     def __call__(self, tapped: list[Tensor]) -> Tensor:
+        if self._turn_back:
+            tapped = list(map(self._turn_back, tapped))
         if self._tap_norms:
             tapped = [norm(state) for norm, state in zip(self._tap_norms, tapped, strict=True)]
         joined = self._ops.concat(tapped)
@@ -113,6 +116,8 @@ def load_version_3(folder: HeadFolder) -> DraftHead:
     num_layers = len(model.layers)
     if keys.use_aux_hidden_state:
         taps = keys.taps(num_layers, default=[2, num_layers // 2, num_layers - 3])
+    elif folder.turn_back:
+        raise folder.refusal("reads the model's last state, which QuaRot has changed beyond recovery")
     else:
         taps = ()
         folder.tensors.declare_idle("fc.")

@@ -25,6 +25,8 @@ class HeadFiles(NamedTuple):
     folder: Path
     tensors: TensorSource
     names: Collection[str] = ()  # of all stored tensors, if the files are at hand
+    # Has the matrix that QuaRot has turned the model's residual stream by, if the head must turn that back.
+    rotation: TensorSource | None = None
 
 
 def find_head(name: str, download_dir: str | None = None) -> HeadFiles:

@@ -11,6 +11,7 @@ from npu_runtime.layers.rotary import rotary_table
 from npu_runtime.layers.weights import Weights
 from npu_runtime.models.spec import DecoderSpec, LayerSpec
 from npu_runtime.moe.spec import MoeSpec
+from npu_runtime.platforms.linear import Linear
 from npu_runtime.platforms.traits import Traits
 from npu_runtime.speculation.head_keys import nested_keys
 from npu_runtime.speculation.heads import HeadSource, Target
@@ -25,6 +26,7 @@ class HeadFolder:
     target: Target
     traits: Traits
     tensors: WatchedTensors  # the source of `weights`
+    turn_back: Linear | None = None
 
     def read_spec(self) -> DecoderSpec:
         """Describes a published head's layers as a model."""
@@ -49,7 +51,7 @@ class HeadFolder:
         self._check_platform(spec)
         cos_sin = self.weights.ops.place(rotary_table(spec.rope, spec.rotary_size, self.target.max_positions))
         constants = ModelConstants(spec.hidden_size, spec.epsilon, spec.norm_offset, cos_sin)
-        return HeadSource(self.weights, layer, constants, self.target)
+        return HeadSource(self.weights, layer, constants, self.target, turn_back=self.turn_back)
 
     def refusal(self, cause: str) -> ConfigError:
         return ConfigError(f"the draft head in {self.path} {cause}")

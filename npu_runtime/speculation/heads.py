@@ -1,6 +1,7 @@
 """Draft heads: one decoder layer that predicts token i + 2 from the model's state at i and token i + 1."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from npu_runtime.layers.weights import Weights
 from npu_runtime.models.decoder import Decoder, DecoderLayer, States
 from npu_runtime.models.spec import DecoderSpec, LayerSpec
 from npu_runtime.moe.strategies import Dispatcher
+from npu_runtime.platforms.linear import Linear
+from npu_runtime.speculation.rotation import borrow_embedding
 
 
 class Target(NamedTuple):
@@ -35,6 +38,8 @@ class HeadSource:
     target: Target
     # The size of the head's own logit head, or None if it uses the model's.
     draft_vocab_size: int | None = None
+    # Set if the model's states and embeddings are rotated, and the head is not.
+    turn_back: Linear | None = None
 
 
 class HeadOutput(NamedTuple):
@@ -48,7 +53,7 @@ class DraftHead(ABC):
     reads_last_layer = True
     # Both are set by `attach`.
     logits: LogitHead
-    _embedding: Embedding
+    _embedding: Callable[[Tensor], Tensor]
 
     def __init__(self, source: HeadSource, layer_name: str, input_size: int) -> None:
         weights = source.weights
@@ -68,7 +73,7 @@ class DraftHead(ABC):
 
     def attach(self, model: Decoder) -> None:
         """Shares the model's embedding and logit head, unless this head has its own."""
-        self._embedding = self._own_embedding or model.embedding
+        self._embedding = self._own_embedding or borrow_embedding(model.embedding, self._source.turn_back)
         self.logits = self._own_logits or model.logits
 
     def initial_hidden(self, states: States) -> Tensor:

@@ -15,6 +15,7 @@ from npu_runtime.speculation.head_kinds import method_of
 from npu_runtime.speculation.heads import DraftHead, Target
 from npu_runtime.speculation.mtp import find_built_in
 from npu_runtime.speculation.proposer import HeadProposer, HostProposer
+from npu_runtime.speculation.rotation import load_turn_back
 from npu_runtime.speculation.watched_tensors import WatchedTensors
 from npu_runtime.validation import quote
 
@@ -47,7 +48,10 @@ def load_separate_head(
     if traits.quantises_draft_heads and traits.dtype.itemsize == 2:
         # The model checks each draft, so the rounding can cost only acceptance, and it saves more time.
         weights = replace(weights, bits_at_load=weights.bits_at_load or 8)
-    folder = HeadFolder(files.folder, weights, target, traits, tensors)
+    turn_back = None
+    if files.rotation:
+        turn_back = load_turn_back(replace(weights, source=files.rotation), target.spec.hidden_size)
+    folder = HeadFolder(files.folder, weights, target, traits, tensors, turn_back)
     head: DraftHead = _resolve(METHODS[settings.method].head)(folder)
     # The other ranks leave out the biases that only the first adds.
     if weights.groups.tensor.rank == 0 and (unused := tensors.left_out(files.names)):

@@ -8,6 +8,7 @@ from npu_runtime.layers.weights import Outputs, TensorSource, Weights
 from npu_runtime.models.decoder import Decoder
 from npu_runtime.models.spec import DecoderSpec, MtpNames, MtpSpec
 from npu_runtime.speculation.heads import DraftHead, HeadOutput, HeadSource, Target
+from npu_runtime.speculation.rotation import load_gains
 
 _COMPARED_ROWS = 4096
 
@@ -29,8 +30,11 @@ class MtpHead(DraftHead):
             self._own_embedding = Embedding.load(weights, f"{names.embedding}.weight", shape)
         if names.logits and _differs(weights, names.logits, "lm_head", shape):
             self._own_logits = LogitHead.load(weights, f"{names.logits}.weight", shape)
+        self._restore_gains = load_gains(weights, width) if names.logits else None
 
     def before_layer(self, token_ids: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        if self._restore_gains:
+            hidden = self._restore_gains(hidden)
         both = self._ops.concat([self._embedding_norm(self._embedding(token_ids)), self._hidden_norm(hidden)])
         return self._input_norm.add(self._projection(both), None)
 

@@ -16,6 +16,7 @@ from tests.support import checkpoints, oracle, quantised
 HEAD = "model.layers.3"
 ENDS = {"embed_tokens": f"{HEAD}.embed_tokens.weight", "shared_head": f"{HEAD}.shared_head.head.weight"}
 QUAROT = {"optional": {"quarot": {}}}
+NAMES_ITS_ROTATION = {"optional": {"quarot": {"rotation_map": {"global_rotation": "optional/q.safetensors"}}}}
 
 
 @pytest.fixture
@@ -83,8 +84,8 @@ def test_a_head_that_quarot_rotated_with_the_model_drafts_as_the_plain_one_does(
 @pytest.mark.parametrize(
     ("variant", "mark", "drafts"),
     [
-        ("deepseek-v3", QUAROT | {"is_rot_used": True}, {"method": "mtp"}),
-        ("deepseek-v3", QUAROT, {"method": "eagle", "model": "a/head"}),
+        ("deepseek-v3", QUAROT, {"method": "eagle3", "model": "a/head"}),
+        ("deepseek-v3", NAMES_ITS_ROTATION, {"method": "eagle", "model": "a/head"}),
         ("qwen3.5-moe", QUAROT, {"method": "mtp"}),
     ],
 )

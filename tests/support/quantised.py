@@ -180,17 +180,21 @@ def compressed(source, folder, static=False, per_tensor=False, ignore=()):
     return Pair(quantised, copy_checkpoint(source, folder / "dequantised", plain))
 
 
+def random_rotation(width):
+    return torch.linalg.qr(torch.randn(width, width, generator=torch.Generator().manual_seed(0))).Q
+
+
 def rotate_deepseek(tensors):
     """Does to DeepSeek and its MTP head what QuaRot does: folds each norm's gains into the matrices after it,
-    and turns the residual stream. See msmodelslim msmodelslim/model/deepseek_v3/quarot.py.
+    and turns the residual stream. See msmodelslim msmodelslim/model/deepseek_v3/quarot.py. It suits Qwen3 too.
     """
     width = len(tensors["model.norm.weight"])
-    rotation = torch.linalg.qr(torch.randn(width, width, generator=torch.Generator().manual_seed(0))).Q
+    rotation = random_rotation(width)
     norms_before = {
         r"lm_head": ["model.norm"],
         r"shared_head\.head": ["shared_head.norm"],
         r"eh_proj": ["enorm", "hnorm"],
-        r"self_attn\.(q_a_proj|kv_a_proj_with_mqa)": ["input_layernorm"],
+        r"self_attn\.(q_a_proj|kv_a_proj_with_mqa|[qkv]_proj)": ["input_layernorm"],
         r"mlp\.(gate|.*(gate|up)_proj)": ["post_attention_layernorm"],
     }
     folded = set()
