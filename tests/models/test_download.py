@@ -122,6 +122,17 @@ def test_modelslims_files_win_over_the_index_of_the_original(mirror, source, has
     assert set(weights_among(contents(model_folder(MODEL)))) == weights
 
 
+@with_and_without_api
+def test_quarots_rotation_comes_with_the_weights(mirror, source, has_api):
+    quarot = {"rotation_map": {"global_rotation": "optional/q.safetensors"}}
+    (source / "quant_model_description.json").write_text(json.dumps({"optional": {"quarot": quarot}}))
+    (source / "optional").mkdir()
+    shutil.copy(source / "layers-0.safetensors", source / "optional" / "q.safetensors")
+    mirror.has_api = has_api
+    mirror.publish(source)
+    assert (model_folder(MODEL) / "optional" / "q.safetensors").is_file()
+
+
 @pytest.mark.parametrize("name", ["../other.safetensors", "/absent/other.safetensors", "", 7])
 def test_an_index_cannot_name_a_file_outside_its_folder(mirror, source, name):
     add_to_index(source, name)

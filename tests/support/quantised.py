@@ -186,7 +186,9 @@ def random_rotation(width):
 
 def rotate_deepseek(tensors):
     """Does to DeepSeek and its MTP head what QuaRot does: folds each norm's gains into the matrices after it,
-    and turns the residual stream. See msmodelslim msmodelslim/model/deepseek_v3/quarot.py. It suits Qwen3 too.
+    and turns the residual stream. See msmodelslim msmodelslim/model/deepseek_v3/quarot.py.
+
+    It suits Qwen3 too.
     """
     width = len(tensors["model.norm.weight"])
     rotation = random_rotation(width)
