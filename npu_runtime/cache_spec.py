@@ -38,10 +38,12 @@ class StateSpec:
 
 
 class HeadSpec(NamedTuple):
-    """A draft head keeps its layer's keys and values, and one hidden state for each sequence."""
+    """A draft head keeps its layers' keys and values."""
 
-    kv: KvSpec
-    hidden_size: int
+    kv: KvSpec  # of each layer
+    # Above zero, it pairs each token with the state before, and keeps one such state for each sequence.
+    hidden_size: int = 0
+    layers: int = 1
 
 
 class KvPlace(NamedTuple):
@@ -138,7 +140,7 @@ class CacheLayout:
     slot_stride: int = 1
     max_depth: int = 0
     has_recurrent_state: bool = False
-    has_draft_head: bool = False
+    has_draft_head: bool = False  # one that pairs tokens with states
 
     @property
     def num_blocks(self) -> int:

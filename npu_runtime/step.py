@@ -134,7 +134,9 @@ class Step:
     host_context_lens: tuple[int, ...]
     host_block_table: NDArray[np.int32]
     # A draft head's one-token steps, which come before the model's. Only their attention fields are valid.
+    # A head that drafts a block has two views of its one pass instead: see runner/block_pass.py.
     draft_passes: tuple["Step", ...]
+    anchors: Tensor | None = None  # [B] in such a pass, the token that starts each block
     # The same tokens, for a head that goes over them after the model, to guess the next step's first drafts.
     guess_pass: "Step | None" = None
     # In a step with drafts, this many sequences at the end are chunks of prefills, and have none.

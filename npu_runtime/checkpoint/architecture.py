@@ -187,6 +187,8 @@ class Architecture:
         scheme = self.scheme
         if not (isinstance(scheme, IntegerScheme) and scheme.rotated):
             return True
+        if drafts.method == "draft_model":
+            return True
         if drafts.method == "eagle":
             # It reads the state after the last norm, whose gains have been folded into the logit head.
             return False

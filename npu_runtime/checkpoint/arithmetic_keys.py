@@ -50,6 +50,11 @@ _IDLE_KEYS = re.compile(
         ]
     )
 )
+# The loader of a draft head reads these itself.
+_KEYS_OF_HEADS = re.compile(
+    r"dflash_config|block_size|num_(target_layers|anchors)|target_.*|markov_.*|.*confidence_head.*"
+    r"|sample_from_anchor|is_neox_style"
+)
 # Such models are trained in transformers, often from the config.json of another architecture.
 _FAMILIES_WITH_LEFTOVERS = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe")
 _NEVER_LEFTOVERS = (
@@ -82,6 +87,7 @@ def describe_checked(
     if is_draft_head:
         # In EAGLE, this is the bias of the projection that joins the head's inputs.
         unread.pop("bias", None)
+        unread = {name: value for name, value in unread.items() if not _KEYS_OF_HEADS.fullmatch(name)}
         if attention := spec.find(AttentionSpec):
             # Trainers and servers of heads honour this key in every family.
             spec = replace(spec, rotary_size=rotated_size(spec.rope, attention.head_size))

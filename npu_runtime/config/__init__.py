@@ -4,15 +4,16 @@ from npu_runtime.config.compilation import CompilationConfig
 from npu_runtime.config.engine import EngineConfig
 from npu_runtime.config.files import config_for, read_config, with_absolute_paths, with_overrides
 from npu_runtime.config.paths import local_folder, system_path
-from npu_runtime.config.speculation import AUTO, MAX_DEPTH, METHODS, HeadWithLookup, SpeculativeConfig
+from npu_runtime.config.speculation import AUTO, MAX_DEPTH, METHODS, Drafting, KnownHead, SpeculativeConfig
 
 __all__ = [
     "AUTO",
     "MAX_DEPTH",
     "METHODS",
     "CompilationConfig",
+    "Drafting",
     "EngineConfig",
-    "HeadWithLookup",
+    "KnownHead",
     "SpeculativeConfig",
     "config_for",
     "local_folder",

@@ -1,5 +1,6 @@
 """`speculative_config`: how tokens are guessed. docs/speculation.md describes each key."""
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 from pydantic import Field, field_validator, model_validator
@@ -13,12 +14,21 @@ USUAL_HEAD_DEPTH = 3
 AUTO = "auto"
 
 
+class Drafting(Enum):
+    """How a head makes the drafts of a step."""
+
+    FROM_STATES = auto()  # a pass for each, which pairs a token with the model's state at the position before
+    FROM_TOKENS = auto()  # a pass for each, by a model of its own
+    IN_A_BLOCK = auto()  # one pass for all
+
+
 class Method(NamedTuple):
     """Where a method's code is, as "module:name" in speculation/. Names, so that settings need no torch."""
 
     proposer: str | None = None  # takes the SpeculativeConfig, and drafts on the host
     head: str | None = None  # takes a HeadFolder, and loads the head that `model` names
     built_in_head: str | None = None  # takes the checkpoint's Weights and its Decoder
+    drafting: Drafting = Drafting.FROM_STATES
 
 
 METHODS = {
@@ -27,6 +37,9 @@ METHODS = {
     "mtp": Method(head="trained:load", built_in_head="mtp:load_built_in"),
     "eagle": Method(head="eagle:load"),
     "eagle3": Method(head="eagle:load_version_3"),
+    "dflash": Method(head="block_head:BlockHead", drafting=Drafting.IN_A_BLOCK),
+    "dspark": Method(head="block_head:BlockHead", drafting=Drafting.IN_A_BLOCK),
+    "draft_model": Method(head="draft_model:DraftModel", drafting=Drafting.FROM_TOKENS),
     "ngram": Method(proposer="ngram:NgramProposer"),
     "suffix": Method(proposer="suffix:SuffixProposer"),
 }
@@ -64,6 +77,22 @@ class SpeculativeConfig(Settings):
         asked = self.num_speculative_tokens or USUAL_HEAD_DEPTH
         return min(asked, USUAL_HEAD_DEPTH) if self.lookup and self.adaptive_depth else asked
 
+    @property
+    def drafting(self) -> Drafting:
+        return METHODS[self.method].drafting
+
+    @property
+    def most_head_passes(self) -> int:
+        """In one step. A draft model also goes over the tokens that the step verifies."""
+        if self.drafting is Drafting.IN_A_BLOCK:
+            return 1
+        return self.most_head_drafts + (self.drafting is Drafting.FROM_TOKENS)
+
+    @property
+    def most_head_layers(self) -> int:
+        """Over all passes of one step."""
+        return self.most_head_passes
+
     @field_validator("method")
     @classmethod
     def _spell_method(cls, method: str) -> str:
@@ -85,9 +114,25 @@ class SpeculativeConfig(Settings):
         return self
 
 
-class HeadWithLookup(SpeculativeConfig):
-    """What `auto` becomes where there is a head. `method` is then the kind of that head."""
+class KnownHead(SpeculativeConfig):
+    """What the settings become once the head's config.json has been read. `method` is the head's kind."""
+
+    has_lookup: bool = False  # whether the method was `auto`
+    head_layers: int = 1
+    # For a head that drafts a block: how many drafts that holds, and whether its first row makes one.
+    block_drafts: int = 0
+    anchor_drafts: bool = False
 
     @property
     def lookup(self) -> str | None:
-        return METHODS[AUTO].proposer
+        return METHODS[AUTO].proposer if self.has_lookup else None
+
+    @property
+    def most_head_drafts(self) -> int:
+        if self.block_drafts:
+            return min(self.num_speculative_tokens or MAX_DEPTH, self.block_drafts)
+        return super().most_head_drafts
+
+    @property
+    def most_head_layers(self) -> int:
+        return self.most_head_passes * self.head_layers

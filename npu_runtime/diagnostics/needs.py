@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from npu_runtime.cache_spec import KvSpec
+from npu_runtime.config import Drafting
 from npu_runtime.diagnostics.outline import Matmul, Outline
 from npu_runtime.platforms.operands import Routing
 
@@ -33,7 +34,7 @@ def chosen_share(routing: Routing, tokens: int) -> float:
 
 
 def step_needs(outline: Outline, load: Load) -> Needs:
-    """Of a rank in the busiest replica. Each draft of a head takes one more pass over the head."""
+    """Of a rank in the busiest replica. It includes the passes of a draft head."""
     streams = load.streams_of_busiest(outline.traits.config.data_parallel_size)
     queries = 1 + load.depth
     spec = outline.cache.spec
@@ -47,23 +48,34 @@ def step_needs(outline: Outline, load: Load) -> Needs:
     # A state is read once, and written after each token, since any draft may be the last accepted.
     state_bytes = len(spec.state_layers) * (sizes.matrices + sizes.conv_window)
     parts.append(Needs(streams * (1 + queries) * state_bytes))
-    limits = outline.blueprint.limits
-    # For each pass of the head: its tokens for a stream, and their context. A head pairs each token with the
-    # position before it.
-    passes = [(1, load.context - 1 + draft) for draft in limits.head_drafts(load.depth)]
-    if limits.head_guesses and load.depth:
-        passes.append((queries, load.context + load.depth))
-    for index, (tokens, context) in enumerate(passes):
-        parts += _matmul_needs(outline, outline.head_matmuls, streams * tokens, load.streams * tokens)
+    for index, (tokens, context, matmuls) in enumerate(_head_passes(outline, load)):
+        parts += _matmul_needs(outline, matmuls, streams * tokens, load.streams * tokens)
         # It has the window of the model's first block table.
         context = min(context, spec.windows[0] or context)
         if spec.head:
-            block_bytes = sizes.head_kv - (sizes.index_keys if spec.head.kv.index_size else 0)
-            parts.append(_attention_needs(outline, spec.head.kv, block_bytes, streams, tokens, context))
+            layers = spec.head.layers
+            block_bytes = sizes.head_kv // layers - (sizes.index_keys if spec.head.kv.index_size else 0)
+            parts += [_attention_needs(outline, spec.head.kv, block_bytes, streams, tokens, context)] * layers
             # Later passes may reuse the first one's positions.
             if index == 0:
                 parts.append(_indexer_needs(outline, spec.head.kv, streams, tokens, context))
     return Needs(*map(sum, zip(*parts, strict=True)))
+
+
+def _head_passes(outline: Outline, load: Load) -> list[tuple[int, int, list[Matmul]]]:
+    """For each pass of the head: its tokens for a stream, their context, and its weights."""
+    limits = outline.blueprint.limits
+    matmuls = outline.head_matmuls
+    drafts = limits.head_drafts(load.depth)
+    whole_step = (1 + load.depth, load.context + load.depth)
+    if limits.drafting is Drafting.IN_A_BLOCK:
+        return [(load.depth, load.context - 1 + load.depth, matmuls)] if drafts else []
+    if limits.drafting is Drafting.FROM_TOKENS:
+        # Its pass over the step's tokens needs no logit head, which is a model's first matrix.
+        return [*((1, load.context + draft, matmuls) for draft in drafts), (*whole_step, matmuls[1:])]
+    # Such a head pairs each token with the position before it.
+    passes = [(1, load.context - 1 + draft, matmuls) for draft in drafts]
+    return [*passes, (*whole_step, matmuls)] if limits.head_guesses and load.depth else passes
 
 
 def _matmul_needs(

@@ -13,8 +13,8 @@ from npu_runtime.checkpoint.download import model_folder
 from npu_runtime.checkpoint.int4_groups import group_columns
 from npu_runtime.checkpoint.integer_scheme import IntegerScheme, StoredFormat
 from npu_runtime.checkpoint.mxfp4_tensors import mxfp4_outline
-from npu_runtime.checkpoint.schemes import Mxfp4, Scheme
-from npu_runtime.config import EngineConfig
+from npu_runtime.checkpoint.schemes import Mxfp4, Scheme, read_scheme
+from npu_runtime.config import Drafting, EngineConfig
 from npu_runtime.layers.weights import Part, TensorSource
 from npu_runtime.moe.load import ExpertLoad
 from npu_runtime.moe.spec import MoeNames, MoeSpec
@@ -31,7 +31,9 @@ from npu_runtime.runner.cache_sizing import CacheSizer
 from npu_runtime.runner.caches import measure_bytes
 from npu_runtime.speculation.auto import resolve_auto
 from npu_runtime.speculation.head_files import HeadFiles
+from npu_runtime.speculation.head_kinds import usual_tensors
 from npu_runtime.speculation.rotation import GAINS, rotation_to_undo
+from npu_runtime.validation import read_json_object
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,14 @@ class AbsentTensors(TensorSource):
     dtype: torch.dtype
     scheme: Scheme = None
     expert_names: MoeNames = MoeNames()  # noqa: RUF009
+    also_has: tuple[str, ...] = ()
     names_read: set[str] = field(default_factory=set)
 
     def has(self, name: str) -> bool:
         if name == GAINS:
             return isinstance(self.scheme, IntegerScheme) and self.scheme.head_needs_rotation
-        return name == "model.embed_tokens.weight" or name.endswith(("mtp.fc.weight", "eh_proj.weight"))
+        present = ("model.embed_tokens.weight", *self.also_has)
+        return name in present or name.endswith(("mtp.fc.weight", "eh_proj.weight"))
 
     def read(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
         self.names_read.add(name)
@@ -217,6 +221,8 @@ class Outline:
         head = None
         if config.head_name:
             folder = model_folder(config.head_name, ["config.json"], config.download_dir)
+            scheme = read_scheme(folder, read_json_object(folder / "config.json"))
+            head_tensors = AbsentTensors(traits.dtype, scheme, also_has=usual_tensors(folder))
             rotation = AbsentTensors(traits.dtype) if rotation_to_undo(config, architecture) else None
             head = HeadFiles(folder, head_tensors, rotation=rotation)
         model, proposer = self.blueprint.build(
@@ -238,5 +244,8 @@ class Outline:
             # A separate head is built before the model, and a built-in one after it.
             count = len(self.matmuls)
             self.head_matmuls = ops.matmuls[:-count] if head else ops.matmuls[count:]
-            if "lm_head.weight" not in head_tensors.names_read:
+            if (
+                limits.drafting is not Drafting.FROM_TOKENS
+                and "lm_head.weight" not in head_tensors.names_read
+            ):
                 self.head_matmuls += [matmul for layer, matmul in ops.linears if layer is model.logits.linear]

@@ -21,7 +21,7 @@ class BlockTable:
         self._entries = self.host.data
         self.device = self._staged.device["blocks"]
         self.window = window
-        self._block_size = block_size
+        self.block_size = block_size
         # By row: the list that it was written from, and its length then. Such a list only ever grows.
         self._sources: list[list[int]] = [[]] * rows
         self._counts = [0] * rows
@@ -33,7 +33,7 @@ class BlockTable:
     def slide_window(self, positions: list[int]) -> None:
         """Blanks the columns that steps from these positions on do not read. Their blocks may be freed."""
         for row, position in enumerate(positions):
-            first = first_needed_block(position, self.window, self._block_size)
+            first = first_needed_block(position, self.window, self.block_size)
             before = self._first_columns[row]
             if first == before:
                 continue
@@ -59,14 +59,14 @@ class BlockTable:
         self._changed.clear()
 
     def slots(self, rows: NDArray[np.intp], positions: NDArray[np.int32]) -> NDArray[np.int32]:
-        columns, offsets = np.divmod(positions, self._block_size)
-        slots: NDArray[np.int32] = self.host[rows, columns] * self._block_size + offsets
+        columns, offsets = np.divmod(positions, self.block_size)
+        slots: NDArray[np.int32] = self.host[rows, columns] * self.block_size + offsets
         return slots
 
     def slot(self, row: int, position: int) -> int:
         """Like `slots`, for one token and without NumPy."""
-        column, offset = divmod(position, self._block_size)
-        return self._entries[row, column] * self._block_size + offset
+        column, offset = divmod(position, self.block_size)
+        return self._entries[row, column] * self.block_size + offset
 
     def write(self, row: int, blocks: list[int]) -> None:
         entries = self.host[row]

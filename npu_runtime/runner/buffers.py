@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from npu_runtime.config import MAX_DEPTH
+from npu_runtime.config import MAX_DEPTH, Drafting
 from npu_runtime.runner.batch import Batch, Chunk, Sequence
+from npu_runtime.runner.block_pass import BlockPass, BlockShape
 from npu_runtime.runner.block_table import BlockTable
 from npu_runtime.runner.seats import FLOAT_SETTINGS, INTEGER_SETTINGS, Seating, Seats
 from npu_runtime.runner.staging import Staged
@@ -79,7 +80,10 @@ class StepBuffers:
         self._shape = shape
         self._options = options
         self._head_drafts = limits.head_drafts(shape.depth)
-        self._passes = len(self._head_drafts)
+        block = None
+        if self._head_drafts and limits.drafting is Drafting.IN_A_BLOCK:
+            block = BlockShape(shape.sequences, shape.depth, limits.anchor_drafts)
+        self._passes = 0 if block else len(self._head_drafts)
         self._guesses = limits.head_guesses and shape.depth > 0
         self._slot_fields = ["slots", *(f"table {table} slots" for table in range(1, len(windows)))]
         # By row: how many of its tokens are sampled, and the first sampled row that they have.
@@ -98,7 +102,7 @@ class StepBuffers:
         if not limits.max_loras:
             adapter_shapes.clear()
         rotary_shapes = {"rotary_positions": (shape.tokens,)} if limits.has_mrope else {}
-        integer_shapes |= adapter_shapes | rotary_shapes
+        integer_shapes |= adapter_shapes | rotary_shapes | (block.fields() if block else {})
         self._integers = Staged(platform, torch.int32, integer_shapes)
         self._floats = Staged(platform, torch.float32, dict.fromkeys(("uniform", *FLOAT_SETTINGS), (rows,)))
         host = self._integers.host
@@ -111,6 +115,7 @@ class StepBuffers:
         self._tables = [
             BlockTable(platform, shape.sequences, width, limits.block_size, each) for each in windows
         ]
+        self._block_pass = BlockPass(platform, block, self._integers, self._tables[0]) if block else None
         fields = (*_PER_TOKEN, *_PER_SEQUENCE, *_PER_SAMPLED_ROW, *adapter_shapes, *rotary_shapes)
         self._tensors = {name: device[name] for name in fields}
         self._sampling = SamplingBatch(
@@ -172,11 +177,14 @@ class StepBuffers:
             cut=None,
             window=table.window,
         )
-        if not (self._passes or self._guesses) and len(self._tables) == 1:
+        if not (self._head_drafts or self._guesses) and len(self._tables) == 1:
             return step
+        passes = tuple(self._write_pass(index, step, peers) for index in range(self._passes))
+        if self._block_pass:
+            passes = self._block_pass.write(step, self._begins[: self._drafting_rows])
         return replace(
             step,
-            draft_passes=tuple(self._write_pass(index, step, peers) for index in range(self._passes)),
+            draft_passes=passes,
             # A head turns by the plain positions.
             guess_pass=replace(step, rotary_positions=None) if self._guesses else None,
             other_tables=tuple(self._on_table(index, step) for index in range(1, len(self._tables))),
@@ -190,7 +198,9 @@ class StepBuffers:
             for sequence, begin, end in batch.chunks:
                 token_ids += sequence.token_ids[begin:end]
         self._views["token_ids"][: self._real_tokens] = memoryview(array("i", token_ids))
-        if self._limits.has_draft_head:
+        if self._block_pass:
+            self._block_pass.upload(batch.token_ids[: self._drafting_rows])
+        elif self._limits.has_draft_head:
             self._write_next_tokens(batch)
         self._integers.upload()
         self._floats.upload()
@@ -204,7 +214,7 @@ class StepBuffers:
         token_ids = []
         for row, token_id in enumerate(batch.token_ids):
             known = batch.drafts[row].token_ids if batch.drafts else ()
-            first_placeholder = -1 - row * self._passes + made.start
+            first_placeholder = -1 - row * len(made) + made.start
             token_ids += [token_id, *known]
             token_ids += [first_placeholder - at if at in made else 0 for at in range(len(known), depth)]
         return token_ids
@@ -229,9 +239,10 @@ class StepBuffers:
         for name in self._slot_fields:
             host[name][self._real_tokens :] = np.arange(shape.tokens - self._real_tokens)
         host["active"][:] = self._owners < rows
-        if self._passes:
+        if self._head_drafts:
             # For a head's passes, further rows and prefills are padding.
             self._drafting_rows = len(set(batch.decoding))
+        if self._passes:
             host["passes active"][:] = np.arange(shape.sequences) < self._drafting_rows
         # A row's samples are those of its last tokens.
         to_tokens = (query_ends - self._first_samples[1:]).repeat(self._widths)
@@ -281,6 +292,8 @@ class StepBuffers:
             revisions[row] = -(revisions[row] * (1 + MAX_DEPTH) + place)
         revisions += [0] * (self._shape.sequences - len(sequences))
         for row in compress(count(), map(ne, revisions, self._revisions)):
+            if self._block_pass:
+                self._block_pass.write_blocks(row, sequences[row].block_tables[0] if revisions[row] else [])
             if not revisions[row]:
                 for table in self._tables:
                     table.write(row, [])
@@ -371,12 +384,13 @@ class StepBuffers:
             host["passes token_ids"][: self._drafting_rows] = starts[: self._drafting_rows]
 
     def _write_pass(self, index: int, step: Step, peers: PeerSizes) -> Step:
-        """A draft head pairs each token with the position before it."""
+        """A head that reads the model's states pairs each token with the position before it."""
         rows = self._drafting_rows
+        first = self._head_drafts.start - (self._limits.drafting is Drafting.FROM_STATES)
         host = self._integers.host
         device = self._integers.device
         positions, slots, context_lens = (host[f"pass {index} {name}"] for name in _PER_PASS)
-        positions[:rows] = np.maximum(self._begins[:rows] - 1 + self._head_drafts.start, 0) + index
+        positions[:rows] = np.maximum(self._begins[:rows] + first, 0) + index
         positions[rows:] = 0
         slots[:rows] = self._tables[0].slots(np.arange(rows), positions[:rows])
         slots[rows:] = np.arange(len(slots) - rows)

@@ -30,7 +30,7 @@ class CacheBytes(NamedTuple):
     kv_scales: int  # of an int8 cache
     matrices: int
     conv_window: int
-    head_kv: int
+    head_kv: int  # for all layers of the head
     head_hidden: int
     index_keys: int = 0
 
@@ -174,7 +174,7 @@ class CacheSizer:
             windows=self.spec.windows,
             max_depth=self.limits.max_depth,
             has_recurrent_state=bool(self.spec.state_layers),
-            has_draft_head=self.spec.head is not None,
+            has_draft_head=bool(self.spec.head and self.spec.head.hidden_size),
         )
 
     def _without_padding(self, budget: int) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_runtime.cache_spec import CacheLayout, CacheSpec, KvSpec, Sharing, StateSpec
+from npu_runtime.cache_spec import CacheLayout, CacheSpec, HeadSpec, KvSpec, Sharing, StateSpec
 from npu_runtime.layers.mixer import Cache
 from npu_runtime.platforms.operands import CacheShape, KvCache, RecurrentState, StateShape
 from npu_runtime.platforms.operators import Operators
@@ -57,10 +57,7 @@ class Caches:
         self.layers: list[Cache] = [
             next(attention) if isinstance(layer, KvSpec) else next(states) for layer in spec.layers
         ]
-        self.head: HeadCache | None = None
-        if spec.head:
-            kv = _allocate_kv(ops, spec.head.kv, layout.padding_blocks + layout.num_blocks, layout.block_size)
-            self.head = HeadCache(kv, ops.allocate_rows(layout.slot_rows, spec.head.hidden_size))
+        self.head = _allocate_head(ops, spec.head, layout, is_scratch) if spec.head else None
 
     def carry_out(self, commands: deque[CacheCommand]) -> None:
         """Empties the queue. A command that is interrupted stays in it, and can be repeated."""
@@ -83,15 +80,13 @@ class Caches:
         end = step.host_query_ends[row]
         for table in range(len(self.layout.windows)):
             slots = step.on_table(table).slots[first:end].clone()
-            for cache in self.kv:
+            for cache in self.kv if table else self._all_kv():
                 self._clear(cache, slots)
-            if self.head and not table:
-                self._clear(self.head.kv, slots)
         # A head's entry is made from the token after it, so the entry before these tokens is spoilt too.
         size = self.layout.block_size
         column, offset = divmod(step.host_context_lens[row] - (end - first) - 1, size)
-        if self.head and column >= 0:
-            self._clear(self.head.kv, step.block_table[row, column : column + 1] * size + offset)
+        if self.head and self.layout.has_draft_head and column >= 0:
+            self._clear(self.head.layers[0], step.block_table[row, column : column + 1] * size + offset)
 
     def erase_padding(self) -> None:
         """Clears what padding rows write. A NaN would stay there, and real rows read the padding block."""
@@ -100,7 +95,7 @@ class Caches:
         for cache in self._all_kv():
             self._clear(cache, slots)
         self._carry_out_one(ClearState(PADDING_SLOT))
-        if self.head:
+        if self.head and self.head.hidden is not None:
             self.head.hidden[PADDING_SLOT].zero_()
 
     def _clear(self, cache: KvCache, slots: Tensor) -> None:
@@ -110,7 +105,7 @@ class Caches:
             self._ops.write_index_keys(zeros, cache, slots)
 
     def _all_kv(self) -> list[KvCache]:
-        return [*self.kv, self.head.kv] if self.head else self.kv
+        return [*self.kv, *self.head.layers] if self.head else self.kv
 
     def _carry_out_one(self, command: CacheCommand) -> None:
         match command:
@@ -164,13 +159,14 @@ def measure_bytes(ops: Operators, spec: CacheSpec, block_size: int) -> CacheByte
     state = _allocate_state(ops, spec.state_layers[0], 1) if spec.state_layers else None
     block = _allocate_kv(ops, spec.kv, 1, block_size)
     index_keys = _allocate_index_keys(ops, spec.index_sizes[0], block.shape) if spec.index_sizes else None
+    head = spec.head
     return CacheBytes(
         kv=block.nbytes - block.scale_bytes,
         kv_scales=block.scale_bytes,
         matrices=state.matrices.nbytes if state else 0,
         conv_window=state.window.nbytes if state else 0,
-        head_kv=_allocate_kv(ops, spec.head.kv, 1, block_size).nbytes if spec.head else 0,
-        head_hidden=ops.allocate_rows(1, spec.head.hidden_size).nbytes if spec.head else 0,
+        head_kv=head.layers * _allocate_kv(ops, head.kv, 1, block_size).nbytes if head else 0,
+        head_hidden=ops.allocate_rows(1, head.hidden_size).nbytes if head and head.hidden_size else 0,
         index_keys=0 if index_keys is None else index_keys.nbytes,
     )
 
@@ -178,6 +174,14 @@ def measure_bytes(ops: Operators, spec: CacheSpec, block_size: int) -> CacheByte
 def _allocate_kv(ops: Operators, spec: KvSpec, blocks: int, block_size: int) -> KvCache:
     shape = CacheShape(blocks, block_size, spec.kv_heads, spec.head_size, spec.rope_size, spec.int8)
     return _with_index_keys(ops, ops.allocate_kv(shape), spec)
+
+
+def _allocate_head(ops: Operators, spec: HeadSpec, layout: CacheLayout, is_scratch: bool) -> HeadCache:
+    blocks = layout.padding_blocks + layout.num_blocks
+    kv: list[KvCache] = []
+    for _ in range(spec.layers):
+        kv.append(kv[0] if is_scratch and kv else _allocate_kv(ops, spec.kv, blocks, layout.block_size))
+    return HeadCache(kv, ops.allocate_rows(layout.slot_rows, spec.hidden_size) if spec.hidden_size else None)
 
 
 def _with_index_keys(ops: Operators, cache: KvCache, spec: KvSpec) -> KvCache:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from npu_runtime.config import EngineConfig, SpeculativeConfig
+from npu_runtime.config import Drafting, EngineConfig, KnownHead, SpeculativeConfig
 from npu_runtime.errors import ConfigError
 from npu_runtime.layers.delta_net import DeltaNetSpec
 from npu_runtime.layers.latent_attention import LatentAttentionSpec
@@ -27,6 +27,8 @@ class Limits:
     head_guesses: bool = False  # whether the head makes its first draft at the end of the step before
     max_loras: int = 0  # the slots for LoRA adapters
     has_mrope: bool = False  # whether images shift the positions for RoPE
+    drafting: Drafting = Drafting.FROM_STATES
+    anchor_drafts: bool = False  # whether the first row of a head's block makes a draft too
 
     @property
     def max_positions(self) -> int:
@@ -78,6 +80,8 @@ def resolve_limits(config: EngineConfig, spec: DecoderSpec, traits: Traits) -> L
         head_depth=min(max_depth, speculation.most_head_drafts) if speculation else 0,
         head_guesses=bool(speculation and _head_guesses(speculation, spec)),
         max_loras=config.lora_slots,
+        drafting=speculation.drafting if speculation else Drafting.FROM_STATES,
+        anchor_drafts=isinstance(speculation, KnownHead) and speculation.anchor_drafts,
     )
 
 
@@ -85,9 +89,10 @@ def _resolve_depth(settings: SpeculativeConfig | None, deepest: int, spec: Decod
     if settings is None:
         return 0
     # Each further draft costs a recurrent model one more copy of its state.
-    usual = _USUAL_DEPTH if spec.find(DeltaNetSpec) is None else _USUAL_RECURRENT_DEPTH
+    is_recurrent = spec.find(DeltaNetSpec) is not None
+    usual = _USUAL_RECURRENT_DEPTH if is_recurrent else max(_USUAL_DEPTH, settings.most_head_drafts)
     if settings.has_head and not (settings.lookup and settings.adaptive_depth):
-        usual = settings.most_head_drafts
+        usual = min(usual, settings.most_head_drafts)
     depth = settings.num_speculative_tokens or max(min(usual, deepest), 1)
     if depth > deepest:
         raise ConfigError(
@@ -102,4 +107,6 @@ def _head_guesses(settings: SpeculativeConfig, spec: DecoderSpec) -> bool:
     mixer = spec.mtp.layer.mixer if spec.mtp and not settings.model else None
     # Positions that the first draft chooses for the later ones do not outlast a step.
     lends_positions = isinstance(mixer, LatentAttentionSpec) and mixer.indexer and mixer.indexer.lent
-    return bool(settings.has_head and settings.lookup and not lends_positions)
+    # Any other head would have to run again, on the sampled token.
+    can_guess = settings.drafting is Drafting.FROM_STATES and not lends_positions
+    return bool(settings.has_head and settings.lookup and can_guess)

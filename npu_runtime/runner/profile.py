@@ -4,6 +4,7 @@ from itertools import count, islice
 from typing import TYPE_CHECKING
 
 from npu_runtime.cache_spec import CacheLayout
+from npu_runtime.config import Drafting
 from npu_runtime.platforms.traits import StepMemory
 from npu_runtime.runner.batch import Chunk, Sequence
 from npu_runtime.runner.cache_sizing import CacheSizer
@@ -56,6 +57,9 @@ def _measure_steps(model: LoadedModel, sizer: CacheSizer) -> tuple[StepMemory, o
         runner.compute(runner.describe([shortest_prefill(chunks, limits)], Purpose.PROFILE))
         for tokens in sorted(decode_tokens):
             runner.forward(runner.describe(largest_decode(chunks, tokens, depth), Purpose.PROFILE, depth))
+        if limits.drafting is Drafting.IN_A_BLOCK and limits.head_depth < depth:
+            rows = largest_decode(chunks, limits.max_verified_tokens, limits.head_depth)
+            runner.forward(runner.describe(rows, Purpose.PROFILE, limits.head_depth))
         if limits.head_guesses and (mixed := largest_mixed_batch(chunks, limits)):
             # The head then goes over a whole chunk, while the logits of all drafts are held.
             runner.forward(runner.describe(mixed, Purpose.PROFILE, 1))

@@ -250,7 +250,12 @@ class Runner:
         """Returns the tokens that the model computes."""
         self._ops.begin_step()
         self._expert_load.begin_step()
-        return self.head.draft(step, self.caches.head) if self.head and step.draft_passes else step.token_ids
+        # Pieces hold only the model. `draft_alone` does a head's part beside them.
+        if self.head is None or step.cut:
+            return step.token_ids
+        token_ids = self.head.draft(step, self.caches.head) if step.draft_passes else step.token_ids
+        self.head.read_tokens(token_ids, step, self.caches.head)
+        return token_ids
 
     def _prepare(self, batch: Batch, depth: int) -> _Prepared:
         seating = self.seats.prepare(batch)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from npu_runtime.cache_spec import HeadSpec, KvSpec
 from npu_runtime.layers.sparse_attention import Choice
-from npu_runtime.models.decoder import States
+from npu_runtime.models.decoder import Decoder, States
 from npu_runtime.platforms.operators import Operators
 from npu_runtime.speculation.heads import DraftHead
 from npu_runtime.speculation.proposer import HeadCache, HeadProposer
@@ -27,8 +27,13 @@ class Drafter(HeadProposer):
         assert isinstance(kv, KvSpec)
         self.cache_spec = HeadSpec(kv, hidden_size)
 
+    def attach(self, model: Decoder) -> None:
+        self._head.attach(model)
+
     def draft(self, step: Step, cache: HeadCache | None) -> Tensor:
         assert cache is not None
+        assert cache.hidden is not None
+        (kv,) = cache.layers
         ops = self._ops
         head = self._head
         hidden = ops.select_rows(cache.hidden, step.state_slots)
@@ -37,7 +42,7 @@ class Drafter(HeadProposer):
         choice = Choice()
         for draft_pass in step.draft_passes:
             x, residual = head.before_layer(token_ids, hidden)
-            features, hidden = head.after_layer(*head.layer(x, residual, cache.kv, draft_pass, choice))
+            features, hidden = head.after_layer(*head.layer(x, residual, kv, draft_pass, choice))
             token_ids = ops.likeliest(head.logits(features), head.token_ids)
             drafts.append(token_ids[:, None])
         return ops.fill_in(step.token_ids, ops.concat(drafts).flatten())
@@ -45,6 +50,8 @@ class Drafter(HeadProposer):
     def observe(self, step: Step, states: States, sampled: Tensor, cache: HeadCache | None) -> Tensor | None:
         """It keeps the state that the next step's first pass starts from, for each token that may be kept."""
         assert cache is not None
+        assert cache.hidden is not None
+        (kv,) = cache.layers
         ops = self._ops
         head = self._head
         hidden = head.initial_hidden(states)
@@ -52,10 +59,10 @@ class Drafter(HeadProposer):
             ops.write_rows(cache.hidden, step.row_slots, ops.select_rows(hidden, step.last_rows))
         x, residual = head.before_layer(ops.fill_in(step.next_token_ids, sampled), hidden)
         if step.guess_pass is None:
-            head.layer.mixer.remember(x, cache.kv, step)
+            head.layer.mixer.remember(x, kv, step)
             return None
         # Only the host will know which row is the last to be kept, so every row guesses.
-        features, hidden = head.after_layer(*head.layer(x, residual, cache.kv, step.guess_pass, Choice()))
+        features, hidden = head.after_layer(*head.layer(x, residual, kv, step.guess_pass, Choice()))
         if step.num_prefills:
             features = ops.select_rows(features, step.last_rows)
             hidden = ops.select_rows(hidden, step.last_rows)

@@ -14,6 +14,8 @@ from npu_runtime.errors import ConfigError
 from npu_runtime.layers.weights import TensorSource
 from npu_runtime.validation import quote, read_json_object
 
+# Some DFlash heads keep the mask token's embedding in this pickle. It is fetched only so as to refuse them.
+MASK_FILE = "mask_embedding.pt"
 # Most EAGLE heads are published only as a pickle.
 _CONVERSION = (
     'python -c "import torch, safetensors.torch as s; s.save_file({k: v.contiguous().clone() for k, v in '
@@ -31,7 +33,7 @@ class HeadFiles(NamedTuple):
 
 def find_head(name: str, download_dir: str | None = None) -> HeadFiles:
     """Downloads the head if need be, and reads no tensor. A head that is only a pickle is refused here."""
-    folder = model_folder(name, [WEIGHTS], download_dir)
+    folder = model_folder(name, [WEIGHTS, MASK_FILE], download_dir)
     scheme = read_scheme(folder, read_json_object(folder / "config.json"))
     if not entry_file(folder):
         download = "" if local_folder(name) else f"get it with `hf download {name} --local-dir DIR`, "

@@ -1,7 +1,9 @@
 """Checks that a head which is stored apart from its model fits that model, before its tensors are read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from npu_runtime.checkpoint.architecture import Architecture
 from npu_runtime.errors import ConfigError
@@ -28,13 +30,9 @@ class HeadFolder:
     tensors: WatchedTensors  # the source of `weights`
     turn_back: Linear | None = None
 
-    def read_spec(self) -> DecoderSpec:
+    def read_spec(self, overrides: Mapping[str, Any] | None = None) -> DecoderSpec:
         """Describes a published head's layers as a model."""
-        try:
-            spec = Architecture(self.path, is_draft_head=True).spec
-        except ConfigError as cause:
-            # The message may speak only of "config.json", which would be taken for the model's.
-            raise self.refusal(f"cannot be used: {cause}") from None
+        spec = read_head_spec(self.path, overrides)
         return replace(spec, layers=self._with_named_windows(spec.layers))
 
     def source(self, spec: DecoderSpec, tap_width: int | None = None) -> HeadSource:
@@ -44,14 +42,20 @@ class HeadFolder:
         """
         if len(spec.layers) != 1:
             raise self.refusal(f"has {len(spec.layers)} layers, but only heads with one are supported")
+        self.check_fit(spec, tap_width or spec.hidden_size)
         layer = spec.layers[0].up_to(self.target.max_positions)
-        self._check_ends(spec, tap_width or spec.hidden_size)
-        self._check_attention(layer, spec.rotary_size)
-        self._check_mlp(layer)
+        return HeadSource(self.weights, layer, self.constants_of(spec), self.target, turn_back=self.turn_back)
+
+    def check_fit(self, spec: DecoderSpec, tap_width: int | None) -> None:
+        """For layers that all have the same sizes. A draft model reads no states, so has no `tap_width`."""
+        self._check_ends(spec, tap_width)
+        self._check_attention(spec.layers[0], spec.rotary_size)
+        self._check_mlp(spec.layers[0])
         self._check_platform(spec)
+
+    def constants_of(self, spec: DecoderSpec) -> ModelConstants:
         cos_sin = self.weights.ops.place(rotary_table(spec.rope, spec.rotary_size, self.target.max_positions))
-        constants = ModelConstants(spec.hidden_size, spec.epsilon, spec.norm_offset, cos_sin)
-        return HeadSource(self.weights, layer, constants, self.target, turn_back=self.turn_back)
+        return ModelConstants(spec.hidden_size, spec.epsilon, spec.norm_offset, cos_sin)
 
     def refusal(self, cause: str) -> ConfigError:
         return ConfigError(f"the draft head in {self.path} {cause}")
@@ -67,9 +71,11 @@ class HeadFolder:
         sliding = {index for index, kind in enumerate(kinds) if kind == "sliding_attention"}
         return tuple(each.with_window(window) if at in sliding else each for at, each in enumerate(layers))
 
-    def _check_ends(self, spec: DecoderSpec, tap_width: int) -> None:
+    def _check_ends(self, spec: DecoderSpec, tap_width: int | None) -> None:
         model = self.target.spec
-        if (tap_width, spec.vocab_size) != (model.hidden_size, model.vocab_size):
+        if tap_width is None and spec.vocab_size != model.vocab_size:
+            raise self.refusal(f"has {spec.vocab_size} tokens, but the model has {model.vocab_size}")
+        if tap_width and (tap_width, spec.vocab_size) != (model.hidden_size, model.vocab_size):
             raise self.refusal(
                 f"is for a model of width {tap_width} with {spec.vocab_size} tokens, "
                 f"but this one has {model.hidden_size} and {model.vocab_size}"
@@ -116,6 +122,16 @@ class HeadFolder:
             self.traits.check_draft_head(spec.shape(self.traits.dtype, self.traits.config))
         except ConfigError as cause:
             raise self.refusal(f"does not fit the device: {cause}") from None
+
+
+def read_head_spec(
+    folder: Path, overrides: Mapping[str, Any] | None = None, is_model: bool = False
+) -> DecoderSpec:
+    try:
+        return Architecture(folder, overrides, is_draft_head=not is_model).spec
+    except ConfigError as cause:
+        # The message may speak only of "config.json", which would be taken for the model's.
+        raise ConfigError(f"the draft head in {folder} cannot be used: {cause}") from None
 
 
 def _describe(spec: MoeSpec) -> str:

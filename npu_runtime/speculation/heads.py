@@ -69,7 +69,7 @@ class DraftHead(ABC):
         self.token_ids: Tensor | None = None
         if size := source.draft_vocab_size:
             self._own_logits = LogitHead.load(weights, "lm_head.weight", (size, source.constants.hidden_size))
-            self.token_ids = _draft_token_ids(weights, size, source.target.spec.vocab_size)
+            self.token_ids = draft_token_ids(weights, size, source.target.spec.vocab_size)
 
     def attach(self, model: Decoder) -> None:
         """Shares the model's embedding and logit head, unless this head has its own."""
@@ -103,7 +103,7 @@ class DraftHead(ABC):
             self._own_embedding = Embedding.load(weights, "embed_tokens.weight", shape)
 
 
-def _draft_token_ids(weights: Weights, count: int, vocab_size: int) -> Tensor | None:
+def draft_token_ids(weights: Weights, count: int, vocab_size: int) -> Tensor | None:
     """The model's id of each token in a reduced vocabulary. `d2t` holds what to add to each draft id."""
     if count == vocab_size and not weights.has("d2t"):
         return None

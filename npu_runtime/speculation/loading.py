@@ -11,7 +11,6 @@ from npu_runtime.platforms.traits import Traits
 from npu_runtime.speculation.drafter import Drafter
 from npu_runtime.speculation.head_files import HeadFiles
 from npu_runtime.speculation.head_folder import HeadFolder
-from npu_runtime.speculation.head_kinds import method_of
 from npu_runtime.speculation.heads import DraftHead, Target
 from npu_runtime.speculation.mtp import find_built_in
 from npu_runtime.speculation.proposer import HeadProposer, HostProposer
@@ -29,7 +28,7 @@ def load_host_proposer(settings: SpeculativeConfig | None) -> HostProposer:
 
 def load_separate_head(
     weights: Weights, target: Target, traits: Traits, files: HeadFiles | None
-) -> DraftHead | None:
+) -> HeadProposer | None:
     """Call this before the model loads, which takes minutes, so that a wrong head is refused at once.
 
     `files` are those of the head that the settings name, if they name one. A built-in head shares the model's
@@ -41,8 +40,6 @@ def load_separate_head(
     if files is None:
         find_built_in(weights, target.spec)
         return None
-    # This refuses a kind that no method computes.
-    method_of(files.folder)
     tensors = WatchedTensors(files.tensors)
     weights = replace(weights, source=tensors)
     if traits.quantises_draft_heads and traits.dtype.itemsize == 2:
@@ -52,24 +49,27 @@ def load_separate_head(
     if files.rotation:
         turn_back = load_turn_back(replace(weights, source=files.rotation), target.spec.hidden_size)
     folder = HeadFolder(files.folder, weights, target, traits, tensors, turn_back)
-    head: DraftHead = _resolve(METHODS[settings.method].head)(folder)
+    head: DraftHead | HeadProposer = _resolve(METHODS[settings.method].head)(folder)
     # The other ranks leave out the biases that only the first adds.
     if weights.groups.tensor.rank == 0 and (unused := tensors.left_out(files.names)):
         raise folder.refusal(
             f"has the tensors {quote(unused)}, for which the method {settings.method!r} has no use with this "
             "config.json; without them its drafts would be wrong"
         )
-    return head
+    return head if isinstance(head, HeadProposer) else Drafter(head, weights.ops, head.hidden_size)
 
 
 def load_head_proposer(
-    settings: SpeculativeConfig | None, weights: Weights, model: Decoder, separate_head: DraftHead | None
+    settings: SpeculativeConfig | None, weights: Weights, model: Decoder, separate_head: HeadProposer | None
 ) -> HeadProposer | None:
     if settings is None or not settings.has_head:
         return None
-    head = separate_head or _resolve(METHODS[settings.method].built_in_head)(weights, model)
-    head.attach(model)
-    return Drafter(head, weights.ops, head.hidden_size)
+    proposer = separate_head
+    if proposer is None:
+        head: DraftHead = _resolve(METHODS[settings.method].built_in_head)(weights, model)
+        proposer = Drafter(head, weights.ops, head.hidden_size)
+    proposer.attach(model)
+    return proposer
 
 
 def _resolve(name: str | None) -> Any:

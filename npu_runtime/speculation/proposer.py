@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from npu_runtime.cache_spec import HeadSpec
-from npu_runtime.models.decoder import States
+from npu_runtime.models.decoder import Decoder, States
 from npu_runtime.platforms.operands import KvCache
 from npu_runtime.step import Step
 
@@ -51,8 +51,9 @@ class HostProposer:
 
 
 class HeadCache(NamedTuple):
-    kv: KvCache  # with the blocks of the model's first table
-    hidden: Tensor  # by state slot, so the row of the last accepted token is found as recurrent state is
+    layers: list[KvCache]  # with the blocks of the model's first table
+    # By state slot, so the row of the last accepted token is found as recurrent state is.
+    hidden: Tensor | None
 
 
 class HeadProposer(ABC):
@@ -65,9 +66,15 @@ class HeadProposer(ABC):
     # What it keeps between steps. The methods get a cache only if this is set.
     cache_spec: HeadSpec | None = None
 
+    def attach(self, model: Decoder) -> None:  # noqa: B027
+        """Called once the model has loaded, for a head that shares some of its weights."""
+
     @abstractmethod
     def draft(self, step: Step, cache: HeadCache | None) -> Tensor:
         """The step's [T] tokens, with a draft in place of each placeholder."""
+
+    def read_tokens(self, token_ids: Tensor, step: Step, cache: HeadCache | None) -> None:  # noqa: B027
+        """Sees the tokens that the model is about to compute, at any depth and in prefills too."""
 
     @abstractmethod
     def observe(self, step: Step, states: States, sampled: Tensor, cache: HeadCache | None) -> Tensor | None:

@@ -41,7 +41,7 @@ def borrow_embedding(embedding: Embedding, turn_back: Linear | None) -> Callable
 def rotation_to_undo(config: EngineConfig, architecture: Architecture) -> Path | None:
     """The file with Q, if the head was trained on the model before its rotation."""
     settings = config.speculative_config
-    return architecture.rotation_file if settings and settings.method != "mtp" else None
+    return architecture.rotation_file if settings and settings.method not in ("mtp", "draft_model") else None
 
 
 def open_rotation(path: Path) -> TensorSource:

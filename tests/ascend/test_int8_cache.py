@@ -133,7 +133,7 @@ def test_drafts_leave_the_output_right(
     load = partial(load_emulated, folder, **INT8 | keys)
     llm = scenarios.check_speculation(load, folder, settings, monkeypatch)
     caches = llm._engine.runner.caches
-    assert method == "ngram" or caches.head.kv.keys.dtype == torch.int8
+    assert method == "ngram" or caches.head.layers[0].keys.dtype == torch.int8
     assert (caches.layout.sharing is Sharing.OVERLAID) == (model == "qwen3.5")
     decode(llm, memory)
     assert not memory.ran.slow_kernels

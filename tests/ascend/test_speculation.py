@@ -3,13 +3,15 @@
 from functools import partial
 
 import pytest
+import torch
 
 from npu_runtime import ConfigError
 from tests.ascend.conftest import MODELS
 from tests.ascend.test_engine import OLDER_NNAL
 from tests.ascend.test_torchair import torchair
 from tests.emulator import scenarios
-from tests.support import checkpoints, drafts, heads
+from tests.support import block_heads, checkpoints, drafts, heads, int8_cache
+from tests.support.draft_logits import check_beside_lookup
 
 FULL = pytest.mark.full
 
@@ -104,6 +106,51 @@ def test_a_head_beside_a_lookup(
     decode = scenarios.count_steps(llm, npu.emulated, temperature=0)[1]
     assert (llm.stats.depth, decode["synchronisations"]) == (3, 1)
     assert decode["launches"] <= 4
+
+
+@pytest.mark.parametrize(
+    ("chip", "model", "method", "lacks", "keys"),
+    [
+        ("a2", "llama-128", "dflash", (), {}),
+        pytest.param("310p", "qwen3-64", "dspark", (), {}, marks=FULL),
+        ("a3", "qwen3-64", "draft_model", (), {}),
+        pytest.param("a2", "qwen3.5", "dspark", (), {}, marks=FULL),
+        pytest.param("a3", "deepseek-v3", "dflash", (), {}, marks=FULL),
+        pytest.param("310p", "qwen3-64", "dflash", (), {}, marks=FULL),
+        pytest.param("310p", "qwen3-64", "dflash", OLDER_NNAL, {}, marks=FULL),
+        pytest.param("310p", "qwen3.5", "draft_model", (), {}, marks=FULL),
+        *(
+            pytest.param("a2", "llama-128", method, (), keys, marks=FULL)
+            for method in block_heads.METHODS
+            for keys in ({"kv_cache_dtype": "int8"}, torchair(graph_batch_sizes=[5]))
+        ),
+    ],
+)
+def test_drafters_of_many_layers(
+    emulate, load_emulated, checkpoint, tmp_path, monkeypatch, chip, model, method, lacks, keys
+):
+    npu = emulate(chip, lacks=lacks)
+    load = partial(load_emulated, model)
+    # Both the model's cache and the drafter's are rounded.
+    share = 2 * int8_cache.TOLERANCE if "kv_cache_dtype" in keys else None
+    decode = scenarios.check_drafter(
+        load, checkpoint(model), npu.emulated, method, tmp_path, monkeypatch, share, **keys
+    )
+    assert "additional_config" in keys or decode["launches"] <= 4
+
+
+@FULL
+@pytest.mark.parametrize(("chip", "method"), [("a2", "dspark"), ("310p", "dflash"), ("a3", "draft_model")])
+def test_such_a_drafter_beside_a_lookup(
+    emulate, load_emulated, checkpoint, tmp_path, monkeypatch, chip, method
+):
+    emulate(chip)
+    folder = checkpoint("llama-128")
+    head, settings = block_heads.write_drafter(folder, tmp_path, method)
+    head.round_to(torch.float16)
+    keys = {"dtype": "float16", "compilation_config": {"cudagraph_capture_sizes": [6]}}
+    completions, expected = check_beside_lookup(load_emulated, head, settings, monkeypatch, **keys)
+    assert [each.token_ids for each in completions] == [each.token_ids for each in expected]
 
 
 def test_the_fused_delta_rule_limits_the_depth(emulate, load_emulated):

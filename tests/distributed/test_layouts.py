@@ -1,12 +1,15 @@
 """Every way to spread a model over real processes gives the result of one process."""
 
 from contextlib import closing
+from functools import partial
 
 import pytest
 
 from npu_runtime import SamplingParams
 from tests.emulator.scenarios import FIXED_DEPTH
 from tests.support import checkpoints, drafts, heads, oracle, prompt_logprobs, routers
+from tests.support.block_heads import write_drafter
+from tests.support.draft_logits import check_head
 from tests.support.mxfp4 import mxfp4
 from tests.support.plain_heads import PLAIN_HEADS
 from tests.support.ranks import FOR_FOUR, layout, record_strategies, workers_under, workload
@@ -138,6 +141,23 @@ def test_ranks_give_each_request_its_own_depth(tiny, load, tmp_path, monkeypatch
         completions = llm.generate(prompts, params)
     assert [each.token_ids for each in completions] == [each.token_ids for each in expected]
     assert min(len(guesses), *llm.stats.accepted_by_position[:3]) > 0
+
+
+@pytest.mark.parametrize(
+    ("variant", "method", "sizes"),
+    [
+        ("llama", "dspark", layout(tp=2)),
+        pytest.param("qwen3.5-moe", "dflash", layout(tp=2, dp=2, ep=True), marks=pytest.mark.full),
+        pytest.param("llama", "draft_model", layout(tp=2), marks=pytest.mark.full),
+        pytest.param("granite-moe", "draft_model", layout(dp=2, ep=True), marks=pytest.mark.full),
+    ],
+)
+def test_ranks_share_a_drafter_of_many_layers(tiny, load, tmp_path, monkeypatch, variant, method, sizes):
+    head, settings = write_drafter(tiny(variant), tmp_path, method)
+    with closing(check_head(partial(load, variant), head, settings, monkeypatch, **sizes)) as llm:
+        completions = llm.generate([[5, 6], [7]], SAMPLED)
+    expected = load(variant, **SMALL).generate([[5, 6], [7]], SAMPLED)
+    assert [each.token_ids for each in completions] == [each.token_ids for each in expected]
 
 
 def family(variant, platform, *, full=True, **sizes):

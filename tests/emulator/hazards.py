@@ -48,7 +48,7 @@ def check_no_nan_is_cached(llm):
     # Where recurrent state lies over the blocks, its bytes are no keys or values.
     blocks = llm._engine._schedulers[0].cache._blocks
     used = [block for block, page in blocks._page_of.items() if page.pool is blocks]
-    for cache in [*caches.kv, caches.head.kv] if caches.head else caches.kv:
+    for cache in [*caches.kv, *caches.head.layers] if caches.head else caches.kv:
         for tensor in (cache.keys, cache.values):
             is_overlaid = caches.layout.sharing is Sharing.OVERLAID
             assert not (tensor.cpu()[[0, *used]] if is_overlaid else tensor).isnan().any()

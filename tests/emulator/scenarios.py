@@ -9,7 +9,9 @@ import torch
 
 from npu_runtime import SamplingParams
 from tests.support import drafts, heads, int8_cache, oracle
+from tests.support.block_heads import write_drafter
 from tests.support.checkpoints import random_prompts
+from tests.support.draft_logits import check_head
 
 ALL_OPTIONS = {
     "top_k": 20,
@@ -197,3 +199,22 @@ def check_auto(load, folder, head, settings, monkeypatch, **keys):
     assert re.fullmatch(guided.structured_outputs.regex, llm.generate(prompts[:1], guided)[0].text)
     assert llm.stats.accepted_tokens > accepted
     return llm
+
+
+def check_drafter(load, folder, memory, method, tmp_path, monkeypatch, share=None, **keys):
+    """A block head or a draft model: its logits, the answers, and the host's work in a step."""
+    head, settings = write_drafter(folder, tmp_path, method)
+    head.round_to(torch.float16)
+    keys = {"dtype": "float16", **AUTO_SIZES, **keys}
+    llm = check_head(load, head, settings, monkeypatch, share=share, **keys)
+    (prompt,) = random_prompts(120)
+    (completion,) = llm.generate(
+        [prompt], SamplingParams(temperature=0, max_tokens=12, logprobs=5, ignore_eos=True)
+    )
+    oracle.check_greedy_completion(folder, dtype_of(llm), tolerance_of(llm), prompt, completion)
+    # An engine of its own, since the one above also copies its logits out.
+    llm = load(speculative_config=settings | FIXED_DEPTH, **keys)
+    decode = count_steps(llm, memory, temperature=0)[1]
+    assert (llm.stats.depth, decode["synchronisations"]) == (3, 1)
+    assert count_steps(llm, memory, **ALL_OPTIONS)[1]["synchronisations"] == 1
+    return decode

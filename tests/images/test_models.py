@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from npu_runtime import SamplingParams
+from npu_runtime.checkpoint.architecture import Architecture
 from tests.support import checkpoints, heads, images, oracle, ranks
+from tests.support.block_heads import write_drafter
 
 FULL = pytest.mark.full
 # Chunks that end inside images, and a tower that works in several blocks.
@@ -68,6 +70,19 @@ def test_an_mtp_head_changes_no_bit(load, load_seeing, seeing, tmp_path):
     llm = load(folder, dtype="float32", speculative_config=settings | {"adaptive_depth": False}, **CHUNKED)
     prompts = images.mixed_prompts()
     assert llm.generate(prompts, images.GREEDY) == load_seeing("qwen3.5").generate(prompts, images.GREEDY)
+    assert llm.stats.drafted_tokens > 0
+
+
+@FULL
+@pytest.mark.parametrize("method", ["dflash", "draft_model"])
+def test_a_drafter_of_many_layers_changes_no_bit(load, load_seeing, seeing, tmp_path, method):
+    spec = Architecture(seeing("qwen3-vl")).spec
+    alike = checkpoints.write(tmp_path / "text", "qwen3", hidden_size=spec.hidden_size)
+    _, settings = write_drafter(alike, tmp_path / "head", method)
+    settings |= {"adaptive_depth": False}
+    llm = load(seeing("qwen3-vl"), dtype="float32", speculative_config=settings, **CHUNKED)
+    prompts = images.mixed_prompts()
+    assert llm.generate(prompts, images.GREEDY) == load_seeing("qwen3-vl").generate(prompts, images.GREEDY)
     assert llm.stats.drafted_tokens > 0
 
 

@@ -8,7 +8,7 @@ from transformers import AutoModelForImageTextToText
 
 from npu_runtime import UnsupportedRequestError
 from tests.emulator.scenarios import FIXED_DEPTH
-from tests.support import adapters, drafts, heads, int4, oracle
+from tests.support import adapters, block_heads, drafts, heads, int4, oracle
 from tests.support.adapters import greedy
 from tests.support.checkpoints import random_prompts
 
@@ -102,7 +102,12 @@ def test_an_adapter_stays_in_floats_beside_int8_weights(tiny, adapters_of, load_
 
 
 @pytest.mark.parametrize(
-    ("model", "method"), [("llama", "ngram"), pytest.param("qwen3.5", "mtp", marks=FULL)]
+    ("model", "method"),
+    [
+        ("llama", "ngram"),
+        pytest.param("qwen3.5", "mtp", marks=FULL),
+        *(pytest.param("llama", method, marks=FULL) for method in block_heads.METHODS),
+    ],
 )
 def test_drafts_change_no_bit(tiny, adapters_of, load, load_adapted, tmp_path, monkeypatch, model, method):
     prompts = random_prompts(30, 7, 1, 3)
@@ -113,6 +118,8 @@ def test_drafts_change_no_bit(tiny, adapters_of, load, load_adapted, tmp_path, m
     if method == "mtp":
         folder = tmp_path / "with a head"
         _, settings = heads.add_head(tiny(model), folder, method)
+    if method in block_heads.METHODS:
+        _, settings = block_heads.write_drafter(folder, tmp_path, method)
     drafts.let_scripts_overrule_heads(monkeypatch)
     keys = {"enable_lora": True, "lora_modules": adapters_of(model)}
     llm = load(folder, speculative_config=settings | FIXED_DEPTH, **keys)

@@ -132,6 +132,14 @@ def test_every_proposer(load, tmp_path, monkeypatch, platform, method):
     scenarios.check_proposer(load_it, source, method, tmp_path, monkeypatch)
 
 
+@pytest.mark.parametrize(
+    "method", ["dspark", *(pytest.param(each, marks=pytest.mark.full) for each in ("dflash", "draft_model"))]
+)
+def test_drafters_of_many_layers(tiny, load, memory, tmp_path, monkeypatch, method):
+    load_it = partial(load, platform="emulated_cuda")
+    assert scenarios.check_drafter(load_it, tiny(), memory, method, tmp_path, monkeypatch)["launches"] <= 4
+
+
 @ON_BOTH
 def test_sampling_options(load, platform):
     scenarios.check_sampling_options(load(platform=platform, **scenarios.CROWDED, **scenarios.TWO_SIZES))

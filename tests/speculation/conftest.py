@@ -2,8 +2,9 @@ from functools import cache
 
 import pytest
 
-from npu_runtime.config import METHODS
+from npu_runtime.config import METHODS, Drafting
 from tests.support import checkpoints, heads, routers
+from tests.support.block_heads import write_drafter
 
 
 @pytest.fixture(scope="session")
@@ -19,6 +20,8 @@ def speculating(tmp_path_factory):
         if METHODS[method].proposer:
             return source, None, {"method": method}
         folder = tmp_path_factory.mktemp(method) / "model"
+        if METHODS[method].drafting is not Drafting.FROM_STATES:
+            return source, *write_drafter(source, folder, method)
         return folder, *heads.add_head(source, folder, method)
 
     return make

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from npu_runtime import ConfigError, SamplingParams
 from npu_runtime.platforms.pytorch.operators import TorchOperators
-from npu_runtime.speculation import head_files
+from npu_runtime.speculation import auto, head_files
 from npu_runtime.speculation.drafter import Drafter
 from npu_runtime.step import Purpose
 from tests.emulator.scenarios import FIXED_DEPTH
@@ -215,7 +215,7 @@ def test_a_pickled_head_is_refused_with_a_conversion_that_works(speculating, loa
     with pytest.raises(ConfigError, match="is a pickle, which is never loaded") as refusal:
         load(folder, speculative_config=settings | {"model": tmp_path})
     command = str(refusal.value).splitlines()[-1].strip()
-    assert command in (Path(__file__).parents[2] / "docs" / "speculation.md").read_text()
+    assert command in (Path(__file__).parents[2] / "docs" / "draft-heads.md").read_text()
     monkeypatch.chdir(tmp_path)
     exec(shlex.split(command)[-1], {})
     token_ids, drafted, logits = logged_drafts(load, monkeypatch, folder, settings | {"model": tmp_path})[0]
@@ -224,7 +224,8 @@ def test_a_pickled_head_is_refused_with_a_conversion_that_works(speculating, loa
 
 def test_a_pickled_head_on_the_hub_is_refused_before_the_model_loads(load, monkeypatch, tmp_path):
     (tmp_path / "config.json").write_text("{}")
-    monkeypatch.setattr(head_files, "model_folder", lambda name, wanted_files, download_dir: tmp_path)
+    for module in (auto, head_files):
+        monkeypatch.setattr(module, "model_folder", lambda name, wanted_files, download_dir: tmp_path)
     monkeypatch.setattr(
         "npu_runtime.runner.blueprint.Decoder", lambda *_: pytest.fail("the model was loaded")
     )

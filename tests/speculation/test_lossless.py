@@ -35,6 +35,7 @@ WITH_HEADS = [
     ("qwen3", "eagle3"),
 ]
 QUICK = [*WITH_HEADS, ("qwen3.5-moe", "suffix"), ("granite-moe", "ngram")]
+QUICK += [("qwen3.5", "dflash"), ("qwen3-moe", "dspark"), ("llama", "draft_model")]
 ARCHITECTURES = [
     "llama",
     "qwen2",
@@ -51,6 +52,7 @@ EVERY = [
     ("deepseek-v3.2", "mtp"),
     ("glm-5.2", "mtp"),
     ("kimi-k2.5", "eagle3"),
+    *product(["deepseek-v3", "gpt-oss", "qwen3.5-moe"], ["dflash", "dspark", "draft_model"]),
 ]
 CASES = [
     *((*case, False) for case in QUICK),

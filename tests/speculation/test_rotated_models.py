@@ -13,6 +13,7 @@ from npu_runtime.checkpoint.architecture import Architecture
 from npu_runtime.diagnostics.outline import Outline
 from tests.speculation.test_built_in_head import NAMES_ITS_ROTATION, QUAROT, describe, store_ends
 from tests.support import checkpoints, quantised
+from tests.support.block_heads import BlockHead, SmallModel
 from tests.support.draft_logits import check_head
 from tests.support.published_heads import Eagle31
 
@@ -34,6 +35,20 @@ def test_eagle3(five_layers, rotated, load, monkeypatch, tmp_path, keys):
     check_head(partial(load, rotated), head, head.save(tmp_path), monkeypatch)
 
 
+@pytest.mark.parametrize("borrows_embedding", [False, True])
+def test_a_block_head(five_layers, rotated, load, monkeypatch, tmp_path, borrows_embedding):
+    head = BlockHead(five_layers, "deepspec", "vanilla")
+    if borrows_embedding:
+        del head.stored["embed_tokens.weight"]
+    check_head(partial(load, rotated), head, head.save(tmp_path), monkeypatch)
+
+
+def test_a_draft_model_needs_no_rotation(rotated, load, monkeypatch, tmp_path):
+    folder = shutil.copytree(rotated, tmp_path / "model", ignore=shutil.ignore_patterns("optional"))
+    model = SmallModel(tmp_path / "small")
+    check_head(partial(load, folder), model, model.settings, monkeypatch)
+
+
 def test_plan_counts_the_rotation(five_layers, rotated, tmp_path):
     settings = Eagle31(five_layers).save(tmp_path)
     plain, turned = (
@@ -47,6 +62,8 @@ def test_what_cannot_be_turned_back_is_refused(five_layers, rotated, load, tmp_p
     settings = Eagle31(five_layers, use_aux_hidden_state=False).save(tmp_path / "head")
     with pytest.raises(ConfigError, match="reads the model's last state"):
         load(rotated, speculative_config=settings)
+    with pytest.raises(ConfigError, match="borrows the model's logit head"):
+        load(rotated, speculative_config=BlockHead(five_layers).save(tmp_path / "block"))
     without_file = shutil.copytree(rotated, tmp_path / "model", ignore=shutil.ignore_patterns("optional"))
     with pytest.raises(ConfigError, match=r"needs .*q\.safetensors"):
         load(without_file, speculative_config=settings)

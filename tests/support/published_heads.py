@@ -76,6 +76,11 @@ class PublishedHead(Head):
         save_file(self.stored, folder / "model.safetensors")
         return {"method": self.method, "model": folder}
 
+    def round_to(self, dtype):
+        super().round_to(dtype)
+        for name, tensor in self.stored.items():
+            self.stored[name] = tensor.to(dtype).float() if tensor.is_floating_point() else tensor
+
     def tokens_of(self, logits):
         best = logits.argmax(-1)
         return (best + self.stored["d2t"][best] if "d2t" in self.stored else best).tolist()

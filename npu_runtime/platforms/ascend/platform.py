@@ -34,7 +34,7 @@ _READ_WHOLE_TABLES = ("paged_attention", "latent_attention", "choose_positions")
 
 class _AclGraph(NamedTuple):
     recorded: Any
-    # For each call that takes its lengths from the host: the place of its step in `_parts_of`, and its window.
+    # For each call that takes its lengths from the host: its step's place in `_parts_of`, and its window.
     attention_parts: list[tuple[int, int]]
 
 

@@ -166,21 +166,23 @@ class AscendTraits(AcceleratorTraits):
         return [size for size in sizes if size > 1]
 
     def _graph_cost(self, layers: int, passes: int = 0) -> _GraphCost:
-        """Of one graph that holds this many of the model's layers, and passes of a draft head."""
+        """Of one graph that holds this many layers, some of them in these passes of a draft head."""
         sizes = self._group_sizes(has_mc2=False)
-        streams = 1 + (layers + passes) // _LAYERS_PER_STREAM
+        streams = 1 + layers // _LAYERS_PER_STREAM
         streams += sum(min(size, _MAX_STREAMS_PER_COMMUNICATOR) for size in sizes)
         # Each kind of parallelism has two collectives in a layer. Each pass also gathers its embedding
         # and its logits.
         in_a_layer = 2 * min(len(sizes), 2)
         if self._model.norms_across_ranks and self.config.tensor_parallel_size > 1:
             in_a_layer += 1
-        collectives = in_a_layer * (layers + passes) + 2 * (1 + passes) * bool(sizes)
+        collectives = in_a_layer * layers + 2 * (1 + passes) * bool(sizes)
         return _GraphCost(streams, collectives * _EVENTS_PER_COLLECTIVE)
 
     def _whole_graph_cost(self) -> _GraphCost:
         drafts = self.config.speculative_config
-        return self._graph_cost(self._model.layers, drafts.most_head_drafts if drafts else 0)
+        if drafts is None:
+            return self._graph_cost(self._model.layers)
+        return self._graph_cost(self._model.layers + drafts.most_head_layers, drafts.most_head_passes)
 
     def _count_fitting(self, cost: _GraphCost, whole_graphs: int = 0) -> int:
         """How often the chip's streams and events cover this cost, beside this many whole graphs."""
