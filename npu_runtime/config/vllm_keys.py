@@ -240,4 +240,4 @@ def _with_method(settings: dict[str, Any]) -> dict[str, Any]:
     name = str(settings["model"]).lower()
     if name in ("[ngram]", "ngram"):
         return settings | {"method": "ngram", "model": None}
-    return settings | {"method": "eagle3" if "eagle3" in name else "eagle"}
+    return settings | {"method": next((kind for kind in ("eagle3", "eagle") if kind in name), "auto")}

@@ -164,7 +164,8 @@ def test_other_keys_of_the_vllm_backend_are_refused_with_the_reason(keys, messag
 
 
 @pytest.mark.parametrize(
-    ("name", "method"), [("[ngram]", "ngram"), ("a/EAGLE-b", "eagle"), ("a/EAGLE3-b", "eagle3")]
+    ("name", "method"),
+    [("[ngram]", "ngram"), ("a/EAGLE-b", "eagle"), ("a/EAGLE3-b", "eagle3"), ("a/b-1B", "auto")],
 )
 def test_the_older_keys_of_speculation(name, method):
     settings = EngineConfig(
