@@ -20,6 +20,7 @@ from npu_runtime.platforms.cpu.operators import CpuOperators
 from npu_runtime.platforms.group import Group
 from npu_runtime.platforms.operands import Routing
 from npu_runtime.platforms.pytorch.operators import TorchOperators
+from npu_runtime.training.material import Material
 from npu_runtime.training.train import Training
 from tests.emulator.scenarios import FIXED_DEPTH
 from tests.support import checkpoints, heads, int4, oracle, quantised
@@ -223,7 +224,7 @@ def test_batches_chunks_and_prefix_hits_change_no_bit(load, variant):
 def test_a_family_without_a_head_drafts_with_a_separate_one(tiny, load, tmp_path, variant, method):
     if method == "mtp":
         config = EngineConfig(model=tiny(variant), platform="cpu", max_model_len=64)
-        Training(config, tmp_path, 2, 64, [], lambda *_: None).run()
+        Training(config, tmp_path, 2, 64, Material(), lambda *_: None).run()
         settings = {"method": "mtp", "model": tmp_path}
     else:
         _, settings = heads.add_head(tiny(variant), tmp_path / "model", method)

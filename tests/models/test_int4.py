@@ -26,6 +26,7 @@ from npu_runtime.platforms.matrices import as_float
 from npu_runtime.platforms.operands import Int4Matrix
 from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.platforms.quantisers import quantise_int4
+from npu_runtime.training.material import Material
 from npu_runtime.training.train import Training
 from tests.emulator.scenarios import FIXED_DEPTH
 from tests.server.harness import Server, text_of, write_repository
@@ -486,9 +487,8 @@ def test_selftest_checks_the_4_bit_operators(stored):
 @full
 def test_train_mtp_learns_from_a_4_bit_model(stored, load, tmp_path):
     folder = stored("gptq, reordered").quantised
-    Training(
-        EngineConfig(model=folder, platform="cpu", max_model_len=64), tmp_path, 3, 64, [], lambda *_: None
-    ).run()
+    config = EngineConfig(model=folder, platform="cpu", max_model_len=64)
+    Training(config, tmp_path, 3, 64, Material(), lambda *_: None).run()
     llm = load(folder, speculative_config={"method": "mtp", "model": tmp_path, **FIXED_DEPTH}, **SMALL)
     assert llm.generate(PROMPTS, GREEDY) == load(folder, **SMALL).generate(PROMPTS, GREEDY)
     assert llm.stats.drafted_tokens > 0

@@ -29,6 +29,7 @@ from npu_runtime.platforms.matrices import as_float
 from npu_runtime.platforms.operands import Int8Matrix, StaticInput
 from npu_runtime.platforms.pytorch.operators import TorchOperators
 from npu_runtime.platforms.quantisers import quantise_int8
+from npu_runtime.training.material import Material
 from npu_runtime.training.train import Training
 from tests.emulator.scenarios import FIXED_DEPTH
 from tests.server.harness import Server, text_of, write_repository
@@ -385,7 +386,7 @@ def test_selftest_checks_the_int8_operators(tiny):
 @full
 def test_train_mtp_learns_from_an_int8_model(tiny, load, tmp_path):
     config = EngineConfig(model=tiny("qwen2"), platform="cpu", quantization="int8", max_model_len=64)
-    Training(config, tmp_path, 3, 64, [], lambda *_: None).run()
+    Training(config, tmp_path, 3, 64, Material(), lambda *_: None).run()
     llm = load(
         "qwen2", quantization="int8", speculative_config={"method": "mtp", "model": tmp_path, **FIXED_DEPTH}
     )

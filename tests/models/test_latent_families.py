@@ -7,6 +7,7 @@ import pytest
 
 from npu_runtime import ConfigError, EngineConfig
 from npu_runtime.checkpoint.architecture import Architecture
+from npu_runtime.training.material import Material
 from npu_runtime.training.train import Training
 from tests.emulator.scenarios import FIXED_DEPTH
 from tests.models.test_int8 import GREEDY, PROMPTS, SMALL, check, tolerance
@@ -93,7 +94,7 @@ def test_ranks_agree_with_transformers_while_they_draft(load, tmp_path, variant,
 @pytest.mark.parametrize("variant", ["kimi-k2.5", "glm-5.2"])
 def test_a_head_from_train_mtp_drafts(tiny, load, tmp_path, variant):
     config = EngineConfig(model=tiny(variant), platform="cpu", max_model_len=64)
-    Training(config, tmp_path, 2, 64, [], lambda *_: None).run()
+    Training(config, tmp_path, 2, 64, Material(), lambda *_: None).run()
     llm = load(variant, speculative_config={"method": "mtp", "model": tmp_path, **FIXED_DEPTH}, **SMALL)
     assert llm.generate(PROMPTS, GREEDY) == load(variant, **SMALL).generate(PROMPTS, GREEDY)
     assert llm.stats.drafted_tokens > 0
