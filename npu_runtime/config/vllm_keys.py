@@ -240,4 +240,7 @@ def _with_method(settings: dict[str, Any]) -> dict[str, Any]:
     name = str(settings["model"]).lower()
     if name in ("[ngram]", "ngram"):
         return settings | {"method": "ngram", "model": None}
-    return settings | {"method": next((kind for kind in ("eagle3", "eagle") if kind in name), "auto")}
+    if "eagle" in name:
+        return settings | {"method": "eagle3" if "eagle3" in name else "eagle"}
+    # These keys ask for no lookup, so it must not reveal other clients' answers by its speed.
+    return {"suffix_decoding_max_cached_requests": 0} | settings | {"method": "auto"}

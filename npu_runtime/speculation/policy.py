@@ -8,7 +8,7 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, takewhile
+from itertools import accumulate, groupby, takewhile
 from typing import NamedTuple
 
 # A smaller gain over plain decoding is more often an error in the measured times.
@@ -105,16 +105,21 @@ class _Costs:
         self._steps += 1
         self.measured_at[depth] = self._steps
 
-    def estimates(self, depths: Sequence[int]) -> dict[int, float]:
+    def estimates(self, rooms: Mapping[int, Room]) -> dict[int, float]:
         """The relative cost of each depth, up to and including the first that has never run.
 
         That one gets an optimistic guess, so that it is tried: half the measured cost for each further draft.
         """
+        depths = list(rooms)
         measured = list(takewhile(self.ratios.__contains__, depths))
         if not measured:
             return {0: 1}
-        # A smaller depth never takes longer than a larger one, whatever a noisy measurement says.
-        costs = list(accumulate((self.ratios[depth] for depth in reversed(measured)), min))[::-1]
+        # A smaller depth never takes longer than a larger one, whatever a noisy measurement says. But it may
+        # if only the smaller one runs the head.
+        costs: list[float] = []
+        for _, alike in groupby(measured, lambda depth: rooms[depth].has_head):
+            costs += reversed(list(accumulate(reversed([self.ratios[depth] for depth in alike]), min)))
+        costs[0] = min(costs)
         if len(measured) < len(depths):
             per_draft = (costs[-1] - costs[0]) / max(measured[-1], 1)
             costs.append(costs[-1] + per_draft * (depths[len(measured)] - measured[-1]) / 2)
@@ -135,7 +140,7 @@ class DepthPolicy:
         Its drafts add about as much time as in any other step, so the same depth is best.
         """
         measured = self._costs_of(len(forecasts))
-        costs = measured.estimates(list(rooms))
+        costs = measured.estimates(rooms)
         options = {depth: self._option(depth, rooms[depth], forecasts, cost) for depth, cost in costs.items()}
         rates = {depth: (each.tokens + bonus * (depth > 0)) / each.cost for depth, each in options.items()}
         margin = _LEAST_GAIN * rates[0]

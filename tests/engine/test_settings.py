@@ -172,3 +172,4 @@ def test_the_older_keys_of_speculation(name, method):
         model="a/b", speculative_model=name, num_speculative_tokens="5"
     ).speculative_config
     assert (settings.method, settings.num_speculative_tokens) == (method, 5)
+    assert (settings.suffix_decoding_max_cached_requests == 0) == (method == "auto")

@@ -86,6 +86,15 @@ def simulate(policy, sequences, cost_of, chance, steps, source, rates=None):
     return tokens / sequences / seconds, chosen
 
 
+def test_a_slow_head_does_not_look_as_cheap_as_a_deeper_step_without_it():
+    policy = DepthPolicy()
+    seconds = {0: 1, 1: 2, 3: 4, 5: 1.2}
+    for depth, took in seconds.items():
+        policy.record_time(1, depth, took)
+    rooms = {depth: Room(1, has_head=depth <= 3) for depth in seconds}
+    assert policy.choose(rooms, [Forecast([0.5, 0.25, 0.125], 0)], is_timed=False) == 0
+
+
 @pytest.mark.parametrize(
     ("sequences", "cost_of", "chance"),
     [
