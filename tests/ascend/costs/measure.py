@@ -130,7 +130,7 @@ def _kernels_by_layer(log, touched):
             own = [
                 (call.operator.overloadpacket.__name__, kernel)
                 for call in calls
-                for kernel in touched.kernels(call, is_draft=is_layer and entry.is_draft)
+                for kernel in touched.kernels(call, entry.depth if is_layer else None)
             ]
             if is_layer and not entry.is_draft and kernels:
                 layers[entry.kind] = own

@@ -47,6 +47,7 @@ class LayerEnd(NamedTuple):
 
     kind: str
     is_draft: bool
+    depth: int = 0  # of the step or the pass that the layer ran
 
 
 class Sampled(NamedTuple):
@@ -90,7 +91,7 @@ class _Layers:
                 choice.is_lent = False
                 return x, residual
             output = run(block, x, residual, cache, step, choice, *rest)
-            self._memory.note(self._ends[block])
+            self._memory.note(self._ends[block]._replace(depth=step.depth))
             return output
 
         with mock.patch.multiple(DecoderLayer, __init__=build_and_note, __call__=run_or_skip):

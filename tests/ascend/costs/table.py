@@ -105,6 +105,10 @@ SET_UPS = {
     ),
     "Qwen3.5-35B-A3B, 2 x A2": SetUp("Qwen--Qwen3.5-35B-A3B.json", {"platform": "ascend_a2", **_TWO_RANKS}),
     "DeepSeek-V3, 16 x A3": SetUp("deepseek-ai--DeepSeek-V3.json", _INT8_ON_16),
+    "DeepSeek-V3, 16 x A3, auto": SetUp(
+        "deepseek-ai--DeepSeek-V3.json",
+        _INT8_ON_16 | {"speculative_config": {"method": "auto", "num_speculative_tokens": 3}},
+    ),
     "Qwen3-8B, A2, int4": SetUp("Qwen--Qwen3-8B.json", {"platform": "ascend_a2", "quantization": "int4"}),
     "Qwen3-30B-A3B, 2 x A2, int4": SetUp(
         "Qwen--Qwen3-30B-A3B.json", {"platform": "ascend_a2", "quantization": "int4", **_TWO_RANKS}

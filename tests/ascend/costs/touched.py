@@ -27,12 +27,12 @@ class Touched:
         self._routed_tokens = 0
         self._grouped_rows = 0
 
-    def kernels(self, call, is_draft):
-        """Those of the call, with the bytes that it touches."""
+    def kernels(self, call, depth):
+        """Those of the call, with the bytes that it touches. `depth` is None outside a layer."""
         rule = _RULES.get(call.operator.overloadpacket.__name__)
         if rule is None:
             return call.kernels
-        self._queries = 1 if is_draft else 1 + self._load.depth
+        self._queries = 1 + (self._load.depth if depth is None else depth)
         named = named_arguments(call.operator, call.args, call.kwargs)
         given = tensors_in(named)
         named[OUTPUT] = [each for each in tensors_in(call.output) if not any(each is own for own in given)]

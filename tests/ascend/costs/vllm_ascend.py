@@ -440,6 +440,7 @@ LAYERS["Qwen3-30B-A3B, 2 x A2, int4"] = {
         *ALL_REDUCE,
     ],
 }
+LAYERS["DeepSeek-V3, 16 x A3, auto"] = LAYERS["DeepSeek-V3, 16 x A3"]
 LAYERS["DeepSeek-V3, 16 x A3, W4A8"] = LAYERS["DeepSeek-V3, 16 x A3"]
 
 # Without a norm of the heads, no pass fuses the split. rope_forward_oot in ops/rotary_embedding.py runs.
