@@ -167,13 +167,8 @@ class Architecture:
         self.spec.check_layout(config)
         check_choice(self.scheme, config.quantization)
         stored = self.scheme if isinstance(self.scheme, IntegerScheme) else None
-        drafts = config.speculative_config
-        if drafts and not self.suits_rotation(drafts):
-            raise ConfigError(
-                "ModelSlim has rotated this checkpoint's hidden states, and has left out what this draft "
-                "head needs to read them; make a head with `triton-npu train-mtp`, or use the method 'ngram' "
-                "or 'suffix'"
-            )
+        if config.speculative_config:
+            self.check_rotation(config.speculative_config)
         if stored and stored.rotated and config.enable_lora:
             raise ConfigError(
                 "ModelSlim has rotated this checkpoint's hidden states, which a LoRA adapter cannot read; "
@@ -181,6 +176,14 @@ class Architecture:
             )
         shape = replace(self.spec.shape(self.dtype, config), lora=config.enable_lora)
         return with_weight_formats(shape, self.scheme, config)
+
+    def check_rotation(self, drafts: SpeculativeConfig) -> None:
+        if not self.suits_rotation(drafts):
+            raise ConfigError(
+                "ModelSlim has rotated this checkpoint's hidden states, and has left out what this draft "
+                "head needs to read them; make a head with `triton-npu train-mtp`, or use the method 'ngram' "
+                "or 'suffix'"
+            )
 
     def suits_rotation(self, drafts: SpeculativeConfig) -> bool:
         """False if the checkpoint's hidden states are rotated in a way that this head cannot read."""

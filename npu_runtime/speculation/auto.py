@@ -30,6 +30,9 @@ def resolve_auto(config: EngineConfig, architecture: Architecture, tensors: Tens
         )
     if settings is None or isinstance(settings, KnownHead):
         return config
+    if settings.method != AUTO:
+        # Before the head is downloaded.
+        architecture.check_rotation(settings)
     if settings.model:
         folder = model_folder(settings.model, ["config.json"], config.download_dir)
         return config.model_copy(update={"speculative_config": _with_head_in(folder, settings)})
