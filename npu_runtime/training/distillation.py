@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
 from npu_runtime.training.head import Context, TrainableHead
@@ -28,6 +29,9 @@ _STATE_WEIGHT = 2.0
 # Logits take most of the time. So a page scores only its own tokens, the commonest ones, and a few at random.
 _COMMON_TOKENS = 1536
 _RANDOM_TOKENS = 512
+# A matmul of a new shape first compiles its kernel on a CPU. So sizes are multiples of these.
+_ROW_MULTIPLE = 64
+_SCORED_MULTIPLE = 256
 _TIMED_WIDTH = 512
 
 
@@ -114,14 +118,17 @@ class Distiller:
         return guesses[0], context
 
     def _loss(self, page: Page) -> Tensor:
+        last_place = len(page.token_ids) - 2
+        page = _padded(page)
         next_ids = page.token_ids[1:]
         embeddings = self._embed(next_ids)
         actual = page.hidden[1:].float()
+        state_scale = actual[: last_place + 1].square().mean()
         scored_ids = self._tokens_to_score(next_ids)
         scorer = self._vocabulary.logit_head[scored_ids].T
         teacher = (actual @ scorer / _TEACHER_TEMPERATURE).softmax(-1)
         first, context = self._first_pass(embeddings, page.hidden, page.tapped)
-        places = page.novel[1:].nonzero()[:, 0]
+        places = _thinned(page.novel[1:].nonzero()[:, 0])
         guesses = first[places]
         losses = []
         for draft in range(_DRAFTS):
@@ -129,12 +136,12 @@ class Distiller:
                 guesses, context = self._head(embeddings[None, places], guesses[None], places, context)
                 guesses = guesses[0]
             logits = guesses @ scorer
-            state_errors = (guesses - actual[places]).square().mean(-1) / actual.square().mean()
+            state_errors = (guesses - actual[places]).square().mean(-1) / state_scale
             token_errors = -(teacher[places] * logits.log_softmax(-1)).sum(-1, dtype=torch.float32)
             losses.append(token_errors + _STATE_WEIGHT * state_errors)
-            following = (places + 1).clamp(max=len(next_ids) - 1)
+            following = (places + 1).clamp(max=last_place)
             is_right = (scored_ids[logits.argmax(-1)] == next_ids[following]) & (following > places)
-            kept = is_right.nonzero()[:: 1 if draft else _RUN_EVERY, 0]
+            kept = _thinned(is_right.nonzero()[:: 1 if draft else _RUN_EVERY, 0])
             if not len(kept):
                 break
             places = following[kept]
@@ -145,9 +152,22 @@ class Distiller:
 
     def _tokens_to_score(self, token_ids: Tensor) -> Tensor:
         by_frequency = self._vocabulary.draft_ids
-        drawn = torch.randint(len(by_frequency), (_RANDOM_TOKENS,), device=self._device)
-        unique: Tensor = torch.cat([by_frequency[:_COMMON_TOKENS], by_frequency[drawn], token_ids]).unique()
-        return unique
+        certain = torch.cat([by_frequency[:_COMMON_TOKENS], token_ids]).unique()
+        others = by_frequency[~torch.isin(by_frequency, certain)]
+        count = _RANDOM_TOKENS - len(certain) % _SCORED_MULTIPLE
+        return torch.cat([certain, others[torch.randperm(len(others), device=self._device)[:count]]])
+
+
+def _padded(page: Page) -> Page:
+    """The added tokens come last and are not novel, so they teach nothing."""
+    count = (1 - len(page.token_ids)) % _ROW_MULTIPLE
+    return Page(*(F.pad(part, (0, 0) * (part.dim() - 1) + (0, count)) for part in page))
+
+
+def _thinned(places: Tensor) -> Tensor:
+    """Leaves out a few at random."""
+    count = len(places) // _ROW_MULTIPLE * _ROW_MULTIPLE or len(places)
+    return places[torch.randperm(len(places), device=places.device)[:count].sort().values]
 
 
 def _is_bfloat16_quicker(device: torch.device) -> bool:

@@ -27,7 +27,8 @@ from npu_runtime.training.recorder import Recorder, Text, unpack_taps
 from npu_runtime.training.requests import OTHER_KINDS
 from npu_runtime.training.workspace import Workspace
 
-_WRITING_SHARE = 0.6
+# The head then sees each text about three times.
+_WRITING_SHARE = 0.4
 # Of the time for writing, the most that goes to showing the model each token alone.
 _TOKEN_STATES_SHARE = 0.1
 _SAVE_SECONDS = 60
