@@ -35,19 +35,29 @@ class Trial(NamedTuple):
     prompts: list[str]
     params: list[SamplingParams]
 
+    @property
+    def is_one_free_greedy_answer(self) -> bool:
+        first = self.params[0]
+        return len(self.params) == 1 and not (first.temperature or first.structured_outputs)
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+
+def add_trial_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default=default_config().model)
     parser.add_argument("--prompts", type=Path, required=True, help="Spec-Bench as JSON lines")
-    parser.add_argument("--head", help="a folder from train-mtp")
     parser.add_argument("--per-category", type=int, default=8)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--rows", nargs="+", help="only those whose names start so")
-    return parser.parse_args()
 
 
 def plan_trials(arguments: argparse.Namespace) -> list[Trial]:
+    return [each for each in _all_trials(arguments) if each.row.startswith(tuple(arguments.rows or [""]))]
+
+
+def table_rows_of(trial: Trial) -> list[str]:
+    return [trial.row, _SPEC_BENCH] if trial.row in (*_CATEGORIES, "chat") else [trial.row]
+
+
+def _all_trials(arguments: argparse.Namespace) -> list[Trial]:
     """No prompt comes twice, since suffix decoding would remember its answer."""
     by_category: defaultdict[str, list[str]] = defaultdict(list)
     for entry in map(json.loads, arguments.prompts.read_text(encoding="utf-8").splitlines()):
@@ -155,7 +165,10 @@ def speed_up(plain: list[float], other: list[float]) -> str:
 
 
 def main() -> None:
-    arguments = parse_arguments()
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_trial_arguments(parser)
+    parser.add_argument("--head", help="a folder from train-mtp")
+    arguments = parser.parse_args()
     settings: dict[str, dict[str, Any]] = {PLAIN: {}, "plain again": {}}
     settings["auto, no head"] = {"speculative_config": {"method": "auto"}}
     for method in ("mtp", "auto") if arguments.head else ():
@@ -163,13 +176,13 @@ def main() -> None:
     common = {"model": arguments.model, "max_num_seqs": 4 * _BUSY_STREAMS, "max_model_len": 4096}
     engines = {name: Engine(EngineConfig.model_validate(common | keys)) for name, keys in settings.items()}
 
-    trials = [each for each in plan_trials(arguments) if each.row.startswith(tuple(arguments.rows or [""]))]
+    trials = plan_trials(arguments)
     seconds: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     steps: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for number, trial in enumerate(trials):
         print(f"trial {number + 1} of {len(trials)}", file=sys.stderr)
         for name, (took, count) in decode(engines, without_loops(engines[PLAIN], trial)).items():
-            for row in (trial.row, *[_SPEC_BENCH] * (trial.row in (*_CATEGORIES, "chat"))):
+            for row in table_rows_of(trial):
                 seconds[row][name].append(took)
                 steps[row][name] += count
 
