@@ -67,7 +67,8 @@ class Workspace:
         for shard in map(_read, self._shards()):
             lengths = shard["lengths"].tolist()
             # A run for a head of version 1 has no taps.
-            shard.setdefault("tapped", torch.zeros(sum(lengths), 0, 0, dtype=torch.uint8))
+            tokens, width = shard["hidden"].shape
+            shard.setdefault("tapped", torch.zeros(tokens, 0, width, dtype=torch.uint8))
             texts += map(Text, *(shard[name].split(lengths) for name in Text._fields))
         return texts
 

@@ -171,6 +171,10 @@ def test_a_run_for_a_head_of_version_1_resumes_as_such(tiny, load, tmp_path):
     save_file(shard | {"lengths": torch.tensor([20, 20, 20])}, work / "texts-00000.safetensors")
     config = EngineConfig(model=tiny(), max_num_seqs=16)
     assert Training(config, tmp_path, 0.5, 100, Material(), lambda seconds, activity: None).run().tokens == 40
+    # With more time, the model writes new texts, which share pages with the old ones.
+    progress = {"model": str(tiny().resolve()), "writing_seconds": 0.3}
+    (work / "progress.json").write_text(json.dumps(progress))
+    assert Training(config, tmp_path, 1, 100, Material(), lambda seconds, activity: None).run().tokens > 40
     assert "taps" not in json.loads((tmp_path / "config.json").read_text())
     assert load(speculative_config={"method": "auto", "model": tmp_path})._engine.runner.head.taps == ()
 
