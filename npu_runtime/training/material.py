@@ -12,6 +12,8 @@ from npu_runtime.validation import check_utf8, parse_json_object
 Messages = list[dict[str, str]]
 
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
+# The start of a list, or of an object that is spread over several lines.
+_OTHER_JSON = re.compile(r"\s*(\[\s*\{|\{[ \t]*\n)")
 # Paragraphs are joined or cut into passages of about this many characters.
 _PASSAGE_CHARACTERS = 1500
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
@@ -26,19 +28,30 @@ class Material:
 def read_material(paths: list[Path], prompts: list[str]) -> Material:
     material = Material([[_from_user(prompt)] for prompt in prompts])
     for path in paths:
-        try:
-            text = path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as cause:
-            raise ConfigError(f"cannot read {path} as UTF-8 text: {cause}") from None
-        if not text.strip():
+        own = _read_file(path)
+        if not (own.conversations or own.passages):
             raise ConfigError(f"{path} holds no text")
-        if path.suffix.lower() not in _JSON_LINES:
-            material.passages.extend(_passages_of(text))
-            continue
-        # JSON may hold other line separators than this one inside its strings.
-        for number, line in enumerate(text.split("\n"), start=1):
-            if line.strip():
-                _add_entry(material, line, f"line {number} of {path}")
+        material.conversations.extend(own.conversations)
+        material.passages.extend(own.passages)
+    return material
+
+
+def _read_file(path: Path) -> Material:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as cause:
+        raise ConfigError(f"cannot read {path} as UTF-8 text: {cause}") from None
+    if path.suffix.lower() not in _JSON_LINES:
+        return Material(passages=list(_passages_of(text)))
+    if _OTHER_JSON.match(text):
+        raise ConfigError(f"{path} must hold JSON lines: one whole object on each line, and no outer list")
+    material = Material()
+    # JSON may hold other line separators than this one inside its strings.
+    for number, line in enumerate(text.split("\n"), start=1):
+        # Files that were joined keep their byte order marks.
+        entry = line.removeprefix("\ufeff")
+        if entry.strip():
+            _add_entry(material, entry, f"line {number} of {path}")
     return material
 
 
@@ -47,7 +60,8 @@ def _add_entry(material: Material, line: str, where: str) -> None:
     if isinstance(entry.get("messages"), list):
         material.conversations.append(_conversation(entry["messages"], where))
     elif isinstance(entry.get("prompt"), str):
-        material.conversations.append([_from_user(_checked(entry["prompt"], where))])
+        if entry["prompt"].strip():
+            material.conversations.append([_from_user(_checked(entry["prompt"], where))])
     elif isinstance(entry.get("text"), str):
         material.passages.extend(_passages_of(_checked(entry["text"], where)))
     else:
@@ -62,9 +76,8 @@ def _conversation(given: list[Any], where: str) -> Messages:
             raise ConfigError(f"{where}: each of 'messages' must be an object with 'role' and 'content'")
         content = message.get("content")
         if isinstance(content, list):
-            content = "\n".join(
-                str(part["text"]) for part in content if isinstance(part, dict) and "text" in part
-            )
+            texts = (part.get("text") for part in content if isinstance(part, dict))
+            content = "\n".join(text for text in texts if isinstance(text, str))
         role = _ROLES.get(str(message.get("role")).lower())
         if role and content and isinstance(content, str):
             messages.append({"role": role, "content": _checked(content, where)})

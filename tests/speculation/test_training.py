@@ -197,11 +197,22 @@ def test_logs_and_documents_are_read_as_users_save_them(tmp_path):
     assert material.passages == ["d", "one\n\ntwo", "x" * 1500, "x" * 500]
 
 
+def test_joined_logs_with_empty_entries_are_read(tmp_path):
+    parts = [{"type": "image_url", "text": None}, {"type": "text", "text": "a"}]
+    entries = [{"prompt": ""}, {"messages": [{"role": "user", "content": parts}]}]
+    log = tmp_path / "log.jsonl"
+    log.write_bytes(b"".join(f"{json.dumps(each)}\n".encode("utf-8-sig") for each in entries))
+    assert read_material([log], []) == Material([[{"role": "user", "content": "a"}]])
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         (b" \n", "holds no text"),
+        (b'{"prompt": ""}\n{"text": " "}', "holds no text"),
         (b"\xff", "as UTF-8 text"),
+        (b'[\r\n  {"prompt": "a"}\r\n]', "one whole object on each line"),
+        (b'{\n  "prompt": "a"\n}', "one whole object on each line"),
         (b'{"text": "a"}\n{"text": ', "line 2 of .* is not valid JSON"),
         (b'{"question": "a"}', "needs 'messages' as a list"),
         (b'{"messages": ["a"]}', "must be an object"),
