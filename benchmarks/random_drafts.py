@@ -60,10 +60,9 @@ def main() -> None:
     arguments = parser.parse_args()
     lines = random.Random(0).sample(arguments.prompts.read_text("utf-8").splitlines(), arguments.count)
     chats = [[{"role": "user", "content": json.loads(line)["prompt"]}] for line in lines]
-    prompts = AutoTokenizer.from_pretrained(arguments.model).apply_chat_template(
-        chats, add_generation_prompt=True, return_dict=False
-    )
     llm = LLM(arguments.model, max_model_len=4096)
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    prompts = [tokenizer.encode(llm.chat_prompt(chat), add_special_tokens=False) for chat in chats]
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     head = Head(arguments.head)
     rows = []

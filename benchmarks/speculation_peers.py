@@ -134,9 +134,11 @@ def run_trial(
 ) -> dict[str, Timing]:
     tokenizer = plain.tokenizer
     prompt = tokenizer.encode(tokenizer.chat_prompt([{"role": "user", "content": trial.prompts[0]}]))
+    max_tokens = trial.params[0].max_tokens
+    assert max_tokens
     turns: dict[str, Callable[[], Timing]] = {_OURS: partial(decode, ours, without_loops(plain, trial))}
     for modes in peers:
-        length = next(iter(modes.values())).length_before_loop(prompt, trial.params[0].max_tokens)
+        length = next(iter(modes.values())).length_before_loop(prompt, max_tokens)
         turns |= {name: partial(server.decode, prompt, length) for name, server in modes.items()}
     timings = {}
     for name in random.sample(list(turns), len(turns)):

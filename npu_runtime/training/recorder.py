@@ -82,20 +82,18 @@ class Recorder(HeadProposer, HostProposer):
         requests = self._complete(map(tokenizer.encode, questions), params)
         return [(self.take_text(request), request.sequence.prompt_len) for request in requests]
 
-    def token_states(self, seconds: float) -> Tensor:
-        """The final state of each token after a line break. Tokens that the time does not reach get zeros."""
-        spec = self.engine.runner.model.spec
+    def fill_token_states(self, states: Tensor, seconds: float) -> None:
+        """Puts each token's final state after a line break in place of zeros, as far as the time reaches."""
         deadline = time.monotonic() + seconds
-        states = torch.zeros(spec.vocab_size, spec.hidden_size, dtype=torch.float16)
+        missing = (~states.any(1)).nonzero()[:, 0]
         # A text's very first token draws all attention, and has an unusual state.
         opening = self.engine.tokenizer.encode("\n")[-1:]
         params = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
-        for token_ids in torch.arange(spec.vocab_size).split(self.engine.runner.limits.max_num_seqs):
+        for token_ids in missing.split(self.engine.runner.limits.max_num_seqs):
             if time.monotonic() >= deadline:
                 break
             requests = self._complete(([*opening, each] for each in token_ids.tolist()), params)
             states[token_ids] = torch.stack([self.take_text(request).hidden[-1] for request in requests])
-        return states
 
     def draft(self, step: Step, cache: HeadCache | None) -> Tensor:
         return step.token_ids

@@ -107,10 +107,13 @@ class Training:
         """What the model makes of each token alone. A head could not learn that of rare tokens from texts."""
         states = workspace.token_states()
         if states is None:
+            spec = recorder.engine.runner.model.spec
+            states = torch.zeros(spec.vocab_size, spec.hidden_size, dtype=torch.float16)
+        seconds = (self.seconds * _WRITING_SHARE - workspace.spent.writing_seconds) * _TOKEN_STATES_SHARE
+        if workspace.spent.taps and seconds > 0 and not states[-1].any():
             started = time.monotonic()
             self._show(workspace, 0, "reading the vocabulary")
-            seconds = self.seconds * _WRITING_SHARE * _TOKEN_STATES_SHARE if workspace.spent.taps else 0
-            states = recorder.token_states(seconds)
+            recorder.fill_token_states(states, seconds)
             workspace.save_token_states(states)
             workspace.add_time(writing=min(time.monotonic() - started, seconds))
         return states

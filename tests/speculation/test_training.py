@@ -1,6 +1,7 @@
 """`triton-npu train-mtp`, on a random model."""
 
 import json
+import shutil
 import subprocess
 
 import pytest
@@ -161,6 +162,20 @@ def test_an_interrupted_run_resumes(tiny, tmp_path, monkeypatch):
     Training(config, tmp_path, 5, 100, Material(), lambda seconds, activity: spent.append(seconds)).run()
     assert 3.5 <= spent[0] < spent[-1] <= 5
     assert Workspace(tmp_path, config.model).text_bytes() == before
+
+
+def test_a_longer_run_reads_the_tokens_that_a_short_one_did_not_reach(trained, tiny, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "head")
+    workspace = Workspace(folder, str(tiny()))
+    states = workspace.token_states().clone()
+    states[:-2] = 1
+    states[-2:] = 0
+    workspace.save_token_states(states)
+    workspace.add_time(writing=-workspace.spent.writing_seconds)
+    Training(EngineConfig(model=tiny(), max_num_seqs=4), folder, 0.5, 100, FOX, lambda *_: None).run()
+    states = workspace.token_states()
+    assert states.any(1).all()
+    assert (states[:-2] == 1).all()
 
 
 def test_a_run_for_a_head_of_version_1_resumes_as_such(tiny, load, tmp_path):
