@@ -89,7 +89,7 @@ class _Costs:
         if depth in self.ratios:
             expected = self.ratios[depth] + tokens * self.token_cost(sequences)
             error = (_update_estimate(expected, seconds / self._scale) - expected) / tokens
-            self._surcharge += max(error, -self.token_cost(sequences) / 2)
+            self._surcharge = max(self._surcharge + error, 0)
 
     def record(self, depth: int, seconds: float) -> None:
         self._surcharge *= _FADING
@@ -189,10 +189,12 @@ class DepthPolicy:
         best = _Option(tokens, cost)
         offers = _further_rows(depth, room, forecasts) if room.spare_rows > 0 else []
         row_cost = self._costs_of(len(forecasts)).token_cost(len(forecasts)) * (1 + depth) if offers else 0
+        best_rate = (1 + _LEAST_GAIN) * tokens / cost
         for count, (gain, _) in enumerate(offers, start=1):
             tokens += gain
             total_cost = cost + row_cost * room.added_rows(count)
-            if tokens / total_cost > best.tokens / best.cost:
+            if tokens / total_cost > best_rate:
+                best_rate = tokens / total_cost
                 best = _Option(tokens, total_cost, [index for _, index in offers[:count]])
         return best
 
