@@ -13,7 +13,7 @@ _Keys = TypeVar("_Keys", bound="HeadKeys")
 
 
 class HeadKeys(Settings):
-    """Those that all heads which read several of the model's layers may have."""
+    """The keys that any head may have if it reads several of the model's layers."""
 
     model_config = ConfigDict(extra="ignore")
     subject = "the draft head's config.json"

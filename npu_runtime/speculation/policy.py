@@ -8,7 +8,7 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, groupby, takewhile
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
 # A smaller gain over plain decoding is more often an error in the measured times.
@@ -79,7 +79,10 @@ class _Costs:
         self._surcharge = 0.0
 
     def token_cost(self, sequences: int) -> float:
-        """Of a token in a further row. Until a depth has been measured, it is that of a decoding sequence."""
+        """The relative cost of a token in a further row.
+
+        Until a depth above zero has been measured, the token costs as much as a decoding sequence.
+        """
         deepest = max(self.ratios, default=0)
         plain = self.ratios.get(0, 1)
         per_depth = max(self.ratios[deepest] - plain, 0) / deepest if deepest else plain
@@ -114,11 +117,12 @@ class _Costs:
         measured = list(takewhile(self.ratios.__contains__, depths))
         if not measured:
             return {0: 1}
-        # A smaller depth never takes longer than a larger one, whatever a noisy measurement says. But it may
-        # if only the smaller one runs the head.
+        # A smaller depth never takes longer than a larger depth, whatever a noisy measurement says. Depths
+        # that run the head are compared only with each other, since a deeper step without it may be quicker.
         costs: list[float] = []
         for _, alike in groupby(measured, lambda depth: rooms[depth].has_head):
-            costs += reversed(list(accumulate(reversed([self.ratios[depth] for depth in alike]), min)))
+            ratios = [self.ratios[depth] for depth in alike]
+            costs += [min(ratios[index:]) for index in range(len(ratios))]
         costs[0] = min(costs)
         if len(measured) < len(depths):
             per_draft = (costs[-1] - costs[0]) / max(measured[-1], 1)
@@ -165,7 +169,7 @@ class DepthPolicy:
     def share_rows(self, depth: int, room: Room, forecasts: list[Forecast]) -> list[int]:
         """How many further rows each sequence takes at this depth."""
         counts = [0] * len(forecasts)
-        # A depth is first timed without them.
+        # A depth gets no further rows until it has been timed without any.
         if cost := self._costs_of(len(forecasts)).ratios.get(depth):
             for index in self._option(depth, room, forecasts, cost).extended:
                 counts[index] += 1

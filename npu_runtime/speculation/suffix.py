@@ -17,7 +17,7 @@ MOST_STORED_TOKENS = 250_000
 EXTRA_CANCELLED_TOKENS = 50_000
 # How many of the latest matches inside the request itself get a vote.
 _OWN_MATCHES = 3
-# In place of its length, for a draft on which the matches disagree. No match is this short.
+# The match length reported for a draft on which the matches disagree. No real match is this short.
 _DISPUTED = 0
 
 

@@ -165,13 +165,13 @@ def _padded(page: Page) -> Page:
 
 
 def _thinned(places: Tensor) -> Tensor:
-    """Leaves out a few at random."""
+    """Drops places at random, down to a multiple of _ROW_MULTIPLE. A shorter list stays whole."""
     count = len(places) // _ROW_MULTIPLE * _ROW_MULTIPLE or len(places)
     return places[torch.randperm(len(places), device=places.device)[:count].sort().values]
 
 
 def _is_bfloat16_quicker(device: torch.device) -> bool:
-    """It is several times slower where the hardware has no such products."""
+    """bfloat16 is several times slower than float32 where the hardware has no such products."""
 
     def seconds(dtype: torch.dtype) -> float:
         matrix = torch.ones(_TIMED_WIDTH, _TIMED_WIDTH, dtype=dtype, device=device)
