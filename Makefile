@@ -24,6 +24,11 @@ PACKERS := autoawq compressed-tensors gptqmodel msmodelslim
 PACKERS_DEPENDENCIES := accelerate defuser device-smi easydict einops logbar loguru pillow pygtrie pypcre \
 	requests scipy threadpoolctl tokenicer torchao wcmatch
 
+# And so is OpenAI's Triton, which can interpret the GPU's kernels on a CPU. A CUDA build of torch has its own.
+CUDA_VENV := $(VENV)-cuda
+CUDA_INSTALLED := $(CUDA_VENV)/.installed
+CUDA_PYTEST = OMP_NUM_THREADS=1 $(CUDA_VENV)/bin/python -m pytest --numprocesses=$(WORKERS) tests/cuda
+
 # How many processes run each suite.
 WORKERS ?= 2
 ASCEND_WORKERS ?= $(WORKERS)
@@ -44,7 +49,7 @@ echo "import site; site.addsitedir('$(call site_packages,$(VENV))')" \
 	> "$(call site_packages,$(1))/main_environment.pth"
 endef
 
-.PHONY: install install-dependencies install-project install-all demo lint test test-ascend test-full ascend-costs
+.PHONY: install install-dependencies install-project install-all demo lint test test-ascend test-cuda test-full ascend-costs
 
 install: $(INSTALLED)
 
@@ -88,6 +93,11 @@ $(PACKERS_INSTALLED): constraints.txt | $(INSTALLED)
 	$(BIN)/pip --python $(PACKERS_VENV) $(PIP_INSTALL) --no-deps $(PACKERS)
 	touch $@
 
+$(CUDA_INSTALLED): | $(INSTALLED)
+	$(call extend_main_environment,$(CUDA_VENV))
+	$(BIN)/pip --python $(CUDA_VENV) $(PIP_INSTALL) 'triton>=3.6'
+	touch $@
+
 $(PERF_ANALYZER): | $(VENV)/.pip
 	$(BIN)/pip install --no-deps --only-binary :all: --platform manylinux1_x86_64 --target $(VENV)/sdk \
 		tritonclient==2.51.0
@@ -107,10 +117,14 @@ test: install $(PERF_ANALYZER)
 test-ascend: $(ASCEND_INSTALLED)
 	$(ASCEND_PYTEST)
 
+test-cuda: $(CUDA_INSTALLED)
+	$(CUDA_PYTEST)
+
 # Also needs cmake, qemu-user and g++-aarch64-linux-gnu.
-test-full: install-all $(LM_EVAL_INSTALLED) $(PACKERS_INSTALLED)
+test-full: install-all $(LM_EVAL_INSTALLED) $(PACKERS_INSTALLED) $(CUDA_INSTALLED)
 	$(PYTEST) -m 'full or not full'
 	$(ASCEND_PYTEST) -m 'full or not full'
+	$(CUDA_PYTEST)
 
 # CONFIGS is a folder of released models' config.json files, each named OWNER--MODEL.json.
 ascend-costs: $(ASCEND_INSTALLED)

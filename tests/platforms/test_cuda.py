@@ -11,14 +11,14 @@ from npu_runtime.diagnostics.selftest import Selftest
 from npu_runtime.platforms.cuda.platform import CudaDevice, CudaPlatform
 from tests.emulator import scenarios
 from tests.emulator.runtime import EmulatedDevice
-from tests.support import checkpoints, heads, int4, pooling, prompt_logprobs, quantised
+from tests.support import checkpoints, heads, int4, oracle, pooling, prompt_logprobs, quantised
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 ON_BOTH = pytest.mark.parametrize("platform", ["emulated_cuda", pytest.param("cuda", marks=needs_gpu)])
 
 
 class EmulatedGpu(EmulatedDevice, CudaDevice):
-    pass
+    runs_kernels = False
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +48,19 @@ def test_a_crowded_batch_agrees_with_transformers(tiny, load, platform, variant,
     )
     scenarios.check_crowded_batch(llm, tiny(variant))
     assert (llm.stats.replayed_steps == 0) == eager
+
+
+@needs_gpu
+@pytest.mark.full
+@pytest.mark.parametrize("variant", checkpoints.VARIANTS)
+def test_every_family_agrees_with_transformers_on_a_gpu(tiny, load, variant):
+    llm = load(variant, platform="cuda", dtype="float32", **scenarios.CROWDED, **scenarios.TWO_SIZES)
+    prompts = checkpoints.random_prompts(300, 124, 7, 1)
+    params = SamplingParams(temperature=0, max_tokens=12, logprobs=5, ignore_eos=True)
+    for prompt, completion in zip(prompts, llm.generate(prompts, params), strict=True):
+        oracle.check_greedy_completion(
+            tiny(variant), "float32", oracle.TOLERANCES["float32"], prompt, completion
+        )
 
 
 @ON_BOTH

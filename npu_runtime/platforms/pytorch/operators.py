@@ -443,13 +443,17 @@ class TorchOperators(Operators):
             kept = token_choice.temper(scores - peaks[:, None], batch)
             if options.top_k or options.top_p:
                 kept = self.top_k_top_p(kept, batch)
-            tokens = torch.where(batch.temperature == 0, tokens, token_choice.draw(kept, batch.uniform))
+            tokens = torch.where(batch.temperature == 0, tokens, self.draw(kept, batch.uniform))
         tokens = tokens.int()
         if options.penalised:
             places = batch.seats * batch.history.shape[1] + batch.lengths
             self.write_rows(batch.history.view(-1, 1), places, tokens[:, None])
         # This finds NaN and infinity, since only a finite number minus itself is zero.
         return tokens.masked_fill(peaks - peaks != 0, NO_TOKEN)
+
+    def draw(self, logits: Tensor, uniform: Tensor) -> Tensor:
+        """Picks a token from float32 [B, V] logits whose largest is zero, by each row's random number."""
+        return token_choice.draw(logits, uniform)
 
     def report(self, logits: Tensor, tokens: Tensor, batch: SamplingBatch) -> Tensor:
         if not batch.options.scored:
