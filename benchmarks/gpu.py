@@ -102,7 +102,7 @@ class Transformers:
 
     def seconds(self, work: Work, prompts: Rows) -> float:
         steps = work.case.decode_steps
-        token_times = []
+        token_times: list[float] = []
 
         def note_time(token_ids: torch.Tensor, scores: object) -> torch.Tensor:
             if len(token_times) in (0, steps):

@@ -101,10 +101,10 @@ def describe_checked(
         if not agreeing.get(name) or value is None or _agrees(name, value, agreeing[name], spec):
             continue
         if not _is_leftover(name, config):
+            places = "there" if is_draft_head else "there or in 'hf_overrides'"
             raise ConfigError(
                 f"config.json has {name!r}: {quote(value)}, but this model can be computed only with "
-                f"{json.dumps(agreeing[name][0])}. If the key is a leftover, correct it there or in "
-                "'hf_overrides'"
+                f"{json.dumps(agreeing[name][0])}. If the key is a leftover, correct it {places}"
             )
         ignored[name] = value
 

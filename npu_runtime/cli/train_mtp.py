@@ -46,9 +46,11 @@ def run(arguments: argparse.Namespace) -> None:
     config, seconds, folder = config_for(arguments.model), arguments.minutes * 60, arguments.out
     prompts = read_prompts(arguments.prompts) if arguments.prompts else []
     # Imported here, since `serve` has no use for torch.
+    from npu_runtime.platforms.host import reuse_freed_memory
     from npu_runtime.training.material import read_material
     from npu_runtime.training.train import Training
 
+    reuse_freed_memory()
     material = read_material(arguments.texts, prompts)
     columns = (TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn())
     with Progress(*columns, console=Console(stderr=True)) as bar:

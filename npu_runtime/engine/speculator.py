@@ -15,11 +15,8 @@ from npu_runtime.speculation.loading import load_host_proposer
 from npu_runtime.speculation.policy import DepthPolicy, Forecast, Room
 from npu_runtime.speculation.proposals import Constraint, DraftChooser, Guess, Proposal
 from npu_runtime.speculation.proposer import Suggestion
+from npu_runtime.speculation.search_pauses import SearchPauses
 
-# If drafts are not worth their time for a large batch, they will not be one step later either, and searching
-# for them takes time too. So the search is then skipped for one step for every few sequences.
-_SEQUENCES_PER_SKIPPED_STEP = 4
-_MOST_SKIPPED_STEPS = 7
 _NOTHING: abc.Mapping[Sequence, list[int]] = {}
 
 
@@ -58,13 +55,14 @@ class Speculator:
         # Set while the step in flight is one whose time the policy learns from.
         self._started: float | None = None
         self._further_tokens = 0
-        self._steps_to_skip = 0
+        self._pauses = SearchPauses()
 
     def finish(self, request: Request) -> None:
         """Offers the output of a request that leaves the engine as drafts for later requests."""
         sequence = request.sequence
         self._foresights.pop(sequence, None)
         self._guesses.pop(sequence, None)
+        self._pauses.note_finished_request()
         # The last token is left out. The model has not read it, so it might give logits that are not finite.
         output_ids = [] if request.error else sequence.token_ids[sequence.prompt_len : -1]
         self.proposer.finish(
@@ -73,10 +71,7 @@ class Speculator:
 
     def skips_drafts(self) -> bool:
         """Whether the next step has no drafts, whatever its tokens. If so, that step needs no `plan`."""
-        if self._steps_to_skip:
-            self._steps_to_skip -= 1
-            return True
-        return not self._limits.max_depth
+        return not self._limits.max_depth or self._pauses.skips_step()
 
     def plan(
         self, batches: list[Batch], unappended: abc.Mapping[Sequence, list[int]] = _NOTHING
@@ -91,11 +86,13 @@ class Speculator:
         proposals = [self._propose(each, unappended.get(each, ()), masks) for each in sequences]
         # Without drafts the policy is skipped. Its code is slow after a step has emptied the CPU's caches.
         if not (sequences and (self._limits.head_guesses or any(each.chances for each in proposals))):
+            if self._policy:
+                self._pauses.note_no_drafts(len(sequences))
             return None
         further_rows = self._choose_depths(batches, sequences, proposals)
         plan = DraftPlan(batches, self.depth, proposals, further_rows)
         if not plan.most_drafts:
-            self._steps_to_skip = min(len(sequences) // _SEQUENCES_PER_SKIPPED_STEP, _MOST_SKIPPED_STEPS)
+            self._pauses.note_no_drafts(len(sequences))
         return plan
 
     def collect(self, plan: DraftPlan | None, samples: list[Samples]) -> list[Samples]:
@@ -103,7 +100,9 @@ class Speculator:
         self._guesses.clear()
         if plan is None:
             return samples
-        if self._policy and self._started is not None and not self._runner.was_first_replay:
+        # A first replay may include its capture. That is a true cost of further rows, which need many sizes.
+        is_typical = self._further_tokens or not self._runner.was_first_replay
+        if self._policy and self._started is not None and is_typical:
             seconds = time.perf_counter() - self._started
             self._policy.record_time(len(plan.proposals), plan.depth, seconds, self._further_tokens)
         samples = plan.gather(samples)
@@ -127,6 +126,8 @@ class Speculator:
             for position in range(min(len(own) - 1, verified)):
                 self.accepted_by_position[position] += 1
             self._chooser.learn(proposal, own, verified)
+            if len(own) > 1:
+                self._pauses.note_accepted_draft()
 
     def _propose(self, sequence: Sequence, unappended: abc.Sequence[int], masks: set[int]) -> Proposal:
         def look_up(drafts: abc.Sequence[int], depth: int) -> Suggestion:

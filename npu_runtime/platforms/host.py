@@ -22,6 +22,10 @@ from npu_runtime.platforms.traits import Memory, StepMemory, Traits
 # The cache takes this share of the free memory unless `gpu_memory_utilization` is set.
 _DEFAULT_SHARE_OF_FREE_MEMORY = 0.25
 _LIBC = ctypes.CDLL(None)
+# The numbers of these options in glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_MOST_REUSED_BYTES = 1 << 30
 
 
 class HostTraits(Traits):
@@ -89,6 +93,12 @@ def release_pages(part: Tensor) -> None:
     length = (part.data_ptr() + part.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if length > 0:
         _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+
+
+def reuse_freed_memory() -> None:
+    """For a process of large temporary tensors, whose pages glibc would otherwise map anew each time."""
+    _LIBC.mallopt(_M_MMAP_THRESHOLD, _MOST_REUSED_BYTES)
+    _LIBC.mallopt(_M_TRIM_THRESHOLD, _MOST_REUSED_BYTES)
 
 
 def _cgroup_numbers(*names: str) -> list[int]:

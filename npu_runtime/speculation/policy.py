@@ -21,8 +21,13 @@ _LEAST_PROBE_COST = 0.1
 _MOST_CREDIT = 2
 # A further row that is expected to gain fewer tokens than this is not considered.
 _LEAST_ROW_GAIN = 0.2
+# A rejected token in a further row delays all the other sequences, and a batch that is awaited as a whole
+# never wins that time back. So its time is charged this many times more.
+_REJECTION_WEIGHT = 2
 # What further rows have cost beyond the estimate fades by this factor in each step, so they are tried again.
 _FADING = 0.99
+# Similar batch sizes share their measurements.
+_BUCKETS_PER_DOUBLING = 3
 
 
 class Forecast(NamedTuple):
@@ -63,6 +68,10 @@ def _update_estimate(estimate: float, measured: float) -> float:
     return estimate + (min(measured, 1.5 * estimate) - estimate) / 4
 
 
+def _bucket_of(sequences: int) -> int:
+    return round(_BUCKETS_PER_DOUBLING * math.log2(sequences))
+
+
 class _Costs:
     """The step times of one batch size. Each is the depth's ratio times a scale that all depths share.
 
@@ -78,15 +87,19 @@ class _Costs:
         # How much more a token in a further row has cost than one more draft in a row does.
         self._surcharge = 0.0
 
+    @property
+    def draft_share(self) -> float | None:
+        """The share that one more draft in every row adds to a plain step, once that is measured."""
+        deepest = max(self.ratios, default=0)
+        return max(self.ratios[deepest] / self.ratios.get(0, 1) - 1, 0) / deepest if deepest else None
+
     def token_cost(self, sequences: int) -> float:
         """The relative cost of a token in a further row.
 
         Until a depth above zero has been measured, the token costs as much as a decoding sequence.
         """
-        deepest = max(self.ratios, default=0)
-        plain = self.ratios.get(0, 1)
-        per_depth = max(self.ratios[deepest] - plain, 0) / deepest if deepest else plain
-        return per_depth / sequences + self._surcharge
+        share = self.draft_share
+        return self.ratios.get(0, 1) * (1 if share is None else share) / sequences + self._surcharge
 
     def record_further(self, sequences: int, depth: int, seconds: float, tokens: int) -> None:
         if depth in self.ratios:
@@ -108,10 +121,11 @@ class _Costs:
         self._steps += 1
         self.measured_at[depth] = self._steps
 
-    def estimates(self, rooms: Mapping[int, Room]) -> dict[int, float]:
+    def estimates(self, rooms: Mapping[int, Room], least_draft_share: float) -> dict[int, float]:
         """The relative cost of each depth, up to and including the first that has never run.
 
         That one gets an optimistic guess, so that it is tried: half the measured cost for each further draft.
+        Where no draft has been measured, each adds `least_draft_share`.
         """
         depths = list(rooms)
         measured = list(takewhile(self.ratios.__contains__, depths))
@@ -125,8 +139,9 @@ class _Costs:
             costs += [min(ratios[index:]) for index in range(len(ratios))]
         costs[0] = min(costs)
         if len(measured) < len(depths):
-            per_draft = (costs[-1] - costs[0]) / max(measured[-1], 1)
-            costs.append(costs[-1] + per_draft * (depths[len(measured)] - measured[-1]) / 2)
+            deepest = measured[-1]
+            per_draft = (costs[-1] - costs[0]) / deepest / 2 if deepest else costs[0] * least_draft_share
+            costs.append(costs[-1] + per_draft * (depths[len(measured)] - deepest))
         return dict(zip(depths, costs, strict=False))
 
 
@@ -144,7 +159,8 @@ class DepthPolicy:
         Its drafts add about as much time as in any other step, so the same depth is best.
         """
         measured = self._costs_of(len(forecasts))
-        costs = measured.estimates(rooms)
+        least_draft_share = self._least_draft_share(len(forecasts)) if measured.draft_share is None else 0
+        costs = measured.estimates(rooms, least_draft_share)
         options = {depth: self._option(depth, rooms[depth], forecasts, cost) for depth, cost in costs.items()}
         rates = {depth: (each.tokens + bonus * (depth > 0)) / each.cost for depth, each in options.items()}
         margin = _LEAST_GAIN * rates[0]
@@ -182,8 +198,17 @@ class DepthPolicy:
             self._costs_of(sequences).record(depth, seconds)
 
     def _costs_of(self, sequences: int) -> _Costs:
-        """Similar batch sizes share their measurements, in three buckets for each doubling."""
-        return self._costs[round(3 * math.log2(sequences))]
+        return self._costs[_bucket_of(sequences)]
+
+    def _least_draft_share(self, sequences: int) -> float:
+        """From larger batches, so that one which drains does not try drafts anew at each of its sizes."""
+        own = _bucket_of(sequences)
+        shares = (
+            costs.draft_share * 2 ** ((own - bucket) / _BUCKETS_PER_DOUBLING)
+            for bucket, costs in self._costs.items()
+            if bucket > own and costs.draft_share is not None
+        )
+        return min(shares, default=0)
 
     def _option(self, depth: int, room: Room, forecasts: list[Forecast], cost: float) -> _Option:
         """This depth, with as many further rows as are worth their time. The likeliest rows come first."""
@@ -192,14 +217,19 @@ class DepthPolicy:
             tokens += sum(chances[: depth if room.has_head else min(depth, num_known)])
         best = _Option(tokens, cost)
         offers = _further_rows(depth, room, forecasts) if room.spare_rows > 0 else []
-        row_cost = self._costs_of(len(forecasts)).token_cost(len(forecasts)) * (1 + depth) if offers else 0
+        if not offers:
+            return best
+        token_cost = self._costs_of(len(forecasts)).token_cost(len(forecasts))
+        rejection_cost = token_cost * _REJECTION_WEIGHT * (1 - 1 / len(forecasts))
         best_rate = (1 + _LEAST_GAIN) * tokens / cost
+        accepted = 0.0
         for count, (gain, _) in enumerate(offers, start=1):
-            tokens += gain
-            total_cost = cost + row_cost * room.added_rows(count)
-            if tokens / total_cost > best_rate:
-                best_rate = tokens / total_cost
-                best = _Option(tokens, total_cost, [index for _, index in offers[:count]])
+            accepted += gain
+            added = room.added_rows(count) * (1 + depth)
+            total_cost = cost + token_cost * added + rejection_cost * max(added - accepted, 0)
+            if (tokens + accepted) / total_cost > best_rate:
+                best_rate = (tokens + accepted) / total_cost
+                best = _Option(tokens + accepted, total_cost, [index for _, index in offers[:count]])
         return best
 
 

@@ -41,6 +41,8 @@ def _read_file(path: Path) -> Material:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as cause:
         raise ConfigError(f"cannot read {path} as UTF-8 text: {cause}") from None
+    if "\0" in text:
+        raise ConfigError(f"{path} has NUL bytes, as UTF-16 and binary files do; save it as UTF-8 text")
     if path.suffix.lower() not in _JSON_LINES:
         return Material(passages=list(_passages_of(text)))
     if _OTHER_JSON.match(text):

@@ -11,6 +11,7 @@ from npu_runtime.config import SpeculativeConfig
 from npu_runtime.speculation.acceptance import AcceptanceRates, Source, category
 from npu_runtime.speculation.ngram import NgramProposer
 from npu_runtime.speculation.policy import DepthPolicy, Forecast, Room
+from npu_runtime.speculation.search_pauses import SearchPauses
 from npu_runtime.speculation.suffix import SuffixProposer
 
 DEPTHS = [0, 1, 2, 3, 5, 7, 11]
@@ -152,3 +153,44 @@ def test_a_sequence_that_copies_goes_deep_alone():
 
 def test_further_rows_that_cost_more_than_they_gain_become_rare():
     assert serve_one_that_copies(0.3)[1][5] < 500
+
+
+@pytest.mark.parametrize(("chance", "is_taken"), [(0.7, False), (1, True)])
+def test_further_rows_that_cost_nearly_a_token_each_are_taken_only_if_they_are_sure(chance, is_taken):
+    policy = DepthPolicy()
+    policy.record_time(16, 0, 1)
+    policy.record_time(16, 1, 1.5)
+    forecasts = [Forecast([chance] * 11, 11, may_extend=True)] + [Forecast([], 0)] * 15
+    assert any(policy.share_rows(0, Room(16, 20, 11), forecasts)) == is_taken
+
+
+def test_a_batch_that_drains_does_not_try_drafts_that_were_too_slow_when_it_was_larger():
+    policy = DepthPolicy()
+    for sequences, depth, seconds in ((16, 0, 1), (16, 1, 1.7), (12, 0, 0.8), (1, 0, 0.5)):
+        policy.record_time(sequences, depth, seconds)
+
+    def depth_of(size):
+        return policy.choose(dict.fromkeys(DEPTHS, Room(size)), [Forecast([0.3], 1)] * size, is_timed=False)
+
+    assert (depth_of(12), depth_of(1)) == (0, 1)
+
+
+def searches_in(steps, pauses, sequences):
+    searches = 0
+    for _ in range(steps):
+        if not pauses.skips_step():
+            searches += 1
+            pauses.note_no_drafts(sequences)
+    return searches
+
+
+def test_the_search_pauses_while_drafts_fail_and_returns_with_the_first_that_is_accepted():
+    pauses = SearchPauses()
+    assert searches_in(16, pauses, 1) == 16
+    searches_in(5000, pauses, 1)
+    assert searches_in(160, pauses, 1) == 10
+    while pauses.skips_step():
+        pass
+    pauses.note_accepted_draft()
+    assert searches_in(16, pauses, 1) == 16
+    assert searches_in(10, SearchPauses(), 16) == 2

@@ -226,6 +226,7 @@ def test_joined_logs_with_empty_entries_are_read(tmp_path):
         (b" \n", "holds no text"),
         (b'{"prompt": ""}\n{"text": " "}', "holds no text"),
         (b"\xff", "as UTF-8 text"),
+        ('{"prompt": "a"}'.encode("utf-16-le"), "NUL bytes, as UTF-16"),
         (b'[\r\n  {"prompt": "a"}\r\n]', "one whole object on each line"),
         (b'{\n  "prompt": "a"\n}', "one whole object on each line"),
         (b'{"text": "a"}\n{"text": ', "line 2 of .* is not valid JSON"),

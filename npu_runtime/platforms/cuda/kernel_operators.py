@@ -63,8 +63,7 @@ class KernelOperators(CudaOperators):
 
     @cached_property
     def chip(self) -> Chip:
-        properties = torch.cuda.get_device_properties(self.device)
-        return Chip(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+        return Chip.of(self.device.index)
 
     def pack_linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
         plain = super().pack_linear(weight, bias)

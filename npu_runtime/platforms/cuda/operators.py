@@ -45,7 +45,7 @@ class CudaOperators(TorchOperators):
         "packed_attention": ("scaled_dot_product_attention",),
         "experts": ("grouped_mm",),
     }
-    shared_layouts = (
+    shared_layouts: ClassVar[tuple[frozenset[str], ...]] = (
         frozenset(
             {"paged_attention", "latent_attention", "sparse_attention", "packed_attention", "dense_attention"}
         ),

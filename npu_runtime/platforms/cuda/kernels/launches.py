@@ -16,6 +16,11 @@ class Chip(NamedTuple):
     processors: int  # streaming multiprocessors
     shared_bytes: int  # the most shared memory that one program may take
 
+    @classmethod
+    def of(cls, device_index: int) -> "Chip":
+        properties = triton.runtime.driver.active.utils.get_device_properties(device_index)
+        return cls(properties["multiprocessor_count"], properties["max_shared_mem"])
+
     def stages(self, stage_bytes: int, other_bytes: int, most: int) -> int:
         """How many turns of a loop can have their loads in shared memory at one time."""
         return min(max((self.shared_bytes - other_bytes) // stage_bytes, 1), most)
