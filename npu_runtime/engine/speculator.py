@@ -86,13 +86,12 @@ class Speculator:
         proposals = [self._propose(each, unappended.get(each, ()), masks) for each in sequences]
         # Without drafts the policy is skipped. Its code is slow after a step has emptied the CPU's caches.
         if not (sequences and (self._limits.head_guesses or any(each.chances for each in proposals))):
-            if self._policy:
-                self._pauses.note_no_drafts(len(sequences))
+            self._pause_search(len(sequences))
             return None
         further_rows = self._choose_depths(batches, sequences, proposals)
         plan = DraftPlan(batches, self.depth, proposals, further_rows)
         if not plan.most_drafts:
-            self._pauses.note_no_drafts(len(sequences))
+            self._pause_search(len(sequences))
         return plan
 
     def collect(self, plan: DraftPlan | None, samples: list[Samples]) -> list[Samples]:
@@ -128,6 +127,10 @@ class Speculator:
             self._chooser.learn(proposal, own, verified)
             if len(own) > 1:
                 self._pauses.note_accepted_draft()
+
+    def _pause_search(self, sequences: int) -> None:
+        if self._policy and sequences and (steps := self._pauses.pause(sequences)):
+            self._policy.record_pause(sequences, steps)
 
     def _propose(self, sequence: Sequence, unappended: abc.Sequence[int], masks: set[int]) -> Proposal:
         def look_up(drafts: abc.Sequence[int], depth: int) -> Suggestion:

@@ -97,8 +97,9 @@ def release_pages(part: Tensor) -> None:
 
 def reuse_freed_memory() -> None:
     """For a process of large temporary tensors, whose pages glibc would otherwise map anew each time."""
-    _LIBC.mallopt(_M_MMAP_THRESHOLD, _MOST_REUSED_BYTES)
-    _LIBC.mallopt(_M_TRIM_THRESHOLD, _MOST_REUSED_BYTES)
+    # glibc before 2.35 refuses this size, and the second option alone would make things worse.
+    if _LIBC.mallopt(_M_MMAP_THRESHOLD, _MOST_REUSED_BYTES):
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, _MOST_REUSED_BYTES)
 
 
 def _cgroup_numbers(*names: str) -> list[int]:

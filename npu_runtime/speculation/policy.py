@@ -107,8 +107,11 @@ class _Costs:
             error = (_update_estimate(expected, seconds / self._scale) - expected) / tokens
             self._surcharge = max(self._surcharge + error, 0)
 
+    def fade(self, steps: int) -> None:
+        self._surcharge *= _FADING**steps
+
     def record(self, depth: int, seconds: float) -> None:
-        self._surcharge *= _FADING
+        self.fade(1)
         self._scale = self._scale or seconds
         if depth not in self.ratios:
             # A first run may be slow from cold caches, so it counts as at most one plain step per token.
@@ -197,6 +200,11 @@ class DepthPolicy:
         else:
             self._costs_of(sequences).record(depth, seconds)
 
+    def record_pause(self, sequences: int, steps: int) -> None:
+        """Steps that skip the search count too, or a wrong estimate would last many times as long."""
+        self._credit = min(self._credit + steps * _PROBING_SHARE, _MOST_CREDIT)
+        self._costs_of(sequences).fade(steps)
+
     def _costs_of(self, sequences: int) -> _Costs:
         return self._costs[_bucket_of(sequences)]
 
@@ -226,7 +234,8 @@ class DepthPolicy:
         for count, (gain, _) in enumerate(offers, start=1):
             accepted += gain
             added = room.added_rows(count) * (1 + depth)
-            total_cost = cost + token_cost * added + rejection_cost * max(added - accepted, 0)
+            rejected = count * (1 + depth) - accepted
+            total_cost = cost + token_cost * added + rejection_cost * rejected
             if (tokens + accepted) / total_cost > best_rate:
                 best_rate = (tokens + accepted) / total_cost
                 best = _Option(tokens + accepted, total_cost, [index for _, index in offers[:count]])

@@ -18,15 +18,17 @@ class SearchPauses:
         self._steps_to_skip -= skips
         return skips
 
-    def note_no_drafts(self, sequences: int) -> None:
-        """After a search for this many sequences whose step runs without drafts."""
+    def pause(self, sequences: int) -> int:
+        """After a search for this many sequences that led to no drafts. Returns the steps to skip."""
         most_searches = _LONGEST_PAUSE * _SEARCHES_PER_SKIPPED_STEP
         self._fruitless_searches = min(self._fruitless_searches + sequences, most_searches)
         for_size = sequences // _SEQUENCES_PER_SKIPPED_STEP
         for_failures = self._fruitless_searches // _SEARCHES_PER_SKIPPED_STEP
         self._steps_to_skip = min(max(for_size, for_failures), _LONGEST_PAUSE)
+        return self._steps_to_skip
 
     def note_accepted_draft(self) -> None:
+        self._steps_to_skip = 0
         self._fruitless_searches = 0
 
     def note_finished_request(self) -> None:

@@ -135,3 +135,13 @@ def test_a_draw_takes_the_token_at_which_the_running_probability_passes_the_numb
     running = probabilities.cumsum(1).gather(1, tokens)[:, 0]
     assert (own > 0).all()
     assert ((running - own - 1e-6 <= uniform) & (uniform <= running + 1e-6)).all()
+
+
+def test_an_int8_cache_keeps_a_nan(start):
+    ops = start(HALF).ops
+    cache = ops.allocate_kv(CacheShape(1, BLOCK_SIZE, 2, 40, int8=True))
+    key, value = ops.place(randoms(2, 1, 2, 40))
+    key[0, 1, 7] = torch.nan
+    ops.write_kv(key, value, cache, integers(ops, [0]))
+    keys, _ = ops.read_kv(cache, integers(ops, [[0]]))
+    assert keys[0, 0].isnan().any(1).tolist() == [False, True]

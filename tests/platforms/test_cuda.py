@@ -209,3 +209,9 @@ def test_a_stated_length_that_fits_only_without_piecewise_graphs_still_starts(lo
     assert runner.graphs
     assert not runner.piecewise_graphs
     assert "prefills run eagerly" in caplog.text
+
+
+def test_an_old_gpu_runs_without_the_kernels_and_says_why(gpu, monkeypatch, caplog):
+    monkeypatch.setattr(gpu.runtime, "get_device_capability", lambda device: (7, 5))
+    assert not CudaDevice(gpu.runtime, gpu.torch_device).runs_kernels
+    assert "the kernels need compute capability 8.0 or later" in caplog.text

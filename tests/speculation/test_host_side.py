@@ -180,7 +180,7 @@ def searches_in(steps, pauses, sequences):
     for _ in range(steps):
         if not pauses.skips_step():
             searches += 1
-            pauses.note_no_drafts(sequences)
+            pauses.pause(sequences)
     return searches
 
 
@@ -189,8 +189,16 @@ def test_the_search_pauses_while_drafts_fail_and_returns_with_the_first_that_is_
     assert searches_in(16, pauses, 1) == 16
     searches_in(5000, pauses, 1)
     assert searches_in(160, pauses, 1) == 10
-    while pauses.skips_step():
-        pass
     pauses.note_accepted_draft()
     assert searches_in(16, pauses, 1) == 16
     assert searches_in(10, SearchPauses(), 16) == 2
+
+
+def test_a_pause_earns_probes_as_its_steps_would():
+    policy = DepthPolicy()
+    policy.record_time(1, 0, 1)
+    policy.record_time(1, 1, 2)
+    step = (dict.fromkeys(DEPTHS, Room(1)), [Forecast([0.5], 1)])
+    assert policy.choose(*step) == 0
+    policy.record_pause(1, 120)
+    assert policy.choose(*step) == 1

@@ -2,7 +2,9 @@
 
 import logging
 import os
+from functools import cached_property
 from importlib import metadata
+from subprocess import CalledProcessError
 from typing import Any
 
 import torch
@@ -27,11 +29,12 @@ _LEAST_CAPABILITY = (8, 0)
 class CudaDevice(Device):
     collective_backend = "nccl"
 
-    @property
+    @cached_property
     def runs_kernels(self) -> bool:
-        compilers = (each.version.split(".")[:2] for each in metadata.distributions(name="triton"))
-        has_compiler = tuple(map(int, next(compilers, ()))) >= _LEAST_COMPILER
-        return has_compiler and self.runtime.get_device_capability(self.torch_device) >= _LEAST_CAPABILITY
+        obstacle = self._find_obstacle_to_kernels()
+        if obstacle:
+            logger.warning("the GPU runs PyTorch's slower operators, since the kernels need %s", obstacle)
+        return not obstacle
 
     @property
     def has_grouped_mm(self) -> bool:
@@ -43,6 +46,21 @@ class CudaDevice(Device):
 
     def new_graph(self) -> Any:
         return self.runtime.CUDAGraph()
+
+    def _find_obstacle_to_kernels(self) -> str:
+        if self.runtime.get_device_capability(self.torch_device) < _LEAST_CAPABILITY:
+            return "compute capability {}.{} or later".format(*_LEAST_CAPABILITY)
+        versions = (each.version.split(".")[:2] for each in metadata.distributions(name="triton"))
+        if tuple(map(int, next(versions, ()))) < _LEAST_COMPILER:
+            return "the package triton {}.{} or later".format(*_LEAST_COMPILER)
+        from npu_runtime.platforms.cuda.kernels.launches import Chip
+
+        try:
+            # That package builds its link to the driver at the first use.
+            Chip.of(self.torch_device.index)
+        except (RuntimeError, OSError, CalledProcessError) as cause:
+            return f"a C compiler and Python's headers: {cause}"
+        return ""
 
 
 class CudaTraits(AcceleratorTraits):
@@ -80,12 +98,4 @@ def start_cuda(config: EngineConfig, model: ModelShape) -> CudaPlatform:
     if config.world_size > 1:
         # Only clean up after a failed collective: rank 0 must live to answer UNAVAILABLE.
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
-    device = CudaDevice(torch.cuda, torch.device("cuda", index))
-    if not device.runs_kernels:
-        logger.warning(
-            "the GPU runs PyTorch's operators, which are several times slower than the kernels; "
-            "those need compute capability %d.%d and the package triton %d.%d, or later ones",
-            *_LEAST_CAPABILITY,
-            *_LEAST_COMPILER,
-        )
-    return CudaPlatform(config, model, device)
+    return CudaPlatform(config, model, CudaDevice(torch.cuda, torch.device("cuda", index)))

@@ -67,6 +67,7 @@ def _dequantise(tile: tl.tensor, scales: tl.tensor, is_used: tl.tensor, dtype: t
         "first_token",
         "window",
         "splits",
+        "kv_heads",
     ]
 )
 def _attend(
@@ -94,7 +95,7 @@ def _attend(
     window: tl.tensor,
     splits: tl.tensor,
     scale: tl.tensor,
-    kv_heads: tl.constexpr,
+    kv_heads: tl.tensor,
     group: tl.constexpr,
     size: tl.constexpr,
     padded_size: tl.constexpr,

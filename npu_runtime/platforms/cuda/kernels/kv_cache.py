@@ -27,7 +27,8 @@ def _store_heads(
     stored = tl.load(x + head * head_stride + column, inside, 0)
     if scales is not None:
         wide = stored.to(tl.float32)
-        scale = tl.max(tl.abs(wide), 1)[:, None] / 127
+        # A maximum ignores NaN, which must reach the scale. A sum keeps it.
+        scale = (tl.max(tl.abs(wide), 1) / 127 + tl.sum(wide * 0, 1))[:, None]
         tl.store(
             scales + (slot // block_size * heads + head) * block_size + slot % block_size, scale, head < heads
         )

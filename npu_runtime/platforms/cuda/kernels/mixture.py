@@ -194,8 +194,10 @@ def _group_choices(ids: Tensor, experts: Experts) -> Groups:
     choices = ids.numel()
     held = len(experts.held)
     count = min(choices, held)
+    # After an all-to-all, each row has one choice, which is a held expert.
+    reached = held if choices == tokens else experts.total
     # Popular experts get more than an even share.
-    usual_count = min(triton.cdiv(2 * choices, experts.total), tokens)
+    usual_count = min(triton.cdiv(2 * choices, reached), tokens)
     groups = Groups(ids.new_empty(count), ids.new_empty(count), ids.new_empty((count, tokens)), usual_count)
     _group[(count,)](ids, *groups[:3], choices, tokens, experts.held.start, held, _CHOICE_TILE)
     return groups
