@@ -21,11 +21,17 @@ _LEAST_PROBE_COST = 0.1
 _MOST_CREDIT = 2
 # A further row that is expected to gain fewer tokens than this is not considered.
 _LEAST_ROW_GAIN = 0.2
+# Every sequence of a batch pays for a depth, but the slowest gains less than the mean. So the time that a
+# depth adds is charged this share more.
+_BATCH_CAUTION = 0.3
 # A rejected token in a further row delays all the other sequences, and a batch that is awaited as a whole
 # never wins that time back. So its time is charged this many times more.
 _REJECTION_WEIGHT = 2
 # What further rows have cost beyond the estimate fades by this factor in each step, so they are tried again.
 _FADING = 0.99
+# An untried depth's drafts are guessed at most this share of a plain step cheaper than the measured ones.
+# Where drafts are dear, arithmetic bounds the step, and further ones are no cheaper.
+_MOST_DISCOUNT = 0.1
 # Similar batch sizes share their measurements.
 _BUCKETS_PER_DOUBLING = 3
 
@@ -127,7 +133,7 @@ class _Costs:
     def estimates(self, rooms: Mapping[int, Room], least_draft_share: float) -> dict[int, float]:
         """The relative cost of each depth, up to and including the first that has never run.
 
-        That one gets an optimistic guess, so that it is tried: half the measured cost for each further draft.
+        That one gets an optimistic guess, so that it is tried: down to half the measured cost of a draft.
         Where no draft has been measured, each adds `least_draft_share`.
         """
         depths = list(rooms)
@@ -143,7 +149,10 @@ class _Costs:
         costs[0] = min(costs)
         if len(measured) < len(depths):
             deepest = measured[-1]
-            per_draft = (costs[-1] - costs[0]) / deepest / 2 if deepest else costs[0] * least_draft_share
+            per_draft = costs[0] * least_draft_share
+            if deepest:
+                per_draft = (costs[-1] - costs[0]) / deepest
+                per_draft -= min(per_draft / 2, costs[0] * _MOST_DISCOUNT)
             costs.append(costs[-1] + per_draft * (depths[len(measured)] - deepest))
         return dict(zip(depths, costs, strict=False))
 
@@ -165,7 +174,11 @@ class DepthPolicy:
         least_draft_share = self._least_draft_share(len(forecasts)) if measured.draft_share is None else 0
         costs = measured.estimates(rooms, least_draft_share)
         options = {depth: self._option(depth, rooms[depth], forecasts, cost) for depth, cost in costs.items()}
-        rates = {depth: (each.tokens + bonus * (depth > 0)) / each.cost for depth, each in options.items()}
+        caution = _BATCH_CAUTION * (1 - 1 / len(forecasts))
+        rates = {
+            depth: (each.tokens + bonus * (depth > 0)) / (each.cost + caution * (costs[depth] - costs[0]))
+            for depth, each in options.items()
+        }
         margin = _LEAST_GAIN * rates[0]
         best = max(rates, key=lambda depth: rates[depth] - (margin if depth else 0))
         if not is_timed:

@@ -191,7 +191,7 @@ def test_the_search_pauses_while_drafts_fail_and_returns_with_the_first_that_is_
     assert searches_in(160, pauses, 1) == 10
     pauses.note_accepted_draft()
     assert searches_in(16, pauses, 1) == 16
-    assert searches_in(10, SearchPauses(), 16) == 2
+    assert searches_in(18, SearchPauses(), 16) == 2
 
 
 def test_a_pause_earns_probes_as_its_steps_would():
@@ -202,3 +202,12 @@ def test_a_pause_earns_probes_as_its_steps_would():
     assert policy.choose(*step) == 0
     policy.record_pause(1, 120)
     assert policy.choose(*step) == 1
+
+
+@pytest.mark.parametrize(("sequences", "depth"), [(1, 1), (16, 0)])
+def test_a_batch_passes_over_a_narrow_gain_that_a_lone_sequence_takes(sequences, depth):
+    policy = DepthPolicy()
+    policy.record_time(sequences, 0, 1)
+    policy.record_time(sequences, 1, 1.5)
+    rooms = dict.fromkeys((0, 1), Room(sequences))
+    assert policy.choose(rooms, [Forecast([0.65], 0)] * sequences, is_timed=False) == depth
