@@ -20,16 +20,16 @@ def start():
     from npu_runtime.platforms.cuda.kernel_operators import KernelOperators
     from npu_runtime.platforms.cuda.kernels.launches import Chip
 
-    def start(model):
-        config = EngineConfig(model="unused", dtype=str(model.dtype).removeprefix("torch."))
+    def start(model, config=None):
+        config = config or EngineConfig(model="unused")
         if torch.cuda.is_available():
             platform = start_cuda(config, model)
             assert isinstance(platform.ops, KernelOperators)
             return platform
-        if model.dtype == torch.bfloat16:
-            pytest.skip("the interpreter cannot compute in bfloat16")
         platform = ReferencePlatform(config, model)
-        platform.ops = KernelOperators(torch.device("cpu"), model.dtype)
+        if platform.traits.dtype == torch.bfloat16:
+            pytest.skip("the interpreter cannot compute in bfloat16")
+        platform.ops = KernelOperators(torch.device("cpu"), platform.traits.dtype)
         # Few processors make few splits, which keeps the interpreter quick.
         platform.ops.chip = Chip(processors=6, shared_bytes=99 << 10)
         return platform

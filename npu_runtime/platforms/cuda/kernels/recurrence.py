@@ -168,10 +168,10 @@ def _delta_rule(
         state += (strength * (values - tl.sum(state * keys, 1)))[:, None] * keys
         recalled = tl.sum(state * queries, 1) * key_size**-0.5
         tl.store(out + (token * heads + head) * value_size + row, recalled, is_row)
-        if may_have_drafts:
-            target = tl.load(row_slots + token, has_drafts, 0).to(tl.int64)
-            tl.store(own + target * slot_size, state, inside & has_drafts)
-    tl.store(own + slot * slot_size, state, inside & (begin >= verified_tokens))
+        if may_have_drafts and has_drafts:
+            tl.store(own + tl.load(row_slots + token).to(tl.int64) * slot_size, state, inside)
+    if begin >= verified_tokens:
+        tl.store(own + slot * slot_size, state, inside)
 
 
 def gated_delta_rule(heads: DeltaHeads, decay: Decay, matrices: Tensor, step: Step) -> Tensor:
