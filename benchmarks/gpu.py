@@ -3,6 +3,7 @@
 import argparse
 import json
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -22,6 +23,8 @@ from npu_runtime.platforms.registry import PLATFORMS
 _STREAMS = 64
 _LONGEST = 4352
 _CACHE_BLOCKS = 3000
+# `transformers` may capture its graph anew for each call's cache.
+_UNTIMED_STEPS = 4
 _TOP_P = {"temperature": 0.7, "top_p": 0.9}
 
 
@@ -102,10 +105,11 @@ class Transformers:
 
     def seconds(self, work: Work, prompts: Rows) -> float:
         steps = work.case.decode_steps
+        first = _UNTIMED_STEPS if steps else 0
         token_times: list[float] = []
 
         def note_time(token_ids: torch.Tensor, scores: object) -> torch.Tensor:
-            if len(token_times) in (0, steps):
+            if len(token_times) in (first, first + steps):
                 torch.cuda.synchronize()
             token_times.append(time.perf_counter())
             return token_ids.new_zeros(len(token_ids), dtype=torch.bool)
@@ -115,13 +119,13 @@ class Transformers:
         self._model.generate(
             token_ids,
             attention_mask=torch.ones_like(token_ids),
-            max_new_tokens=1 + steps,
+            max_new_tokens=1 + first + steps,
             eos_token_id=None,
             cache_implementation="static" if steps else None,
             stopping_criteria=StoppingCriteriaList([note_time]),
             **({"do_sample": True, "top_k": 0, **_TOP_P} if work.is_sampled else {}),
         )
-        return token_times[steps] - (token_times[0] if steps else started)
+        return token_times[-1] - (token_times[first] if steps else started)
 
 
 def write_random_model(config_file: Path, layers: int | None, folder: Path) -> Any:
@@ -197,6 +201,7 @@ def main() -> None:
             paired_ratio(rates["ours"], rates[name]) if name in rates else "-" for name in arguments.against
         ]
         rows.append([work.case.name, f"{statistics.median(rates['ours']):.0f}", *ratios])
+        print(*rows[-1], sep=", ", file=sys.stderr)
     print(markdown_table(["Work", "Tokens/s", *(f"Over {name}" for name in arguments.against)], rows))
     bandwidth = copy_bandwidth()
     limit = bandwidth / ModelWork(ours.engine.runner.model).token_bytes()

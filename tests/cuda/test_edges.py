@@ -58,14 +58,14 @@ def attend(ops, query_lens, context_lens, window):
 @pytest.mark.parametrize("window", [0, 300])
 @pytest.mark.parametrize(
     ("query_lens", "context_lens"),
-    [((1,), (1500,)), ((4, 4), (4, 1027)), ((1, 1, 45), (129, 700, 900)), ((150, 2, 17), (150, 513, 400))],
+    [((1,), (1500,)), ((4, 4), (4, 1027)), ((1, 1, 45), (129, 700, 2100)), ((150, 2, 17), (150, 513, 400))],
 )
 def test_attention_over_split_contexts_reads_only_what_it_may_see(start, query_lens, context_lens, window):
     ours, expected = (attend(ops, query_lens, context_lens, window) for ops in (start(HALF).ops, REFERENCE))
     assert largest_error(ours, expected) <= TOLERANCES[HALF.dtype]
 
 
-@pytest.mark.parametrize("rows", [17, 65, 300])
+@pytest.mark.parametrize("rows", [17, 65, 600])
 @pytest.mark.parametrize("quantise", [quantise_int8, quantise_int4])
 def test_quantised_weights_with_many_rows(start, quantise, rows):
     matrix = quantise(randoms(150, 256) / 16)

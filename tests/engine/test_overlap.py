@@ -89,7 +89,7 @@ def test_random_traffic_that_runs_ahead_gives_each_request_its_own_answer(
     if speculation:
         source = random.Random(seed)
         monkeypatch.setattr(llm._engine.speculator._policy, "choose", lambda *_: source.choice([0, 0, 2]))
-        monkeypatch.setattr("npu_runtime.engine.speculator._SEQUENCES_PER_SKIPPED_STEP", 1)
+        monkeypatch.setattr("npu_runtime.speculation.search_pauses._SEQUENCES_PER_SKIPPED_STEP", 1)
     served, ran_ahead = serve(llm._engine, seed)
     assert min(ran_ahead, llm.stats.preemptions) > 0
     alone = load(variant, max_num_seqs=1, enable_prefix_caching=False, max_model_len=160)

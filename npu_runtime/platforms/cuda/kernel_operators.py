@@ -165,5 +165,6 @@ def _cached_context(cache: KvCache, step: Step) -> attention.Context:
         cache.key_scales,
         cache.value_scales,
         step.window,
+        step.host_context_lens,
         is_latent=bool(cache.shape.rope_size),
     )

@@ -18,11 +18,16 @@ from npu_runtime.platforms.cuda.kernels.launches import LEAST_TILE, Chip, Stretc
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _MOST_SPLITS = 32
-_PROGRAMS_PER_PROCESSOR = 4
+_PROGRAMS_PER_PROCESSOR = 2
 # A shorter split would cost more to merge than it saves.
 _LEAST_SPLIT_KEYS = tl.constexpr(128)
+# The many rows of a prefill take longer to merge.
+_LEAST_PREFILL_SPLIT_KEYS = 1024
 _KEY_TILE_BYTES = 16 << 10
 _QUERY_TILE_BYTES = 32 << 10
+# Hopper has room for 64 rows and 64 keys of a latent cache, which its fastest instruction needs.
+_LARGE_SHARED_BYTES = 200 << 10
+_WIDEST_LATENT = 512
 
 
 class Context(NamedTuple):
@@ -39,6 +44,7 @@ class Context(NamedTuple):
     key_scales: Tensor | None = None
     value_scales: Tensor | None = None
     window: int = 0
+    host_lengths: tuple[int, ...] = ()
     is_causal: bool = True
     is_latent: bool = False
 
@@ -225,17 +231,35 @@ class _Tiles(NamedTuple):
 
 
 def _choose_tiles(chip: Chip, stretch: Stretch, query: Tensor, context: Context) -> _Tiles:
+    """These were the fastest on an H100."""
     size = padded(context.keys.shape[2])
     head_bytes = size * query.element_size()
+    group = query.shape[1] // context.keys.shape[1]
+    has_few_rows = stretch.is_short and stretch.longest * group <= 2 * LEAST_TILE
+    is_usual_latent = context.is_latent and size == _WIDEST_LATENT and context.keys.element_size() == 2
+    if is_usual_latent and chip.shared_bytes >= _LARGE_SHARED_BYTES:
+        return _Tiles(16, 32, warps=4, stages=3) if has_few_rows else _Tiles(64, 64, warps=8, stages=3)
     keys = min(max(_KEY_TILE_BYTES // head_bytes, LEAST_TILE), 64)
     rows = min(max(_QUERY_TILE_BYTES // head_bytes, LEAST_TILE), 128)
-    if stretch.is_short and stretch.longest * query.shape[1] // context.keys.shape[1] <= 2 * LEAST_TILE:
+    if has_few_rows:
         rows = LEAST_TILE
     elif query.dtype == torch.float32:
         # These products run without tensor cores, and hold their operands in registers.
         rows = min(rows, 2 * LEAST_TILE)
+    elif size == 128:
+        keys = 32
     stages = chip.stages(2 * keys * head_bytes, rows * head_bytes + _KEY_TILE_BYTES, most=3)
-    return _Tiles(rows, keys, 8 if rows * size >= 128 * 128 else 4, stages)
+    return _Tiles(rows, keys, 8 if size > 128 and rows > LEAST_TILE else 4, stages)
+
+
+def _count_splits(chip: Chip, stretch: Stretch, context: Context, programs: int) -> int:
+    """Only short sequences are in a graph, where the host's lengths must decide nothing."""
+    if context.block_table is None:
+        return 1
+    splits = min(chip.processors * _PROGRAMS_PER_PROCESSOR // (programs * stretch.sequences), _MOST_SPLITS)
+    if not stretch.is_short:
+        splits = min(splits, max(context.host_lengths[stretch.first_sequence :]) // _LEAST_PREFILL_SPLIT_KEYS)
+    return max(splits, 1)
 
 
 def attend(chip: Chip, query: Tensor, context: Context, scale: float, sinks: Tensor | None = None) -> Tensor:
@@ -262,10 +286,7 @@ def _launch(
     table = context.block_table
     tiles = _choose_tiles(chip, stretch, query, context)
     programs = triton.cdiv(stretch.longest * group, tiles.rows) * kv_heads
-    wanted_programs = chip.processors * (_PROGRAMS_PER_PROCESSOR if stretch.is_short else 1)
-    splits = (
-        1 if table is None else min(max(wanted_programs // (programs * stretch.sequences), 1), _MOST_SPLITS)
-    )
+    splits = _count_splits(chip, stretch, context, programs)
     parts = None
     part_logs = None
     if splits > 1:

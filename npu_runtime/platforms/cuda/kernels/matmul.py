@@ -152,24 +152,34 @@ def can_multiply(weight: PackedWeight) -> bool:
     return not isinstance(weight, Int4Stack) or weight.columns % (2 * LEAST_TILE) == 0
 
 
-def _choose_tiles(chip: Chip, x: Tensor, weight: PackedWeight, usual_rows: int, groups: int) -> _Tiles:
+def _fastest_tiles(weight: PackedWeight, rows: int, is_transposed: bool, is_wide: bool) -> _Tiles:
+    """On an H100, in 16 bits. A matrix is wide if its tiles of 64 outputs fill the chip."""
+    is_int4 = isinstance(weight, Int4Stack)
+    if rows > 512 and not (is_transposed or is_int4):
+        return _Tiles(256, 128, 64, warps=8, stages=4)
+    if rows > 64:
+        return _Tiles(128, 64 if is_int4 else 128, 64, warps=4, stages=3)
+    if is_transposed:
+        return _Tiles(16 if rows <= 16 else 64, 128, 64, warps=4, stages=4)
+    if rows > 16:
+        return _Tiles(64, 64, 64 if is_int4 else 128, warps=4, stages=4)
+    return _Tiles(16, 32 if is_wide else 16, 128 if is_int4 else 256, warps=2, stages=3)
+
+
+def _choose_tiles(chip: Chip, x: Tensor, weight: PackedWeight, rows: int, groups: Groups | None) -> _Tiles:
+    is_int4 = isinstance(weight, Int4Stack)
+    is_wide = weight.out_features * (len(groups.counts) if groups else 1) >= 64 * chip.processors
+    tiles = _fastest_tiles(weight, rows, groups is not None and not is_int4, is_wide)
     if x.dtype == torch.float32:
         # These products run without tensor cores, and hold their operands in registers.
-        rows, outputs, columns = 16, 32, 32
-    elif usual_rows <= 16:
-        is_wide = weight.out_features * groups >= 64 * chip.processors
-        rows, outputs, columns = 16, 64 if is_wide else 32, 256 // weight.data.element_size()
-    elif usual_rows <= 64:
-        rows, outputs, columns = 64, 64, 128 // weight.data.element_size()
-    else:
-        rows, outputs, columns = 128, 128, 64
-    input_bytes = rows * x.element_size()
+        tiles = _Tiles(16, 32, 32, warps=4, stages=4)
+    columns = tiles.columns
     if isinstance(weight, Int4Stack):
         columns = math.gcd(columns, weight.group_size, weight.columns // 2)
-        input_bytes *= 2
-    stage_bytes = columns * (outputs * weight.data.element_size() + input_bytes)
-    stages = chip.stages(stage_bytes, columns * outputs * x.element_size(), most=4)
-    return _Tiles(rows, outputs, columns, 8 if rows == 128 else 4, stages)
+    input_bytes = tiles.rows * x.element_size() * (2 if is_int4 else 1)
+    stage_bytes = columns * (tiles.outputs * weight.data.element_size() + input_bytes)
+    stages = chip.stages(stage_bytes, columns * tiles.outputs * x.element_size(), tiles.stages)
+    return tiles._replace(columns=columns, stages=stages)
 
 
 def multiply(
@@ -187,7 +197,7 @@ def multiply(
     stored = weight.data.mT if groups and not int4 else weight.data
     usual_rows = groups.usual_count if groups else len(x)
     num_groups = len(groups.counts) if groups else 1
-    tiles = _choose_tiles(chip, x, weight, usual_rows, num_groups)
+    tiles = _choose_tiles(chip, x, weight, usual_rows, groups)
     grid = (triton.cdiv(usual_rows, tiles.rows), triton.cdiv(weight.out_features, tiles.outputs), num_groups)
     _multiply[grid](
         x,
