@@ -178,7 +178,8 @@ class TestRunning:
     def test_a_dead_preparer_is_replaced_and_a_dead_gateway_ends_the_server(self, server):
         gateway, preparer = server.gateway_processes()
         preparer.kill()
-        wait_for(lambda: preparer.status() == psutil.STATUS_ZOMBIE)
+        # The main thread is a zombie first, and the parent learns of the death only after the last thread.
+        wait_for(lambda: preparer.status() == psutil.STATUS_ZOMBIE and preparer.num_threads() == 1)
         assert ask(server, "/tokenize", {"model": "llm", "prompt": "a"})[0] == 200
         others = server.descendants()
         gateway.kill()
