@@ -31,7 +31,7 @@ _TOP_P = {"temperature": 0.7, "top_p": 0.9}
 class Work(NamedTuple):
     case: Case
     is_sampled: bool = False
-    # `transformers` compiles for a minute for each shape of a decode step, so it runs only some of them.
+    # `transformers` compiles anew for each shape of a decode step, so it skips some cases.
     has_peer: bool = True
 
 
@@ -189,10 +189,10 @@ def main() -> None:
         for other in arguments.against:
             if other == "transformers":
                 contenders[other] = Transformers(model)
+            elif other == "pytorch":
+                contenders[other] = Ours(folder, "pytorch")
             else:
-                contenders[other] = (
-                    Ours(folder, other) if other == "pytorch" else Ours(folder, "cuda", int(other[3:]))
-                )
+                contenders[other] = Ours(folder, "cuda", bits=int(other.removeprefix("int")))
 
     rows = []
     for work in WORKS:

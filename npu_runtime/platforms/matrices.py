@@ -13,7 +13,7 @@ from npu_runtime.platforms.operands import Int4Matrix, Int8Matrix, Matrix, Mxfp4
 _SLAB_ELEMENTS = 1 << 18
 SYMMETRIC_ZERO_POINT = 8
 # The exponents of float16 and of MXFP4 have the biases 15 and 1.
-_MXFP4_OVER_FLOAT16 = 2.0**14
+MXFP4_OVER_FLOAT16 = 2.0**14
 
 
 def dequantise(values: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -95,7 +95,7 @@ def _widen_mxfp4(codes: Tensor, scales: Tensor, group_size: int) -> Tensor:
     columns = codes.shape[1]
     bits = F.pad(codes, (0, -columns % group_size)).short().bitwise_left_shift_(12).bitwise_right_shift_(3)
     # The right shift has spread the sign over the first three bits of the exponent.
-    values = bits.bitwise_and_(~0x7000).view(torch.float16).float().mul_(_MXFP4_OVER_FLOAT16)
+    values = bits.bitwise_and_(~0x7000).view(torch.float16).float().mul_(MXFP4_OVER_FLOAT16)
     widened: Tensor = values.unflatten(1, (-1, group_size)).mul_(scales[..., None])
     return widened.flatten(1)[:, :columns]
 

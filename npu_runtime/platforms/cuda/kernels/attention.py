@@ -84,8 +84,8 @@ def _attend(
     value_scales: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
-    parts: tl.tensor,
-    part_logs: tl.tensor,
+    split_outputs: tl.tensor,
+    split_log_sums: tl.tensor,
     query_ends: tl.tensor,
     lengths: tl.tensor,
     table: tl.tensor,
@@ -191,21 +191,23 @@ def _attend(
     total = tl.where(has_keys, total, 1.0)
     column = tl.arange(0, padded_size)[None, :]
     means = sums / total[:, None]
-    if parts is None:
+    if split_outputs is None:
         place = token * (kv_heads * group) + head
         tl.store(out + place[:, None] * size + column, means, is_real[:, None] & (column < size))
     else:
         place = ((token - first_token) * (kv_heads * group) + head) * splits + split
-        tl.store(part_logs + place, peak + tl.log2(total), is_real)
+        tl.store(split_log_sums + place, peak + tl.log2(total), is_real)
         tl.store(
-            parts + place[:, None] * size + column, means, (is_real & has_keys)[:, None] & (column < size)
+            split_outputs + place[:, None] * size + column,
+            means,
+            (is_real & has_keys)[:, None] & (column < size),
         )
 
 
 @triton.jit(do_not_specialize=["first_row", "splits"])
 def _merge(
-    parts: tl.tensor,
-    part_logs: tl.tensor,
+    split_outputs: tl.tensor,
+    split_log_sums: tl.tensor,
     out: tl.tensor,
     first_row: tl.tensor,
     splits: tl.tensor,
@@ -215,8 +217,8 @@ def _merge(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     split = tl.arange(0, most_splits)
-    logs = tl.load(part_logs + row * splits + split, split < splits, -math.inf)
-    means = _load_tile(parts + (row * splits + split) * size, logs != -math.inf, size, padded_size)
+    logs = tl.load(split_log_sums + row * splits + split, split < splits, -math.inf)
+    means = _load_tile(split_outputs + (row * splits + split) * size, logs != -math.inf, size, padded_size)
     weights = tl.exp2(logs - tl.max(logs))
     column = tl.arange(0, padded_size)
     merged = tl.sum(means * weights[:, None], 0) / tl.sum(weights)
@@ -231,7 +233,7 @@ class _Tiles(NamedTuple):
 
 
 def _choose_tiles(chip: Chip, stretch: Stretch, query: Tensor, context: Context) -> _Tiles:
-    """These were the fastest on an H100."""
+    """The tiles for heads of 128 and latents of 512 in 16 bits come from a sweep on an H100."""
     size = padded(context.keys.shape[2])
     head_bytes = size * query.element_size()
     group = query.shape[1] // context.keys.shape[1]
@@ -253,7 +255,7 @@ def _choose_tiles(chip: Chip, stretch: Stretch, query: Tensor, context: Context)
 
 
 def _count_splits(chip: Chip, stretch: Stretch, context: Context, programs: int) -> int:
-    """Only short sequences are in a graph, where the host's lengths must decide nothing."""
+    """A graph fixes this count. Short sequences may be in a graph, so their count ignores the contexts."""
     if context.block_table is None:
         return 1
     splits = min(chip.processors * _PROGRAMS_PER_PROCESSOR // (programs * stretch.sequences), _MOST_SPLITS)
@@ -287,11 +289,11 @@ def _launch(
     tiles = _choose_tiles(chip, stretch, query, context)
     programs = triton.cdiv(stretch.longest * group, tiles.rows) * kv_heads
     splits = _count_splits(chip, stretch, context, programs)
-    parts = None
-    part_logs = None
+    split_outputs = None
+    split_log_sums = None
     if splits > 1:
-        part_logs = query.new_empty(stretch.tokens * heads * splits, dtype=torch.float32)
-        parts = part_logs.new_empty((len(part_logs), size))
+        split_log_sums = query.new_empty(stretch.tokens * heads * splits, dtype=torch.float32)
+        split_outputs = split_log_sums.new_empty((len(split_log_sums), size))
     _attend[programs * splits, stretch.sequences](
         query,
         context.keys,
@@ -300,8 +302,8 @@ def _launch(
         context.value_scales,
         sinks,
         out,
-        parts,
-        part_logs,
+        split_outputs,
+        split_log_sums,
         context.query_ends,
         context.lengths,
         table,
@@ -330,5 +332,5 @@ def _launch(
     if splits > 1:
         first_row = stretch.first_token * heads
         _merge[(stretch.tokens * heads,)](
-            parts, part_logs, out, first_row, splits, size, padded(size), _MOST_SPLITS
+            split_outputs, split_log_sums, out, first_row, splits, size, padded(size), _MOST_SPLITS
         )

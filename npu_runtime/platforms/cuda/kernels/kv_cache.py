@@ -4,9 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from npu_runtime.platforms.cuda.kernels.launches import heads_in_tile
 from npu_runtime.platforms.operands import KvCache
-
-_TILE = 1024
 
 
 @triton.jit
@@ -72,7 +71,7 @@ def write(key: Tensor, value: Tensor, cache: KvCache, slots: Tensor) -> None:
     tokens, heads, key_size = key.shape
     value_size = value.shape[2]
     padded_size = triton.next_power_of_2(max(key_size, value_size))
-    head_tile = min(max(_TILE // padded_size, 1), triton.next_power_of_2(heads))
+    head_tile = heads_in_tile(heads, padded_size)
     _write[tokens, triton.cdiv(heads, head_tile)](
         key,
         value,

@@ -10,6 +10,8 @@ from npu_runtime.config import MAX_DEPTH
 
 # The tensor cores multiply no smaller tile.
 LEAST_TILE = 16
+# A program of an elementwise kernel takes about this many numbers, unless a norm needs a longer row.
+ELEMENTWISE_TILE = 1024
 
 
 class Chip(NamedTuple):
@@ -44,7 +46,8 @@ class Stretch(NamedTuple):
 def stretches(query_ends: tuple[int, ...]) -> tuple[Stretch, ...]:
     """The short sequences at the start of a step, which are usually decoding, and then the others.
 
-    A launch has programs for its longest sequence in every row, so a chunk would make many idle ones.
+    A launch gives every sequence as many programs as its longest sequence needs. Beside a prefill's chunk,
+    most programs of the decoding sequences would be idle.
     """
     bounds = (0, *query_ends)
     lengths = [end - begin for begin, end in pairwise(bounds)]
@@ -57,5 +60,10 @@ def stretches(query_ends: tuple[int, ...]) -> tuple[Stretch, ...]:
 
 
 def padded(size: int) -> int:
-    """The side of a tile that holds `size` numbers, for a product."""
+    """Rounds `size` up to a side of a tile that the tensor cores can multiply."""
     return max(int(triton.next_power_of_2(size)), LEAST_TILE)
+
+
+def heads_in_tile(heads: int, padded_size: int) -> int:
+    """How many of a token's heads one program of an elementwise kernel takes."""
+    return min(max(ELEMENTWISE_TILE // padded_size, 1), int(triton.next_power_of_2(heads)))

@@ -12,20 +12,20 @@ import triton.language as tl
 from torch import Tensor
 
 from npu_runtime.platforms.cuda.kernels.launches import LEAST_TILE, Chip
+from npu_runtime.platforms.matrices import MXFP4_OVER_FLOAT16
 from npu_runtime.platforms.operands import PackedWeight
 from npu_runtime.platforms.pytorch.int4 import Int4Stack
 
-# The exponents of float16 and of MXFP4 have the biases 15 and 1.
-_MXFP4_OVER_FLOAT16 = tl.constexpr(2.0**14)
+_MXFP4_OVER_FLOAT16 = tl.constexpr(MXFP4_OVER_FLOAT16)
 
 
-class Groups(NamedTuple):
+class RowGroups(NamedTuple):
     """Rows of the output that share a matrix of the stack."""
 
     matrices: Tensor  # [groups]
     counts: Tensor  # [groups]
     members: Tensor  # [groups, most rows]
-    usual_count: int
+    usual_count: int  # the host's estimate of a large count, which sets the tiles and the grid
 
 
 @triton.jit
@@ -153,7 +153,7 @@ def can_multiply(weight: PackedWeight) -> bool:
 
 
 def _fastest_tiles(weight: PackedWeight, rows: int, is_transposed: bool, is_wide: bool) -> _Tiles:
-    """On an H100, in 16 bits. A matrix is wide if its tiles of 64 outputs fill the chip."""
+    """These sizes come from a sweep on an H100, with inputs of 16 bits."""
     is_int4 = isinstance(weight, Int4Stack)
     if rows > 512 and not (is_transposed or is_int4):
         return _Tiles(256, 128, 64, warps=8, stages=4)
@@ -166,10 +166,13 @@ def _fastest_tiles(weight: PackedWeight, rows: int, is_transposed: bool, is_wide
     return _Tiles(16, 32 if is_wide else 16, 128 if is_int4 else 256, warps=2, stages=3)
 
 
-def _choose_tiles(chip: Chip, x: Tensor, weight: PackedWeight, rows: int, groups: Groups | None) -> _Tiles:
+def _choose_tiles(
+    chip: Chip, x: Tensor, weight: PackedWeight, rows: int, num_groups: int, is_transposed: bool
+) -> _Tiles:
     is_int4 = isinstance(weight, Int4Stack)
-    is_wide = weight.out_features * (len(groups.counts) if groups else 1) >= 64 * chip.processors
-    tiles = _fastest_tiles(weight, rows, groups is not None and not is_int4, is_wide)
+    # A matrix is wide if its tiles of 64 outputs fill the chip.
+    is_wide = weight.out_features * num_groups >= 64 * chip.processors
+    tiles = _fastest_tiles(weight, rows, is_transposed, is_wide)
     if x.dtype == torch.float32:
         # These products run without tensor cores, and hold their operands in registers.
         tiles = _Tiles(16, 32, 32, warps=4, stages=4)
@@ -187,17 +190,18 @@ def multiply(
     x: Tensor,
     weight: PackedWeight,
     bias: Tensor | None,
-    groups: Groups | None = None,
+    groups: RowGroups | None = None,
     copies: int = 1,
 ) -> Tensor:
     """Row r of the result comes from row r // `copies` of `x`. A row that is in no group is not written."""
     out = x.new_empty((len(x) * copies, weight.out_features))
     int4 = weight if isinstance(weight, Int4Stack) else None
     # Only a stack of experts in 8 or 16 bits is stored transposed.
-    stored = weight.data.mT if groups and not int4 else weight.data
+    is_transposed = groups is not None and int4 is None
+    stored = weight.data.mT if is_transposed else weight.data
     usual_rows = groups.usual_count if groups else len(x)
     num_groups = len(groups.counts) if groups else 1
-    tiles = _choose_tiles(chip, x, weight, usual_rows, groups)
+    tiles = _choose_tiles(chip, x, weight, usual_rows, num_groups, is_transposed)
     grid = (triton.cdiv(usual_rows, tiles.rows), triton.cdiv(weight.out_features, tiles.outputs), num_groups)
     _multiply[grid](
         x,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from npu_runtime.platforms.cuda.kernels import rowwise
 from npu_runtime.platforms.cuda.kernels.launches import Chip
-from npu_runtime.platforms.cuda.kernels.matmul import Groups, multiply
+from npu_runtime.platforms.cuda.kernels.matmul import RowGroups, multiply
 from npu_runtime.platforms.operands import Experts, Routing
 from npu_runtime.platforms.pytorch.mixture import LEAST_TOTAL_WEIGHT
 
@@ -118,7 +118,7 @@ def _group(
 ) -> None:
     """There is a group for each held expert, or else for each choice, if those are fewer.
 
-    In the second case, the first choice of an expert takes all of them, and the others' groups stay empty.
+    In the second case, all choices of one expert go to the group of the first such choice.
     """
     group = tl.program_id(0)
     is_by_choice = choices < held
@@ -189,7 +189,7 @@ def run_experts(chip: Chip, x: Tensor, weights: Tensor, ids: Tensor, experts: Ex
     return out
 
 
-def _group_choices(ids: Tensor, experts: Experts) -> Groups:
+def _group_choices(ids: Tensor, experts: Experts) -> RowGroups:
     tokens = len(ids)
     choices = ids.numel()
     held = len(experts.held)
@@ -198,6 +198,8 @@ def _group_choices(ids: Tensor, experts: Experts) -> Groups:
     reached = held if choices == tokens else experts.total
     # Popular experts get more than an even share.
     usual_count = min(triton.cdiv(2 * choices, reached), tokens)
-    groups = Groups(ids.new_empty(count), ids.new_empty(count), ids.new_empty((count, tokens)), usual_count)
+    groups = RowGroups(
+        ids.new_empty(count), ids.new_empty(count), ids.new_empty((count, tokens)), usual_count
+    )
     _group[(count,)](ids, *groups[:3], choices, tokens, experts.held.start, held, _CHOICE_TILE)
     return groups

@@ -12,7 +12,7 @@ from npu_runtime.step import Step
 _NORM_EPSILON = tl.constexpr(NORM_EPSILON)
 # Above this, softplus is its argument in float32.
 _SOFTPLUS_LIMIT = tl.constexpr(20.0)
-_OF_THE_STEP = ["query_ends", "state_slots", "row_slots", "first_sequence", "verified_tokens"]
+_STEP_ARGUMENTS = ["query_ends", "state_slots", "row_slots", "first_sequence", "verified_tokens"]
 
 
 @triton.jit
@@ -29,7 +29,7 @@ def _inputs_at(
     return tl.where(index < 0, earlier, tl.load(x + index * stride, inside & (index >= 0), 0))
 
 
-@triton.jit(do_not_specialize=_OF_THE_STEP)
+@triton.jit(do_not_specialize=_STEP_ARGUMENTS)
 def _convolve(
     x: tl.tensor,
     weight: tl.tensor,
@@ -66,7 +66,8 @@ def _convolve(
             )
         tl.store(out + (begin + token).to(tl.int64) * channels + channel, total * tl.sigmoid(total), inside)
 
-    # With drafts, the window after each token is kept. The first token's replaces the old one, so it is last.
+    # With drafts, the window after each token is kept. The first token's window overwrites the old window,
+    # which the others are made from, so the loop runs backwards.
     has_drafts = begin < verified_tokens
     place = tl.arange(0, padded_kept)[:, None]
     is_kept = is_channel & (place < kept)
@@ -111,7 +112,7 @@ def _load_unit_vector(head: tl.tensor, size: tl.constexpr, padded_size: tl.const
     return wide * tl.rsqrt(tl.sum(wide * wide, 1) + _NORM_EPSILON)[:, None]
 
 
-@triton.jit(do_not_specialize=[*_OF_THE_STEP, "a", "b", "a_stride", "b_stride"])
+@triton.jit(do_not_specialize=[*_STEP_ARGUMENTS, "a", "b", "a_stride", "b_stride"])
 def _delta_rule(
     query: tl.tensor,
     key: tl.tensor,

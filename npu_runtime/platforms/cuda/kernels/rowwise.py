@@ -5,10 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from npu_runtime.platforms.cuda.kernels.launches import ELEMENTWISE_TILE, heads_in_tile
 from npu_runtime.platforms.operands import ClampedSwiglu
-
-# A program takes about this many numbers, unless a norm needs a longer row.
-_TILE = 1024
 
 
 @triton.jit
@@ -48,7 +46,7 @@ def rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float)
     width = x.shape[-1]
     heads = x.shape[1] if x.dim() == 3 else 1
     padded_width = triton.next_power_of_2(width)
-    head_tile = min(max(_TILE // padded_width, 1), triton.next_power_of_2(heads))
+    head_tile = heads_in_tile(heads, padded_width)
     out = x.new_empty(x.shape)
     total = x if residual is None else torch.empty_like(out)
     _rms_norm[len(x), triton.cdiv(heads, head_tile)](
@@ -102,8 +100,18 @@ def gate(x: Tensor, gates: Tensor, silu: bool, clamp: ClampedSwiglu | None = Non
     tokens, width = x.shape
     alpha, limit = clamp or (1.0, None)
     out = x.new_empty(x.shape)
-    _gate[tokens, triton.cdiv(width, _TILE)](
-        x, gates, out, x.stride(0), gates.stride(0), width, gates.shape[1] == 1, silu, alpha, limit, _TILE
+    _gate[tokens, triton.cdiv(width, ELEMENTWISE_TILE)](
+        x,
+        gates,
+        out,
+        x.stride(0),
+        gates.stride(0),
+        width,
+        gates.shape[1] == 1,
+        silu,
+        alpha,
+        limit,
+        ELEMENTWISE_TILE,
     )
     return out
 
@@ -162,7 +170,7 @@ def _rotate(
 def rotate_in_place(query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
     half = cos_sin.shape[1] // 2
     padded_half = triton.next_power_of_2(half)
-    head_tile = max(_TILE // padded_half, 1)
+    head_tile = max(ELEMENTWISE_TILE // padded_half, 1)
     heads = query.shape[1]
     kv_heads = key.shape[1]
     _rotate[len(query), triton.cdiv(max(heads, kv_heads), head_tile)](

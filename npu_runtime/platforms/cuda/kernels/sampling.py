@@ -10,7 +10,7 @@ from torch import Tensor
 from npu_runtime.step import SamplingBatch
 
 _SEARCH_TILE = 16384
-_CHUNK = 2048
+_DRAW_TILE = 2048
 
 
 @triton.jit
@@ -97,17 +97,17 @@ def top_k_top_p(logits: Tensor, batch: SamplingBatch) -> Tensor:
 
 
 @triton.jit
-def _masses_of_chunk(
-    row: tl.tensor, chunk: tl.tensor, vocab_size: tl.constexpr, size: tl.constexpr
+def _masses_of_tile(
+    row: tl.tensor, tile: tl.tensor, vocab_size: tl.constexpr, size: tl.constexpr
 ) -> tl.tensor:
-    token = chunk * size + tl.arange(0, size)
+    token = tile * size + tl.arange(0, size)
     return tl.exp(tl.load(row + token, token < vocab_size, -math.inf))
 
 
 @triton.jit
-def _sum_chunks(logits: tl.tensor, sums: tl.tensor, vocab_size: tl.constexpr, size: tl.constexpr) -> None:
+def _sum_tiles(logits: tl.tensor, sums: tl.tensor, vocab_size: tl.constexpr, size: tl.constexpr) -> None:
     index = tl.program_id(0).to(tl.int64)
-    masses = _masses_of_chunk(logits + index * vocab_size, tl.program_id(1), vocab_size, size)
+    masses = _masses_of_tile(logits + index * vocab_size, tl.program_id(1), vocab_size, size)
     tl.store(sums + index * tl.num_programs(1) + tl.program_id(1), tl.sum(masses))
 
 
@@ -127,26 +127,28 @@ def _draw(
     tokens: tl.tensor,
     vocab_size: tl.constexpr,
     size: tl.constexpr,
-    chunks: tl.constexpr,
-    padded_chunks: tl.constexpr,
+    tiles: tl.constexpr,
+    padded_tiles: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
-    place = tl.arange(0, padded_chunks)
-    chunk_masses = tl.load(sums + index * chunks + place, place < chunks, 0)
-    goal = tl.load(uniform + index) * tl.sum(chunk_masses)
-    chunk = _first_to_pass(chunk_masses, goal)
-    goal -= tl.sum(tl.where(place < chunk, chunk_masses, 0))
-    masses = _masses_of_chunk(logits + index * vocab_size, chunk, vocab_size, size)
-    tl.store(tokens + index, chunk * size + _first_to_pass(masses, goal))
+    place = tl.arange(0, padded_tiles)
+    tile_masses = tl.load(sums + index * tiles + place, place < tiles, 0)
+    goal = tl.load(uniform + index) * tl.sum(tile_masses)
+    tile = _first_to_pass(tile_masses, goal)
+    goal -= tl.sum(tl.where(place < tile, tile_masses, 0))
+    masses = _masses_of_tile(logits + index * vocab_size, tile, vocab_size, size)
+    tl.store(tokens + index, tile * size + _first_to_pass(masses, goal))
 
 
 def draw(logits: Tensor, uniform: Tensor) -> Tensor:
     """As `token_choice.draw`, for rows whose largest logit is zero."""
     rows, vocab_size = logits.shape
     logits = logits.contiguous()
-    chunks = triton.cdiv(vocab_size, _CHUNK)
-    sums = logits.new_empty((rows, chunks))
+    tiles = triton.cdiv(vocab_size, _DRAW_TILE)
+    sums = logits.new_empty((rows, tiles))
     tokens = logits.new_empty(rows, dtype=torch.int64)
-    _sum_chunks[rows, chunks](logits, sums, vocab_size, _CHUNK)
-    _draw[(rows,)](logits, sums, uniform, tokens, vocab_size, _CHUNK, chunks, triton.next_power_of_2(chunks))
+    _sum_tiles[rows, tiles](logits, sums, vocab_size, _DRAW_TILE)
+    _draw[(rows,)](
+        logits, sums, uniform, tokens, vocab_size, _DRAW_TILE, tiles, triton.next_power_of_2(tiles)
+    )
     return tokens
