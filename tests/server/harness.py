@@ -47,6 +47,15 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
+@contextmanager
+def paused(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
 class Server:
     def __init__(
         self, *arguments, command=COMMAND, memory_cap=MEMORY_CAP, openai=False, launcher=None, variables=None

@@ -21,7 +21,7 @@ from npu_runtime.cli.gateway import start_gateway
 from npu_runtime.cli.main import parse_command_line
 from npu_runtime.errors import ConfigError
 from npu_runtime.serving.endpoints import Endpoints
-from tests.server.harness import PATIENCE, Server, wait_for, write_repository
+from tests.server.harness import PATIENCE, Server, paused, wait_for, write_repository
 from tests.server.test_openai import QUESTION
 from tests.support.ports import reserve_port
 
@@ -82,15 +82,11 @@ def server(tiny, certificate, collector, tmp_path_factory):
     with Server("--model-repository", repository, *flags, openai=True, variables=variables) as server:
         server.tls = ssl.create_default_context(cafile=certificate)
         wait_for(lambda: any(each.name() == "tritonserver" for each in server.descendants()))
-        triton = server.descendants()[0]
-        triton.suspend()
-        try:
+        with paused(server.descendants()[0]):
             server.while_loading = [
                 ask(server, path)[0] for path in ("/health", "/health/live", "/v1/models")
             ]
             server.while_loading.append(ask(server, "/v1/completions", {"model": "llm", "prompt": "a"})[0])
-        finally:
-            triton.resume()
         yield server.wait_until_ready()
         assert KEY not in server.output
 

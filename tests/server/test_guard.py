@@ -4,15 +4,18 @@ import gzip
 import json
 import socket
 import struct
+import time
 import zlib
+from contextlib import ExitStack
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 import tritonclient.grpc as triton
 from tritonclient.grpc import service_pb2
 
-from tests.server.harness import GREEDY, PROMPT, text_of
+from tests.server.harness import GREEDY, PROMPT, paused, text_of, wait_for
 from tests.server.wire import JSON, Http2, call, connect, frame, grpc_message, head_of, post_of, read_response
 
 GENERATE = "/v2/models/reasoner/generate"
@@ -220,3 +223,19 @@ def test_a_message_is_refused_by_its_length_alone_and_padded_or_split_frames_pas
         data, trailers = client.result(3)
     assert trailers["grpc-status"] == "0"
     assert service_pb2.ModelReadyResponse.FromString(data[5:]).ready
+
+
+def test_a_refusal_reaches_the_client_before_tritons_answer_to_the_cancelled_call(server):
+    """Triton's first frame, which the refusal must wait for, arrives together with that answer."""
+    size = LIMIT + 2
+    with connect(server, "grpc") as connection, ExitStack() as on_end:
+        with paused(server.descendants()[0]):
+            client = Http2(connection)
+            prefix = struct.pack(">BI", 0, size)
+            connection.sendall(frame(1, 4, 1, client.header_block("ModelInfer")) + frame(0, 0, 1, prefix))
+            wait_for(lambda: f"at least {size} bytes" in server.output)
+            on_end.enter_context(paused(psutil.Process(server.process.pid)))
+        time.sleep(0.3)
+        on_end.close()
+        _, trailers = client.result(1)
+    assert trailers["grpc-status"] == "8"

@@ -159,17 +159,20 @@ class GrpcRelay:
                 self._forget(stream)
             elif call and kind == http2.HEADERS:
                 call.has_response_headers = True
+            if self._own_frames and self._may_interject:
+                # They go here, since a later frame may be Triton's own status for a call that they end.
+                unsent[offset:offset] = self._own_frames
+                offset += len(self._own_frames)
+                self._own_frames = b""
         if offset:
             self._client.send(bytes(unsent[:offset]))
             del unsent[:offset]
-        if self._own_frames:
-            self._interject(b"")
 
     def _interject(self, frames: bytes) -> None:
-        self._own_frames += frames
         if self._may_interject:
-            self._client.send(self._own_frames)
-            self._own_frames = b""
+            self._client.send(frames)
+        else:
+            self._own_frames += frames
 
     async def _pass_request_frame(self) -> None:
         length, kind, flags, stream = await self._read_frame_header()
