@@ -19,6 +19,9 @@ Then pass --perf-analyzer sdk/bin/perf_analyzer"""
 # That one needs these. The embedded server's wheel has them, under other names.
 _BORROWED_LIBRARIES = {"libb64.so.0d": "libb64-*", "libcudart.so.12": "libcudart-*"}
 _QUOTED_LINES = 8
+# Triton counts a request only after its last response. So at the end of a very short run, the statistics may
+# lack a model, and perf_analyzer then fails with these words.
+_EARLY_STATISTICS = b"failed to find the requested model version"
 
 
 class PerfAnalyzer:
@@ -30,7 +33,7 @@ class PerfAnalyzer:
         self._program = found
 
     def run(self, url: str, model: str, concurrency: int, inputs: list[dict[str, Any]]) -> list[Any] | None:
-        """Sends each set of inputs once, and returns the exported requests. None if they are unreadable."""
+        """Sends each set of inputs once, and returns the exported requests. None if it must be repeated."""
         with tempfile.TemporaryDirectory() as scratch:
             data, export = Path(scratch, "inputs.json"), Path(scratch, "export.json")
             data.write_text(json.dumps({"data": inputs}))
@@ -45,6 +48,8 @@ class PerfAnalyzer:
             done = subprocess.run(
                 command, env=_environment(Path(scratch)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT
             )
+            if done.returncode and _EARLY_STATISTICS in done.stdout:
+                return None
             if done.returncode or not export.exists():
                 said = done.stdout.decode(errors="replace").strip().splitlines()[-_QUOTED_LINES:]
                 raise NpuError("\n".join([f"perf_analyzer failed with status {done.returncode}:", *said]))
