@@ -163,7 +163,7 @@ class Step:
     @property
     def verified_tokens(self) -> int:
         """How many tokens belong to sequences with drafts. They are the first along both T and R."""
-        return len(self.row_slots) - self.num_prefills if self.depth else 0
+        return self.row_slots.shape[0] - self.num_prefills if self.depth else 0
 
     def run_on_sequences(
         self, work: EagerWork, inputs: Sequence[Tensor], token_shape: tuple[int, ...]

@@ -69,6 +69,8 @@ class BlockTable:
         return self._entries[row, column] * self.block_size + offset
 
     def write(self, row: int, blocks: list[int]) -> None:
+        if blocks is self._sources[row] and len(blocks) == self._counts[row]:
+            return
         entries = self.host[row]
         # A prefill holds all its blocks at once, but a chunk's table ends with the chunk.
         stop = min(max(len(blocks), self._counts[row]), len(entries))

@@ -129,11 +129,10 @@ class StepBuffers:
             options=options or GREEDY,
             longest=shape.context,
         )
-        # By row: the position of its first token.
-        self._begins = np.zeros(shape.sequences, np.int32)
         # By row: the revision of the sequence whose blocks and state slots it has, or 0 for padding.
         self._revisions = [0] * shape.sequences
         self._seating: Seating | None = None
+        self._drafting_rows = 0
 
     def fill(self, batch: Batch, purpose: Purpose) -> Step:
         step = self.write(batch, self._seats.prepare(batch), purpose)
@@ -179,14 +178,16 @@ class StepBuffers:
         )
         if not (self._head_drafts or self._guesses) and len(self._tables) == 1:
             return step
-        passes = tuple(self._write_pass(index, step, peers) for index in range(self._passes))
+        begins = batch.positions[: self._drafting_rows]
+        passes = tuple(self._write_pass(index, begins, step, peers) for index in range(self._passes))
         if self._block_pass:
-            passes = self._block_pass.write(step, self._begins[: self._drafting_rows])
+            passes = self._block_pass.write(step, np.array(begins, np.int32))
+        # A head turns by the plain positions.
+        for_head = step if step.rotary_positions is None else replace(step, rotary_positions=None)
         return replace(
             step,
             draft_passes=passes,
-            # A head turns by the plain positions.
-            guess_pass=replace(step, rotary_positions=None) if self._guesses else None,
+            guess_pass=for_head if self._guesses else None,
             other_tables=tuple(self._on_table(index, step) for index in range(1, len(self._tables))),
         )
 
@@ -234,7 +235,6 @@ class StepBuffers:
         self._owners = np.arange(shape.sequences).repeat(query_lens)
         self._offsets = np.arange(shape.tokens, dtype=np.int32) - (query_ends - query_lens).repeat(query_lens)
         self._real_tokens = self._query_ends[rows - 1] if rows else 0
-        self._begins[rows:] = 0
         host["token_ids"][self._real_tokens :] = 0
         for name in self._slot_fields:
             host[name][self._real_tokens :] = np.arange(shape.tokens - self._real_tokens)
@@ -244,6 +244,11 @@ class StepBuffers:
             self._drafting_rows = len(set(batch.decoding))
         if self._passes:
             host["passes active"][:] = np.arange(shape.sequences) < self._drafting_rows
+        for index in range(self._passes):
+            padding = slice(self._drafting_rows, None)
+            host[f"pass {index} positions"][padding] = 0
+            host[f"pass {index} context_lens"][padding] = 1
+            host[f"pass {index} slots"][padding] = np.arange(shape.sequences - self._drafting_rows)
         # A row's samples are those of its last tokens.
         to_tokens = (query_ends - self._first_samples[1:]).repeat(self._widths)
         host["last_rows"][:] = np.arange(len(to_tokens)) + to_tokens
@@ -308,10 +313,10 @@ class StepBuffers:
 
     def _write_state_slots(self, row: int, slots: tuple[int, ...]) -> None:
         """A sequence's first token overwrites its current state, and each draft takes its next slot."""
-        host = self._integers.host
+        views = self._views
         first, end = self._first_samples[row : row + 2]
-        host["state_slots"][row] = slots[0]
-        host["row_slots"][first:end] = slots[: end - first]
+        views["state_slots"][row] = slots[0]
+        views["row_slots"][first:end] = memoryview(array("i", slots[: end - first]))
 
     def _write_positions(self, batch: Batch) -> None:
         """Writes each token's position, and where its key and value go in each block table."""
@@ -319,8 +324,8 @@ class StepBuffers:
         for table in self._tables:
             if table.window:
                 table.slide_window(begins)
-        if self._shape.tokens == self._shape.sequences <= _MOST_TOKENS_WITHOUT_NUMPY:
-            self._write_single_tokens(begins)
+        if self._shape.tokens == self._first_samples[-1] <= _MOST_TOKENS_WITHOUT_NUMPY:
+            self._write_sampled_tokens(begins)
         else:
             self._write_runs_of_tokens(begins)
         if self._limits.has_mrope:
@@ -337,29 +342,37 @@ class StepBuffers:
             for token in range(self._query_ends[row - 1] if row else 0, self._query_ends[row]):
                 rotary[token] += offset
 
-    def _write_single_tokens(self, positions: list[int]) -> None:
+    def _write_sampled_tokens(self, begins: list[int]) -> None:
+        """For a step that samples at each of its tokens."""
         views = self._views
-        padding = [0] * (self._shape.sequences - len(positions))
-        for row, position in enumerate(positions + padding):
-            views["positions"][row] = position
-            views["context_lens"][row] = position + 1
-            views["lengths"][row] = position + 1
+        tokens = []
+        padding = [0] * (self._shape.sequences - len(begins))
+        for row, begin in enumerate(begins + padding):
+            end = begin + views["query_lens"][row]
+            views["context_lens"][row] = end
+            tokens += [(row, position) for position in range(begin, end)]
+        for token, (_, position) in enumerate(tokens):
+            views["positions"][token] = position
+            views["lengths"][token] = position + 1
+            if self._shape.depth:
+                views["history_places"][token] = views["seats"][token] * self._limits.max_positions + position
         for name, table in zip(self._slot_fields, self._tables, strict=True):
-            for row, position in enumerate(positions):
-                views[name][row] = table.slot(row, position)
+            for token, (row, position) in enumerate(tokens[: self._real_tokens]):
+                views[name][token] = table.slot(row, position)
 
     def _write_runs_of_tokens(self, begins: list[int]) -> None:
         host = self._integers.host
-        self._begins[: len(begins)] = begins
-        np.add(self._begins, host["query_lens"], out=host["context_lens"])
-        np.add(self._begins.take(self._owners), self._offsets, out=host["positions"])
+        padded = np.zeros(self._shape.sequences, np.int32)
+        padded[: len(begins)] = begins
+        np.add(padded, host["query_lens"], out=host["context_lens"])
+        np.add(padded.take(self._owners), self._offsets, out=host["positions"])
         real = self._real_tokens
         for name, table in zip(self._slot_fields, self._tables, strict=True):
             host[name][:real] = table.slots(self._owners[:real], host["positions"][:real])
         if self._shape.depth:
             sampled_positions = host["positions"].take(host["last_rows"])
             np.add(sampled_positions, 1, out=host["lengths"])
-            host["history_places"][:] = host["seats"] * self._seats.history.shape[1] + sampled_positions
+            host["history_places"][:] = host["seats"] * self._limits.max_positions + sampled_positions
         else:
             host["lengths"][:] = host["context_lens"]
 
@@ -371,30 +384,29 @@ class StepBuffers:
         )
 
     def _write_next_tokens(self, batch: Batch) -> None:
-        host = self._integers.host
-        following = host["next_token_ids"]
-        following[:-1] = host["token_ids"][1:]
-        following[host["last_rows"]] = -1 - np.arange(len(host["last_rows"]))
+        views = self._views
+        following = views["next_token_ids"]
+        following[:-1] = views["token_ids"][1:]
+        for sample, token in enumerate(views["last_rows"]):
+            following[token] = -1 - sample
         for chunk, end in zip(batch.chunks, self._query_ends[len(batch.decoding) :], strict=False):
             if not chunk.samples:
                 following[end - 1] = chunk.sequence.token_ids[chunk.end]
         if self._passes:
             # The first pass starts from the token before the first draft that the head makes.
-            starts = host["token_ids"][self._head_drafts.start :: 1 + self._shape.depth]
-            host["passes token_ids"][: self._drafting_rows] = starts[: self._drafting_rows]
+            starts = views["token_ids"][self._head_drafts.start :: 1 + self._shape.depth]
+            views["passes token_ids"][: self._drafting_rows] = starts[: self._drafting_rows]
 
-    def _write_pass(self, index: int, step: Step, peers: PeerSizes) -> Step:
+    def _write_pass(self, index: int, begins: list[int], step: Step, peers: PeerSizes) -> Step:
         """A head that reads the model's states pairs each token with the position before it."""
-        rows = self._drafting_rows
         first = self._head_drafts.start - (self._limits.drafting is Drafting.FROM_STATES)
-        host = self._integers.host
         device = self._integers.device
-        positions, slots, context_lens = (host[f"pass {index} {name}"] for name in _PER_PASS)
-        positions[:rows] = np.maximum(self._begins[:rows] + first, 0) + index
-        positions[rows:] = 0
-        slots[:rows] = self._tables[0].slots(np.arange(rows), positions[:rows])
-        slots[rows:] = np.arange(len(slots) - rows)
-        np.add(positions, 1, out=context_lens)
+        positions, slots, context_lens = (self._views[f"pass {index} {name}"] for name in _PER_PASS)
+        for row, begin in enumerate(begins):
+            position = max(begin + first, 0) + index
+            positions[row] = position
+            slots[row] = self._tables[0].slot(row, position)
+            context_lens[row] = position + 1
         return replace(
             step,
             depth=0,
@@ -409,7 +421,7 @@ class StepBuffers:
             context_lens=device[f"pass {index} context_lens"],
             peer_tokens=max(peers.rows, len(positions)),
             host_query_ends=tuple(range(1, len(positions) + 1)),
-            host_context_lens=tuple(context_lens.tolist()),
+            host_context_lens=tuple(context_lens),
         )
 
 

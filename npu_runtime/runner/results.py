@@ -4,7 +4,6 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from npu_runtime.runner.batch import Samples, ScoredToken, ScoresByRow
@@ -38,7 +37,8 @@ def read_samples(
     result = result.cpu()
     depth = step.depth
     real_rows = len(seating.sampling_seats)
-    token_ids = _read_token_ids(result, step)[: None if depth else real_rows]
+    sampled, guesses = _read_columns(result, step)
+    token_ids = _by_sequence(sampled, step)[: None if depth else real_rows]
     failures: dict[int, int] = {}
     if not _NOT_FINITE.isdisjoint(chain.from_iterable(token_ids)):
         for row, own in enumerate(token_ids):
@@ -61,19 +61,23 @@ def read_samples(
                 read_scores(columns, count, max_logprobs) if token_id >= 0 else []
                 for token_id, columns in zip(token_ids[row], own_rows, strict=True)
             ]
-    guesses = _by_sequence(result.numpy()[:, GUESS_COLUMNS], step)[:real_rows] if step.guess_pass else []
-    return Samples(token_ids, scores, prompt_scores, guesses), failures
+    own_guesses = _by_sequence(guesses, step)[:real_rows] if guesses else []
+    return Samples(token_ids, scores, prompt_scores, own_guesses), failures
 
 
-def _read_token_ids(result: Tensor, step: Step) -> list[list[int]]:
-    """For each sequence, the token of each of its sampled rows."""
-    if not step.depth and result.numel() <= _MOST_VALUES_WITHOUT_NUMPY:
-        return [[int(columns[TOKEN_COLUMN])] for columns in result.tolist()]
-    return _by_sequence(result.numpy()[:, TOKEN_COLUMN].astype(np.int32), step)
+def _read_columns(result: Tensor, step: Step) -> tuple[list[int], list[list[float]]]:
+    """For each sampled row, its token, and the head's guess if the step makes any."""
+    if result.numel() <= _MOST_VALUES_WITHOUT_NUMPY:
+        rows = result.tolist()
+        guesses = [columns[GUESS_COLUMNS] for columns in rows] if step.guess_pass else []
+        return [int(columns[TOKEN_COLUMN]) for columns in rows], guesses
+    table = result.numpy()
+    guesses = table[:, GUESS_COLUMNS].tolist() if step.guess_pass else []
+    return table[:, TOKEN_COLUMN].astype(np.int32).tolist(), guesses
 
 
-def _by_sequence(sampled_rows: NDArray[Any], step: Step) -> list[list[Any]]:
-    values = sampled_rows.tolist()
+def _by_sequence(values: list[Any], step: Step) -> list[list[Any]]:
+    """`values` has an entry for each sampled row."""
     width = 1 + step.depth
     verified = step.verified_tokens
     with_drafts = [values[first : first + width] for first in range(0, verified, width)]
