@@ -57,7 +57,7 @@ class SpeculativeConfig(Settings):
     prompt_lookup_max: int = Field(default=16, ge=1, le=64)
     suffix_decoding_max_tree_depth: int = Field(default=24, ge=2, le=64)
     suffix_decoding_max_cached_requests: int = Field(default=10000, ge=0)
-    suffix_decoding_max_spec_factor: float = Field(default=2, gt=0, le=64)
+    suffix_decoding_max_spec_factor: float = Field(default=MAX_DEPTH, gt=0, le=64)
     suffix_decoding_min_token_prob: float = Field(default=0.1, ge=0, le=1)
 
     @property

@@ -11,6 +11,7 @@ from npu_runtime.runner.batch import MOST_DRAFT_MASKS, Batch, Samples, Sequence
 from npu_runtime.runner.graph_plan import allowed_depths, plan_depths
 from npu_runtime.runner.runner import Runner
 from npu_runtime.sampling.foresight import Foresight
+from npu_runtime.speculation.acceptance import temperature_band
 from npu_runtime.speculation.loading import load_host_proposer
 from npu_runtime.speculation.policy import DepthPolicy, Forecast, Room
 from npu_runtime.speculation.proposals import Constraint, DraftChooser, Guess, Proposal
@@ -147,7 +148,9 @@ class Speculator:
             foresight = self._foresight_of(sequence)
             foresight.restart()
             constraint = Constraint(sequence.allowed, partial(_allowed_after, foresight, masks))
-        return self._chooser.propose(look_up, sequence.params.temperature > 0, guess, constraint)
+        return self._chooser.propose(
+            look_up, temperature_band(sequence.params.temperature), guess, constraint
+        )
 
     def _foresight_of(self, sequence: Sequence) -> Foresight:
         if sequence not in self._foresights:

@@ -1,6 +1,6 @@
 """Learns, while serving, how often each category of draft is accepted."""
 
-from bisect import bisect
+from bisect import bisect, bisect_left
 from collections.abc import Sequence
 from enum import IntEnum
 from functools import cache
@@ -13,7 +13,9 @@ _PRIOR_DRAFTS = 3
 # The borders between the levels of a head's confidence, which is the probability of its guess.
 _CONFIDENCE_BORDERS = (0.15, 0.3, 0.45, 0.6, 0.8, 0.95)
 # Beside a guess, a lookup's match counts as the first of these lengths that it reaches.
-_COARSE_MATCHES = (8, 4, 3, 2, 0)
+_COARSE_MATCHES = (8, 4, 3, 2, 1, 0)
+# The highest temperature of each band but the last. A higher band accepts fewer drafts.
+_TEMPERATURE_BORDERS = (0, 0.85, 1.3)
 
 
 class Source(IntEnum):
@@ -31,20 +33,24 @@ class Category(NamedTuple):
     """Drafts that are about equally likely to be accepted, if those before them are."""
 
     source: Source
-    is_random: bool  # whether the request has a temperature
+    band: int  # of the request's temperature
     match_length: int = 0
     level: int = 0  # of the head's confidence; for a pass, the place of its draft
 
 
 @cache
-def category(source: Source, is_random: bool, match_length: int = 0, level: int = 0) -> Category:
-    return Category(source, is_random, match_length, level)
+def category(source: Source, band: int, match_length: int = 0, level: int = 0) -> Category:
+    return Category(source, band, match_length, level)
 
 
-def beside_guess(source: Source, is_random: bool, match_length: int, probability: float) -> Category:
+def temperature_band(temperature: float) -> int:
+    return bisect_left(_TEMPERATURE_BORDERS, temperature)
+
+
+def beside_guess(source: Source, band: int, match_length: int, probability: float) -> Category:
     """The category of a first draft, where the head has guessed with this probability."""
     coarse = next(length for length in _COARSE_MATCHES if match_length >= length)
-    return category(source, is_random, coarse, bisect(_CONFIDENCE_BORDERS, probability))
+    return category(source, band, coarse, bisect(_CONFIDENCE_BORDERS, probability))
 
 
 def _prior(of: Category) -> float:

@@ -39,7 +39,7 @@ class Proposal(NamedTuple):
     chances: list[float]  # for each draft of both kinds: the chance that it and all before it are accepted
     rivals: list[Chain]  # all that were on offer, since the samples show how each would have done
     allowed: Sequence[int]  # the set after each draft, as far as the grammar has followed them
-    is_random: bool
+    band: int  # of the request's temperature
 
 
 class DraftChooser:
@@ -50,21 +50,21 @@ class DraftChooser:
         self._rates = AcceptanceRates()
 
     def propose(
-        self, look_up: LookUp, is_random: bool, guess: Guess | None, constraint: Constraint | None
+        self, look_up: LookUp, band: int, guess: Guess | None, constraint: Constraint | None
     ) -> Proposal:
-        rivals = self._offers(look_up, is_random, guess)
+        rivals = self._offers(look_up, band, guess)
         offers = rivals
         if constraint:
             offers = [chain for chain in rivals if constraint.allowed >> chain.token_ids[0] & 1]
         best = max(offers, key=lambda chain: self._rates[chain.categories[0]], default=Chain())
         allowed: Sequence[int] = ()
         if constraint:
-            best, allowed = self._follow(best, constraint, look_up, is_random)
+            best, allowed = self._follow(best, constraint, look_up, band)
         token_ids = best.token_ids
         chances = self._rates.chances(best.categories)
         # A head that guesses goes on from its own state and the first draft, whoever made that draft.
         first = self._head_drafts.start
-        passes = self._passes(is_random) if first == 0 or (guess and token_ids) else ()
+        passes = self._passes(band) if first == 0 or (guess and token_ids) else ()
         if passes:
             with_head = self._rates.chances([*best.categories[:first], *passes])
             if sum(with_head) > sum(chances[: len(with_head)]) and not _is_forced(best, first):
@@ -74,15 +74,15 @@ class DraftChooser:
             else:
                 passes = ()
         if guess:
-            rivals.append(Chain([guess.token_id], [category(Source.ANY_GUESS, is_random)]))
-        return Proposal(token_ids, passes, chances, rivals, allowed, is_random)
+            rivals.append(Chain([guess.token_id], [category(Source.ANY_GUESS, band)]))
+        return Proposal(token_ids, passes, chances, rivals, allowed, band)
 
     def worth_of_guesses(self, proposals: list[Proposal]) -> float:
         """The tokens that a step gains for the next one by having drafts, since only such a step guesses.
 
         Without this, a few poor guesses would end the guessing for good.
         """
-        usual = sum(self._rates[category(Source.ANY_GUESS, each.is_random)] for each in proposals)
+        usual = sum(self._rates[category(Source.ANY_GUESS, each.band)] for each in proposals)
         return max(usual - sum(each.chances[0] for each in proposals if each.chances), 0)
 
     def learn(self, proposal: Proposal, samples: list[int], verified: int) -> None:
@@ -94,22 +94,22 @@ class DraftChooser:
         if verified > known < len(samples):
             self._rates.record(proposal.passes[: verified - known], len(samples) - 1 - known)
 
-    def _passes(self, is_random: bool) -> Sequence[Category]:
-        return [category(Source.PASS, is_random, 0, place) for place in self._head_drafts]
+    def _passes(self, band: int) -> Sequence[Category]:
+        return [category(Source.PASS, band, 0, place) for place in self._head_drafts]
 
-    def _offers(self, look_up: LookUp, is_random: bool, guess: Guess | None) -> list[Chain]:
+    def _offers(self, look_up: LookUp, band: int, guess: Guess | None) -> list[Chain]:
         """The lookup's drafts, and the guess with what the lookup finds after it."""
-        found = _as_chain(look_up((), self._max_depth), is_random)
+        found = _as_chain(look_up((), self._max_depth), band)
         if guess is None:
             return [found] if found.token_ids else []
 
         def first(source: Source) -> Category:
             match_length = found.categories[0].match_length if found.token_ids else 0
-            return beside_guess(source, is_random, match_length, guess.probability)
+            return beside_guess(source, band, match_length, guess.probability)
 
         if found.token_ids and found.token_ids[0] == guess.token_id:
             return [Chain(found.token_ids, [first(Source.AGREED), *found.categories[1:]])]
-        sequel = _as_chain(look_up((guess.token_id,), self._max_depth - 1), is_random)
+        sequel = _as_chain(look_up((guess.token_id,), self._max_depth - 1), band)
         source = Source.DISPUTED_GUESS if found.token_ids else Source.GUESS
         offers = [Chain([guess.token_id, *sequel.token_ids], [first(source), *sequel.categories])]
         if found.token_ids:
@@ -117,7 +117,7 @@ class DraftChooser:
         return offers
 
     def _follow(
-        self, offer: Chain, constraint: Constraint, look_up: LookUp, is_random: bool
+        self, offer: Chain, constraint: Constraint, look_up: LookUp, band: int
     ) -> tuple[Chain, list[int]]:
         """Cuts the drafts where the grammar refuses one, and puts in the tokens that it forces."""
         token_ids: list[int] = []
@@ -129,12 +129,12 @@ class DraftChooser:
         while len(token_ids) < self._max_depth and chance >= _LEAST_CHANCE_FOR_A_MASK:
             if allowed.bit_count() == 1:
                 token_id = allowed.bit_length() - 1
-                kind = category(Source.FORCED, is_random)
+                kind = category(Source.FORCED, band)
                 upcoming = None
             else:
                 if upcoming is None:
                     sequel = look_up(token_ids, self._max_depth - len(token_ids))
-                    upcoming = list(zip(*_as_chain(sequel, is_random), strict=True))
+                    upcoming = list(zip(*_as_chain(sequel, band), strict=True))
                 if not (upcoming and allowed >> upcoming[0][0] & 1):
                     break
                 token_id, kind = upcoming.pop(0)
@@ -154,8 +154,8 @@ class DraftChooser:
         return Chain(token_ids, categories), sets
 
 
-def _as_chain(found: Suggestion, is_random: bool) -> Chain:
-    return Chain(found.token_ids, [category(Source.LOOKUP, is_random, each) for each in found.match_lengths])
+def _as_chain(found: Suggestion, band: int) -> Chain:
+    return Chain(found.token_ids, [category(Source.LOOKUP, band, each) for each in found.match_lengths])
 
 
 def _is_forced(chain: Chain, place: int) -> bool:

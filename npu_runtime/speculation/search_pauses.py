@@ -3,7 +3,7 @@
 # If drafts are not worth their time for a large batch, they will not be one step later either.
 _SEQUENCES_PER_SKIPPED_STEP = 2
 # A pause also grows by a step with every so many searches of a sequence since the last accepted draft.
-_SEARCHES_PER_SKIPPED_STEP = 16
+_SEARCHES_PER_SKIPPED_STEP = 4
 _LONGEST_PAUSE = 15
 
 

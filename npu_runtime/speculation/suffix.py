@@ -3,7 +3,6 @@
 It searches the request itself, and the earlier outputs that have the same `cache_salt`.
 """
 
-from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
 from npu_runtime.config import SpeculativeConfig
@@ -17,6 +16,8 @@ MOST_STORED_TOKENS = 250_000
 EXTRA_CANCELLED_TOKENS = 50_000
 # How many of the latest matches inside the request itself get a vote.
 _OWN_MATCHES = 3
+# An earlier output predicts less than the request's own text, so its match counts this many tokens shorter.
+_STORED_DISCOUNT = 1
 # The match length reported for a draft on which the matches disagree. No real match is this short.
 _DISPUTED = 0
 
@@ -29,6 +30,8 @@ class SuffixProposer(HostProposer):
 
     def __init__(self, settings: SpeculativeConfig) -> None:
         self._settings = settings
+        # One token nearly always matches. At a fixed depth, every step would then pay for weak drafts.
+        self._shortest_own_match = 1 if settings.adaptive_depth else SHORTEST_MATCH
         self._texts = RequestTexts()
         self.finished = OutputStore()
         self.cancelled = OutputStore()
@@ -43,14 +46,19 @@ class SuffixProposer(HostProposer):
     ) -> Suggestion:
         text = self._texts.update(request, token_ids) + as_text(assumed)
         longest = self._settings.suffix_decoding_max_tree_depth
-        # An earlier entry wins a tied vote.
-        matches = [
-            *_own_matches(text, longest, depth),
+        own = list(_own_matches(text, self._shortest_own_match, longest, depth))
+        stored = [
             *self.finished.matches(salt, text, longest, depth),
             *self.cancelled.matches(salt, text, longest, depth),
         ]
-        length = max((match.length for match in matches), default=0)
-        return self._vote([match.following for match in matches if match.length == length], length, depth)
+        # An earlier entry wins a tied vote.
+        matches = own + stored
+        counted = [each.length for each in own] + [each.length - _STORED_DISCOUNT for each in stored]
+        best = max(counted, default=0)
+        winners = [match for match, length in zip(matches, counted, strict=True) if length == best]
+        matched_tokens = max((match.length for match in winners), default=0)
+        most_drafts = min(depth, int(matched_tokens * self._settings.suffix_decoding_max_spec_factor))
+        return self._vote([match.following for match in winners], best, most_drafts)
 
     def finish(
         self, request: Hashable, output_ids: list[int], salt: str | None = None, was_cancelled: bool = False
@@ -67,17 +75,23 @@ class SuffixProposer(HostProposer):
 
     def _vote(self, candidates: list[str], match_length: int, depth: int) -> Suggestion:
         """Takes the commonest token at each position, among the candidates that agree with those before."""
-        settings = self._settings
-        lengths = []
-        drafts = []
+        lengths: list[int] = []
+        drafts: list[int] = []
         confidence = 1.0
-        for position in range(min(depth, int(match_length * settings.suffix_decoding_max_spec_factor))):
+        for position in range(depth):
             candidates = [candidate for candidate in candidates if len(candidate) > position]
             if not candidates:
                 break
-            token, votes = Counter(candidate[position] for candidate in candidates).most_common(1)[0]
+            if len(set(candidates)) == 1:
+                # No vote is left to count.
+                drafts += map(ord, candidates[0][position:depth])
+                lengths += [match_length_at(match_length, each) for each in range(position, len(drafts))]
+                break
+            offered = [candidate[position] for candidate in candidates]
+            token = max(offered, key=offered.count)
+            votes = offered.count(token)
             confidence *= votes / len(candidates)
-            if confidence < settings.suffix_decoding_min_token_prob:
+            if confidence < self._settings.suffix_decoding_min_token_prob:
                 break
             lengths.append(match_length_at(match_length, position) if votes == len(candidates) else _DISPUTED)
             drafts.append(ord(token))
@@ -85,9 +99,9 @@ class SuffixProposer(HostProposer):
         return Suggestion(lengths, drafts)
 
 
-def _own_matches(text: str, longest: int, count: int) -> Iterator[Match]:
+def _own_matches(text: str, shortest: int, longest: int, count: int) -> Iterator[Match]:
     """The latest occurrences of the text's longest repeated suffix, from the last one backwards."""
-    length, end = longest_repeat(text, SHORTEST_MATCH, longest)
+    length, end = longest_repeat(text, shortest, longest)
     for _ in range(_OWN_MATCHES if length else 0):
         yield Match(length, continuation(text, end, count))
         end = text.rfind(text[-length:], 0, end - 1) + length

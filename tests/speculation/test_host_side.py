@@ -55,14 +55,33 @@ def test_suffix_takes_the_longest_match_and_then_the_commonest_sequel():
     assert proposer.suggest("c", [7, 7, 9, 1, 2, 0, 7, 7, 9, 1, 2], 1).token_ids == [0]
 
 
-def test_a_suffix_draft_is_as_long_as_its_confidence_allows():
-    proposer = suffix_proposer(list(range(100)))
-    assert [len(proposer.suggest(known, list(range(known)), 11).token_ids) for known in (1, 2, 4, 9)] == [
-        0,
-        4,
-        8,
-        11,
-    ]
+@pytest.mark.parametrize(
+    ("keys", "lengths"), [({}, [0, 11, 11, 11]), ({"suffix_decoding_max_spec_factor": 2}, [0, 4, 8, 11])]
+)
+def test_the_factor_limits_a_suffix_draft_by_the_length_of_its_match(keys, lengths):
+    proposer = suffix_proposer(list(range(100)), **keys)
+    drafts = [proposer.suggest(known, list(range(known)), 11).token_ids for known in (1, 2, 4, 9)]
+    assert list(map(len, drafts)) == lengths
+
+
+@pytest.mark.parametrize(("is_adaptive", "drafts"), [(True, [2, 3, 4]), (False, [])])
+def test_one_token_of_the_request_itself_is_a_match_only_at_an_adaptive_depth(is_adaptive, drafts):
+    proposer = suffix_proposer(adaptive_depth=is_adaptive)
+    assert proposer.suggest("a", [1, 2, 3, 4, 1], 3).token_ids == drafts
+
+
+def test_earlier_answers_outvote_the_request_itself_only_with_a_longer_match():
+    proposer = suffix_proposer([9, 1, 2, 5], [9, 1, 2, 5])
+    assert proposer.suggest("a", [1, 2, 3, 8, 1, 2], 1).token_ids == [3]
+    assert proposer.suggest("b", [1, 2, 3, 9, 1, 2], 1).token_ids == [5]
+
+
+def test_a_suffix_draft_goes_on_with_the_matches_that_won_each_vote():
+    proposer = suffix_proposer([1, 2, 3, 4, 6, 7, 8], [1, 2, 3, 4, 6, 7, 8], [1, 2, 3, 5, 9, 9, 9])
+    assert proposer.suggest("a", [1, 2], 4) == ([1, 0, 3, 4], [3, 4, 6, 7])
+
+
+def test_a_suffix_draft_ends_where_too_few_matches_agree():
     disputed = suffix_proposer([1, 2, 3], [1, 2, 4], [1, 2, 5], suffix_decoding_min_token_prob=0.5)
     assert disputed.suggest("a", [1, 2], 5).token_ids == []
 
@@ -71,7 +90,7 @@ def simulate(policy, sequences, cost_of, chance, steps, source, rates=None):
     """Returns the tokens in a unit of time, and the depths chosen."""
     tokens, seconds, chosen = 0, 0, Counter()
     rates = AcceptanceRates() if rates is None else rates
-    categories = [category(Source.PASS, False, 0, place) for place in range(11)]
+    categories = [category(Source.PASS, 0, 0, place) for place in range(11)]
     for _ in range(steps):
         forecast = Forecast(rates.chances(categories), 0)
         depth = policy.choose(dict.fromkeys(DEPTHS, Room(sequences)), [forecast] * sequences)
@@ -186,11 +205,11 @@ def searches_in(steps, pauses, sequences):
 
 def test_the_search_pauses_while_drafts_fail_and_returns_with_the_first_that_is_accepted():
     pauses = SearchPauses()
-    assert searches_in(16, pauses, 1) == 16
+    assert searches_in(4, pauses, 1) == 4
     searches_in(5000, pauses, 1)
     assert searches_in(160, pauses, 1) == 10
     pauses.note_accepted_draft()
-    assert searches_in(16, pauses, 1) == 16
+    assert searches_in(4, pauses, 1) == 4
     assert searches_in(18, SearchPauses(), 16) == 2
 
 

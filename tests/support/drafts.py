@@ -128,9 +128,9 @@ def guesses_of(llm, monkeypatch):
         tokens[:] = [*sequence.token_ids, *unappended]
         return propose(sequence, unappended, masks)
 
-    def note_guess(look_up, is_random, guess, constraint):
+    def note_guess(look_up, band, guess, constraint):
         entries.extend([(list(tokens), guess)] if guess else [])
-        return choose(look_up, is_random, guess, constraint)
+        return choose(look_up, band, guess, constraint)
 
     monkeypatch.setattr(speculator, "_propose", note_tokens)
     monkeypatch.setattr(speculator._chooser, "propose", note_guess)
