@@ -10,6 +10,7 @@ from npu_runtime.bench.workload import InputMaker
 from npu_runtime.errors import NpuError
 
 # perf_analyzer exports stray memory for an output that a response lacks, and breaks off if it reads as NaN.
+# It may also read Triton's statistics too early.
 _ATTEMPTS = 4
 
 
@@ -30,4 +31,7 @@ class Sweep:
             inputs = [self.make_inputs(prompt, self.output_tokens) for prompt in islice(self.prompts, count)]
             if requests := self.analyzer.run(self.url, self.model, concurrency, inputs):
                 return summarise(concurrency, requests)
-        raise NpuError(f"perf_analyzer wrote no readable export in {_ATTEMPTS} attempts")
+        raise NpuError(
+            f"perf_analyzer failed in {_ATTEMPTS} attempts: its export was unreadable, or Triton's "
+            f"statistics counted no request for {self.model!r} or for one of its steps"
+        )

@@ -179,7 +179,9 @@ class StepBuffers:
         if not (self._head_drafts or self._guesses) and len(self._tables) == 1:
             return step
         begins = batch.positions[: self._drafting_rows]
-        passes = tuple(self._write_pass(index, begins, step, peers) for index in range(self._passes))
+        for index in range(self._passes):
+            self._write_pass(index, begins)
+        passes = tuple(self._describe_pass(index, step, peers) for index in range(self._passes))
         if self._block_pass:
             passes = self._block_pass.write(step, np.array(begins, np.int32))
         # A head turns by the plain positions.
@@ -325,9 +327,9 @@ class StepBuffers:
             if table.window:
                 table.slide_window(begins)
         if self._shape.tokens == self._first_samples[-1] <= _MOST_TOKENS_WITHOUT_NUMPY:
-            self._write_sampled_tokens(begins)
+            self._write_positions_in_loops(begins)
         else:
-            self._write_runs_of_tokens(begins)
+            self._write_positions_with_numpy(begins)
         if self._limits.has_mrope:
             self._write_rotary_positions(batch.sequences, begins)
 
@@ -342,7 +344,7 @@ class StepBuffers:
             for token in range(self._query_ends[row - 1] if row else 0, self._query_ends[row]):
                 rotary[token] += offset
 
-    def _write_sampled_tokens(self, begins: list[int]) -> None:
+    def _write_positions_in_loops(self, begins: list[int]) -> None:
         """For a step that samples at each of its tokens."""
         views = self._views
         tokens = []
@@ -360,7 +362,7 @@ class StepBuffers:
             for token, (row, position) in enumerate(tokens[: self._real_tokens]):
                 views[name][token] = table.slot(row, position)
 
-    def _write_runs_of_tokens(self, begins: list[int]) -> None:
+    def _write_positions_with_numpy(self, begins: list[int]) -> None:
         host = self._integers.host
         padded = np.zeros(self._shape.sequences, np.int32)
         padded[: len(begins)] = begins
@@ -387,8 +389,12 @@ class StepBuffers:
         views = self._views
         following = views["next_token_ids"]
         following[:-1] = views["token_ids"][1:]
-        for sample, token in enumerate(views["last_rows"]):
-            following[token] = -1 - sample
+        if len(views["last_rows"]) <= _MOST_TOKENS_WITHOUT_NUMPY:
+            for sample, token in enumerate(views["last_rows"]):
+                following[token] = -1 - sample
+        else:
+            host = self._integers.host
+            host["next_token_ids"][host["last_rows"]] = -1 - np.arange(len(host["last_rows"]))
         for chunk, end in zip(batch.chunks, self._query_ends[len(batch.decoding) :], strict=False):
             if not chunk.samples:
                 following[end - 1] = chunk.sequence.token_ids[chunk.end]
@@ -397,16 +403,28 @@ class StepBuffers:
             starts = views["token_ids"][self._head_drafts.start :: 1 + self._shape.depth]
             views["passes token_ids"][: self._drafting_rows] = starts[: self._drafting_rows]
 
-    def _write_pass(self, index: int, begins: list[int], step: Step, peers: PeerSizes) -> Step:
+    def _write_pass(self, index: int, begins: list[int]) -> None:
         """A head that reads the model's states pairs each token with the position before it."""
         first = self._head_drafts.start - (self._limits.drafting is Drafting.FROM_STATES)
+        table = self._tables[0]
+        rows = len(begins)
+        names = [f"pass {index} {name}" for name in _PER_PASS]
+        if rows <= _MOST_TOKENS_WITHOUT_NUMPY:
+            positions, slots, context_lens = (self._views[name] for name in names)
+            for row, begin in enumerate(begins):
+                position = max(begin + first, 0) + index
+                positions[row] = position
+                slots[row] = table.slot(row, position)
+                context_lens[row] = position + 1
+        else:
+            by_row = np.maximum(np.array(begins, np.int32) + first, 0) + index
+            columns = (by_row, table.slots(np.arange(rows), by_row), by_row + 1)
+            for name, values in zip(names, columns, strict=True):
+                self._integers.host[name][:rows] = values
+
+    def _describe_pass(self, index: int, step: Step, peers: PeerSizes) -> Step:
         device = self._integers.device
-        positions, slots, context_lens = (self._views[f"pass {index} {name}"] for name in _PER_PASS)
-        for row, begin in enumerate(begins):
-            position = max(begin + first, 0) + index
-            positions[row] = position
-            slots[row] = self._tables[0].slot(row, position)
-            context_lens[row] = position + 1
+        context_lens = self._views[f"pass {index} context_lens"]
         return replace(
             step,
             depth=0,
@@ -419,8 +437,8 @@ class StepBuffers:
             rotary_positions=None,
             slots=device[f"pass {index} slots"],
             context_lens=device[f"pass {index} context_lens"],
-            peer_tokens=max(peers.rows, len(positions)),
-            host_query_ends=tuple(range(1, len(positions) + 1)),
+            peer_tokens=max(peers.rows, len(context_lens)),
+            host_query_ends=tuple(range(1, len(context_lens) + 1)),
             host_context_lens=tuple(context_lens),
         )
 

@@ -73,18 +73,18 @@ class SuffixProposer(HostProposer):
         unused = MOST_STORED_TOKENS - self.finished.num_tokens
         self.cancelled.evict_down_to(most_outputs, EXTRA_CANCELLED_TOKENS + unused)
 
-    def _vote(self, candidates: list[str], match_length: int, depth: int) -> Suggestion:
+    def _vote(self, candidates: list[str], match_length: int, most_drafts: int) -> Suggestion:
         """Takes the commonest token at each position, among the candidates that agree with those before."""
         lengths: list[int] = []
         drafts: list[int] = []
         confidence = 1.0
-        for position in range(depth):
+        for position in range(most_drafts):
             candidates = [candidate for candidate in candidates if len(candidate) > position]
             if not candidates:
                 break
             if len(set(candidates)) == 1:
                 # No vote is left to count.
-                drafts += map(ord, candidates[0][position:depth])
+                drafts += map(ord, candidates[0][position:most_drafts])
                 lengths += [match_length_at(match_length, each) for each in range(position, len(drafts))]
                 break
             offered = [candidate[position] for candidate in candidates]

@@ -11,6 +11,9 @@ import pytest
 
 from npu_runtime.bench.analyzer import PerfAnalyzer
 from npu_runtime.bench.figures import summarise
+from npu_runtime.bench.sweep import Sweep
+from npu_runtime.bench.workload import for_engine, random_prompts
+from npu_runtime.errors import NpuError
 from tests.server.harness import COMMAND, PATIENCE
 
 EXAMPLES = Path(__file__).parents[2] / "client_examples"
@@ -103,6 +106,23 @@ def test_bench_says_what_it_lacks(server, tmp_path):
     assert "tritonclient==2.51.0" in complaint()
     flags = ["--perf-analyzer", PERF_ANALYZER, "--url", server.address("grpc"), "--model", "absent"]
     assert "cannot reach the model 'absent'" in complaint(*flags)
+
+
+def test_a_run_that_read_the_statistics_too_early_is_repeated_and_other_failures_are_not(tmp_path):
+    def attempts_and_error(words):
+        log = tmp_path / f"{len(words)}.log"
+        program = tmp_path / "perf_analyzer"
+        program.write_text(f"#!/bin/sh\necho '{words}' | tee -a '{log}'\nexit 99\n")
+        program.chmod(0o755)
+        sweep = Sweep(PerfAnalyzer(program), "unused", "llm", for_engine, random_prompts(2), 2)
+        with pytest.raises(NpuError) as failure:
+            sweep.measure(1, 1)
+        return len(log.read_text().splitlines()), str(failure.value)
+
+    attempts, error = attempts_and_error("failed to find the requested model version")
+    assert attempts == 4
+    assert "statistics counted no request for 'llm'" in error
+    assert attempts_and_error("no such flag") == (1, "perf_analyzer failed with status 99:\nno such flag")
 
 
 def test_figures_from_timestamps():

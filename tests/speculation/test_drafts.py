@@ -248,3 +248,14 @@ def test_eagle3_in_its_other_published_layouts(speculating, load, monkeypatch, t
             0
         ]
         torch.testing.assert_close(logits, head.draft_logits(token_ids, drafted), atol=1e-3, rtol=0)
+
+
+def test_buffers_written_in_loops_and_with_numpy_give_the_same_drafts(speculating, load, monkeypatch):
+    folder, _, settings = speculating(*WITH_HEADS[0])
+    results = []
+    for most_tokens in (0, 1000):
+        monkeypatch.setattr("npu_runtime.runner.buffers._MOST_TOKENS_WITHOUT_NUMPY", most_tokens)
+        entries = logged_drafts(load, monkeypatch, folder, settings)
+        results.append({tuple(token_ids): logits.tolist() for token_ids, _, logits in entries})
+    assert len(results[0]) > 12
+    assert results[0] == results[1]

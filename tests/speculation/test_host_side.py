@@ -205,11 +205,11 @@ def searches_in(steps, pauses, sequences):
 
 def test_the_search_pauses_while_drafts_fail_and_returns_with_the_first_that_is_accepted():
     pauses = SearchPauses()
-    assert searches_in(4, pauses, 1) == 4
+    assert searches_in(5, pauses, 1) == 4
     searches_in(5000, pauses, 1)
     assert searches_in(160, pauses, 1) == 10
     pauses.note_accepted_draft()
-    assert searches_in(4, pauses, 1) == 4
+    assert searches_in(5, pauses, 1) == 4
     assert searches_in(18, SearchPauses(), 16) == 2
 
 
