@@ -91,7 +91,7 @@ class Speculator:
             return None
         further_rows = self._choose_depths(batches, sequences, proposals)
         plan = DraftPlan(batches, self.depth, proposals, further_rows)
-        if not plan.most_drafts:
+        if not (plan.most_drafts or (self._policy and self._policy.lacks_plain_steps(len(sequences)))):
             self._pause_search(len(sequences))
         return plan
 

@@ -32,6 +32,9 @@ _FADING = 0.99
 # An untried depth's drafts are guessed at most this share of a plain step cheaper than the measured ones.
 # Where drafts are dear, arithmetic bounds the step, and further ones are no cheaper.
 _MOST_DISCOUNT = 0.1
+# Depths are timed against plain steps. If those had been slow by chance, drafts would look cheap. So a batch
+# size takes the quickest of this many, before it tries any drafts.
+_FIRST_PLAIN_STEPS = 3
 # Similar batch sizes share their measurements.
 _BUCKETS_PER_DOUBLING = 3
 
@@ -94,6 +97,10 @@ class _Costs:
         self._surcharge = 0.0
 
     @property
+    def lacks_plain_steps(self) -> bool:
+        return self._steps < _FIRST_PLAIN_STEPS and not any(self.ratios)
+
+    @property
     def draft_share(self) -> float | None:
         """The share that one more draft in every row adds to a plain step, once that is measured."""
         deepest = max(self.ratios, default=0)
@@ -119,7 +126,10 @@ class _Costs:
     def record(self, depth: int, seconds: float) -> None:
         self.fade(1)
         self._scale = self._scale or seconds
-        if depth not in self.ratios:
+        if depth == 0 and self.lacks_plain_steps:
+            self._scale = min(self._scale, seconds)
+            self.ratios[0] = 1
+        elif depth not in self.ratios:
             # A first run may be slow from cold caches, so it counts as at most one plain step per token.
             self.ratios[depth] = min(seconds / self._scale, (1 + depth) * self.ratios.get(0, math.inf))
         elif self.measured_at[depth] == self._steps:
@@ -138,7 +148,7 @@ class _Costs:
         """
         depths = list(rooms)
         measured = list(takewhile(self.ratios.__contains__, depths))
-        if not measured:
+        if not measured or self.lacks_plain_steps:
             return {0: 1}
         # A smaller depth never takes longer than a larger depth, whatever a noisy measurement says. Depths
         # that run the head are compared only with each other, since a deeper step without it may be quicker.
@@ -192,7 +202,9 @@ class DepthPolicy:
         neighbours = [depth for depth in depths[max(index - 1, 0) : index + 2] if depth != best]
         probe = min(neighbours, key=lambda depth: measured.measured_at.get(depth, 0), default=best)
         waste = options[probe].cost / options[best].cost - options[probe].tokens / options[best].tokens
-        probe_cost = max(waste, _LEAST_PROBE_COST)
+        # In a large batch, some sequence gains nothing from a deeper step, and waits for all its added time.
+        delay = (options[probe].cost / options[best].cost - 1) * (1 - 1 / len(forecasts))
+        probe_cost = max(waste, delay, _LEAST_PROBE_COST)
         if self._credit < min(probe_cost, _MOST_CREDIT):
             return best
         self._credit -= probe_cost
@@ -212,6 +224,10 @@ class DepthPolicy:
             self._costs_of(sequences).record_further(sequences, depth, seconds, further_tokens)
         else:
             self._costs_of(sequences).record(depth, seconds)
+
+    def lacks_plain_steps(self, sequences: int) -> bool:
+        """Whether this batch size takes no drafts only because its plain steps are still being timed."""
+        return self._costs_of(sequences).lacks_plain_steps
 
     def record_pause(self, sequences: int, steps: int) -> None:
         """Steps that skip the search count too, or a wrong estimate would last many times as long."""

@@ -185,13 +185,28 @@ def test_further_rows_that_cost_nearly_a_token_each_are_taken_only_if_they_are_s
 
 def test_a_batch_that_drains_does_not_try_drafts_that_were_too_slow_when_it_was_larger():
     policy = DepthPolicy()
-    for sequences, depth, seconds in ((16, 0, 1), (16, 1, 1.7), (12, 0, 0.8), (1, 0, 0.5)):
+    for sequences, depth, seconds in ((16, 0, 1), (16, 1, 1.7), *[(12, 0, 0.8), (1, 0, 0.5)] * 3):
         policy.record_time(sequences, depth, seconds)
 
     def depth_of(size):
         return policy.choose(dict.fromkeys(DEPTHS, Room(size)), [Forecast([0.3], 1)] * size, is_timed=False)
 
     assert (depth_of(12), depth_of(1)) == (0, 1)
+
+
+def test_one_slow_plain_step_does_not_make_drafts_look_cheap():
+    policy = DepthPolicy()
+    step = (dict.fromkeys((0, 1), Room(16)), [Forecast([0.65], 0)] * 16)
+    depths = []
+    for slowdown in (1.4, *[1] * 19):
+        depths.append(policy.choose(*step))
+        policy.record_time(16, depths[-1], slowdown * (1 + 0.7 * depths[-1]))
+    assert sum(depths) == 1
+
+
+def test_a_large_batch_seldom_probes_a_depth_that_only_breaks_even():
+    _, chosen = simulate(DepthPolicy(), 16, lambda depth: 1 + 0.7 * depth, 0.6, 1000, random.Random(0))
+    assert 0 < 1000 - chosen[0] < 15
 
 
 def searches_in(steps, pauses, sequences):
