@@ -197,7 +197,7 @@ def test_random_traffic_runs_ahead_with_drafts(speculating, load, monkeypatch, v
         return plan(speculator, batches, *unappended)
 
     monkeypatch.setattr(Speculator, "plan", note_and_plan)
-    served, _ = serve(engine, seed, requests=25)
+    served, _ = serve(engine, seed, requests=35)
     assert sum(accepted_ahead) > 50
     for prompt, params, output in served:
         (expected,) = alone.generate([prompt], params)
