@@ -33,7 +33,7 @@ class PerfAnalyzer:
         self._program = found
 
     def run(self, url: str, model: str, concurrency: int, inputs: list[dict[str, Any]]) -> list[Any] | None:
-        """Sends each set of inputs once, and returns the exported requests. None if it must be repeated."""
+        """Sends each set of inputs once, and returns the exported requests. None asks for another run."""
         with tempfile.TemporaryDirectory() as scratch:
             data, export = Path(scratch, "inputs.json"), Path(scratch, "export.json")
             data.write_text(json.dumps({"data": inputs}))

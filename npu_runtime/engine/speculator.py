@@ -91,7 +91,9 @@ class Speculator:
             return None
         further_rows = self._choose_depths(batches, sequences, proposals)
         plan = DraftPlan(batches, self.depth, proposals, further_rows)
-        if not (plan.most_drafts or (self._policy and self._policy.lacks_plain_steps(len(sequences)))):
+        # Steps that skip the search are not timed, so a pause would delay the first drafts.
+        is_timing = self._policy is not None and self._policy.is_timing_plain_steps(len(sequences))
+        if not plan.most_drafts and not is_timing:
             self._pause_search(len(sequences))
         return plan
 

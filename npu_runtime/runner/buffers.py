@@ -184,7 +184,7 @@ class StepBuffers:
         passes = tuple(self._describe_pass(index, step, peers) for index in range(self._passes))
         if self._block_pass:
             passes = self._block_pass.write(step, np.array(begins, np.int32))
-        # A head turns by the plain positions.
+        # A head's RoPE uses `positions`, even where images shift the model's.
         for_head = step if step.rotary_positions is None else replace(step, rotary_positions=None)
         return replace(
             step,
@@ -326,7 +326,8 @@ class StepBuffers:
         for table in self._tables:
             if table.window:
                 table.slide_window(begins)
-        if self._shape.tokens == self._first_samples[-1] <= _MOST_TOKENS_WITHOUT_NUMPY:
+        samples_every_token = self._shape.tokens == self._first_samples[-1]
+        if samples_every_token and self._shape.tokens <= _MOST_TOKENS_WITHOUT_NUMPY:
             self._write_positions_in_loops(begins)
         else:
             self._write_positions_with_numpy(begins)

@@ -14,7 +14,7 @@ _PRIOR_DRAFTS = 3
 _CONFIDENCE_BORDERS = (0.15, 0.3, 0.45, 0.6, 0.8, 0.95)
 # Beside a guess, a lookup's match counts as the first of these lengths that it reaches.
 _COARSE_MATCHES = (8, 4, 3, 2, 1, 0)
-# The highest temperature of each band but the last. A higher band accepts fewer drafts.
+# The highest temperature of each band but the last. Fewer drafts are accepted in a higher band.
 _TEMPERATURE_BORDERS = (0, 0.85, 1.3)
 
 

@@ -29,11 +29,11 @@ _BATCH_CAUTION = 0.3
 _REJECTION_WEIGHT = 2
 # What further rows have cost beyond the estimate fades by this factor in each step, so they are tried again.
 _FADING = 0.99
-# An untried depth's drafts are guessed at most this share of a plain step cheaper than the measured ones.
-# Where drafts are dear, arithmetic bounds the step, and further ones are no cheaper.
+# To guess an untried depth's cost, each added draft gets a discount on the measured cost of a draft. The
+# discount is at most this share of a plain step, since a compute-bound step has no cheap drafts.
 _MOST_DISCOUNT = 0.1
-# Depths are timed against plain steps. If those had been slow by chance, drafts would look cheap. So a batch
-# size takes the quickest of this many, before it tries any drafts.
+# A depth's cost is relative to a plain step, so one slow plain step would make drafts look cheap. Before any
+# drafts are tried at a batch size, this many plain steps are timed, and the quickest counts.
 _FIRST_PLAIN_STEPS = 3
 # Similar batch sizes share their measurements.
 _BUCKETS_PER_DOUBLING = 3
@@ -77,6 +77,11 @@ def _update_estimate(estimate: float, measured: float) -> float:
     return estimate + (min(measured, 1.5 * estimate) - estimate) / 4
 
 
+def _share_of_others(sequences: int) -> float:
+    """The share of a batch that waits when one sequence takes more time. It is zero for a lone sequence."""
+    return 1 - 1 / sequences
+
+
 def _bucket_of(sequences: int) -> int:
     return round(_BUCKETS_PER_DOUBLING * math.log2(sequences))
 
@@ -97,8 +102,9 @@ class _Costs:
         self._surcharge = 0.0
 
     @property
-    def lacks_plain_steps(self) -> bool:
-        return self._steps < _FIRST_PLAIN_STEPS and not any(self.ratios)
+    def is_timing_plain_steps(self) -> bool:
+        has_timed_drafts = any(depth > 0 for depth in self.ratios)
+        return self._steps < _FIRST_PLAIN_STEPS and not has_timed_drafts
 
     @property
     def draft_share(self) -> float | None:
@@ -126,7 +132,7 @@ class _Costs:
     def record(self, depth: int, seconds: float) -> None:
         self.fade(1)
         self._scale = self._scale or seconds
-        if depth == 0 and self.lacks_plain_steps:
+        if depth == 0 and self.is_timing_plain_steps:
             self._scale = min(self._scale, seconds)
             self.ratios[0] = 1
         elif depth not in self.ratios:
@@ -143,12 +149,12 @@ class _Costs:
     def estimates(self, rooms: Mapping[int, Room], least_draft_share: float) -> dict[int, float]:
         """The relative cost of each depth, up to and including the first that has never run.
 
-        That one gets an optimistic guess, so that it is tried: down to half the measured cost of a draft.
+        The untried depth gets an optimistic guess, so that it is tried: added drafts cost up to half less.
         Where no draft has been measured, each adds `least_draft_share`.
         """
         depths = list(rooms)
         measured = list(takewhile(self.ratios.__contains__, depths))
-        if not measured or self.lacks_plain_steps:
+        if not measured or self.is_timing_plain_steps:
             return {0: 1}
         # A smaller depth never takes longer than a larger depth, whatever a noisy measurement says. Depths
         # that run the head are compared only with each other, since a deeper step without it may be quicker.
@@ -184,7 +190,7 @@ class DepthPolicy:
         least_draft_share = self._least_draft_share(len(forecasts)) if measured.draft_share is None else 0
         costs = measured.estimates(rooms, least_draft_share)
         options = {depth: self._option(depth, rooms[depth], forecasts, cost) for depth, cost in costs.items()}
-        caution = _BATCH_CAUTION * (1 - 1 / len(forecasts))
+        caution = _BATCH_CAUTION * _share_of_others(len(forecasts))
         rates = {
             depth: (each.tokens + bonus * (depth > 0)) / (each.cost + caution * (costs[depth] - costs[0]))
             for depth, each in options.items()
@@ -203,7 +209,7 @@ class DepthPolicy:
         probe = min(neighbours, key=lambda depth: measured.measured_at.get(depth, 0), default=best)
         waste = options[probe].cost / options[best].cost - options[probe].tokens / options[best].tokens
         # In a large batch, some sequence gains nothing from a deeper step, and waits for all its added time.
-        delay = (options[probe].cost / options[best].cost - 1) * (1 - 1 / len(forecasts))
+        delay = (options[probe].cost / options[best].cost - 1) * _share_of_others(len(forecasts))
         probe_cost = max(waste, delay, _LEAST_PROBE_COST)
         if self._credit < min(probe_cost, _MOST_CREDIT):
             return best
@@ -225,9 +231,9 @@ class DepthPolicy:
         else:
             self._costs_of(sequences).record(depth, seconds)
 
-    def lacks_plain_steps(self, sequences: int) -> bool:
+    def is_timing_plain_steps(self, sequences: int) -> bool:
         """Whether this batch size takes no drafts only because its plain steps are still being timed."""
-        return self._costs_of(sequences).lacks_plain_steps
+        return self._costs_of(sequences).is_timing_plain_steps
 
     def record_pause(self, sequences: int, steps: int) -> None:
         """Steps that skip the search count too, or a wrong estimate would last many times as long."""
@@ -257,7 +263,7 @@ class DepthPolicy:
         if not offers:
             return best
         token_cost = self._costs_of(len(forecasts)).token_cost(len(forecasts))
-        rejection_cost = token_cost * _REJECTION_WEIGHT * (1 - 1 / len(forecasts))
+        rejection_cost = token_cost * _REJECTION_WEIGHT * _share_of_others(len(forecasts))
         best_rate = (1 + _LEAST_GAIN) * tokens / cost
         accepted = 0.0
         for count, (gain, _) in enumerate(offers, start=1):

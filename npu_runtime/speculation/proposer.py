@@ -21,8 +21,8 @@ LONGEST_MATCH = 16
 class Suggestion(NamedTuple):
     """The drafts that a lookup has found for one sequence."""
 
-    # For each draft, how long the match that it continues counts, up to LONGEST_MATCH. The engine learns how
-    # often the drafts of each length are accepted.
+    # For each draft, the length of the match that it continues, up to LONGEST_MATCH. A lookup may report less
+    # for a match that it trusts less. The engine learns how often the drafts of each length are accepted.
     match_lengths: Sequence[int] = ()
     token_ids: Sequence[int] = ()
 

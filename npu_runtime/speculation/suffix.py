@@ -83,7 +83,7 @@ class SuffixProposer(HostProposer):
             if not candidates:
                 break
             if len(set(candidates)) == 1:
-                # No vote is left to count.
+                # The remaining candidates are equal, so the rest of the draft needs no vote.
                 drafts += map(ord, candidates[0][position:most_drafts])
                 lengths += [match_length_at(match_length, each) for each in range(position, len(drafts))]
                 break

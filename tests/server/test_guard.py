@@ -226,7 +226,9 @@ def test_a_message_is_refused_by_its_length_alone_and_padded_or_split_frames_pas
 
 
 def test_a_refusal_reaches_the_client_before_tritons_answer_to_the_cancelled_call(server):
-    """Triton's first frame, which the refusal must wait for, arrives together with that answer."""
+    """The guard queues its refusal while Triton is paused. The guard is then paused while Triton answers,
+    so that it reads Triton's first frame and Triton's status for the call at once.
+    """
     size = LIMIT + 2
     with connect(server, "grpc") as connection, ExitStack() as on_end:
         with paused(server.descendants()[0]):

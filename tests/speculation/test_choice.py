@@ -61,9 +61,8 @@ def test_drafts_that_fail_at_a_high_temperature_leave_the_chances_at_the_usual_o
 
 
 def test_a_guess_that_is_not_finite_is_only_a_poor_draft():
-    assert chooser_with_head().propose(lookup_of(2, {}), GREEDY, Guess(7, float("nan")), None).token_ids == [
-        7
-    ]
+    proposal = chooser_with_head().propose(lookup_of(2, {}), GREEDY, Guess(7, float("nan")), None)
+    assert proposal.token_ids == [7]
 
 
 def test_a_grammar_forces_tokens_and_cuts_drafts_that_it_refuses():

@@ -160,7 +160,7 @@ class GrpcRelay:
             elif call and kind == http2.HEADERS:
                 call.has_response_headers = True
             if self._own_frames and self._may_interject:
-                # They go here, since a later frame may be Triton's own status for a call that they end.
+                # A queued refusal must reach the client before Triton's status for the same call.
                 unsent[offset:offset] = self._own_frames
                 offset += len(self._own_frames)
                 self._own_frames = b""
