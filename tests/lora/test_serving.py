@@ -37,8 +37,9 @@ def step_until(engine, condition):
 
 def test_no_bit_depends_on_the_batch_the_slots_or_preemption(load_adapted, alone):
     llm = load_adapted(max_loras=2, max_num_batched_tokens=37, num_gpu_blocks_override=9, max_model_len=96)
-    prompts = random_prompts(30, 31, 14, 29, 1, 30, 15, 31)
-    names = [*KINDS, None] * 2
+    # Another thread decides when an adapter joins the batch, so each one's requests alone overfill the cache.
+    prompts = random_prompts(30, 31, 14, 29, 1, 30, 15, 31, 31, 14, 30, 30)
+    names = [*KINDS, None] * 3
     completions = llm.generate(prompts, [greedy(name, max_tokens=24) for name in names])
     assert llm.stats.preemptions > 0
     for name, prompt, completion in zip(names, prompts, completions, strict=True):
