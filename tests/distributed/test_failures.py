@@ -113,7 +113,8 @@ def test_triton_serves_two_ranks_and_answers_unavailable_once_one_dies(tiny, loa
     repository = write_repository(tmp_path, llm=settings)
     with Server("--model-repository", repository).wait_until_ready() as server, server.grpc() as stream:
         assert text_of(stream.ask("the lazy dog", stream=True, sampling_parameters=params)) == expected.text
-        stream.send("the", stream=True, sampling_parameters=LONG)
+        # So many answers that it is still running at the kill, however late that comes.
+        stream.send("the", stream=True, sampling_parameters=LONG | {"n": 128})
         stream.receive()
         (worker,) = workers_under(server.process.pid)
         worker.kill()

@@ -17,7 +17,10 @@ def check_swap_beside_a_stream(llm, memory, running, swapped_in):
 
     def advance_between_steps(order):
         assert memory.replaying is None
-        return advance(order)
+        report = advance(order)
+        # A slow reader would otherwise outlast the stream.
+        loader._reading[1].result()
+        return report
 
     loader.advance = advance_between_steps
     stream = llm.stream([5, 6], adapters.greedy(running, max_tokens=400, logprobs=None))

@@ -56,7 +56,8 @@ def test_many_streams_share_batches_while_the_loop_goes_on(llm, monkeypatch):
     async def main():
         answers = asyncio.gather(*(tokens_of(llm.stream_async(prompt, params)) for prompt in prompts))
         # The first step is stuck meanwhile, so this ends only if no stream blocks the loop or holds a thread.
-        while len(llm._async_streams._arrivals) + len(llm._engine._requests) < STREAMS:
+        # A stream moves from the arrivals to the engine, so in this order none is counted twice.
+        while len(llm._engine._requests) + len(llm._async_streams._arrivals) < STREAMS:
             await asyncio.sleep(0.01)
         gate.allow(1000)
         return await answers

@@ -179,6 +179,7 @@ def test_drafts_change_no_constrained_answer(tiny, load, monkeypatch, tmp_path, 
     prompts = random_prompts(*range(10, 18))
     expected = load(folder, enforce_eager=True).generate(prompts, params)
     drafts.let_scripts_overrule_heads(monkeypatch)
+    drafts.ignore_the_matchers_time(monkeypatch)
     fixed = settings | {"num_speculative_tokens": 3, "adaptive_depth": False}
     llm = load(folder, speculative_config=fixed, max_model_len=64, num_gpu_blocks_override=12)
     drafts.script(llm, monkeypatch, prompts, expected, chance_right)

@@ -10,7 +10,7 @@ from npu_runtime.engine.request import Request
 from npu_runtime.engine.tokenizer import Tokenizer
 from npu_runtime.request_limits import RequestLimits
 from npu_runtime.sampling.matcher import GrammarMatcher
-from tests.support import drafts, heads
+from tests.support import drafts, heads, timing
 from tests.support.checkpoints import random_prompts
 
 PLAIN = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
@@ -78,6 +78,8 @@ def test_sitting_steps_out_changes_no_answer(tiny, load, monkeypatch, tmp_path, 
     prompts = random_prompts(*range(10, 16))
     expected = load(folder, enforce_eager=True).generate(prompts, params)
     drafts.let_scripts_overrule_heads(monkeypatch)
+    drafts.ignore_the_matchers_time(monkeypatch)
+    timing.wait_for_slow_matchers(monkeypatch)
     fixed = settings | {"num_speculative_tokens": 3, "adaptive_depth": False}
     llm = load(folder, speculative_config=fixed, max_model_len=64, num_gpu_blocks_override=9)
     drafts.script(llm, monkeypatch, prompts, expected, 0.7)

@@ -18,6 +18,7 @@ from npu_runtime.step import Purpose
 from tests.emulator.memory import EmulatedMemory
 from tests.emulator.runtime import Runtime
 from tests.platforms.test_cuda import EmulatedGpu
+from tests.support import drafts, timing
 from tests.support.checkpoints import EOS, VOCAB_SIZE, edit_tensors, random_prompts
 
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
@@ -40,6 +41,13 @@ class AsynchronousCpu(CpuPlatform):
 @pytest.fixture(autouse=True)
 def _asynchronous(monkeypatch):
     monkeypatch.setitem(PLATFORMS, "asynchronous", AsynchronousCpu)
+
+
+@pytest.fixture
+def _untimed(monkeypatch):
+    """The traffic of `serve` follows the steps, so its seed fixes it only if no time steers them."""
+    timing.pace_by_made_up_times(monkeypatch)
+    drafts.ignore_the_matchers_time(monkeypatch)
 
 
 def steps_of(llm):
@@ -73,6 +81,7 @@ def serve(engine, seed, requests=40):
     return [(prompt, params, request.take_output()) for prompt, params, request in served], ran_ahead
 
 
+@pytest.mark.usefixtures("_untimed")
 @pytest.mark.parametrize(
     ("variant", "speculation", "seed"),
     [
@@ -101,6 +110,7 @@ def test_random_traffic_that_runs_ahead_gives_each_request_its_own_answer(
             assert output.token_ids == expected.token_ids[: len(output.token_ids)]
 
 
+@pytest.mark.usefixtures("_untimed")
 def test_buffers_that_were_updated_equal_those_that_are_written_afresh(load, monkeypatch):
     sizes = {"compilation_config": {"cudagraph_capture_sizes": [2, 8]}}
     engine = load(num_gpu_blocks_override=14, max_model_len=160, **sizes)._engine

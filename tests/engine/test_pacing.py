@@ -8,6 +8,7 @@ import pytest
 
 from npu_runtime import SamplingParams
 from npu_runtime.engine.pacer import Load, Pacer
+from tests.support import timing
 from tests.support.checkpoints import random_prompts
 
 
@@ -144,7 +145,8 @@ def test_bulk_prompts_leave_shorter_gaps_and_still_get_on(hardware):
     assert sum(map(hardware.seconds, steps)) < 3 * alone
 
 
-def test_most_steps_only_decode_when_a_request_arrives_before_each(load):
+def test_most_steps_only_decode_when_a_request_arrives_before_each(load, monkeypatch):
+    timing.pace_by_made_up_times(monkeypatch)
     engine, source = load(max_num_seqs=32, enable_prefix_caching=False)._engine, random.Random(0)
     requests = []
     for _ in range(90):

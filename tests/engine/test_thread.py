@@ -10,6 +10,7 @@ from npu_runtime.engine.engine import Engine
 from npu_runtime.engine.thread import EngineThread
 from npu_runtime.errors import UnavailableError
 from npu_runtime.runner.replicas import Replicas
+from tests.server.harness import wait_for
 
 
 class Harness:
@@ -75,8 +76,16 @@ def test_a_lost_rank_ends_requests_while_a_step_is_stuck(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize(("drain_seconds", "all_finish"), [(300, True), (0, False)])
-def test_stopping_ends_each_request_once(harness, drain_seconds, all_finish):
+def test_stopping_ends_each_request_once(harness, monkeypatch, drain_seconds, all_finish):
     requests = [harness.request(max_tokens=300) for _ in range(20)]
+    step = harness.engine.step
+
+    def step_unless_it_outruns_the_deadline():
+        if not all_finish and requests[-1].sequence.num_generated:
+            wait_for(lambda: not harness.thread._live)
+        return step()
+
+    monkeypatch.setattr(harness.engine, "step", step_unless_it_outruns_the_deadline)
     for request in requests:
         harness.thread.submit([request])
     harness.thread.stop(drain_seconds)

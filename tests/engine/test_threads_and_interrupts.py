@@ -3,7 +3,6 @@
 import signal
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ import pytest
 
 import npu_runtime
 from npu_runtime import NpuError, SamplingParams
+from tests.server.harness import wait_for
 
 PATIENCE = 60
 PACKAGE = str(Path(npu_runtime.__file__).parent)
@@ -30,6 +30,10 @@ def joined(parts):
 
 def steps_of(llm):
     return llm.stats.eager_steps + llm.stats.replayed_steps
+
+
+def open_calls_of(llm):
+    return sum(not call.is_done for call in llm._shared._calls.copy())
 
 
 @contextmanager
@@ -74,15 +78,20 @@ def test_a_call_waits_only_for_its_own_steps_however_many_threads_are_generating
         "stream": lambda: list(llm.stream([7, 8], greedy(3))),
         "close": llm.close,
     }
-    # Like a real model's step, it takes a while and lets other threads run.
-    with ThreadPoolExecutor(12) as threads:
-        with before_each_step(llm, lambda: time.sleep(0.02)):
-            others = [threads.submit(llm.generate, [[5, 6]], greedy(100)) for _ in range(12)]
-            while llm.stats.running < 12 and not any(other.done() for other in others):
-                time.sleep(0.005)
-            before = steps_of(llm)
-            calls[call]()
-            waited = steps_of(llm) - before
+    has_returned = threading.Event()
+
+    def wait_for_the_callers():
+        """Steps run only while the threads wait for them, so a thread that is descheduled misses none."""
+        callers = 12 if llm.stats.running < 12 else 13
+        wait_for(lambda: has_returned.is_set() or open_calls_of(llm) >= callers)
+
+    with ThreadPoolExecutor(12) as threads, before_each_step(llm, wait_for_the_callers):
+        others = [threads.submit(llm.generate, [[5, 6]], greedy(100)) for _ in range(12)]
+        wait_for(lambda: llm.stats.running == 12)
+        before = steps_of(llm)
+        calls[call]()
+        waited = steps_of(llm) - before
+        has_returned.set()
         answers = [other.result(PATIENCE) for other in others]
     assert before < 20
     assert waited < 12
@@ -162,13 +171,15 @@ def test_ctrl_c_ends_a_call_that_waits_for_the_step_of_another_thread(llm):
     is_stepping, may_go_on = threading.Event(), threading.Event()
 
     def hang():
-        is_stepping.set()
+        if not is_stepping.is_set():
+            is_stepping.set()
+            wait_for(lambda: open_calls_of(llm) == 2)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         assert may_go_on.wait(PATIENCE)
 
     with ThreadPoolExecutor(1) as threads, before_each_step(llm, hang):
         other = threads.submit(llm.generate, [[5, 6]], greedy(5))
         assert is_stepping.wait(PATIENCE)
-        threading.Timer(0.05, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
         with pytest.raises(KeyboardInterrupt):
             llm.generate([[7, 8]], greedy(100))
         may_go_on.set()

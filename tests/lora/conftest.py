@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from tests.support import adapters
+from tests.support import adapters, timing
 
 
 @pytest.fixture(scope="session")
@@ -18,3 +18,9 @@ def load_adapted(load, adapters_of):
         return load(model, **usual | keys)
 
     return load_adapted
+
+
+@pytest.fixture
+def _quick_reader(monkeypatch):
+    """For tests in which the running requests must outlast the reading of another adapter."""
+    timing.wait_for_adapter_files(monkeypatch)

@@ -12,6 +12,8 @@ from tests.support import adapters, block_heads, drafts, heads, int4, oracle
 from tests.support.adapters import greedy
 from tests.support.checkpoints import random_prompts
 
+# A slow reader would leave each adapter a batch of its own.
+pytestmark = pytest.mark.usefixtures("_quick_reader")
 FULL = pytest.mark.full
 EXACT = oracle.TOLERANCES["float32"]
 # The first prompt takes an eager step, and then one in pieces.

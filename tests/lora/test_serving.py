@@ -80,6 +80,7 @@ def test_a_prefix_belongs_to_one_name_and_one_content(load_adapted, adapters_of,
     assert replaced.logprobs == fresh["patterns"].logprobs
 
 
+@pytest.mark.usefixtures("_quick_reader")
 def test_a_running_request_keeps_the_weights_that_it_began_with(load_adapted, adapters_of, alone, tmp_path):
     shutil.copytree(adapters_of()["whole"], tmp_path / "a")
     engine = load_adapted(lora_folder=tmp_path)._engine
@@ -135,6 +136,7 @@ def test_files_that_change_while_they_are_read_are_not_mixed(
         llm.generate([[5]], greedy("a"))
 
 
+@pytest.mark.usefixtures("_quick_reader")
 def test_a_step_with_adapters_is_one_native_call(load_adapted, monkeypatch):
     calls = []
     run = Kernels.run
@@ -163,6 +165,7 @@ def test_a_busy_adapter_cannot_starve_another(load_adapted):
     step_until(engine, lambda: later.has_output)
 
 
+@pytest.mark.usefixtures("_quick_reader")
 def test_a_cancelled_swap_frees_the_slot_that_it_was_waiting_for(load_adapted):
     engine = load_adapted(max_loras=1)._engine
     first = submit(engine, "whole", max_tokens=500)
@@ -185,6 +188,7 @@ def test_the_most_urgent_adapter_is_swapped_in_first(load_adapted):
     assert not usual.has_output
 
 
+@pytest.mark.usefixtures("_quick_reader")
 def test_a_bad_adapter_fails_only_its_own_requests(load_adapted, adapters_of, alone, tmp_path, caplog):
     bad = shutil.copytree(adapters_of()["whole"], tmp_path / "bad")
     (bad / "adapter_model.safetensors").write_bytes(b"cut short")
@@ -248,6 +252,7 @@ def test_going_back_to_an_older_version_gives_its_weights(load_adapted, adapters
     assert not engine.has_work
 
 
+@pytest.mark.usefixtures("_quick_reader")
 def test_an_adapter_that_overflows_reaches_no_other_row(load, tiny, adapters_of, tmp_path):
     def inflate(tensors):
         for name, tensor in tensors.items():

@@ -201,7 +201,7 @@ def test_fused_projections_take_an_input_range_that_covers_each():
 
 
 def test_quantising_holds_little_beside_the_result():
-    matrix = torch.randn(2048, 2048).bfloat16()
+    matrix = torch.randn(2048, 2048, generator=torch.Generator().manual_seed(0)).bfloat16()
     matrix[5] = 0
     assert peak_tensor_bytes(lambda: quantise_int8(matrix)) < 1.6 * matrix.numel()
     result = quantise_int8(matrix)

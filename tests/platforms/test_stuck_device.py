@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 
@@ -34,6 +35,9 @@ def hang(monkeypatch):
 
         monkeypatch.setattr(Runner, method, hanging)
         monkeypatch.setattr(heartbeat, "LONGEST_STEP", LIMIT)
+        # Time passes only with the hang, so no step before it is overdue on a slow host.
+        clock = SimpleNamespace(monotonic=lambda: 2 * LIMIT.total_seconds() * hang.began.is_set())
+        monkeypatch.setattr(heartbeat, "time", clock)
 
     hang.began = threading.Event()
     hang.ends = threading.Event()

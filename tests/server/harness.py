@@ -176,6 +176,9 @@ class Server:
     def counter(self, name):
         return self.metric(f"npu:{name}_total")
 
+    def running_and_waiting(self):
+        return [self.metric(f"vllm:num_requests_{state}") for state in ("running", "waiting")]
+
     def settled_steps(self):
         """The number of steps so far, once the engine has stopped taking them."""
         counts = [-1]
@@ -183,7 +186,8 @@ class Server:
         def settled():
             time.sleep(0.7)
             counts.append(self.counter("replayed_steps") + self.counter("eager_steps"))
-            return counts[-1] == counts[-2]
+            # An engine that is kept off the CPU takes no steps either.
+            return counts[-1] == counts[-2] and self.running_and_waiting() == [0, 0]
 
         wait_for(settled)
         return counts[-1]

@@ -64,10 +64,13 @@ def test_only_requests_with_the_same_salt_share_a_prefix(server, stream, way):
     first, second = (f"tenant {uuid.uuid4()} 狐" for _ in range(2))
 
     def hit_tokens(salt):
+        completed = server.metric("vllm:request_success_total")
         queried = server.metric("vllm:prefix_cache_queries_total")
         hits = server.metric("vllm:prefix_cache_hits_total")
         send(way, server, stream, text, salted(salt))
-        wait_for(lambda: server.metric("vllm:prefix_cache_queries_total") > queried)
+        # Series are published one by one, and this one after those of the cache.
+        wait_for(lambda: server.metric("vllm:request_success_total") > completed)
+        assert server.metric("vllm:prefix_cache_queries_total") > queried
         return server.metric("vllm:prefix_cache_hits_total") - hits
 
     server.settled_steps()

@@ -24,7 +24,6 @@ def test_chat_applies_the_template(stream, local, expect):
     expected = expect(local.chat_prompt(QUESTION))
     inputs = {"model": "chat", "messages": json.dumps(QUESTION)}
     responses = stream.ask(None, **inputs, stream=True, sampling_parameters=GREEDY)
-    assert len(responses) > 2
     assert text_of(responses) == text_of(stream.ask(None, **inputs, parameters=GREEDY)) == expected.text
     assert responses[0].outputs["num_input_tokens"] == expected.num_prompt_tokens
 
@@ -88,16 +87,19 @@ def test_no_piece_splits_a_character(stream, expect):
     ],
     ids=["ensemble", "chat"],
 )
-def test_a_cancel_reaches_the_engine(server, inputs):
+def test_a_stream_comes_in_pieces_until_a_cancel_reaches_the_engine(server, inputs):
     def released():
         return server.metric("nv_inference_request_success", inputs["model"])
 
     before, released_before = server.settled_steps(), released()
     with server.grpc() as doomed:
         doomed.send(**inputs)
-        assert not doomed.receive().error
+        for _ in range(3):
+            piece = doomed.receive()
+            assert not piece.error
+            assert not piece.final
     assert server.settled_steps() - before < 1000
-    assert released() == released_before + 1
+    wait_for(lambda: released() == released_before + 1)
 
 
 def test_an_error_in_the_middle_of_a_stream_releases_the_request(server, stream):

@@ -110,9 +110,12 @@ def test_outcomes_are_counted_by_reason(server):
 
     # Requests of earlier tests may still be waiting for their cancellation to be noticed.
     wait_for(lambda: not server.metric("vllm:num_requests_running"))
+    # An idle backend publishes before it takes another request. So after the first of these, the earlier
+    # counts are complete, and once the second is counted, all are.
     server.generate({"text_input": ""})
-    wait_for(lambda: "the prompt is empty" in server.output)
-    time.sleep(0.2)
+    unsupported = count(server, "npu:request_failure_total", reason="unsupported")
+    server.generate({"text_input": "a", "lora_name": "a"})
+    wait_for(lambda: count(server, "npu:request_failure_total", reason="unsupported") > unsupported)
     before = np.array(outcomes())
     with server.grpc() as stream:
         stream.ask("a", sampling_parameters={"allowed_token_ids": [99], "stop_token_ids": [99]})

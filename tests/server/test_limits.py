@@ -60,6 +60,8 @@ def seat_taken(server):
     with server.grpc() as occupant:
         occupant.send(PROMPT, stream=True, sampling_parameters=ENDLESS)
         occupant.receive()
+        # The gauges lag, and a later wait must not be met by what they showed before.
+        wait_for(lambda: server.running_and_waiting() == [1, 0])
         yield occupant
     wait_for(lambda: server.metric("vllm:num_requests_running") == 0)
 
@@ -166,8 +168,27 @@ def test_a_priority_over_http_passes_a_request_without_one(server, stream):
             urgent = client.submit(server.generate, {"text_input": PROMPT, "priority": 1, **ONE_TOKEN})
             wait_for_queue(server, 2)
         assert urgent.result()[0] == 200
-        wait_for_queue(server, 0)
-        assert server.metric("vllm:num_requests_running") == 1
+        wait_for(lambda: server.running_and_waiting() == [1, 0])
+
+
+def test_the_latencies_include_the_wait_for_a_seat(server, stream):
+    def sums():
+        names = ("request_queue_time", "time_to_first_token", "e2e_request_latency")
+        return np.array([server.metric(f"vllm:{name}_seconds_sum") for name in names])
+
+    with seat_taken(server):
+        before = sums()
+        completed = server.metric("vllm:request_success_total")
+        sent_at = time.monotonic()
+        stream.send(PROMPT, sampling_parameters=ONE_TOKEN)
+        wait_for_queue(server, 1)
+        queued_at = time.monotonic()
+        time.sleep(0.5)
+        held = time.monotonic() - queued_at
+    assert not stream.receive().error
+    whole = time.monotonic() - sent_at
+    wait_for(lambda: server.metric("vllm:request_success_total") > completed)
+    assert all(held < seconds < whole for seconds in sums() - before)
 
 
 def test_a_timeout_ends_a_request_that_waits_but_not_one_that_runs(server, stream):

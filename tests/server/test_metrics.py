@@ -30,24 +30,29 @@ def test_tokens_and_latencies_are_those_that_a_client_sees(server, stream):
         return_num_input_tokens=True,
         parameters={"max_tokens": 100, "ignore_eos": True},
     )
-    prompt_tokens, first = stream.receive().outputs["num_input_tokens"], time.monotonic() - started
+    response = stream.receive()
+    first = time.monotonic() - started
+    prompt_tokens = response.outputs["num_input_tokens"]
     stream.until_final()
     whole = time.monotonic() - started
     server.settled_steps()
     grown = [server.metric(f"vllm:{name}") - old for name, old in zip(sums + counts, before, strict=True)]
     assert grown[3:] == [prompt_tokens, 100, 100, 1]
-    assert grown[:3] == pytest.approx([first, (whole - first) / 99, whole], rel=0.25)
+    # A token may take any time to reach the client. test_limits.py bounds the latencies from below.
+    to_first, per_token, to_last = grown[:3]
+    assert 0 < to_first < first
+    assert to_first < to_last < whole
+    assert to_first + 99 * per_token == pytest.approx(to_last)
 
 
 def test_the_gauges_follow_the_queue(server):
-    def gauges():
-        return [server.metric(f"vllm:{name}") for name in ("num_requests_running", "num_requests_waiting")]
+    def usage():
+        return server.metric("vllm:kv_cache_usage_perc")
 
     with server.grpc() as stream:
         stream.send(PROMPT, parameters={"n": 11, "max_tokens": 2000, "ignore_eos": True})
-        wait_for(lambda: gauges() == [8, 3])
-        assert 0 < server.metric("vllm:kv_cache_usage_perc") < 1
-    wait_for(lambda: [*gauges(), server.metric("vllm:kv_cache_usage_perc")] == [0, 0, 0])
+        wait_for(lambda: server.running_and_waiting() == [8, 3] and 0 < usage() < 1)
+    wait_for(lambda: [*server.running_and_waiting(), usage()] == [0, 0, 0])
 
 
 def test_prefix_hits(server, stream):

@@ -49,15 +49,12 @@ def test_a_whole_answer_is_one_response_after_the_prompt(stream, expect):
     assert stream.close() == []
 
 
-def test_a_stream_carries_every_extra_output_and_ends_on_its_last_delta(stream, expect):
-    responses = stream.ask(PROMPT, stream=True, sampling_parameters=GREEDY | {"logprobs": 2}, **RETURN_ALL)
-    expected = expect(logprobs=2)
+def assert_deltas_add_up(responses, expected, last_finish_reason):
     column = {name: [response.outputs[name] for response in responses] for name in EXTRA_OUTPUTS}
-    assert len(responses) > 1
     assert text_of(responses) == expected.text
-    assert column["finish_reason"] == ["None"] * (len(responses) - 1) + ["length"]
+    assert column["finish_reason"] == ["None"] * (len(responses) - 1) + [last_finish_reason]
     assert set(column["num_input_tokens"]) == {5}
-    assert sum(column["num_output_tokens"]) == 12
+    assert sum(column["num_output_tokens"]) == len(expected.token_ids)
     assert column["cumulative_logprob"][-1] == pytest.approx(expected.cumulative_logprob)
     logprobs = [top for text in column["logprobs"] for top in json.loads(text)]
     keys = ("logprob", "rank", "decoded_token")
@@ -65,7 +62,21 @@ def test_a_stream_carries_every_extra_output_and_ends_on_its_last_delta(stream, 
         {str(token): {key: getattr(entry, key) for key in keys} for token, entry in top.items()}
         for top in expected.logprobs
     ]
+
+
+def test_a_stream_carries_every_extra_output_and_ends_on_its_last_delta(stream, expect):
+    responses = stream.ask(PROMPT, stream=True, sampling_parameters=GREEDY | {"logprobs": 2}, **RETURN_ALL)
+    assert_deltas_add_up(responses, expect(logprobs=2), "length")
     assert stream.close() == []
+
+
+def test_deltas_come_before_the_answer_ends(server, expect):
+    """The answer is endless, since a responder that falls behind may merge all of a short one."""
+    with server.grpc() as stream:
+        stream.send(PROMPT, stream=True, sampling_parameters=ENDLESS | {"logprobs": 2}, **RETURN_ALL)
+        responses = [stream.receive() for _ in range(3)]
+    count = sum(response.outputs["num_output_tokens"] for response in responses)
+    assert_deltas_add_up(responses, expect(max_tokens=count, ignore_eos=True, logprobs=2), "None")
 
 
 def test_defaults(stream):
@@ -201,7 +212,6 @@ def test_http_whole_and_streamed(server, expect):
         "models/llm/generate_stream", {"text_input": PROMPT, "stream": True, **GREEDY}
     ) as events:
         pieces = [json.loads(line.removeprefix(b"data: "))["text_output"] for line in events if line.strip()]
-    assert len(pieces) > 1
     assert "".join(pieces) == expect().text
 
 
@@ -226,12 +236,14 @@ def test_a_grpc_cancel_stops_running_and_queued_requests(server, stream, expect,
     assert server.settled_steps() - before < ENDLESS["max_tokens"] / 2
 
 
-def test_an_http_hang_up_stops_a_stream(server):
+def test_an_http_stream_comes_in_pieces_until_a_hang_up_stops_it(server):
     before = server.settled_steps()
     with server.open(
         "models/llm/generate_stream", {"text_input": PROMPT, "stream": True, **ENDLESS}
     ) as events:
-        assert events.readline().startswith(b"data: ")
+        lines = filter(bytes.strip, events)
+        for _ in range(2):
+            assert "text_output" in json.loads(next(lines).removeprefix(b"data: "))
     assert server.settled_steps() - before < ENDLESS["max_tokens"] / 2
 
 

@@ -3,6 +3,8 @@
 import json
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,11 +18,18 @@ from npu_runtime.training.material import Material, read_material
 from npu_runtime.training.recorder import Text, unpack_taps
 from npu_runtime.training.train import Training
 from npu_runtime.training.workspace import Workspace
-from tests.server.harness import COMMAND, Server, text_of, write_repository
+from tests.server.harness import Server, text_of, write_repository
 from tests.speculation.test_drafts import logged_drafts
-from tests.support import heads, oracle, sliding
+from tests.support import heads, oracle, sliding, timing
 
 FOX = read_material([], ["the fox"])
+COMMAND_BY_STEPS = """
+import sys, pytest
+from npu_runtime.cli.main import main
+from tests.support import timing
+timing.train_by_steps(pytest.MonkeyPatch())
+sys.exit(main())
+"""
 
 
 class Trained(heads.Head):
@@ -48,24 +57,20 @@ class Trained(heads.Head):
         return states @ self.lm_head.T, states
 
 
+@pytest.fixture(autouse=True)
+def _by_steps(monkeypatch):
+    timing.train_by_steps(monkeypatch)
+
+
 @pytest.fixture(scope="module")
 def trained(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained") / "my head"
     log = folder.with_name("log.jsonl")
     log.write_text('{"prompt": "the fox"}\n{"text": "the lazy dog"}\n')
-    command = [
-        COMMAND,
-        "train-mtp",
-        tiny(),
-        folder,
-        "--minutes=0.1",
-        "--draft-vocab-size=200",
-        "--texts",
-        log,
-    ]
-    assert (
-        '"speculative_config"' in subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    )
+    arguments = ["train-mtp", tiny(), folder, "--minutes=0.1", "--draft-vocab-size=200", "--texts", log]
+    command = [sys.executable, "-c", COMMAND_BY_STEPS, *arguments]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    assert '"speculative_config"' in output
     return folder
 
 
@@ -80,6 +85,7 @@ def test_the_engine_computes_what_was_trained(tiny, load, monkeypatch, trained):
 
 
 def test_the_later_passes_in_training_are_those_that_draft(trained):
+    torch.manual_seed(0)
     config = HeadConfig.read(trained)
     head = TrainableHead(config)
     embeddings, hidden, own = torch.randn(3, 1, 12, config.hidden_size)
@@ -182,6 +188,7 @@ def test_a_run_for_a_head_of_version_1_resumes_as_such(tiny, load, tmp_path):
     work = tmp_path / "training"
     work.mkdir()
     (work / "progress.json").write_text(json.dumps({"model": str(tiny().resolve()), "writing_seconds": 9}))
+    torch.manual_seed(0)
     shard = {"token_ids": torch.arange(60).int(), "hidden": torch.randn(60, 72).half()}
     save_file(shard | {"lengths": torch.tensor([20, 20, 20])}, work / "texts-00000.safetensors")
     config = EngineConfig(model=tiny(), max_num_seqs=16)

@@ -44,6 +44,7 @@ def write_head(folder, method, hidden_size=72, heads=4, kv_heads=2, head_size=32
         config["eagle_aux_hidden_state_layer_ids"] = [0, 1]
     prefix = "layer" if method == "mtp" else "layers.0"
     shapes |= {f"{prefix}.{name}": shape for name, shape in layer.items()}
+    torch.manual_seed(0)
     tensors = {f"{name}.weight": torch.randn(shape) * 0.1 for name, shape in shapes.items()}
     if method != "eagle":
         tensors["d2t"] = torch.arange(DRAFT_VOCAB_SIZE)
