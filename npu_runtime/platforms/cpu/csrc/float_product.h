@@ -71,7 +71,7 @@ class FloatProduct {
  private:
   static constexpr int kRun = 16 / sizeof(Input), kMostPanels = tile_panels(1);
   static constexpr int64_t kSliceGroups = 24, kPairsInGroup = kGroup / 2;
-  static constexpr int64_t kStreamPrefetchBytes = 1024;
+  static constexpr int64_t kStreamPrefetchBytes = NPU_FLOAT_PREFETCH_BYTES;
   static constexpr bool kMayBeCompact = kCompactsWeights && std::is_same_v<T, BFloat16>;
 
   // How the panels lie in memory.

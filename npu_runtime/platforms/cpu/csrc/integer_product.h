@@ -85,7 +85,7 @@ class IntegerProduct {
 
  private:
   static constexpr int kMostPanels = 4, kMostBlockRows = 132;
-  static constexpr int64_t kPrefetchBytes = 4096;  // of all streams together
+  static constexpr int64_t kPrefetchBytes = NPU_INTEGER_PREFETCH_BYTES;  // of all streams together
   // The loop takes two steps at a time, since that is what a byte of int4 holds.
   static constexpr int kPairColumns = 2 * isa::kDotDepth, kPairBytes = kStepBytes * (Int4 ? 1 : 2);
   using Inputs = InputTile<kPairColumns>;

@@ -18,6 +18,12 @@
 #ifndef NPU_LONE_ROW_STREAMS
 #define NPU_LONE_ROW_STREAMS 4
 #endif
+#ifndef NPU_FLOAT_PREFETCH_BYTES
+#define NPU_FLOAT_PREFETCH_BYTES 1024
+#endif
+#ifndef NPU_INTEGER_PREFETCH_BYTES
+#define NPU_INTEGER_PREFETCH_BYTES 4096
+#endif
 #define NPU_INLINE inline __attribute__((always_inline))
 #define NPU_NOINLINE __attribute__((noinline))
 #define NPU_UNROLL _Pragma("GCC unroll 16")

@@ -8,6 +8,9 @@
 #ifndef NPU_HAS_TILES
 // On AMD's cores, a lone row reads integer weights faster as two streams than as four.
 #define NPU_LONE_ROW_STREAMS 2
+// Zen 4 and Zen 5 wait for their weights unless a few rows fetch them from farther ahead.
+#define NPU_FLOAT_PREFETCH_BYTES 2560
+#define NPU_INTEGER_PREFETCH_BYTES 6144
 #endif
 #define NPU_DOTS_BFLOAT16
 
