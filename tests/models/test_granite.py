@@ -35,14 +35,6 @@ def prompts(granite):
     return {text: tokenizer.encode(text) for text in texts}
 
 
-def test_float32_agrees_with_transformers(granite, load, prompts):
-    completions = load(granite, dtype="float32", max_model_len=256).generate(
-        list(prompts), SamplingParams(**PARAMS)
-    )
-    for prompt, completion in zip(prompts.values(), completions, strict=True):
-        oracle.check_greedy_completion(granite, "float32", oracle.TOLERANCES["float32"], prompt, completion)
-
-
 def experts_chosen(llm, monkeypatch, token_ids):
     """By layer. On the CPU, a prefill chooses as the decode steps did."""
     ops, chosen = llm._engine.runner.platform.ops, []
@@ -58,6 +50,16 @@ def experts_chosen(llm, monkeypatch, token_ids):
         # Without prompt logprobs, the last layer would route only the last token.
         llm.generate([token_ids], SamplingParams(max_tokens=1, prompt_logprobs=0))
     return chosen
+
+
+def test_float32_agrees_with_transformers(granite, load, prompts, monkeypatch):
+    llm = load(granite, dtype="float32", max_model_len=256, enable_prefix_caching=False)
+    completions = llm.generate(list(prompts), SamplingParams(**PARAMS))
+    share = oracle.TOLERANCES["float32"]
+    for prompt, completion in zip(prompts.values(), completions, strict=True):
+        chosen = experts_chosen(llm, monkeypatch, prompt + completion.token_ids[:-1])
+        with oracle.routed_as(granite, "float32", share, chosen):
+            oracle.check_greedy_completion(granite, "float32", share, prompt, completion)
 
 
 def test_through_triton_it_agrees_with_transformers(granite, load, prompts, tmp_path, monkeypatch):
