@@ -52,14 +52,18 @@ def experts_chosen(llm, monkeypatch, token_ids):
     return chosen
 
 
+def check_on_our_experts(granite, llm, monkeypatch, share, prompt, completion):
+    chosen = experts_chosen(llm, monkeypatch, prompt + completion.token_ids[:-1])
+    # The checkpoint is in bfloat16, so float32 holds the same weights.
+    with oracle.routed_as(granite, "float32", share, chosen):
+        oracle.check_greedy_completion(granite, "float32", share, prompt, completion)
+
+
 def test_float32_agrees_with_transformers(granite, load, prompts, monkeypatch):
     llm = load(granite, dtype="float32", max_model_len=256, enable_prefix_caching=False)
     completions = llm.generate(list(prompts), SamplingParams(**PARAMS))
-    share = oracle.TOLERANCES["float32"]
     for prompt, completion in zip(prompts.values(), completions, strict=True):
-        chosen = experts_chosen(llm, monkeypatch, prompt + completion.token_ids[:-1])
-        with oracle.routed_as(granite, "float32", share, chosen):
-            oracle.check_greedy_completion(granite, "float32", share, prompt, completion)
+        check_on_our_experts(granite, llm, monkeypatch, oracle.TOLERANCES["float32"], prompt, completion)
 
 
 def test_through_triton_it_agrees_with_transformers(granite, load, prompts, tmp_path, monkeypatch):
@@ -71,7 +75,6 @@ def test_through_triton_it_agrees_with_transformers(granite, load, prompts, tmp_
     ):
         answers = [stream.ask(text, sampling_parameters=PARAMS, return_logprobs=True)[0] for text in prompts]
     llm = load(granite, enforce_eager=True, enable_prefix_caching=False, **keys)
-    share = oracle.CPU_16_BIT_TOLERANCE
     for prompt, answer in zip(prompts.values(), answers, strict=True):
         logprobs = [
             {int(token): Logprob(**entry) for token, entry in top.items()}
@@ -80,10 +83,7 @@ def test_through_triton_it_agrees_with_transformers(granite, load, prompts, tmp_
         completion = Completion(
             len(prompt), token_ids=[next(iter(top)) for top in logprobs], logprobs=logprobs
         )
-        chosen = experts_chosen(llm, monkeypatch, prompt + completion.token_ids[:-1])
-        # The checkpoint is in bfloat16, so float32 holds the same weights.
-        with oracle.routed_as(granite, "float32", share, chosen):
-            oracle.check_greedy_completion(granite, "float32", share, prompt, completion)
+        check_on_our_experts(granite, llm, monkeypatch, oracle.CPU_16_BIT_TOLERANCE, prompt, completion)
 
 
 def test_loading_peaks_below_one_and_a_half_times_the_weights(granite):
